@@ -1,0 +1,1 @@
+"""The `omni` command and the run folder. Importing this package loads nothing heavy."""

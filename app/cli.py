@@ -1,0 +1,213 @@
+"""LightningCLI for Omni: recipes by name, a run folder, and errors without tracebacks."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NoReturn
+
+import datasets
+import jsonargparse
+import torch
+import transformers
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from omni.app import run_folder
+from omni.app.checkpoints import Checkpoints, CheckpointSettings, saved_checkpoints
+from omni.app.hardware import Hardware
+from omni.app.metrics_log import MetricsLog
+from omni.app.progress import Progress, before_and_after
+from omni.app.recipes import resolve_recipes
+from omni.app.rollout_log import LogSettings, RolloutLog
+from omni.datamodules import PromptDataModule
+from omni.modules import GRPO
+from omni.modules.errors import OmniError, require
+
+log = logging.getLogger(__name__)
+
+TRAINER_DEFAULTS = {
+    "devices": 1,
+    "val_check_interval": 10,
+    "check_val_every_n_epoch": None,
+    "num_sanity_val_steps": -1,  # a whole validation before the first step
+    "log_every_n_steps": 1,
+    "inference_mode": False,
+    "use_distributed_sampler": False,
+    "enable_model_summary": False,
+}
+# Lightning refuses these under manual optimization, without saying what to use instead.
+_REPLACED_TRAINER_KEYS = {
+    "gradient_clip_val": (None, "model.optimizer.max_grad_norm"),
+    "accumulate_grad_batches": (1, "model.optimizer.rollouts_per_update"),
+}
+
+
+def run(arguments: Sequence[str]) -> int:
+    _quiet_libraries()
+    try:
+        OmniCLI(arguments)
+    except (OmniError, MisconfigurationException) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """Without the usage text, which fills several screens."""
+        raise OmniError(f"{message.strip()}\n`omni fit --help` explains every option.") from ex
+
+
+class OmniCLI(LightningCLI):
+    def __init__(self, arguments: Sequence[str], run: bool = True) -> None:
+        """With `run` false, `arguments` has no command, and the classes are built but not started."""
+        try:
+            self._arguments, self._recipes = resolve_recipes(arguments)
+        except FileNotFoundError as error:
+            raise OmniError(str(error)) from error
+        jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
+        super().__init__(
+            GRPO,
+            PromptDataModule,
+            save_config_callback=None,
+            trainer_defaults=TRAINER_DEFAULTS,
+            seed_everything_default=42,
+            parser_class=Parser,
+            parser_kwargs={"prog": "omni"},
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+            run=run,
+        )
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        inherited = LightningCLI.subcommands()
+        return {name: inherited[name] | {"weights_only"} for name in ("fit", "validate")}
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_class_arguments(CheckpointSettings, "checkpoint")
+        parser.add_class_arguments(LogSettings, "log")
+        parser.add_class_arguments(Hardware, "hardware")
+        parser.add_argument(
+            "--format_version", type=int, default=run_folder.CONFIG_FORMAT, help="Version of the configuration format."
+        )
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(self._arguments)
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would read the whole checkpoint for hyperparameters, and ours store none."""
+
+    @property
+    def options(self) -> Any:
+        return self.config[self.subcommand] if self.subcommand else self.config
+
+    def before_instantiate_classes(self) -> None:
+        options, trainer = self.options, self.options.trainer
+        require(
+            options.format_version == run_folder.CONFIG_FORMAT,
+            f"The configuration has format version {options.format_version}, and this Omni reads version "
+            f"{run_folder.CONFIG_FORMAT}. Upgrade Omni.",
+        )
+        Hardware(**options.hardware).check(trainer.num_nodes)
+        for key, (default, replacement) in _REPLACED_TRAINER_KEYS.items():
+            require(trainer[key] == default, f"trainer.{key} has no effect here. Set {replacement} instead.")
+        checkpoint = options.get("ckpt_path")
+        require(not checkpoint or Path(checkpoint).exists(), f"--ckpt_path {checkpoint} does not exist.")
+        if trainer.default_root_dir is None:
+            trainer.default_root_dir = str(run_folder.default_folder(self._recipes, self._config_text()))
+        self.folder = Path(trainer.default_root_dir).expanduser()
+        self.metrics = MetricsLog(self.folder)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        built = self._get(self.config_init, "trainer")
+        callbacks = _as_list(built["callbacks"])
+        if built["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+            callbacks.append(Progress())
+        loggers = _as_list(built["logger"])
+        if self.subcommand != "validate":  # which only prints
+            callbacks += self._run_callbacks(saves=built["enable_checkpointing"] is not False)
+            if built["logger"] is not False:
+                loggers.append(TensorBoardLogger(self.folder, name="tensorboard", version="", default_hp_metric=False))
+            loggers.insert(0, self.metrics)
+        overrides = {"callbacks": callbacks, "logger": loggers or False, "enable_checkpointing": False}
+        if built["max_epochs"] is None and built["max_steps"] < 0:
+            overrides["max_epochs"] = 1
+        try:
+            return super().instantiate_trainer(**overrides, **kwargs)
+        except ValueError as error:
+            raise OmniError(f"trainer: {error}") from error
+
+    def fit(self, ckpt_path: str | None = None, **kwargs: Any) -> None:
+        with ExitStack() as stack:
+            if self.trainer.is_global_zero:
+                stack.enter_context(run_folder.claim(self.folder))
+            saved = saved_checkpoints(self.folder)
+            require(
+                not (ckpt_path and saved) or Path(str(ckpt_path)).resolve() == saved[max(saved)].resolve(),
+                f"{self.folder} has later checkpoints than --ckpt_path, which this run would overwrite. "
+                "Set another trainer.default_root_dir.",
+            )
+            if self.trainer.is_global_zero:
+                self._prepare_folder(max(saved, default=None))
+            self.trainer.fit(**kwargs, ckpt_path=saved[max(saved)] if saved else ckpt_path, weights_only=True)
+        if self.trainer.is_global_zero:
+            print(f"Finished at step {self.trainer.global_step}. The run is in {self.folder}")
+            if summary := before_and_after(self.metrics.read()):
+                print(summary)
+
+    def validate(self, ckpt_path: str | None = None, **kwargs: Any) -> None:
+        if self.trainer.is_global_zero:
+            log.info(
+                "Validating %s.",
+                ckpt_path or f"{self.options.model.name_or_path} as it is; --ckpt_path picks a checkpoint",
+            )
+        self.trainer.validate(**kwargs, ckpt_path=ckpt_path, weights_only=True)
+
+    def _prepare_folder(self, resumed_step: int | None) -> None:
+        config_text = self._config_text()
+        if resumed_step is None:
+            log.info("Starting a run in %s", self.folder)
+        else:
+            run_folder.check_continuation(self.folder, config_text)
+            log.info("Resuming the run in %s from step %d", self.folder, resumed_step)
+        run_folder.save_config(self.folder, config_text)
+        self.metrics.rewind(resumed_step)
+
+    def _run_callbacks(self, saves: bool) -> list[Callback]:
+        callbacks: list[Callback] = [RolloutLog(self.folder, self._get(self.config_init, "log"))]
+        if saves:
+            callbacks.append(Checkpoints(self.folder, self._get(self.config_init, "checkpoint"), self.metrics))
+        return callbacks
+
+    def _config_text(self) -> str:
+        # Without `ckpt_path`, the saved configuration serves to resume and to validate alike.
+        options = self.options.clone()
+        options.pop("ckpt_path", None)
+        return self._parser(self.subcommand).dump(options, skip_unset=False)
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None or isinstance(value, bool):
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _quiet_libraries() -> None:
+    ours = logging.getLogger("omni")
+    if not ours.handlers:
+        ours.addHandler(logging.StreamHandler())
+        ours.setLevel(logging.INFO)
+        ours.propagate = False
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+        datasets.disable_progress_bars()
+    if not torch.cuda.is_available():  # its advice to install CUDA kernels
+        logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)

@@ -1,0 +1,58 @@
+"""The `omni` command. It answers what it can before the seconds that importing torch takes."""
+
+import sys
+from importlib import metadata
+
+from omni.app.recipes import describe_recipes
+
+COMMANDS = {"fit": "Train a model with GRPO.", "validate": "Measure reward and accuracy on the validation data."}
+
+HELP = """\
+usage: omni COMMAND --config RECIPE.yaml [--config OVERLAY.yaml ...] [--KEY VALUE ...]
+
+Reinforcement learning for multimodal models.
+
+commands:
+{commands}
+
+common options:
+  --config FILE                    A recipe: a file on disk, else a shipped one. Later ones overlay earlier ones.
+  --model.name_or_path NAME        A Hugging Face model name or folder.
+  --model.engine auto|vllm|torch   What generates the rollouts.
+  --data.train PATH                Training data: a file, a folder or a hub name.
+  --data.val PATH                  Validation data.
+  --trainer.default_root_dir DIR   The run folder. A run that is already there is resumed.
+  --trainer.max_steps N            How many steps to train; each is one round of rollouts and its updates.
+  --trainer.devices N              Devices per node.
+  --trainer.strategy NAME          How they share the work.
+  --print_config                   Print the resolved configuration and exit.
+
+shipped recipes:
+{recipes}
+
+`omni COMMAND --help` explains every option."""
+
+
+def main() -> int:
+    first = sys.argv[1] if len(sys.argv) > 1 else "--help"
+    if first in ("-h", "--help"):
+        print(HELP.format(commands=_table(COMMANDS), recipes=_table(describe_recipes())))
+        return 0
+    if first == "--version":
+        print(metadata.version("omni-grpo"))
+        return 0
+    if first not in COMMANDS:
+        print(f"error: `{first}` is not a command. Start with one of: {', '.join(COMMANDS)}.", file=sys.stderr)
+        return 2
+
+    from omni.app.cli import run
+
+    return run(sys.argv[1:])
+
+
+def _table(rows: dict[str, str]) -> str:
+    return "\n".join(f"  {name:<18} {text}" for name, text in rows.items())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

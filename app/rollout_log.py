@@ -1,0 +1,77 @@
+"""`rollouts/`: a few groups of every step, to read."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from omni.modules.advantages import group_advantages
+from omni.modules.errors import require
+from omni.modules.grpo import GRPO
+from omni.modules.types import Group, Step
+
+ROLLOUTS_FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogSettings:
+    """How many rollouts the run folder keeps."""
+
+    train_groups: int = 4
+    """Prompts of each training step that are saved with all their rollouts."""
+    val_groups: int = 32
+    """Prompts of each validation that are saved with their rollout."""
+
+    def __post_init__(self) -> None:
+        require(min(self.train_groups, self.val_groups) >= 0, "log.train_groups and log.val_groups must be 0 or more.")
+
+
+class RolloutLog(Callback):
+    def __init__(self, run_folder: Path, settings: LogSettings) -> None:
+        self.folder, self.settings = run_folder / "rollouts", settings
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Step, batch_idx: int) -> None:
+        self._write(pl_module, "train", batch.groups[: self.settings.train_groups])
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Step, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if batch_idx == 0:
+            self._write(pl_module, "val", batch.groups[: self.settings.val_groups])
+
+    def _write(self, module: GRPO, kind: str, groups: list[Group]) -> None:
+        if groups and module.trainer.is_global_zero:
+            self.folder.mkdir(exist_ok=True)
+            lines = (json.dumps(_record(module, group), ensure_ascii=False) + "\n" for group in groups)
+            path = self.folder / f"{kind}-{module.global_step:06d}.jsonl"
+            path.write_text("".join(lines), encoding="utf-8")
+
+
+def _record(module: GRPO, group: Group) -> dict[str, Any]:
+    advantages = group_advantages([rollout.score.reward for rollout in group.rollouts], module.advantage_settings)
+    return {
+        "format_version": ROLLOUTS_FORMAT,
+        "step": module.global_step,
+        "id": group.prompt.id,
+        "source": group.prompt.source,
+        "prompt": group.encoded.text,
+        "prompt_tokens": len(group.encoded),
+        "images": [image.name for image in group.prompt.images],
+        "answer": group.prompt.answer,
+        "rollouts": [
+            {
+                "text": rollout.text,
+                "tokens": len(rollout.ids),
+                "truncated": rollout.truncated,
+                "policy_version": rollout.policy_version,
+                "reward": rollout.score.reward,
+                "reward_parts": dict(rollout.score.parts),
+                "correct": rollout.score.correct,
+                "grader_error": rollout.score.error,
+                "advantage": advantage,
+            }
+            for rollout, advantage in zip(group.rollouts, advantages, strict=True)
+        ],
+    }

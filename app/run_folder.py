@@ -1,0 +1,86 @@
+"""The run folder: its name, its saved configuration, and whether a run continues in it."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from omni.modules.errors import OmniError, require
+
+log = logging.getLogger(__name__)
+
+CONFIG_FORMAT = 1
+_LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
+# A run with another of these is another run, not a continuation.
+_IDENTITY_KEYS = ("model.name_or_path",)
+
+
+def default_folder(recipes: Sequence[Path], config_text: str) -> Path:
+    """Named after the settings, so that the same command resumes and any other gets a folder of its own."""
+    settings = {key: value for key, value in _flatten(config_text).items() if key not in _LENGTH_KEYS}
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
+    return Path("runs", "-".join([*(recipe.stem for recipe in recipes), digest[:6]]))
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Create the folder, and keep other runs out of it."""
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise OmniError(f"Another run is using {folder}. Stop it, or set another trainer.default_root_dir.") from error
+    except OSError as error:
+        raise OmniError(f"Cannot write to {folder} ({error}). Set another trainer.default_root_dir.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def check_continuation(folder: Path, config_text: str) -> None:
+    """Report how this command differs from the one whose checkpoint it resumes."""
+    path = folder / "config.yaml"
+    if not path.exists():
+        return
+    before, now = _flatten(path.read_text(encoding="utf-8")), _flatten(config_text)
+    changes = {key: f"{key}: {before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]}
+    for key in _IDENTITY_KEYS:
+        require(
+            key not in changes,
+            f"{folder} holds a run of another model ({changes.get(key)}). Set another trainer.default_root_dir.",
+        )
+    if changes:
+        log.warning("The configuration has changed since the last start:\n  %s", "\n  ".join(changes.values()))
+
+
+def save_config(folder: Path, config_text: str) -> None:
+    """`config.yaml` is the latest; those it replaced stay as `config.1.yaml`, `config.2.yaml` and so on."""
+    path = folder / "config.yaml"
+    if path.exists():
+        if path.read_text(encoding="utf-8") == config_text:
+            return
+        number = 1
+        while (earlier := folder / f"config.{number}.yaml").exists():
+            number += 1
+        path.rename(earlier)
+    path.write_text(config_text, encoding="utf-8")
+
+
+def _flatten(config_text: str) -> dict[str, Any]:
+    def items(prefix: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
+        # Below a data set's key, or an option's, a mapping is one value.
+        if isinstance(value, Mapping) and depth < (2 if prefix.startswith("data") else 3):
+            for name, inner in value.items():
+                yield from items(f"{prefix}.{name}".lstrip("."), inner, depth + 1)
+        else:
+            yield prefix, value
+
+    return dict(items("", yaml.safe_load(config_text), 0))

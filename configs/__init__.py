@@ -1,0 +1,1 @@
+"""Shipped recipes: `omni fit --config NAME.yaml` finds them from any folder."""

@@ -1,0 +1,58 @@
+# Nemotron-3-Nano-Omni on MMPR-Tiny, multi-image rows included, for 32 GPUs of 80 GB.
+model:
+  name_or_path: nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16
+  policy:
+    activation_checkpointing: true
+    micro_batch_tokens: 8192
+  rollout:
+    group_size: 16
+    context_length: 8192
+    max_new_tokens: 8192
+    temperature: 1.0
+  vllm:
+    tensor_parallel_size: 8
+    gpu_memory_utilization: 0.5
+    enforce_eager: true
+  advantage:
+    leave_one_out: true
+    normalize_by_std: true
+  loss:
+    ratio_level: sequence
+    aggregation: sequence
+    clip_low: 0.2
+    clip_high: 0.28
+    kl_coefficient: 0
+    mask_truncated: true
+    sequence_error_threshold: 2
+  optimizer:
+    learning_rate: 3.0e-6
+    betas: [0.9, 0.99]
+    eps: 1.0e-8
+    weight_decay: 0
+    max_grad_norm: 1.0
+    rollouts_per_update: 32
+    warmup_steps: 10
+    warmup_start_factor: 0.01
+data:
+  train: OpenGVLab/MMPR-Tiny
+  val_fraction: 0.008
+  prompts_per_step: 32
+  max_val_prompts: 256
+  rewards:
+    - {name: geo3k, options: {format_score: 0.1}}
+trainer:  # one epoch, unless max_steps or max_epochs is given
+  accelerator: gpu
+  strategy: fsdp
+  devices: 8
+  num_nodes: 4
+  precision: bf16-mixed
+  val_check_interval: 10
+  num_sanity_val_steps: 0  # no validation before the first step
+checkpoint:  # about 380 GB each
+  every_n_steps: 10
+  keep: 2
+  monitor: val/accuracy
+hardware:
+  gpus: 32
+  gpu_memory_gb: 80
+seed_everything: 42

@@ -1,0 +1,28 @@
+# A tiny random Omni, offline, seconds a step. Lay it over a recipe to try that recipe's data and algorithm.
+# On its own it trains on `builtin:colors`, the default of data.train.
+model:
+  name_or_path: builtin:tiny-omni
+  policy:
+    processor_kwargs: {}
+  rollout:
+    group_size: 8
+    context_length: 2048
+    max_new_tokens: 16
+  vllm:
+    tensor_parallel_size: 1
+    gpu_memory_utilization: 0.2
+  optimizer:
+    learning_rate: 3.0e-3  # a rate for 30B parameters would not move these
+    rollouts_per_update: 32
+data:
+  prompts_per_step: 8
+  max_val_prompts: 32
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: 32-true
+  max_steps: 20
+hardware:
+  gpus: 0

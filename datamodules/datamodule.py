@@ -1,0 +1,141 @@
+"""Serves the data sets to Lightning, as empty steps that the rollout callback fills."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+
+from omni.datamodules.settings import DatasetSettings, RewardSettings
+from omni.datamodules.sources import Source, open_source
+from omni.datamodules.stream import Concatenation, Slice, Stream
+from omni.modules.errors import require
+from omni.modules.types import Step
+
+log = logging.getLogger(__name__)
+
+Datasets = str | dict[str, str | DatasetSettings]
+
+_VAL_PROMPTS_PER_BATCH = 512  # enough to keep an engine busy, and a bound on the features held at once
+
+
+class PromptDataModule(LightningDataModule):
+    def __init__(
+        self,
+        train: Datasets = "builtin:colors",
+        val: Datasets | None = None,
+        *,
+        prompts_per_step: int = 8,
+        prompt_template: str | None = None,
+        rewards: list[RewardSettings] | None = None,
+        val_fraction: float = 0.05,
+        max_val_prompts: int | None = 256,
+        shuffle: bool = True,
+        media_roots: list[str] | None = None,
+    ) -> None:
+        """The prompts, and how their responses are graded.
+
+        Args:
+            train: A file, a folder, a hub name or a `builtin:` data set; or a mapping from names to those.
+            val: The same, for validation. Unset, `val_fraction` of the training rows is held out.
+            prompts_per_step: Prompts drawn in each step, over all ranks.
+            prompt_template: Text around `{question}`; other braces are kept. Unset, each layout has its own.
+            rewards: The parts of the reward, each a `name`, a `weight` and `options`. Unset, each layout has its own.
+            val_fraction: Share of the training rows to hold out if `val` is unset. 0 turns validation off.
+            max_val_prompts: Limit on each validation set. The same random rows are used every time.
+            shuffle: Draw the training rows in a new random order in each epoch.
+            media_roots: Folders that rows may take images from, besides the data file's own.
+        """
+        super().__init__()
+        require(prompts_per_step >= 1, f"data.prompts_per_step is {prompts_per_step}; it must be at least 1.")
+        require(0 <= val_fraction < 1, f"data.val_fraction is {val_fraction}; it must be at least 0 and below 1.")
+        require(max_val_prompts is None or max_val_prompts >= 1, "data.max_val_prompts must be at least 1, or null.")
+        require(train, "data.train is empty. Give a file, a folder or a hub name.")
+        self.train, self.val, self.prompts_per_step = train, val, prompts_per_step
+        self.prompt_template, self.rewards, self.media_roots = prompt_template, rewards, media_roots or []
+        self.val_fraction, self.max_val_prompts, self.shuffle = val_fraction, max_val_prompts, shuffle
+
+    def setup(self, stage: str) -> None:
+        train = self._open(self.train, "train") if stage == "fit" or not self.val else []
+        if self.val:
+            val = [source.split_off(self._val_size(len(source)))[0] for source in self._open(self.val, "validation")]
+        else:
+            sizes = [min(round(self.val_fraction * len(source)), len(source) - 1) for source in train]
+            pairs = [source.split_off(self._val_size(size)) for source, size in zip(train, sizes, strict=True)]
+            val, train = [held for held, _ in pairs if len(held)], [rest for _, rest in pairs]
+        require(val or stage == "fit", "There is nothing to validate on. Set data.val, or raise data.val_fraction.")
+        self.val_rows = Concatenation(val)
+        if stage == "fit":
+            seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+            self.stream = Stream(Concatenation(train), seed if self.shuffle else None)
+        if self.trainer is None or self.trainer.is_global_zero:
+            held_out = " (held out)" if val and not self.val else ""
+            training = f"Training rows: {_describe(train)}. " if stage == "fit" else ""
+            log.info("%sValidation rows%s: %s.", training, held_out, _describe(val))
+
+    def train_dataloader(self) -> "Steps":
+        several = len(self.stream.rows.sources) > 1
+        return Steps(self._total_steps(), lambda _: Step(self.stream, self.prompts_per_step, several))
+
+    def val_dataloader(self) -> Any:
+        rows = range(len(self.val_rows))
+        batches = [rows[start : start + _VAL_PROMPTS_PER_BATCH] for start in rows[::_VAL_PROMPTS_PER_BATCH]]
+        if not batches:
+            return []
+        return Steps(len(batches), lambda index: Step(Slice(self.val_rows, batches[index]), len(batches[index])))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self.stream.position} if hasattr(self, "stream") else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if hasattr(self, "stream"):
+            self.stream.position = state_dict["position"]
+
+    def _total_steps(self) -> int:
+        """The whole run is one pass over the loader: an epoch is only a way to state its length."""
+        per_epoch = max(len(self.stream) // self.prompts_per_step, 1)
+        if self.trainer is None:
+            return per_epoch
+        epochs, steps = self.trainer.max_epochs, self.trainer.max_steps
+        limits = [steps] if steps >= 0 else []
+        if epochs is not None and epochs >= 0:
+            limits.append(epochs * per_epoch)
+        require(limits, "The run has no end. Set trainer.max_steps or trainer.max_epochs.")
+        return min(limits)
+
+    def _val_size(self, available: int) -> int:
+        return min(available, self.max_val_prompts or available)
+
+    def _open(self, datasets: Datasets, default_split: str) -> list[Source]:
+        if not isinstance(datasets, dict):
+            datasets = {Path(str(datasets).removeprefix("builtin:")).stem or "data": str(datasets)}
+        sources = []
+        for name, entry in datasets.items():
+            settings = entry if isinstance(entry, DatasetSettings) else DatasetSettings(str(entry))
+            settings = replace(
+                settings,
+                prompt_template=settings.prompt_template or self.prompt_template,
+                rewards=self.rewards if settings.rewards is None else settings.rewards,
+            )
+            sources.append(open_source(name, settings, default_split, self.media_roots))
+        return sources
+
+
+class Steps:
+    """A loader with a length, which Lightning does not read ahead of the weights."""
+
+    def __init__(self, length: int, make: Callable[[int], Step]) -> None:
+        self._length, self._make = length, make
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Step]:
+        return map(self._make, range(self._length))
+
+
+def _describe(sources: list[Source]) -> str:
+    return ", ".join(f"{len(source)} of {source.name}" for source in sources) or "none"

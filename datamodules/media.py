@@ -1,0 +1,56 @@
+"""Image files, decoded in one place: upright, in RGB, and on white."""
+
+import hashlib
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy
+import PIL.Image
+from PIL import ExifTags, ImageOps
+
+from omni.modules.errors import OmniError
+
+_QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+
+
+class ImageFile:
+    """An encoded image. It is read on first use, and its pixels are never kept here."""
+
+    def __init__(self, name: str, read: Callable[[], bytes]) -> None:
+        self.name, self._read = name, read
+
+    def digest(self) -> str:
+        with self._errors():
+            return hashlib.blake2b(self._data, digest_size=16).hexdigest()
+
+    def size(self) -> tuple[int, int]:
+        with self._errors(), PIL.Image.open(io.BytesIO(self._data)) as image:
+            # The base class reads the header alone; PNG's own method would decode the whole image.
+            is_turned = PIL.Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+            return (image.height, image.width) if is_turned else image.size
+
+    def load(self) -> PIL.Image.Image:
+        with self._errors(), PIL.Image.open(io.BytesIO(self._data)) as image:
+            return _to_rgb(ImageOps.exif_transpose(image))
+
+    @cached_property
+    def _data(self) -> bytes:
+        return self._read()
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SyntaxError, ValueError, PIL.Image.DecompressionBombError) as error:
+            cause = "not an image" if isinstance(error, PIL.UnidentifiedImageError) else error
+            raise OmniError(f"cannot read the image {self.name} ({cause}). Replace it or remove the row.") from error
+
+
+def _to_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
+    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white instead of scaling
+        image = PIL.Image.fromarray((numpy.asarray(image).clip(0, 65535) >> 8).astype(numpy.uint8))
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    return PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")

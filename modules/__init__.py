@@ -1,0 +1,29 @@
+"""The Lightning module and its settings. Only the names listed here are public."""
+
+from omni.modules.errors import OmniError
+from omni.modules.grpo import GRPO
+from omni.modules.policy.tiny import build_tiny_omni
+from omni.modules.settings import (
+    AdvantageSettings,
+    GuardSettings,
+    LossSettings,
+    OptimizerSettings,
+    PolicySettings,
+    RolloutSettings,
+    VLLMSettings,
+)
+from omni.modules.types import Score
+
+__all__ = [
+    "GRPO",
+    "AdvantageSettings",
+    "GuardSettings",
+    "LossSettings",
+    "OmniError",
+    "OptimizerSettings",
+    "PolicySettings",
+    "RolloutSettings",
+    "Score",
+    "VLLMSettings",
+    "build_tiny_omni",
+]

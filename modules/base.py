@@ -1,0 +1,164 @@
+"""What every way of training a policy needs: loading, optimizer updates, logging and checkpoints."""
+
+import logging
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from torch import Tensor
+
+from omni.modules import parallel
+from omni.modules.errors import require
+from omni.modules.policy.checks import check_against_own_forward
+from omni.modules.policy.family import Family
+from omni.modules.policy.loading import load_family, load_model
+from omni.modules.policy.policy import Policy
+from omni.modules.policy.transformers_compat import missing_mamba_kernels
+from omni.modules.ranks import Ranks
+from omni.modules.schedule import learning_rate
+from omni.modules.settings import OptimizerSettings, PolicySettings
+from omni.modules.types import Metrics
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_FORMAT = 1
+
+
+class PolicyModule(LightningModule):
+    """`global_step` counts steps, however many updates each makes, so all of Lightning runs on one clock."""
+
+    family: Family
+    policy: Policy
+
+    def __init__(self, name_or_path: str, policy: PolicySettings, optimizer: OptimizerSettings) -> None:
+        super().__init__()
+        self.name_or_path, self.policy_settings, self.optimizer_settings = name_or_path, policy, optimizer
+        self.automatic_optimization = False
+        self.strict_loading = False  # checkpoints hold the trained weights only
+        self.latest_metrics: Metrics = {}
+
+    @property
+    def ranks(self) -> Ranks:
+        return Ranks(self.trainer.global_rank, self.trainer.world_size, self.trainer.num_nodes)
+
+    def setup(self, stage: str) -> None:
+        parallel.check_strategy(self.trainer)
+        parallel.compute_dtype(self.trainer)
+        if not hasattr(self, "family"):
+            self.family = load_family(self.name_or_path, self.policy_settings)
+        # The towers are meant to stay in evaluation mode.
+        warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
+        is_hybrid = self.family.config.get_text_config().model_type == "nemotron_h"
+        if is_hybrid and self.trainer.strategy.root_device.type == "cuda" and (missing := missing_mamba_kernels()):
+            self.warn(
+                f"The fused Mamba kernels are missing ({', '.join(missing)}). The fallback is much slower and keeps "
+                "about 4 GiB per layer at 8,000 tokens. `make setup` installs them, as does "
+                "`pip install --no-build-isolation mamba-ssm causal-conv1d`."
+            )
+
+    def configure_model(self) -> None:
+        dtype = parallel.compute_dtype(self.trainer)
+        if not hasattr(self, "policy"):
+            self.policy = Policy(self.family, load_model(self.family), dtype).to(self.trainer.strategy.root_device)
+            check_against_own_forward(self.policy)
+        self.policy.compute_dtype = dtype
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        settings = self.optimizer_settings
+        return torch.optim.AdamW(
+            self._trained().values(),
+            lr=settings.learning_rate,
+            betas=settings.betas,
+            eps=settings.eps,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+
+    def on_train_start(self) -> None:
+        self._stop_after(self.global_step)
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._stop_after(self.global_step)
+
+    def update(self, losses: Iterable[Tensor], ends_step: bool) -> Metrics:
+        """One optimizer update on the sum of all ranks' `losses`, which are computed one at a time."""
+        values: list[Tensor] = []
+
+        def recorded() -> Iterator[Tensor]:
+            for loss in losses:
+                values.append(loss.detach())
+                yield loss
+
+        # The policy applies autocast to its forward passes itself; backward passes must run without.
+        with torch.autocast(self.device.type, enabled=False):
+            parallel.accumulate_gradients(self, recorded())
+        settings = self.optimizer_settings
+        norm = float(torch.nn.utils.clip_grad_norm_(self._trained().values(), settings.max_grad_norm or math.inf))
+        loss = sum(self.ranks.gather(lambda: float(sum(values))))
+        require(
+            math.isfinite(loss) and math.isfinite(norm),
+            f"Step {self.global_step + 1} gave a loss of {loss} and a gradient norm of {norm}. The update was not "
+            "applied, and the checkpoints are intact. Lower model.optimizer.learning_rate; if this is the first "
+            "step, try --trainer.precision 32-true and --model.policy.share_prompts never.",
+        )
+        rate = learning_rate(settings, self.global_step, int(self.trainer.num_training_batches))
+        self._step_optimizer(rate, ends_step)
+        return {"loss": loss, "grad_norm": norm, "learning_rate": rate}
+
+    def report(self, metrics: Metrics) -> None:
+        """Log at the number of finished steps. `self.log` alone would number by batch and skip the first validation."""
+        self.latest_metrics = metrics
+        is_fitting = self.trainer.state.fn == "fit"
+        self.log_dict(metrics, logger=False if is_fitting else None, batch_size=1, rank_zero_only=True)
+        if is_fitting:
+            for logger in self.trainer.loggers:
+                logger.log_metrics(metrics, step=self.global_step)
+
+    def warn(self, message: str) -> None:
+        if self.trainer.is_global_zero:
+            log.warning(message)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["format_version"] = CHECKPOINT_FORMAT
+        checkpoint["state_dict"] = {name: checkpoint["state_dict"][name] for name in self._trained()}
+        # The whole run is one Lightning epoch. Marked as over, it could not be continued for more steps.
+        checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["is_last_batch"] = False
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        version = checkpoint.get("format_version")
+        require(
+            version == CHECKPOINT_FORMAT,
+            f"The checkpoint has format version {version}, and this Omni reads version {CHECKPOINT_FORMAT}. "
+            "Upgrade Omni, or choose a checkpoint that it wrote.",
+        )
+        stored = {name: tensor.shape for name, tensor in checkpoint["state_dict"].items()}
+        trained = {name: tensor.shape for name, tensor in self._trained().items()}
+        differing = sorted(name for name in stored | trained if stored.get(name) != trained.get(name))
+        require(
+            not differing,
+            f"The checkpoint and this run differ in {len(differing)} trained weights, such as {differing[:2]}. "
+            "Use the model.name_or_path, train_vision and train_audio of the run that wrote it.",
+        )
+
+    def _trained(self) -> dict[str, torch.nn.Parameter]:
+        return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
+
+    def _step_optimizer(self, rate: float, ends_step: bool) -> None:
+        optimizer = self.optimizers()
+        assert isinstance(optimizer, LightningOptimizer)
+        for group in optimizer.optimizer.param_groups:
+            group["lr"] = rate
+        if ends_step:
+            optimizer.step()
+        else:  # past the wrapper, which is what advances `global_step`
+            self.trainer.strategy.optimizer_step(optimizer.optimizer, lambda: None)
+        optimizer.zero_grad()
+
+    def _stop_after(self, finished_steps: int) -> None:
+        """The loader holds the whole run, every epoch of it. Asking to stop also makes Lightning validate."""
+        if finished_steps >= self.trainer.num_training_batches:
+            self.trainer.should_stop = True

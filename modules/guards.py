@@ -1,0 +1,44 @@
+"""Notices a run that goes on without being able to learn."""
+
+import statistics
+from collections.abc import Sequence
+
+from omni.modules.errors import require
+from omni.modules.metrics import sequence_error
+from omni.modules.settings import GuardSettings
+from omni.modules.types import Sample
+
+_FLAT_STEPS = 5
+
+
+class Guard:
+    def __init__(self, settings: GuardSettings) -> None:
+        self.settings = settings
+        self._disagreeing_steps = 0
+        self._flat_steps = 0
+
+    def check_agreement(self, samples: Sequence[Sample]) -> None:
+        errors = [sequence_error(sample) for sample in samples if sample.old_logprobs is not None]
+        limit = self.settings.max_prob_error
+        if limit is None or not errors:
+            return
+        # The median: in bf16 one token of a healthy MoE can carry a mean far past any limit.
+        typical = statistics.median(errors)
+        self._disagreeing_steps = 0 if typical <= limit else self._disagreeing_steps + 1
+        require(
+            self._disagreeing_steps < self.settings.patience,
+            f"Engine and trainer have disagreed for {self._disagreeing_steps} steps: their token probabilities "
+            f"typically differ by a factor of {typical:.3g}, where a healthy run stays below 1.05 and "
+            f"model.guard.max_prob_error allows {limit}. The rollouts do not come from the policy being trained. "
+            "Check model.vllm.engine_kwargs and the versions in constraints.txt, or use --model.engine torch.",
+        )
+
+    def flat_warning(self, samples: Sequence[Sample]) -> str | None:
+        self._flat_steps = 0 if any(sample.advantage for sample in samples) else self._flat_steps + 1
+        if self._flat_steps != _FLAT_STEPS:
+            return None
+        return (
+            f"For {_FLAT_STEPS} steps, all rollouts of each prompt have had the same reward, so there is nothing to "
+            "learn from. Unless the task is solved, read the run's rollouts/ folder: data.rewards may expect "
+            "another format, or model.rollout.max_new_tokens may cut the answers off."
+        )

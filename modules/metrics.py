@@ -1,0 +1,64 @@
+"""What a step reports."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+from torchmetrics import MeanMetric
+
+from omni.modules.losses import k3, probability_error
+from omni.modules.types import Group, Metrics, Sample
+
+
+class Means:
+    """Running means by name. One that saw no value is left out, never reported as 0."""
+
+    def __init__(self, names: Iterable[str] = (), device: torch.device | None = None, over_ranks: bool = False) -> None:
+        """Means `over_ranks` must all be named here, so that every rank joins the same reductions."""
+        self._device, self._over_ranks = device, over_ranks
+        self._means: dict[str, MeanMetric] = {}
+        for name in names:
+            self.add(name, [])
+
+    def add(self, name: str, values: Tensor | Sequence[float]) -> None:
+        if name not in self._means:
+            self._means[name] = MeanMetric(nan_strategy="disable", sync_on_compute=False).to(self._device)
+        self._means[name].update(torch.as_tensor(values, dtype=torch.float32, device=self._device))
+
+    def compute(self) -> Metrics:
+        results = {}
+        for name, mean in self._means.items():
+            with mean.sync_context(should_sync=self._over_ranks):
+                if mean.weight > 0:
+                    results[name] = float(mean.mean_value / mean.weight)
+        return results
+
+
+def add_rollouts(means: Means, groups: Iterable[Group], by_source: bool) -> None:
+    for group in groups:
+        scores = [rollout.score for rollout in group.rollouts]
+        for prefix in ("", f"{group.prompt.source}/") if by_source else ("",):
+            means.add(f"{prefix}reward", [score.reward for score in scores])
+            means.add(f"{prefix}accuracy", [score.correct for score in scores if score.correct is not None])
+        means.add("grader_error_fraction", [score.error is not None for score in scores])
+        means.add("response_length", [len(rollout.ids) for rollout in group.rollouts])
+        means.add("truncated_response_fraction", [rollout.truncated for rollout in group.rollouts])
+        if len(scores) > 1:
+            means.add("flat_group_fraction", [len({score.reward for score in scores}) == 1])
+
+
+def add_agreement(means: Means, samples: Iterable[Sample]) -> None:
+    """How well engine and trainer agree, on every rollout that the trainer scored before it changed the weights."""
+    for sample in samples:
+        if sample.old_logprobs is not None:
+            means.add("token_mult_prob_error", probability_error(sample.old_logprobs, sample.generation_logprobs))
+            means.add("gen_kl_error", k3(sample.old_logprobs - sample.generation_logprobs))
+
+
+def sequence_error(sample: Sample) -> float:
+    assert sample.old_logprobs is not None
+    return float(probability_error(sample.old_logprobs, sample.generation_logprobs).mean())
+
+
+def prefixed(prefix: str, metrics: Metrics) -> Metrics:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}

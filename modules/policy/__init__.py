@@ -1,0 +1,1 @@
+"""The model being trained, behind one interface for every model family."""

@@ -1,0 +1,88 @@
+"""Start-up comparisons of the fast paths with the plain ones, on the hardware and the model at hand."""
+
+import math
+from collections.abc import Sequence
+
+import PIL.Image
+import torch
+
+from omni.modules.batching import plain_batch, shared_batch
+from omni.modules.errors import require
+from omni.modules.policy.encoding import Encoder
+from omni.modules.policy.policy import Policy
+from omni.modules.types import Message, Sample
+
+# Bounds on the median log-prob difference. Single tokens of a bf16 MoE differ by more than 1.
+MEDIAN_BOUND = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+
+# The test suite compares these with transformers' own forward pass, so their runs need not.
+_TESTED_MODEL_TYPES = {"nemotron_h_omni", "idefics3", "llama", "qwen2_5_vl", "qwen3_vl"}
+
+
+@torch.no_grad()
+def shared_prompt_fault(policy: Policy, samples: Sequence[Sample]) -> str | None:
+    """Why the shared-prompt path cannot be trusted for these samples of one group, or None."""
+    plain = torch.cat([policy(plain_batch([sample])) for sample in samples])
+    try:
+        shared = policy(shared_batch(samples))
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError, AssertionError) as error:  # what a kernel raises for inputs it cannot take
+        return f"it raised {type(error).__name__}: {error}"
+    # Each first token is predicted by the prompt alone, and would agree even if no response saw its prompt.
+    continues = torch.cat([torch.arange(len(sample.ids)) > 0 for sample in samples]).to(plain.device)
+    difference = float((shared - plain)[continues].abs().median())
+    bound = MEDIAN_BOUND[policy.compute_dtype]
+    if difference <= bound:
+        return None
+    return f"its log-probs differ from the plain path's by a median of {difference:.2g} (bound {bound:g})"
+
+
+def min_sharing_saving(policy: Policy) -> float:
+    """By what factor sharing must cut a group's tokens to be used."""
+    if policy.settings.share_prompts == "never" or not policy.can_share_prompts:
+        return math.inf
+    if policy.settings.share_prompts == "always":
+        return 0.0
+    # On a GPU, sharing gives up Mamba's fully fused kernel.
+    return 1.5 if policy.has_mamba and policy.device.type == "cuda" else 1.05
+
+
+@torch.no_grad()
+def check_against_own_forward(policy: Policy) -> None:
+    """Refuse a model that does more than embed, decode and project, which the policy would silently leave out."""
+    family = policy.family
+    if family.config.model_type in _TESTED_MODEL_TYPES:
+        return
+    images = [_Gradient()] if family.image_placeholder else []
+    messages = (Message("user", (*images, "Describe what you see in a few words.")),)
+    encoded = Encoder(policy, context_length=1 << 30, max_new_tokens=1).encode(messages)
+    assert encoded is not None
+    inputs = {"input_ids": encoded.ids[None]}
+    if images:
+        inputs = family.processor(  # type: ignore[attr-defined]
+            text=encoded.text, images=[images[0].load()], add_special_tokens=False, return_tensors="pt"
+        )
+    own = policy.model(**{name: value.to(policy.device) for name, value in inputs.items()}).logits[0, -1].float()
+    tokens = plain_batch([Sample(encoded, torch.zeros(1, dtype=torch.long), torch.zeros(1))]).tokens
+    ours = policy.head(policy.hidden_states(tokens, use_cache=False)[0, -1].to(policy.head.weight.dtype)).float()
+    difference = float((own.log_softmax(-1) - ours.log_softmax(-1)).abs().median())
+    require(
+        difference <= MEDIAN_BOUND[policy.compute_dtype],
+        f"Models of type {family.config.model_type} are not supported: their forward pass does something that Omni's "
+        f"does not (scaled or capped logits, or a special image mask), and log-probs differ by {difference:.2g}. "
+        "Choose another model.",
+    )
+
+
+class _Gradient:
+    name = "gradient"
+
+    def digest(self) -> str:
+        return self.name
+
+    def size(self) -> tuple[int, int]:
+        return 256, 256
+
+    def load(self) -> PIL.Image.Image:
+        return PIL.Image.radial_gradient("L").convert("RGB")

@@ -1,0 +1,90 @@
+"""What differs between model families. The base class serves text-only causal models."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import PIL.Image
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from omni.modules.errors import require
+from omni.modules.settings import PolicySettings
+from omni.modules.types import Media, Message, Options
+
+
+class Family:
+    """A checkpoint's config, tokenizer and ways. It holds no weights, so it loads in a moment."""
+
+    model_class: Any = AutoModelForCausalLM
+    image_placeholder: str | None = None  # how the rendered prompt marks an image
+    engine_takes_features = True  # False: the engine needs raw images, and its own towers
+
+    def __init__(self, path: str, config: Any, settings: PolicySettings) -> None:
+        self.path, self.config, self.settings = path, config, settings
+        self.tokenizer = self.load_tokenizer()
+
+    def load_tokenizer(self) -> Any:
+        tokenizer = AutoTokenizer.from_pretrained(
+            self.path, config=self.config, trust_remote_code=self.settings.trust_remote_code
+        )
+        require(
+            tokenizer.chat_template, f"{self.path} has no chat template. Use the model's instruction-tuned release."
+        )
+        return tokenizer
+
+    def decoder(self, model: Any) -> nn.Module:
+        """The language model without its output head."""
+        return model.get_decoder()
+
+    def head(self, model: Any) -> nn.Linear:
+        return model.get_output_embeddings()
+
+    def trains_tower_weight(self, name: str) -> bool:
+        """Whether a parameter outside the language model is trained."""
+        is_audio = "audio" in name
+        return self.settings.train_audio if is_audio else self.settings.train_vision
+
+    def media_token_ids(self) -> list[int]:
+        """Tokens that stand for media or enclose it. They are never sampled."""
+        return []
+
+    def is_media(self, ids: Tensor) -> Tensor:
+        return torch.zeros_like(ids, dtype=torch.bool)
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The prompt as text, with one placeholder for each image."""
+        turns = [{"role": message.role, "content": self.content(message)} for message in messages]
+        return self.apply_template(turns, add_generation_prompt=True, **self.settings.chat_template_kwargs)
+
+    def content(self, message: Message) -> Any:
+        return "".join(part for part in message.parts if isinstance(part, str))
+
+    def apply_template(self, turns: list[Options], **kwargs: Any) -> str:
+        return self.tokenizer.apply_chat_template(turns, tokenize=False, **kwargs)
+
+    def tokenize(self, text: str) -> list[int]:
+        # The chat template has already written the special tokens.
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def image_limits(self, sizes: Sequence[tuple[int, int]], budget: int) -> list[int | None]:
+        """For each image, a token limit that brings them all within `budget`, or None to leave it as it is."""
+        return [None] * len(sizes)
+
+    def process_image(self, image: PIL.Image.Image, limit: int | None) -> Media:
+        raise NotImplementedError("a text-only model has no image processor")
+
+    def image_features(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+        """[image tokens, width] for one processed image."""
+        raise NotImplementedError("a text-only model has no vision tower")
+
+    def positions(self, model: Any, ids: Tensor, media: Sequence[Media]) -> Tensor:
+        return torch.arange(len(ids))[None]
+
+    def insert_features(self, embeddings: Tensor, is_media: Tensor, features: Tensor) -> Options:
+        """The decoder's arguments for token embeddings [B, L, width] with features at the marked positions."""
+        return {"inputs_embeds": embeddings.masked_scatter(is_media[..., None], features)}
+
+    def known_token_ids(self, tokens: Sequence[str | None]) -> list[int]:
+        added = self.tokenizer.get_added_vocab()
+        return sorted({added[token] for token in tokens if token in added})

@@ -1,0 +1,70 @@
+"""Log-probs of given tokens, without ever holding a length x vocabulary tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def sampling_logits(logits: Tensor, banned: Tensor, temperature: float) -> Tensor:
+    """The distribution that engines sample from and that the trainer scores. Overwrites float32 input."""
+    logits = logits.float().index_fill_(-1, banned, -torch.inf)
+    return logits if temperature == 1 else logits.div_(temperature)
+
+
+def token_logprobs(
+    hidden: Tensor, head: nn.Linear, targets: Tensor, banned: Tensor, temperature: float, chunk: int
+) -> Tensor:
+    """[N] float32 log-probs of `targets` [N], from `hidden` [N, width], in whose dtype the products run."""
+    weight = head.weight.to(hidden.dtype)
+    bias = None if head.bias is None else head.bias.to(hidden.dtype)
+    return _ChunkedLogProbs.apply(hidden, weight, bias, targets, banned, temperature, chunk)
+
+
+class _ChunkedLogProbs(torch.autograd.Function):
+    """Keeps nothing of a chunk's logits, and recomputes them in the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        banned: Tensor,
+        temperature: float,
+        chunk: int,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, targets, banned)
+        ctx.temperature, ctx.chunk = temperature, chunk
+        picked = []
+        for states, ids in zip(hidden.split(chunk), targets.split(chunk), strict=True):
+            logits = sampling_logits(nn.functional.linear(states, weight, bias), banned, temperature)
+            picked.append(logits.log_softmax(-1).gather(1, ids[:, None])[:, 0])
+        return torch.cat(picked)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, banned = ctx.saved_tensors
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        for start in range(0, len(hidden), ctx.chunk):
+            rows = slice(start, start + ctx.chunk)
+            logits = sampling_logits(nn.functional.linear(hidden[rows], weight, bias), banned, ctx.temperature)
+            # d logprob / d logits = (one-hot target - softmax) / temperature
+            scale = grad[rows, None] / ctx.temperature
+            grad_logits = logits.softmax(-1).mul_(-scale).scatter_add_(1, targets[rows, None], scale).to(hidden.dtype)
+            grad_hidden[rows] = grad_logits @ weight
+            if grad_weight is not None:
+                _add_product(grad_weight, grad_logits.T, hidden[rows])
+            if grad_bias is not None:
+                grad_bias += grad_logits.sum(0)
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total += left @ right

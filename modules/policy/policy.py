@@ -1,0 +1,131 @@
+"""The model being trained: tokens and media in, log-probs of the responses out."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from omni.modules.errors import require
+from omni.modules.policy.family import Family
+from omni.modules.policy.head import sampling_logits, token_logprobs
+from omni.modules.policy.shared_prompt import enable_shared_prompts, has_mamba
+from omni.modules.policy.transformers_compat import checkpoint_tensors, match_engine_numerics
+from omni.modules.types import Media, MicroBatch, Options, Tokens
+
+
+class Policy(nn.Module):
+    def __init__(self, family: Family, model: Any, compute_dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.family, self.model, self.compute_dtype = family, model, compute_dtype
+        self.settings = family.settings
+        self.banned_ids = family.media_token_ids()
+        self.stop_ids = _stop_ids(model, family)
+        match_engine_numerics(model)
+        self.can_share_prompts = enable_shared_prompts(self.decoder)
+        self.has_mamba = has_mamba(self.decoder)
+
+        language = {
+            id(tensor) for part in (self.decoder, self.head) for tensor in part.state_dict(keep_vars=True).values()
+        }
+        self._tower_names = {name for name, t in model.state_dict(keep_vars=True).items() if id(t) not in language}
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name not in self._tower_names or family.trains_tower_weight(name))
+        self.trains_vision = self.settings.train_vision and bool(self._tower_names)
+        if self.settings.activation_checkpointing:
+            self.decoder.gradient_checkpointing_enable({"use_reentrant": False})
+            self.decoder.disable_input_require_grads()  # only reentrant checkpointing needs that hook
+        self.train()
+
+    @property
+    def decoder(self) -> Any:
+        return self.family.decoder(self.model)
+
+    @property
+    def head(self) -> nn.Linear:
+        return self.family.head(self.model)
+
+    @property
+    def device(self) -> torch.device:
+        return self.head.weight.device
+
+    def train(self, mode: bool = True) -> Self:
+        """Towers always run as they do when served: no batch statistics and no random depth."""
+        self.training = mode
+        self.model.eval()
+        self.decoder.train(mode)
+        return self
+
+    def forward(self, batch: MicroBatch, temperature: float = 1.0) -> Tensor:
+        """The log-probs of all response tokens of `batch`, one sample after another."""
+        # A mask of ones keeps transformers from building a length x length mask out of the positions.
+        arguments: Options = {"attention_mask": torch.ones_like(batch.tokens.ids, device=self.device)}
+        if batch.branches is not None:
+            arguments["branches"] = batch.branches
+        hidden = self.hidden_states(batch.tokens, use_cache=False, **arguments)
+        hidden = hidden.flatten(0, 1)[batch.predictors.to(self.device)].to(self.compute_dtype)
+        targets = torch.cat([sample.ids for sample in batch.samples]).to(self.device)
+        return token_logprobs(hidden, self.head, targets, self._banned(), temperature, self.settings.head_chunk_tokens)
+
+    def hidden_states(self, tokens: Tokens, reuse_features: bool = False, **arguments: Any) -> Tensor:
+        """[B, L, width]. Features go where the prompt put them, whatever ids a response holds."""
+        with self.autocast():
+            embeddings = self.decoder.get_input_embeddings()(tokens.ids.to(self.device))
+            inputs: Options = {"inputs_embeds": embeddings}
+            if tokens.media:
+                features = {media: self._features(media, reuse_features) for media in dict.fromkeys(tokens.media)}
+                joined = torch.cat([features[media] for media in tokens.media]).to(embeddings.dtype)
+                inputs = self.family.insert_features(embeddings, tokens.is_media.to(self.device), joined)
+            positions = tokens.positions.to(self.device).squeeze(0)
+            return self.decoder(**inputs, position_ids=positions, **arguments).last_hidden_state
+
+    def next_token_logits(self, hidden: Tensor, temperature: float) -> Tensor:
+        with self.autocast():
+            return sampling_logits(self.head(hidden), self._banned(), temperature)
+
+    def run_tower(self, media: Media) -> Tensor:
+        inputs = {name: value.to(self.device) for name, value in media.inputs.items()}
+        with self.autocast():
+            return self.family.image_features(self.model, inputs).to(self.compute_dtype)
+
+    def autocast(self) -> torch.autocast:
+        # Cached casts would outlive optimizer updates, and those made without gradients would be reused with them.
+        return torch.autocast(
+            self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16, cache_enabled=False
+        )
+
+    def engine_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """All that an engine holds, under the checkpoint's names. Towers reach it as features where it takes them."""
+        for name, tensor in self.model.state_dict().items():
+            if name not in self._tower_names or not self.family.engine_takes_features:
+                yield from checkpoint_tensors(self.model, name, tensor)
+
+    def frozen_copy(self) -> Policy:
+        """The reference policy. It shares whatever is not trained."""
+        shared = {id(parameter): parameter for parameter in self.parameters() if not parameter.requires_grad}
+        reference = copy.deepcopy(self, memo={id(self.family): self.family, **shared})
+        return reference.requires_grad_(False)
+
+    def _features(self, media: Media, reuse: bool) -> Tensor:
+        # A trained tower's features hold only until the next update, and carry no gradient.
+        if reuse or not self.trains_vision:
+            assert media.features is not None
+            return media.features.to(self.device)
+        if self.settings.activation_checkpointing and torch.is_grad_enabled():
+            return checkpoint(self.run_tower, media, use_reentrant=False)
+        return self.run_tower(media)
+
+    def _banned(self) -> Tensor:
+        return torch.tensor(self.banned_ids, dtype=torch.long, device=self.device)
+
+
+def _stop_ids(model: Any, family: Family) -> list[int]:
+    stops: set[int] = set()
+    for declared in (family.tokenizer.eos_token_id, model.generation_config.eos_token_id):
+        stops.update([declared] if isinstance(declared, int) else declared or [])
+    require(stops, f"{family.path} names no end-of-sequence token. Set eos_token_id in its generation_config.json.")
+    return sorted(stops)

@@ -1,0 +1,101 @@
+"""Image-text-to-text models other than Omni."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import PIL.Image
+import torch
+from torch import Tensor
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from omni.modules.errors import require
+from omni.modules.policy.family import Family
+from omni.modules.types import Media, Message, Options
+
+_PROCESSOR_TOKENS = ("image_token", "video_token", "audio_token", "fake_image_token", "global_image_tag")
+_ENCLOSING_TOKENS = ("vision_start_token", "vision_end_token", "boi_token", "eoi_token")
+_TEXT_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+
+
+class VisionLanguage(Family):
+    """Models whose image features simply replace token embeddings, such as SmolVLM and LLaVA."""
+
+    model_class = AutoModelForImageTextToText
+
+    def load_tokenizer(self) -> Any:
+        self.processor = AutoProcessor.from_pretrained(
+            self.path, trust_remote_code=self.settings.trust_remote_code, **self.settings.processor_kwargs
+        )
+        for name in self.settings.processor_kwargs:
+            require(
+                hasattr(self.processor, name) or hasattr(self.processor.image_processor, name),
+                f"model.policy.processor_kwargs has `{name}`, which the processor of {self.path} does not know.",
+            )
+        require(self.processor.chat_template, f"{self.path} has no chat template. Use its instruction-tuned release.")
+        self.image_placeholder = str(self.processor.image_token)
+        return self.processor.tokenizer
+
+    def media_token_ids(self) -> list[int]:
+        names = (*_PROCESSOR_TOKENS, *_ENCLOSING_TOKENS)
+        by_name = self.known_token_ids([str(getattr(self.processor, name, None)) for name in names])
+        by_id = [getattr(self.config, f"{name}_id", None) for name in names]
+        vocabulary = self.config.get_text_config().vocab_size
+        return sorted({token for token in (*by_name, *by_id) if token is not None and token < vocabulary})
+
+    def is_media(self, ids: Tensor) -> Tensor:
+        return ids == self.config.image_token_id
+
+    def content(self, message: Message) -> Any:
+        return [
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in message.parts
+        ]
+
+    def apply_template(self, turns: list[Options], **kwargs: Any) -> str:
+        return self.processor.apply_chat_template(turns, tokenize=False, **kwargs)
+
+    def process_image(self, image: PIL.Image.Image, limit: int | None) -> Media:
+        output = self.processor(
+            text=self.image_placeholder, images=[image], add_special_tokens=False, return_tensors="pt"
+        )
+        text = self.tokenizer.decode(output["input_ids"][0], clean_up_tokenization_spaces=False)
+        return Media(text, {name: value for name, value in output.items() if name not in _TEXT_OUTPUTS})
+
+    def image_features(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+        return _flatten(self.run_tower(model, inputs).pooler_output)
+
+    def run_tower(self, model: Any, inputs: Mapping[str, Tensor]) -> Any:
+        accepted = inspect.signature(model.model.get_image_features).parameters
+        return model.model.get_image_features(**{k: v for k, v in inputs.items() if k in accepted}, return_dict=True)
+
+
+class MultiAxis(VisionLanguage):
+    """Qwen-VL: positions follow the image grid, which an engine cannot recover from features alone."""
+
+    engine_takes_features = False
+
+    def image_features(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+        output = self.run_tower(model, inputs)
+        # Qwen3-VL also feeds some of the tower's layers to the first decoder layers; they travel side by side.
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        return torch.cat([_flatten(level) for level in levels], dim=-1)
+
+    def positions(self, model: Any, ids: Tensor, media: Sequence[Media]) -> Tensor:
+        if not media:
+            return torch.arange(len(ids)).expand(3, -1)
+        positions, _ = model.model.get_rope_index(
+            ids[None],
+            mm_token_type_ids=self.is_media(ids)[None].int(),
+            image_grid_thw=torch.cat([item.inputs["image_grid_thw"] for item in media]),
+        )
+        return positions[:, 0]
+
+    def insert_features(self, embeddings: Tensor, is_media: Tensor, features: Tensor) -> Options:
+        first, *deeper = features.split(embeddings.shape[-1], dim=-1)
+        arguments = super().insert_features(embeddings, is_media, first)
+        return arguments | ({"visual_pos_masks": is_media, "deepstack_visual_embeds": deeper} if deeper else {})
+
+
+def _flatten(features: Tensor | Sequence[Tensor]) -> Tensor:
+    pieces = [features] if isinstance(features, Tensor) else features
+    return torch.cat([piece.reshape(-1, piece.shape[-1]) for piece in pieces])

@@ -1,0 +1,44 @@
+"""Work shared between the trainer's processes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from omni.modules.errors import OmniError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    index: int = 0
+    count: int = 1
+    nodes: int = 1
+
+    def gather(self, work: Callable[[], Result]) -> list[Result]:
+        """Every rank's result, on every rank. If one rank meets a user's mistake all raise it, so none waits."""
+        if self.count == 1:
+            return [work()]
+        outcome: Any
+        try:
+            outcome = work()
+        except OmniError as error:
+            outcome = error
+        outcomes: list[Any] = [None] * self.count
+        torch.distributed.all_gather_object(outcomes, outcome)
+        outcomes[self.index] = outcome
+        for outcome in outcomes:
+            if isinstance(outcome, OmniError):
+                raise outcome
+        return outcomes
+
+    def map(
+        self, work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item], team_size: int = 1
+    ) -> list[Result]:
+        """One result per item, in order, on every rank. Neighbouring ranks of a team all get the same items."""
+        teams = self.count // team_size
+        shares = self.gather(lambda: work(items[self.index // team_size :: teams]))[::team_size]
+        return [shares[index % teams][index // teams] for index in range(len(items))]

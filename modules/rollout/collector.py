@@ -1,0 +1,105 @@
+"""Fills a step: draw prompts, encode, generate, grade. Ranks share the work, and each ends up with every group."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from omni.modules.errors import OmniError, require
+from omni.modules.policy.encoding import Encoder
+from omni.modules.ranks import Ranks
+from omni.modules.rollout.engine import Engine, Request, check_rollouts
+from omni.modules.settings import RolloutSettings
+from omni.modules.types import Encoded, Group, Prompt, Rollout, Step
+
+log = logging.getLogger(__name__)
+
+_MAX_DROPS_IN_A_ROW = 1000
+_OPENED_TAG = re.compile(r"(<\w+>)\s*\Z")
+
+
+class Collector:
+    def __init__(self, encoder: Encoder, engine: Engine, settings: RolloutSettings, ranks: Ranks) -> None:
+        self.encoder, self.engine, self.settings, self.ranks = encoder, engine, settings, ranks
+
+    def fill(self, step: Step, group_size: int, temperature: float, seed: int, policy_version: int) -> None:
+        with step.timed("encode"):
+            drawn = self._draw(step)
+        with step.timed("generate"):
+            team_seed = (seed + self.ranks.index // self.engine.team_size) % 2**32
+            requests = [Request(encoded, group_size, self._room(encoded)) for _, encoded in drawn]
+            results = self.ranks.map(
+                lambda own: self._generate(own, temperature, team_seed), requests, self.engine.team_size
+            )
+        with step.timed("grade"):
+            groups = [Group(*pair, tuple(rollouts)) for pair, rollouts in zip(drawn, results, strict=True)]
+            graded = self.ranks.map(lambda own: [self._grade(group, policy_version) for group in own], groups)
+            step.groups = [replace(group, rollouts=rollouts) for group, rollouts in zip(groups, graded, strict=True)]
+        self._check_graders(step.groups)
+
+    def _draw(self, step: Step) -> list[tuple[Prompt, Encoded]]:
+        """`step.size` prompts that fit the context; each one that does not is replaced by the next."""
+        drawn: list[tuple[Prompt, Encoded]] = []
+        in_a_row = 0
+        while len(drawn) < step.size and (prompts := step.source.take(step.size - len(drawn))):
+            encodings = self.ranks.map(lambda own: [self._encode(prompt) for prompt in own], prompts)
+            for prompt, encoded in zip(prompts, encodings, strict=True):
+                if encoded is None:
+                    step.dropped.append(prompt.id)
+                else:
+                    drawn.append((prompt, encoded))
+                in_a_row = in_a_row + 1 if encoded is None else 0
+            # Twice its length spans a whole pass over a source, wherever it starts.
+            if in_a_row >= min(2 * len(step.source), _MAX_DROPS_IN_A_ROW):
+                raise OmniError(too_long_message(step.dropped, self.settings))
+        if step.dropped and self.ranks.index == 0:
+            names = list(dict.fromkeys(step.dropped))
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            log.warning("Dropped as too long for the context: %s%s.", ", ".join(names[:3]), more)
+        return drawn
+
+    def _encode(self, prompt: Prompt) -> Encoded | None:
+        try:
+            return self.encoder.encode(prompt.messages)
+        except OmniError as error:
+            raise OmniError(f"{prompt.id}: {error}") from error
+
+    def _room(self, prompt: Encoded) -> int:
+        return min(self.settings.max_new_tokens, self.settings.context_length - len(prompt))
+
+    def _generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
+        results = self.engine.generate(requests, temperature, seed) if requests else []
+        for request, rollouts in zip(requests, results, strict=True):
+            check_rollouts(request, rollouts)
+        return results
+
+    def _grade(self, group: Group, policy_version: int) -> tuple[Rollout, ...]:
+        # A tag that the chat template opened, such as <think>, belongs to the response.
+        opened = _OPENED_TAG.search(group.encoded.text)
+        decode = self.encoder.family.tokenizer.decode
+        texts = [
+            (opened[1] if opened else "") + decode(r.ids if r.truncated else r.ids[:-1], skip_special_tokens=True)
+            for r in group.rollouts
+        ]
+        scores = group.prompt.environment.score(group.prompt, texts)
+        return tuple(
+            replace(rollout, text=text, score=score, policy_version=policy_version)
+            for rollout, text, score in zip(group.rollouts, texts, scores, strict=True)
+        )
+
+    def _check_graders(self, groups: Sequence[Group]) -> None:
+        scores = [(group.prompt.id, rollout.score) for group in groups for rollout in group.rollouts]
+        failures = [f"{name}: {score.error}" for name, score in scores if score.error]
+        if not failures:
+            return
+        summary = f"Grading failed for {len(failures)} of {len(scores)} rollouts, first at {failures[0]}"
+        require(2 * len(failures) <= len(scores), f"{summary}\nMend the reward function or the rows' answers.")
+        if self.ranks.index == 0:
+            log.warning("%s. They score 0 and are not trained on.", summary)
+
+
+def too_long_message(dropped: Sequence[str], settings: RolloutSettings) -> str:
+    return (
+        f"All of the {len(set(dropped))} prompts tried, such as {dropped[0]}, fill the context of "
+        f"{settings.context_length} tokens. Raise model.rollout.context_length, or use smaller images or prompts."
+    )

@@ -1,0 +1,145 @@
+"""Sampling from the policy itself: no second copy of the weights, and nothing to install."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import DynamicCache
+
+from omni.modules.policy.policy import Policy
+from omni.modules.rollout.engine import Request
+from omni.modules.types import Rollout, Tokens
+
+# A cached token costs far less memory than one kept for a backward pass, so a decoding batch holds this many
+# times the tokens of a micro-batch.
+_CACHE_FACTOR = 8
+
+
+class TorchEngine:
+    team_size = 1
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+
+    def refit(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Nothing to copy: the weights are the trainer's."""
+
+    def sleep(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        """Nothing to release."""
+
+    @torch.no_grad()
+    def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
+        generator = torch.Generator(self.policy.device).manual_seed(seed)
+        results: list[list[Rollout]] = [[] for _ in requests]
+        was_training = self.policy.training
+        self.policy.eval()  # in training mode, activation checkpointing would drop the cache
+        try:
+            for owners in _batches(requests, self.policy.settings.micro_batch_tokens):
+                rollouts = self._decode(requests, owners, temperature, generator)
+                for owner, rollout in zip(owners, rollouts, strict=True):
+                    results[owner].append(rollout)
+        finally:
+            self.policy.train(was_training)
+        return results
+
+    def _decode(
+        self, requests: Sequence[Request], owners: list[int], temperature: float, generator: torch.Generator
+    ) -> list[Rollout]:
+        """One rollout for each entry of `owners`, an index into `requests`."""
+        device = self.policy.device
+        limits = torch.tensor([requests[owner].max_new_tokens for owner in owners], device=device)
+        stop_ids = torch.tensor(self.policy.stop_ids, device=device)
+        ids = torch.zeros(len(owners), int(limits.max()), dtype=torch.long, device=device)
+        logprobs = torch.zeros(ids.shape, device=device)
+        lengths = torch.zeros_like(limits)
+
+        batch = _RunningBatch(self.policy, requests, owners)
+        for index in range(ids.shape[1]):
+            distribution = self.policy.next_token_logits(batch.hidden, temperature or 1.0).log_softmax(-1)
+            chosen = _choose(distribution, generator) if temperature else distribution.argmax(-1)
+            ids[batch.rows, index] = chosen
+            logprobs[batch.rows, index] = distribution.gather(1, chosen[:, None])[:, 0]
+            lengths[batch.rows] += 1
+            unfinished = ~torch.isin(chosen, stop_ids) & (index + 1 < limits[batch.rows])
+            if not unfinished.any():
+                break
+            batch.advance(chosen, unfinished)
+
+        rows = zip(ids.cpu(), logprobs.cpu(), lengths.tolist(), strict=True)
+        return [
+            Rollout(row[:n].clone(), values[:n].clone(), truncated=int(row[n - 1]) not in self.policy.stop_ids)
+            for row, values, n in rows
+        ]
+
+
+class _RunningBatch:
+    """Rollouts being decoded. Each prompt is run once, and finished rollouts leave."""
+
+    def __init__(self, policy: Policy, requests: Sequence[Request], owners: list[int]) -> None:
+        self.policy = policy
+        distinct = list(dict.fromkeys(owners))
+        prompts = [requests[owner].prompt for owner in distinct]
+        width = max(map(len, prompts))
+
+        def left_padded(rows: Iterable[Tensor], dim: int = 0) -> Tensor:
+            return torch.stack([pad(row, (width - row.shape[-1], 0)) for row in rows], dim=dim)
+
+        tokens = Tokens(
+            ids=left_padded(prompt.ids for prompt in prompts),
+            positions=left_padded((prompt.positions for prompt in prompts), dim=1),
+            is_media=left_padded(prompt.is_media for prompt in prompts),
+            media=tuple(media for prompt in prompts for media in prompt.media),
+        )
+        self.mask = left_padded(torch.ones_like(prompt.ids) for prompt in prompts).to(policy.device)
+        self.positions = torch.stack([prompt.response_positions(1) for prompt in prompts], dim=1).to(policy.device)
+        self.cache = DynamicCache(config=policy.decoder.config)
+        fan_out = torch.tensor([distinct.index(owner) for owner in owners], device=policy.device)
+        self.hidden = self._run(tokens)[fan_out]
+        self._select(fan_out)
+        self.rows = torch.arange(len(owners), device=policy.device)
+
+    def advance(self, chosen: Tensor, keep: Tensor) -> None:
+        if not keep.all():
+            self._select(keep.nonzero()[:, 0])
+            self.rows, chosen = self.rows[keep], chosen[keep]
+        self.mask = pad(self.mask, (0, 1), value=1)
+        ids = chosen[:, None]
+        self.hidden = self._run(Tokens(ids, self.positions, torch.zeros_like(ids, dtype=torch.bool), ()))
+        self.positions = self.positions + 1
+
+    def _select(self, rows: Tensor) -> None:
+        self.cache.reorder_cache(rows)
+        self.mask, self.positions = self.mask[rows], self.positions[:, rows]
+
+    def _run(self, tokens: Tokens) -> Tensor:
+        arguments = {"attention_mask": self.mask, "past_key_values": self.cache, "use_cache": True}
+        return self.policy.hidden_states(tokens, reuse_features=True, **arguments)[:, -1]
+
+
+def _choose(logprobs: Tensor, generator: torch.Generator) -> Tensor:
+    """Inverse-transform sampling: one random number per row, where `multinomial` draws one per token."""
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    uniform = torch.rand(len(logprobs), 1, generator=generator, device=logprobs.device, dtype=torch.float64)
+    # With right=True a token of probability 0 is never hit. The clamp only matters for NaN, which is reported later.
+    chosen = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+    return chosen[:, 0].clamp(max=logprobs.shape[1] - 1)
+
+
+def _batches(requests: Sequence[Request], budget: int) -> Iterator[list[int]]:
+    """Rollouts, named by their request, in batches whose prefill and cache both fit."""
+    batch: list[int] = []
+    for owner in sorted(range(len(requests)), key=lambda owner: len(requests[owner].prompt)):
+        request = requests[owner]
+        for _ in range(request.count):
+            prefill = len({*batch, owner}) * len(request.prompt)
+            cached = (len(batch) + 1) * (len(request.prompt) + request.max_new_tokens)
+            if batch and ((batch[-1] != owner and prefill > budget) or cached > _CACHE_FACTOR * budget):
+                yield batch
+                batch = []
+            batch.append(owner)
+    if batch:
+        yield batch

@@ -1,0 +1,159 @@
+"""Everything that works around vLLM 0.32 or leans on its internals."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from omni.modules.policy.family import Family
+from omni.modules.policy.omni import Omni
+from omni.modules.policy.transformers_compat import NATIVE_OMNI_LABEL
+
+
+def prepare_environment(on_cpu: bool, one_machine: bool = True) -> None:
+    """Call before vLLM is imported."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights reach the engine as tensors of this process
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR" if on_cpu else "WARNING")
+    if one_machine:
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # else it finds its address by dialling a public one
+    if on_cpu:
+        os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
+
+
+def start_llm(model: str, **arguments: Any) -> Any:
+    from vllm import LLM
+    from vllm.platforms import current_platform
+
+    _keep_process_groups()
+    if current_platform.is_cpu():
+        _add_cpu_relu2_experts()
+    # The CPU worker inspects every loaded module, and llvmlite (loaded by librosa) raises when inspected.
+    hidden = {name: sys.modules.pop(name) for name in ["llvmlite.binding.ffi"] if name in sys.modules}
+    try:
+        return LLM(model, **arguments)
+    finally:
+        sys.modules.update(hidden)
+
+
+def shut_down(llm: Any) -> None:
+    llm.llm_engine.engine_core.shutdown()
+
+
+def model_arguments(family: Family, scratch: Path) -> tuple[str, dict[str, Any]]:
+    """The folder from which vLLM builds an empty model, and the arguments that this family needs."""
+    if not isinstance(family, Omni):
+        return family.path, {"trust_remote_code": family.settings.trust_remote_code}
+    # vLLM would ask to run the released label's remote code. It reads no weights, so a relabelled config is enough.
+    fields = family.config.to_diff_dict()
+    fields |= {"model_type": NATIVE_OMNI_LABEL, "architectures": ["NemotronH_Omni_Reasoning_V3"]}
+    fields["text_config"]["architectures"] = ["NemotronHForCausalLM"]
+    (scratch / "config.json").write_text(json.dumps(fields))
+    family.tokenizer.save_pretrained(scratch)
+    return str(scratch), {"hf_overrides": restore_legacy_fields}
+
+
+def restore_legacy_fields(config: Any) -> Any:
+    """vLLM's Omni reads two fields under the names that transformers' native config replaces."""
+    if config.model_type != NATIVE_OMNI_LABEL:  # vLLM first calls this with a dummy
+        return config
+    config.vit_hidden_size = config.vision_hidden_size
+    if config.audio_config is not None:
+        set_by_vllm = {"model_type", "scale_input", "attention_bias", "max_position_embeddings"}
+        sound = {name: value for name, value in config.audio_config.to_dict().items() if name not in set_by_vllm}
+        config.sound_config = PreTrainedConfig(**sound)
+    return config
+
+
+@contextmanager
+def unloaded_parameters(model: nn.Module) -> Iterator[set[str]]:
+    """The engine's parameters that a reload inside this block has not touched. vLLM itself only warns, or not at all."""
+    # Omni's wrapper discards its language model's report; it holds no towers here, so that report is the whole.
+    target: Any = model.language_model if type(model).__name__ == "NemotronH_Nano_VL_V2" else model
+    remaining = set(dict(target.named_parameters()))
+    load_weights = target.load_weights
+
+    def reporting(weights: Any) -> Any:
+        loaded = load_weights(weights)
+        if loaded is None:  # a model that keeps no account
+            remaining.clear()
+        remaining.difference_update(loaded or ())
+        return loaded
+
+    # It warns of every layer of the absent towers, at every refit.
+    layerwise = logging.getLogger("vllm.model_executor.model_loader.reload.layerwise")
+    level = layerwise.level
+    layerwise.setLevel(logging.ERROR)
+    target.load_weights = reporting
+    try:
+        yield remaining
+    finally:
+        del target.load_weights
+        layerwise.setLevel(level)
+
+
+@cache
+def _keep_process_groups() -> None:
+    """An engine that is closed or collected destroys every process group, the trainer's too."""
+    from vllm.v1.engine import core
+
+    core.cleanup_dist_env_and_memory = torch.cuda.empty_cache
+
+
+@cache
+def _add_cpu_relu2_experts() -> None:
+    """The CPU build has no experts without a gate, which Nemotron's are. Routing and loading stay vLLM's own."""
+    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
+
+    validate = FusedMoEConfig.__post_init__
+
+    def validate_except_platform(config: Any) -> None:
+        try:
+            validate(config)
+        except NotImplementedError as error:  # raised by its last statement
+            if config.is_act_and_mul or "is_act_and_mul" not in str(error):
+                raise
+
+    class SquaredReluExperts(cpu_moe.CPUUnquantizedExperts):
+        @staticmethod
+        def _supports_no_act_and_mul() -> bool:
+            return True
+
+        @staticmethod
+        def _supports_activation(activation: Any) -> bool:
+            return activation.value == "relu2_no_mul"
+
+        def process_weights_after_loading(self, layer: nn.Module) -> None:
+            """The weights stay unpacked."""
+
+        def apply(
+            self,
+            output: Tensor,
+            hidden_states: Tensor,
+            w1: Tensor,
+            w2: Tensor,
+            topk_weights: Tensor,
+            topk_ids: Tensor,
+            **_: Any,
+        ) -> None:
+            gates = topk_weights.new_zeros(len(hidden_states), len(w1)).scatter_(1, topk_ids.long(), topk_weights)
+            total = torch.zeros_like(hidden_states, dtype=torch.float32)
+            for gate, up, down in zip(gates.T, w1, w2, strict=True):
+                routed = gate != 0
+                activated = nn.functional.linear(hidden_states[routed], up).relu().square()
+                total[routed] += gate[routed, None] * nn.functional.linear(activated, down)
+            output.copy_(total)
+
+    FusedMoEConfig.__post_init__ = validate_except_platform
+    # The list of candidates is fixed, so take the place of the one for POWER processors.
+    cpu_moe.PowerCPUUnquantizedExperts = SquaredReluExperts

@@ -1,0 +1,183 @@
+"""vLLM, colocated with the trainer in its process."""
+
+import math
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
+
+from omni.modules.errors import require
+from omni.modules.policy.policy import Policy
+from omni.modules.ranks import Ranks
+from omni.modules.rollout import vllm_compat
+from omni.modules.rollout.engine import Request
+from omni.modules.settings import VLLMSettings
+from omni.modules.types import Encoded, Options, Rollout
+
+
+class VLLMEngine:
+    """Starts without weights, so that whatever a refit left out could not pass for the initial model."""
+
+    def __init__(self, policy: Policy, settings: VLLMSettings, context_length: int, ranks: Ranks) -> None:
+        self.policy, self.team_size = policy, settings.tensor_parallel_size
+        self._on_gpu = policy.device.type == "cuda"
+        self._shapes = {name: tensor.shape for name, tensor in policy.engine_weights()}
+        self._asleep, self._has_weights = False, False
+        self._scratch = tempfile.TemporaryDirectory(prefix="omni-vllm-")
+
+        vllm_compat.prepare_environment(on_cpu=not self._on_gpu, one_machine=ranks.nodes == 1)
+        path, arguments = vllm_compat.model_arguments(policy.family, Path(self._scratch.name))
+        arguments |= engine_arguments(policy, settings, context_length, self._on_gpu)
+        if ranks.count > 1:
+            arguments["distributed_executor_backend"] = "external_launcher"
+            os.environ |= {"RANK": str(ranks.index), "WORLD_SIZE": str(ranks.count)}
+            os.environ.setdefault("LOCAL_RANK", str(ranks.index % (ranks.count // ranks.nodes)))
+        torch.cuda.empty_cache()
+        with isolate_rng():
+            self.llm = vllm_compat.start_llm(path, **(arguments | settings.engine_kwargs))
+
+    def refit(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self._has_weights = False
+        if self._asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(["weights"])
+        missing, unknown = set(self._shapes), []
+
+        def accounted() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in weights:
+                if name in missing and tensor.shape == self._shapes[name]:
+                    missing.remove(name)
+                    yield name, tensor
+                else:
+                    unknown.append(name)
+
+        with vllm_compat.unloaded_parameters(self.llm.apply_model(lambda model: model)[0]) as unloaded:
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": accounted()})
+        if self._asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up()
+            self._asleep = False
+        for problem, names in (
+            ("are unknown to the engine, repeated or of another shape", unknown),
+            ("were not sent", missing),
+            ("of the engine received nothing", unloaded),
+        ):
+            require(
+                not names,
+                f"Refit failed: {len(names)} tensors {problem}, such as {sorted(names)[:3]}. Check that vLLM and "
+                "transformers have the versions of constraints.txt, or use --model.engine torch.",
+            )
+        # Both caches are keyed by the input alone, and would serve results of the old weights.
+        self.llm.llm_engine.reset_encoder_cache()
+        self.llm.reset_prefix_cache()
+        self._has_weights = True
+
+    def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
+        from vllm import SamplingParams
+
+        require(self._has_weights, "The vLLM engine holds no weights. Refit it before it generates.")
+        parameters = [
+            SamplingParams(
+                n=request.count,
+                max_tokens=request.max_new_tokens,
+                temperature=temperature,
+                logit_bias=dict.fromkeys(self.policy.banned_ids, -math.inf) or None,
+                stop_token_ids=self.policy.stop_ids,
+                ignore_eos=True,  # `stop_ids` is the whole list, as for the torch engine
+                logprobs=0,
+                detokenize=False,
+            )
+            for request in requests
+        ]
+        # Seeded globally: a seed per request fails on CPUs as soon as a prefill is split.
+        with isolate_rng():
+            torch.manual_seed(seed)
+            numpy.random.seed(seed)
+            outputs = self.llm.generate([self._input(r.prompt) for r in requests], parameters, use_tqdm=False)
+        for request, output in zip(requests, outputs, strict=True):
+            _check_prompt_ids(request.prompt, list(output.prompt_token_ids or ()))
+        return [[_rollout(completion) for completion in output.outputs] for output in outputs]
+
+    def sleep(self) -> bool:
+        if self._on_gpu and not self._asleep:
+            # Level 2 drops the weights instead of parking them in host memory: the next refit brings them all.
+            self.llm.sleep(level=2)
+            self._asleep, self._has_weights = True, False
+        return self._asleep
+
+    def close(self) -> None:
+        vllm_compat.shut_down(self.llm)
+        self._scratch.cleanup()
+
+    def _input(self, prompt: Encoded) -> Options:
+        family = self.policy.family
+        if not prompt.media:
+            return {"prompt_token_ids": prompt.ids.tolist()}
+        if not family.engine_takes_features:
+            # vLLM expands the placeholders itself, and would expand expanded ones again.
+            images = [media.image for media in prompt.media]
+            return {"prompt_token_ids": family.tokenize(prompt.text), "multi_modal_data": {"image": images}}
+        features = torch.cat([media.features for media in prompt.media if media.features is not None])
+        embeddings = features.new_zeros(len(prompt), features.shape[1])
+        embeddings[prompt.is_media] = features
+        return {
+            "prompt_token_ids": prompt.ids.tolist(),
+            "prompt_embeds": embeddings,
+            "prompt_is_token_ids": (~prompt.is_media).tolist(),
+        }
+
+
+def engine_arguments(policy: Policy, settings: VLLMSettings, context_length: int, on_gpu: bool) -> Options:
+    arguments: Options = {
+        "load_format": "dummy",
+        "dtype": str(policy.compute_dtype).removeprefix("torch."),
+        "max_model_len": context_length,
+        "tensor_parallel_size": settings.tensor_parallel_size,
+        "enforce_eager": settings.enforce_eager,
+        "logprobs_mode": "processed_logprobs",  # after the ban and the temperature, like the trainer's
+        "generation_config": "vllm",  # never the checkpoint's own top-p or penalties
+        "enable_prefix_caching": not policy.has_mamba,
+    }
+    if policy.has_mamba:
+        arguments["mamba_ssm_cache_dtype"] = "float32"
+    if on_gpu:
+        arguments |= {"enable_sleep_mode": True, "gpu_memory_utilization": settings.gpu_memory_utilization}
+    else:
+        arguments["kv_cache_memory_bytes"] = 1 << 30
+        if not policy.has_mamba:
+            arguments["block_size"] = 32  # rollouts share whole blocks of their prompt, and the default is 128
+    family = policy.family
+    if family.image_placeholder:
+        # With every limit at 0, vLLM builds no towers. Its own media cache goes out of step when it sleeps.
+        arguments |= {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_cache_gb": 0}
+        if family.engine_takes_features:
+            arguments["limit_mm_per_prompt"]["image"] = 0
+            arguments["enable_prompt_embeds"] = True
+        else:
+            arguments["mm_processor_kwargs"] = family.settings.processor_kwargs
+    return arguments
+
+
+def _check_prompt_ids(prompt: Encoded, engine_ids: list[int]) -> None:
+    require(
+        engine_ids == prompt.ids.tolist(),
+        f"vLLM built another prompt ({len(engine_ids)} tokens) than the trainer ({len(prompt)} tokens), so the two "
+        "would see different images. Check model.policy.processor_kwargs, or use --model.engine torch.",
+    )
+
+
+def _rollout(completion: Any) -> Rollout:
+    require(
+        completion.finish_reason in ("stop", "length"),
+        f"vLLM ended a rollout with `{completion.finish_reason}`. Set VLLM_LOGGING_LEVEL=INFO to see why.",
+    )
+    ids, entries = completion.token_ids, completion.logprobs or ()
+    require(len(ids) == len(entries), f"vLLM returned {len(ids)} tokens but {len(entries)} log-probs.")
+    logprobs = [entry[token].logprob for token, entry in zip(ids, entries, strict=True)]
+    return Rollout(torch.tensor(ids, dtype=torch.long), torch.tensor(logprobs), completion.finish_reason == "length")
