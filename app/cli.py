@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -58,6 +59,17 @@ def run(arguments: Sequence[str]) -> int:
 
 
 class Parser(LightningArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # An abbreviation that works today would break, or change its meaning, with the next new option.
+        super().__init__(*args, **kwargs | {"prog": "omni", "allow_abbrev": False})
+
+    def add_class_arguments(
+        self, theclass: type, nested_key: str | None = None, *args: Any, **kwargs: Any
+    ) -> list[str]:
+        if theclass is PromptDataModule:  # else the file after --data.train is read as a piece of configuration
+            kwargs["sub_configs"] = False
+        return super().add_class_arguments(theclass, nested_key, *args, **kwargs)
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Without the usage text, which fills several screens."""
         raise OmniError(f"{message.strip()}\n`omni fit --help` explains every option.") from ex
@@ -78,7 +90,6 @@ class OmniCLI(LightningCLI):
             trainer_defaults=TRAINER_DEFAULTS,
             seed_everything_default=42,
             parser_class=Parser,
-            parser_kwargs={"prog": "omni"},
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
             run=run,
@@ -206,6 +217,9 @@ def _quiet_libraries() -> None:
         ours.propagate = False
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    # Libraries' notices about each other's deprecations, on which a user cannot act.
+    warnings.filterwarnings("ignore", message=r".*(LeafSpec|torch.distributed.reduce_op)")
+    logging.getLogger("transformers.configuration_utils").addFilter(lambda r: "torch_dtype" not in r.getMessage())
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
         datasets.disable_progress_bars()

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 CONFIG_FORMAT = 1
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
 # A run with another of these is another run, not a continuation.
-_IDENTITY_KEYS = ("model.name_or_path",)
+_IDENTITY_KEYS = ("model.name_or_path", "model.policy.train_vision", "model.policy.train_audio")
 
 
 def default_folder(recipes: Sequence[Path], config_text: str) -> Path:

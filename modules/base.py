@@ -50,8 +50,9 @@ class PolicyModule(LightningModule):
         parallel.compute_dtype(self.trainer)
         if not hasattr(self, "family"):
             self.family = load_family(self.name_or_path, self.policy_settings)
-        # The towers are meant to stay in evaluation mode.
+        # The towers are meant to stay in evaluation mode, and metrics are already those of all ranks.
         warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
+        warnings.filterwarnings("ignore", message=r"It is recommended to use `self.log\(.*sync_dist=True")
         is_hybrid = self.family.config.get_text_config().model_type == "nemotron_h"
         if is_hybrid and self.trainer.strategy.root_device.type == "cuda" and (missing := missing_mamba_kernels()):
             self.warn(

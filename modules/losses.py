@@ -58,7 +58,7 @@ def kl_penalty(current: Tensor, reference: Tensor, settings: LossSettings) -> Te
     difference = _clamp(reference - current, settings.kl_input_clamp)
     # The weight equals 1, but its gradient accounts for the tokens having been sampled from the policy.
     # Without it, k3's gradient would be that of the KL in the other direction.
-    weight = (current - current.detach()).exp()
+    weight = (current - current.detach()).exp().where(difference == reference - current, 1)  # none if clamped
     return _clamp(weight * k3(difference), settings.kl_output_clamp)
 
 

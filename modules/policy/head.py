@@ -41,6 +41,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         for states, ids in zip(hidden.split(chunk), targets.split(chunk), strict=True):
             logits = sampling_logits(nn.functional.linear(states, weight, bias), banned, temperature)
             picked.append(logits.log_softmax(-1).gather(1, ids[:, None])[:, 0])
+            del logits  # before the next chunk's are made
         return torch.cat(picked)
 
     @staticmethod
@@ -60,6 +61,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
                 _add_product(grad_weight, grad_logits.T, hidden[rows])
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)
+            del logits, grad_logits
         return grad_hidden, grad_weight, grad_bias, None, None, None, None
 
 

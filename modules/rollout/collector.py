@@ -15,7 +15,6 @@ from omni.modules.types import Encoded, Group, Prompt, Rollout, Step
 log = logging.getLogger(__name__)
 
 _MAX_DROPS_IN_A_ROW = 1000
-_OPENED_TAG = re.compile(r"(<\w+>)\s*\Z")
 
 
 class Collector:
@@ -74,12 +73,10 @@ class Collector:
         return results
 
     def _grade(self, group: Group, policy_version: int) -> tuple[Rollout, ...]:
-        # A tag that the chat template opened, such as <think>, belongs to the response.
-        opened = _OPENED_TAG.search(group.encoded.text)
+        opened = opened_tag(group.encoded.text)
         decode = self.encoder.family.tokenizer.decode
         texts = [
-            (opened[1] if opened else "") + decode(r.ids if r.truncated else r.ids[:-1], skip_special_tokens=True)
-            for r in group.rollouts
+            opened + decode(r.ids if r.truncated else r.ids[:-1], skip_special_tokens=True) for r in group.rollouts
         ]
         scores = group.prompt.environment.score(group.prompt, texts)
         return tuple(
@@ -96,6 +93,12 @@ class Collector:
         require(2 * len(failures) <= len(scores), f"{summary}\nMend the reward function or the rows' answers.")
         if self.ranks.index == 0:
             log.warning("%s. They score 0 and are not trained on.", summary)
+
+
+def opened_tag(prompt: str) -> str:
+    """A tag with which the chat template ends the prompt, such as <think>. It counts as part of the response."""
+    match = re.search(r"(<\w+>)\s*\Z", prompt)
+    return match[1] if match else ""
 
 
 def too_long_message(dropped: Sequence[str], settings: RolloutSettings) -> str:

@@ -1,0 +1,125 @@
+"""The command line: recipes, help and errors."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from omni.app.cli import OmniCLI, run
+from omni.app.recipes import shipped_recipes
+from omni.modules import GRPO
+from tests.helpers import read_jsonl
+
+OMNI = str(Path(sys.executable).with_name("omni"))
+
+
+def printed_config(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        run(["fit", *arguments, "--print_config"])
+    assert stop.value.code == 0
+    return yaml.safe_load(capsys.readouterr().out)
+
+
+def test_help_needs_no_heavy_import():
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", OMNI, "--help"], capture_output=True, text=True, check=True
+    )
+    assert all(name in result.stdout for name in ("fit", "validate", *shipped_recipes()))
+    assert "omni.app.recipes" in result.stderr
+    assert "torch" not in result.stderr
+
+
+def test_every_option_of_ours_is_explained():
+    parser = OmniCLI(["--config", "tiny.yaml"], run=False).parser
+    ours = [a for a in parser._actions if a.dest.split(".")[0] in ("model", "data", "checkpoint", "log", "hardware")]
+    assert len(ours) > 60
+    assert [action.dest for action in ours if len((action.help or "").split()) < 2] == []
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_tiny_keeps_a_recipes_data_and_algorithm(capsys, name):
+    full = printed_config(capsys, "--config", name)
+    tiny = printed_config(capsys, "--config", name, "--config=tiny.yaml")
+    assert tiny["model"]["name_or_path"] == "builtin:tiny-omni"
+    assert tiny["model"]["policy"]["processor_kwargs"] == {}
+    assert (tiny["trainer"]["devices"], tiny["trainer"]["num_nodes"], tiny["hardware"]["gpus"]) == (1, 1, 0)
+    for group, keys in (("model", ("loss", "advantage")), ("data", ("train", "val", "rewards", "prompt_template"))):
+        assert {key: tiny[group][key] for key in keys} == {key: full[group][key] for key in keys}
+
+
+def test_a_file_on_disk_beats_a_shipped_recipe(capsys):
+    Path("clevr.yaml").write_text("model: {name_or_path: mine, optimizer: {learning_rate: 1e-5}}")
+    model = printed_config(capsys, "--config", "clevr.yaml")["model"]
+    assert (model["name_or_path"], model["optimizer"]["learning_rate"]) == ("mine", 1e-5)
+
+
+def test_a_path_replaces_a_mapping_of_data_sets_and_back(capsys):
+    mapping = ["--data.val", "{A: a.csv, B: {path: b.csv, rewards: [{name: format}]}}"]
+    assert list(printed_config(capsys, "--config", "clevr.yaml", *mapping)["data"]["val"]) == ["A", "B"]
+    assert printed_config(capsys, "--config", "clevr.yaml", *mapping, "--data.val", "c.csv")["data"]["val"] == "c.csv"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ("--config clevr.yaml", "needs 8 GPUs of 80 GB"),
+        ("--config mmpr.yaml", "clevr-small.yaml"),
+        ("--config clever.yaml", "clevr.yaml"),
+        ("--config tiny.yaml --model.rollout.group 4", "--model.rollout.group"),
+        ("--config tiny.yaml --model.engine sglang", "sglang"),
+        ("--config tiny.yaml --model.rollout.group_size 1", "model.rollout.group_size is 1"),
+        ("--config tiny.yaml --model.rollout.context_length 99999", "knows only 16384 positions"),
+        ("--config tiny.yaml --model.loss.ratio_level sequence", "model.loss.aggregation"),
+        ("--config tiny.yaml --model.name_or_path ./nowhere", "neither a model folder"),
+        ("--config tiny.yaml --model.engine vllm --model.vllm.tensor_parallel_size 2", "does not divide"),
+        ("--config tiny.yaml --data.train gone.csv", "gone.csv does not exist"),
+        ("--config tiny.yaml --trainer.gradient_clip_val 1", "model.optimizer.max_grad_norm"),
+        ("--config tiny.yaml --trainer.strategy fast", "fast"),
+        ("--config tiny.yaml --ckpt_path gone.ckpt", "gone.ckpt does not exist"),
+        ("--config tiny.yaml --format_version 2", "Upgrade"),
+    ],
+)
+def test_a_mistake_ends_in_a_few_lines_before_the_model_loads(capsys, monkeypatch, arguments, complaint):
+    monkeypatch.setattr(GRPO, "configure_model", lambda _: pytest.fail("the model was loaded"))
+    assert run(["fit", *arguments.split()]) == 1
+    message = capsys.readouterr().err.partition("error: ")[2]
+    assert complaint in message
+    assert len(message.splitlines()) <= 6
+
+
+def test_the_installed_command_exits_without_a_traceback():
+    result = subprocess.run([OMNI, "fit", "--config", "clevr.yaml"], capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: This recipe needs 8 GPUs")
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
+@pytest.mark.parametrize("recipe", ["clevr", "mmpr"])
+def test_full_recipes_run_under_tiny_on_real_samples(sample_data, recipe, engine):
+    data = {
+        "clevr": ["--data.train", f"{sample_data}/clevr/train", "--data.val", f"{sample_data}/clevr/valA"],
+        "mmpr": ["--data.train", f"{sample_data}/mmpr-layout"],
+    }
+    options = f"--model.engine {engine} --trainer.max_steps 3 --trainer.default_root_dir run"
+    assert run(["fit", "--config", f"{recipe}.yaml", "--config", "tiny.yaml", *data[recipe], *options.split()]) == 0
+    records = read_jsonl("run/metrics.jsonl")
+    steps = [record for record in records if "train/loss" in record]
+    assert [(record["step"], record["train/dropped_prompts"]) for record in steps] == [(1, 0), (2, 0), (3, 0)]
+    assert max(record["train/token_mult_prob_error"] for record in steps) < 1.001
+    assert "val/accuracy" in records[-1]
+
+
+@pytest.mark.vllm
+def test_two_ranks_each_with_a_vllm_engine():
+    options = (
+        "--trainer.devices 2 --trainer.strategy ddp --model.engine vllm --trainer.max_steps 3 --log.train_groups 8"
+    )
+    command = [OMNI, "fit", "--config", "tiny.yaml", *options.split(), "--trainer.default_root_dir", "run"]
+    subprocess.run(command, check=True, timeout=600)
+    steps = [record for record in read_jsonl("run/metrics.jsonl") if "train/loss" in record]
+    assert [record["step"] for record in steps] == [1, 2, 3]
+    assert all(record["train/grad_norm"] > 0 and record["train/token_mult_prob_error"] < 1.001 for record in steps)
+    assert len({group["id"] for group in read_jsonl("run/rollouts/train-000003.jsonl")}) == 8

@@ -1,0 +1,164 @@
+"""What a run leaves behind, and how it continues."""
+
+import errno
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from lightning.pytorch import Trainer
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from omni.app import run_folder
+from omni.app.checkpoints import saved_checkpoints
+from omni.app.cli import run
+from omni.modules import GRPO
+from tests.helpers import read_jsonl
+
+SMALL = "--config tiny.yaml --data.prompts_per_step 4 --data.max_val_prompts 8 --model.optimizer.rollouts_per_update 16"
+CONTRACT = {"reward", "accuracy", "loss", "grad_norm", "token_mult_prob_error", "gen_kl_error"}
+
+
+def fit(options, folder="run"):
+    return run(["fit", *SMALL.split(), *options.split(), *(["--trainer.default_root_dir", folder] if folder else [])])
+
+
+def steps_saved(folder="run"):
+    return list(saved_checkpoints(Path(folder)))
+
+
+def without_times(folder):
+    return [
+        {k: v for k, v in record.items() if not k.startswith("time/")}
+        for record in read_jsonl(f"{folder}/metrics.jsonl")
+    ]
+
+
+def test_the_run_folder(capsys):
+    assert fit("--trainer.max_steps 3 --trainer.val_check_interval 2 --checkpoint.every_n_steps 1") == 0
+    output = capsys.readouterr().out
+    assert "step 3/3" in output
+    assert "left, reward" in output
+    assert "Held-out accuracy" in output.splitlines()[-1]
+
+    records = read_jsonl("run/metrics.jsonl")
+    assert [(r["step"], "val/accuracy" in r) for r in records] == [(0, 1), (1, 0), (2, 0), (2, 1), (3, 0), (3, 1)]
+    assert {record["format_version"] for record in records} == {1}
+    assert {f"train/{name}" for name in CONTRACT} | {"time/step", "time/generate", "time/update"} <= set(records[1])
+    assert {"val/reward", "val/colors/accuracy"} <= set(records[0])
+    events = EventAccumulator("run/tensorboard").Reload().Scalars("train/reward")
+    assert [(e.step, e.value) for e in events] == [(r["step"], r["train/reward"]) for r in records if "train/loss" in r]
+
+    groups = read_jsonl("run/rollouts/train-000003.jsonl")
+    rewards = [rollout["reward"] for group in groups for rollout in group["rollouts"]]
+    assert sum(rewards) / 32 == pytest.approx(records[-2]["train/reward"])
+    assert groups[0]["rollouts"][0]["text"].startswith("<think>")
+
+    assert steps_saved() == [2, 3]
+    stored = torch.load("run/checkpoints/step-000003.ckpt", weights_only=True)
+    assert (stored["format_version"], stored["global_step"]) == (1, 3)
+    assert all(name.startswith("policy.model.language_model.") for name in stored["state_dict"])
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["format_version"] == 1
+
+
+def test_validate_reproduces_the_runs_figures(capsys):
+    assert fit("--trainer.max_steps 2 --model.rollout.val_temperature 0 --model.optimizer.learning_rate 0.03") == 0
+    before, *_, after = read_jsonl("run/metrics.jsonl")
+    assert before["val/response_length"] != after["val/response_length"]
+    files = {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")}
+    for options, expected in (([], before), (["--ckpt_path", "run/checkpoints/step-000002.ckpt"], after)):
+        capsys.readouterr()
+        assert run(["validate", "--config", "run/config.yaml", *options]) == 0
+        (line,) = (line for line in capsys.readouterr().out.splitlines() if "val/response_length" in line)
+        assert str(expected["val/response_length"]) in line
+    assert {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")} == files
+
+
+@pytest.mark.parametrize("validation", ["--trainer.val_check_interval 2", "--data.val_fraction 0"])
+def test_a_run_that_crashes_resumes_to_the_same_weights(monkeypatch, validation):
+    options = f"{validation} --trainer.max_steps 7 --checkpoint.every_n_steps 2 --model.loss.kl_coefficient 0.1"
+    options += " --model.optimizer.warmup_steps 3 --model.optimizer.schedule cosine"
+    assert fit(options, "whole") == 0
+    step = GRPO.training_step
+    for fatal_step in (3, 4):  # with and without work lost since the last checkpoint
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                GRPO, "training_step", lambda m, b, i, at=fatal_step: step(m, b, i) if m.global_step != at else 1 / 0
+            )
+            with pytest.raises(ZeroDivisionError):
+                fit(options)
+    assert fit(options) == 0
+    weights = [torch.load(f"{name}/checkpoints/step-000007.ckpt")["state_dict"] for name in ("whole", "run")]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    assert without_times("run") == without_times("whole")
+    assert [record["step"] for record in read_jsonl("run/metrics.superseded.jsonl")] == [3]
+
+
+@pytest.mark.parametrize("validation", ["--trainer.val_check_interval 2", "--data.val_fraction 0"])
+def test_a_finished_run_stays_finished_and_can_be_extended(capsys, validation):
+    assert fit(f"{validation} --trainer.max_steps 4", "whole") == 0
+    for steps in (2, 2, 4):
+        assert fit(f"{validation} --trainer.max_steps {steps}", folder=None) == 0
+    (folder,) = Path("runs").iterdir()
+    assert without_times(folder) == without_times("whole")
+    errors = capsys.readouterr().err
+    assert f"Resuming the run in {folder} from step 2" in errors
+    assert "trainer.max_steps: 2 -> 4" in errors
+    assert yaml.safe_load((folder / "config.1.yaml").read_text())["trainer"]["max_steps"] == 2
+
+    assert fit(f"{validation} --trainer.max_steps 1 --seed_everything 1", folder=None) == 0
+    assert len(list(Path("runs").iterdir())) == 2
+
+
+def test_epochs_set_the_length_of_a_run():
+    Path("rows.csv").write_text("question,answer\n" + "".join(f"{n}?,red\n" for n in range(9)))
+    options = "--data.train rows.csv --trainer.max_steps -1"
+    for epochs, steps in (("", 2), ("", 2), ("--trainer.max_epochs 3", 6), ("--trainer.max_epochs 3", 6)):
+        assert fit(f"{options} {epochs}") == 0
+        assert [record["step"] for record in read_jsonl("run/metrics.jsonl")] == list(range(1, steps + 1))
+
+
+def test_the_best_checkpoints_and_the_latest_are_kept():
+    options = "--trainer.max_steps 6 --checkpoint.every_n_steps 1 --checkpoint.keep 2 --data.val_fraction 0"
+    assert fit(f"{options} --checkpoint.monitor train/learning_rate --model.optimizer.schedule cosine") == 0
+    assert steps_saved() == [1, 2, 6]
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ("--checkpoint.monitor val/acuracy", "the run reports: val/reward"),
+        ("--checkpoint.monitor reward", "the run reports: train/loss"),
+        ("--checkpoint.monitor val/accuracy --data.val_fraction 0", "no validation"),
+        ("--model.rollout.context_length 20", "fill the context of 20"),
+    ],
+)
+def test_a_run_that_cannot_work_stops_at_its_start(capsys, options, complaint):
+    assert fit(options) == 1
+    assert complaint in capsys.readouterr().err
+    assert not steps_saved()
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(monkeypatch, capsys):
+    assert fit("--trainer.max_steps 1 --checkpoint.keep 1") == 0
+
+    def fill_disk(trainer, path, **options):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Trainer, "save_checkpoint", fill_disk)
+    assert fit("--trainer.max_steps 2 --checkpoint.keep 1") == 1
+    assert "No space left" in capsys.readouterr().err
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000001.ckpt"]
+
+
+def test_a_folder_is_not_taken_over(capsys, checkpoint):
+    assert fit("--trainer.max_steps 1") == 0
+    config = Path("run/config.yaml").read_text()
+    with run_folder.claim(Path("run")):
+        assert fit("--trainer.max_steps 2") == 1
+    assert fit(f"--model.name_or_path {checkpoint('idefics')}") == 1
+    assert fit("--model.policy.train_vision true") == 1
+    errors = capsys.readouterr().err
+    assert all(text in errors for text in ("Another run is using", "another model", "train_vision"))
+    assert Path("run/config.yaml").read_text() == config

@@ -1,0 +1,45 @@
+import os
+import tempfile
+
+# Before the libraries are imported: nothing phones home, servers bind to loopback, and no user cache is touched.
+_CACHE = tempfile.TemporaryDirectory(prefix="omni-tests-")
+os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111
+os.environ |= {
+    "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_DATASETS_CACHE": _CACHE.name,
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MASTER_ADDR": "127.0.0.1",
+    "XDG_CACHE_HOME": _CACHE.name,
+}
+
+import logging  # noqa: E402
+from functools import cache  # noqa: E402
+from pathlib import Path  # noqa: E402
+
+import pytest  # noqa: E402
+
+from tests import models  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a tiny random model of the named kind, built once."""
+    return cache(lambda kind: str(models.BUILDERS[kind](tmp_path_factory.mktemp(kind))))
+
+
+@pytest.fixture(scope="session")
+def sample_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the real samples are not beside this checkout")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, tmp_path):
+    """Each test has its own folder, seed variable and log handlers."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    monkeypatch.setattr(logging.getLogger("omni"), "handlers", [])
+    monkeypatch.setattr(logging.getLogger("omni"), "propagate", True)

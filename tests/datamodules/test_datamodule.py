@@ -1,0 +1,81 @@
+import pytest
+from PIL import ImageDraw
+
+from omni.datamodules import DatasetSettings, PromptDataModule, RewardSettings
+from omni.modules import OmniError
+from tests.helpers import write_jsonl
+
+
+def rows(name, count):
+    return write_jsonl(f"{name}.jsonl", [{"question": f"{name} {n}", "answer": n} for n in range(count)])
+
+
+def ready(*args, **options):
+    data = PromptDataModule(*args, **options)
+    data.setup("fit")
+    return data
+
+
+def questions(prompts):
+    return [prompt.messages[0].parts[0] for prompt in prompts]
+
+
+def validation(data):
+    return [prompt for step in data.val_dataloader() for prompt in step.source.take(step.size)]
+
+
+def test_each_epoch_has_every_row_once_in_an_order_of_its_own():
+    data = ready(rows("a", 30), val_fraction=0)
+    first, second = (questions(data.stream.take(30)) for _ in range(2))
+    assert first != second
+    assert sorted(first) == sorted(second) == sorted(f"a {n}" for n in range(30))
+    assert questions(ready(rows("a", 30), val_fraction=0, shuffle=False).stream.take(2)) == ["a 0", "a 1"]
+
+
+def test_held_out_rows_are_never_trained_on_and_do_not_depend_on_the_seed(monkeypatch):
+    data = ready(rows("a", 100), val_fraction=0.1)
+    held, trained = questions(validation(data)), questions(data.stream.take(90))
+    assert len(held) == 10
+    assert len({*held, *trained}) == 100
+    monkeypatch.setenv("PL_GLOBAL_SEED", "7")
+    other = ready(rows("a", 100), val_fraction=0.1)
+    assert questions(validation(other)) == held
+    assert questions(other.stream.take(90)) != trained
+
+
+def test_named_data_sets_keep_their_own_settings():
+    own = DatasetSettings(rows("b", 700), prompt_template="B: {question}", rewards=[RewardSettings("format")])
+    data = ready(rows("t", 4), {"A": rows("a", 3), "B": own}, prompt_template="Q: {question}", max_val_prompts=600)
+    prompts = validation(data)
+    assert [prompt.source for prompt in prompts] == ["A"] * 3 + ["B"] * 600
+    assert [text[:4] for text in questions(prompts[2:4])] == ["Q: a", "B: b"]
+    assert [p.environment.score(p, ["<answer>x</answer>"])[0].reward for p in prompts[2:4]] == [0, 0.75]
+
+
+def test_a_folder_with_splits_serves_both(tmp_path):
+    rows("train", 5), rows("val", 2), rows("test", 3)
+    data = ready(str(tmp_path), {"A": str(tmp_path), "B": DatasetSettings(str(tmp_path), split="test")})
+    assert len(data.stream) == 5
+    assert questions(validation(data)) == ["val 0", "val 1", "test 0", "test 1", "test 2"]
+
+
+def test_counting_scenes_show_as_many_shapes_as_the_answer_says():
+    prompts = ready("builtin:counting").stream.take(12)
+    assert len({prompt.answer for prompt in prompts}) > 3
+    for prompt in prompts:
+        image, shapes = prompt.images[0].load(), 0
+        background = image.getpixel((0, 0))
+        for point in ((x, y) for x in range(0, 480, 10) for y in range(0, 320, 10)):
+            if image.getpixel(point) != background:
+                ImageDraw.floodfill(image, point, background)
+                shapes += 1
+        assert str(shapes) == prompt.answer
+
+
+@pytest.mark.parametrize(
+    ("path", "complaint"),
+    [("data/train.jsonl", "does not exist"), ("builtin:cats", "builtin:counting"), (".", "no data file")],
+)
+def test_a_wrong_path_is_explained(path, complaint):
+    with pytest.raises(OmniError, match=complaint):
+        ready(path)

@@ -1,0 +1,58 @@
+"""Field report 5: images look as a person sees them."""
+
+import numpy
+import PIL.Image
+import pytest
+
+from omni.datamodules.media import ImageFile
+from omni.modules import OmniError
+from tests.helpers import encoded_image
+
+
+def stored(image, kind="PNG", **options):
+    return ImageFile("test.png", lambda: encoded_image(image, kind, **options))
+
+
+def halves(mode, left, right):
+    image = PIL.Image.new(mode, (32, 16), left)
+    image.paste(PIL.Image.new(mode, (16, 16), right), (16, 0))
+    return image
+
+
+def palette():
+    image = halves("P", 1, 0)
+    image.putpalette([0, 0, 0, 0, 0, 0])
+    return image
+
+
+@pytest.mark.parametrize(
+    ("file", "right"),
+    [
+        (stored(halves("RGBA", (0, 0, 0, 255), (0, 0, 0, 0))), 255),
+        (stored(halves("LA", (0, 255), (0, 128))), 127),
+        (stored(palette(), transparency=0), 255),
+        (stored(halves("L", 0, 200)), 200),
+        (stored(halves("CMYK", (0, 0, 0, 255), (0, 0, 0, 0)), "TIFF"), 255),
+        (stored(halves("I;16", 0, 32768)), 128),
+    ],
+    ids=["transparent", "half transparent", "palette", "grey", "CMYK", "16 bits"],
+)
+def test_black_stays_black_and_the_rest_lies_on_white(file, right):
+    pixels = numpy.asarray(file.load())
+    assert pixels[8, [4, 28]].tolist() == [[0] * 3, [right] * 3]
+
+
+def test_exif_orientation_is_applied():
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6  # to be turned a quarter clockwise, which takes the left side to the top
+    file = stored(halves("RGB", "black", "white"), "JPEG", exif=exif)
+    pixels = numpy.asarray(file.load())
+    assert file.size() == file.load().size == (16, 32)
+    assert pixels[4].max() < 10 < 245 < pixels[28].min()
+
+
+@pytest.mark.parametrize("kept", [0, 0.6])
+def test_a_broken_file_is_named(kept):
+    data = encoded_image(PIL.Image.effect_noise((64, 64), 50), "JPEG")
+    with pytest.raises(OmniError, match=r"cannot read the image cat\.jpg"):
+        ImageFile("cat.jpg", lambda: data[: int(kept * len(data))]).load()

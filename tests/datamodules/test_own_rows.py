@@ -1,0 +1,159 @@
+"""Users' own files."""
+
+import json
+from pathlib import Path
+
+import datasets
+import PIL.Image
+import pytest
+
+from omni.datamodules import DatasetSettings
+from omni.datamodules.sources import open_source
+from omni.modules import OmniError
+from tests.helpers import write_jsonl
+
+ROWS = [
+    {"id": "a", "question": "Größe, bitte?", "answer": "007", "images": ["pictures/red.png"]},
+    {
+        "id": "b",
+        "question": "<image> or <image>?",
+        "answer": "2.50",
+        "images": ["pictures/red.png", "pictures/blue.png"],
+    },
+    {"id": "c", "question": "Which?", "answer": "None", "images": []},
+]
+EXPECTED = [(["red", "Größe, bitte?"], "007"), (["red", " or ", "blue", "?"], "2.50"), (["Which?"], "None")]
+CSV = (
+    'id,question,answer,images\na,"Größe, bitte?",007,pictures/red.png\n'
+    'b,<image> or <image>?,2.50,"[""pictures/red.png"", ""pictures/blue.png""]"\nc,Which?,None,\n'
+)
+SPREADSHEET = (
+    "\ufeffID; Question ;Answer;Image\r\n\r\na;Größe, bitte?;007;pictures\\red.png\r\n"
+    'b;<image> or <image>?;2.50;"[""pictures/red.png"", ""pictures/blue.png""]"\r\nc;Which?;None\r\n;;;\r\n'
+)
+FILES = {
+    "rows.jsonl": "\n\n".join(map(json.dumps, ROWS)).replace('"2.50"', "2.50"),
+    "rows.json": json.dumps(ROWS, indent=2),
+    "rows.csv": CSV,
+    "spreadsheet.csv": SPREADSHEET,
+}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path):
+    (tmp_path / "data/pictures").mkdir(parents=True)
+    for color in ("red", "blue"):
+        PIL.Image.new("RGB", (8, 8), color).save(tmp_path / f"data/pictures/{color}.png")
+    return tmp_path / "data"
+
+
+def read(path, media_roots=(), **settings):
+    """Each row's last turn, with a picture's colour in its place, and its answer."""
+    source = open_source("test", DatasetSettings(str(path), **settings), "train", media_roots)
+    colors = {(255, 0, 0): "red", (0, 0, 255): "blue"}
+    return [
+        ([p if isinstance(p, str) else colors[p.load().getpixel((0, 0))] for p in row.messages[-1].parts], row.answer)
+        for row in map(source.prompt, range(len(source)))
+    ]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_text_format_gives_the_same_rows(folder, name):
+    (folder / name).write_bytes(FILES[name].encode())
+    assert read(folder / name) == read(folder) == EXPECTED
+
+
+@pytest.mark.parametrize("embedded", [False, True])
+def test_parquet(folder, embedded):
+    def stored(path):
+        return {"bytes": (folder / path).read_bytes(), "path": None} if embedded else path
+
+    rows = [{**row, "images": [stored(path) for path in row["images"]]} for row in ROWS]
+    datasets.Dataset.from_list(rows).to_parquet(folder / "rows [1].parquet")
+    assert read(folder / "rows [1].parquet") == EXPECTED
+
+
+def test_numbers_and_booleans_are_answers(folder):
+    rows = [{"question": "?", "answer": answer} for answer in (0, False, "yes", -1.5)]
+    assert [answer for _, answer in read(write_jsonl(folder / "rows.jsonl", rows))] == ["0", "false", "yes", "-1.5"]
+
+
+def test_messages(folder):
+    parts = [
+        {"type": "text", "text": "Is "},
+        {"type": "image", "image": "pictures/blue.png"},
+        {"type": "text", "text": " red?"},
+    ]
+    rows = [
+        {"messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": parts}], "answer": "no"},
+        {"messages": [{"role": "user", "content": "<image>Red?"}], "images": "pictures/red.png", "answer": "yes"},
+    ]
+    assert read(write_jsonl(folder / "rows.jsonl", rows)) == [
+        (["Is ", "blue", " red?"], "no"),
+        (["red", "Red?"], "yes"),
+    ]
+
+
+def test_a_template_is_applied_once_and_keeps_its_braces(folder):
+    path = write_jsonl(folder / "rows.jsonl", [{**ROWS[1], "question": "{x} <image> or <image>?"}])
+    template = 'Use \\boxed{} or {"a": {0}}. {question} Go.'
+    assert read(path, prompt_template=template)[0][0] == [
+        'Use \\boxed{} or {"a": {0}}. {x} ',
+        "red",
+        " or ",
+        "blue",
+        "? Go.",
+    ]
+    with pytest.raises(OmniError, match="lacks {question}"):
+        read(path, prompt_template="Solve {problem}")
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"answer": " "}, "`answer` is empty"),
+        ({"answer": ["a", "b"]}, "single text or number"),
+        ({"images": ["gone.png"]}, "gone.png does not exist"),
+        ({"images": ["https://example.org/a.png"]}, "is a URL"),
+        ({"images": [3]}, "must be a path"),
+        ({"question": "<image><image>"}, "2 image markers but the row has 1"),
+        ({"videos": ["clip.mp4"]}, "`videos` is not supported"),
+        ({"messages": [{"role": "assistant", "content": "7"}]}, "must end with a user turn"),
+    ],
+)
+def test_a_bad_row_is_named_at_the_start(folder, change, complaint):
+    path = write_jsonl(folder / "rows.jsonl", [ROWS[2], {**ROWS[0], **change}])
+    with pytest.raises(OmniError, match=rf"rows\.jsonl line 2 \(id a\): .*{complaint}"):
+        open_source("test", DatasetSettings(path), "train", ())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("a.jsonl", b'{"question": "?", "answer": 1}\n{"question": \n', "line 3 is not valid JSON"),
+        ("a.jsonl", b"", "has no rows"),
+        ("a.json", b"[1]", "row 1 is not an object"),
+        ("a.csv", b"question,answer\nA, or B?,A\n", "line 2 has 3 cells"),
+        ("a.csv", b'question,answer\n"A?,A\nB?,B\n', "not valid CSV"),
+        ("a.csv", b"question,answer\nGr\xf6\xdfe?,1\n", "line 2 is not UTF-8"),
+        ("a.csv", b"prompt,label\nA?,A\n", "has the columns prompt, label"),
+        ("a.csv", b"question,answer,image_path\nA?,A,a.png\n", "`image_path` but none named `images`"),
+        ("a.parquet", b"PAR1", "Cannot read .* as Parquet"),
+        ("a.xlsx", b"", "a data file ends in"),
+    ],
+)
+def test_a_bad_file_is_named(folder, name, content, complaint):
+    (folder / name).write_bytes(content)
+    with pytest.raises(OmniError, match=complaint) as error:
+        read(folder / name)
+    assert name in str(error.value)
+
+
+@pytest.mark.parametrize("path", ["../private.png", "link.png"])
+def test_media_outside_the_folder_needs_permission(folder, tmp_path, path):
+    Path(folder / "pictures/red.png").rename(tmp_path / "private.png")
+    (folder / "link.png").symlink_to(tmp_path / "private.png")
+    rows = write_jsonl(folder / "rows.jsonl", [{**ROWS[0], "images": [path]}])
+    with pytest.raises(OmniError, match=r"data\.media_roots"):
+        read(rows)
+    assert read(rows, media_roots=[str(tmp_path)]) == EXPECTED[:1]

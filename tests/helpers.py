@@ -1,0 +1,157 @@
+import io
+import json
+from pathlib import Path
+
+import numpy
+import PIL.Image
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from omni.datamodules import RewardSettings
+from omni.datamodules.datamodule import Steps
+from omni.datamodules.environments import WeightedRewards
+from omni.datamodules.media import ImageFile
+from omni.modules import GRPO, OptimizerSettings, PolicySettings, Score
+from omni.modules.batching import plain_batch
+from omni.modules.policy.encoding import Encoder
+from omni.modules.policy.loading import load_family, load_model
+from omni.modules.policy.policy import Policy
+from omni.modules.rollout.engine import Request
+from omni.modules.types import Group, Message, Prompt, Rollout, Sample, Step
+
+ROOT = Path(__file__).parents[1]
+
+
+def encoded_image(image, kind="PNG", **options):
+    data = io.BytesIO()
+    image.save(data, kind, **options)
+    return data.getvalue()
+
+
+def picture(seed=0, size=(96, 64)):
+    noise = numpy.random.default_rng(seed).integers(0, 256, (5, 5, 3), dtype=numpy.uint8)
+    data = encoded_image(PIL.Image.fromarray(noise).resize(size, PIL.Image.BICUBIC), "BMP")
+    return ImageFile(f"picture {seed}", lambda: data)
+
+
+def question(images=0, seed=0, text="What is shown?"):
+    """A user turn in which pictures of different sizes stand between texts."""
+    parts = []
+    for index in range(images):
+        parts += [f"Picture {index}:", picture(10 * seed + index, (96 + 32 * index, 64))]
+    return (Message("user", (*parts, text)),)
+
+
+def prompt(messages, name="row", answer="1"):
+    return Prompt(name, "test", messages, answer, WeightedRewards([RewardSettings("first_match")]))
+
+
+def load_policy(path, dtype=torch.float32, **settings):
+    family = load_family(path, PolicySettings(**settings))
+    return Policy(family, load_model(family), dtype)
+
+
+def encode(policy, messages, context=2048, new_tokens=16):
+    return Encoder(policy, context, new_tokens).encode(messages)
+
+
+def random_ids(length, seed=0):
+    return torch.randint(256, (length,), generator=torch.Generator().manual_seed(1000 * seed + length))
+
+
+def sample(encoded, length, seed=0):
+    return Sample(encoded, random_ids(length, seed), torch.zeros(length))
+
+
+@torch.no_grad()
+def perturb(module, scale=0.3):
+    generator = torch.Generator().manual_seed(1)
+    for parameter in module.parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        parameter += scale * parameter.square().mean().sqrt() * noise
+
+
+@torch.no_grad()
+def disagreement(policy, engine, encoded, temperature=1.0, count=4, tokens=12):
+    """|engine - trainer| for each log-prob of freshly sampled rollouts."""
+    (rollouts,) = engine.generate([Request(encoded, count, tokens)], temperature, seed=0)
+    scored = policy(plain_batch([Sample(encoded, r.ids, r.logprobs) for r in rollouts]), temperature)
+    return (scored - torch.cat([rollout.logprobs for rollout in rollouts])).abs()
+
+
+def gradients_of(module):
+    return {name: p.grad.clone() for name, p in module.named_parameters() if p.grad is not None}
+
+
+def assert_same_gradients(actual, expected, tolerance=1e-5):
+    """Relative to the norm of each tensor, where that is more than rounding noise of the whole gradient."""
+    assert actual.keys() == expected.keys()
+    total = torch.cat([gradient.flatten() for gradient in expected.values()]).norm()
+    assert total > 0
+    for name, gradient in expected.items():
+        assert (actual[name] - gradient).norm() <= tolerance * max(gradient.norm(), 1e-2 * total), name
+
+
+def quiet_trainer(**options):
+    defaults = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "accelerator": "cpu"}
+    return Trainer(**defaults | {"enable_model_summary": False, "num_sanity_val_steps": 0} | options)
+
+
+def fit_given_rollouts(path, specs, trainer=None, steps=1, **settings):
+    """Train on fixed rollouts. Each spec is (messages, [(length, reward[, truncated]), ...]). Returns the module."""
+    settings.setdefault("optimizer", OptimizerSettings(max_grad_norm=None, learning_rate=1e-3))
+    module = GivenRollouts(path, **settings)
+    module.specs, module.gradients, module.passes = specs, [], []
+    quiet_trainer(max_steps=steps, **trainer or {}).fit(module, Steps(steps, lambda _: Step(None, len(specs))))
+    return module
+
+
+class GivenRollouts(GRPO):
+    """GRPO with no engine. It records the gradient of every update and every forward pass."""
+
+    def configure_callbacks(self):
+        return []
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.groups = batch.groups = [self._group(index, *spec) for index, spec in enumerate(self.specs)]
+        for name, policy in (("policy", self.policy), ("reference", self.reference)):
+            if policy is not None and batch_idx == 0:
+                policy.register_forward_pre_hook(
+                    lambda _, args, name=name: self.passes.append((name, torch.is_grad_enabled(), args[0]))
+                )
+
+    def on_before_optimizer_step(self, optimizer):
+        self.gradients.append(gradients_of(self))
+
+    def rollouts_seen(self, name, with_gradient):
+        return sum(len(batch.samples) for *kind, batch in self.passes if kind == [name, with_gradient])
+
+    @torch.no_grad()
+    def _group(self, index, messages, rollouts):
+        encoded = encode(self.policy, messages)
+        made = []
+        for number, (length, reward, *truncated) in enumerate(rollouts):
+            item = sample(encoded, length, seed=100 * index + number)
+            logprobs = self.policy.forward(plain_batch([item]), self.rollout_settings.temperature)
+            made.append(Rollout(item.ids, logprobs, any(truncated), score=Score(reward, reward >= 1)))
+        return Group(prompt(messages, f"row {index}"), encoded, tuple(made))
+
+
+class Recorder(Callback):
+    """Keeps each training step and what it reported."""
+
+    def __init__(self):
+        self.steps, self.metrics = [], []
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.steps.append(batch)
+        self.metrics.append(module.latest_metrics)
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def write_jsonl(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)

@@ -1,0 +1,79 @@
+import pytest
+import torch
+
+from omni.modules import OmniError, RolloutSettings
+from omni.modules.batching import plain_batch
+from omni.modules.rollout.engine import Request, check_rollouts
+from omni.modules.rollout.torch_engine import TorchEngine
+from omni.modules.types import Rollout, Sample
+from tests.helpers import encode, load_policy, question
+
+
+@pytest.mark.parametrize("budget", [64, 4096])
+@pytest.mark.parametrize("kind", ["omni", "idefics", "qwen3-vl", "llama", "mistral"])
+@torch.no_grad()
+def test_logprobs_equal_the_trainers_in_a_padded_batch(checkpoint, kind, budget):
+    """Field reports 13 (left padding) and 20 (temperature)."""
+    policy = load_policy(checkpoint(kind), activation_checkpointing=True, micro_batch_tokens=budget)
+    policy.stop_ids += list(range(0, 256, 16))  # so that rollouts leave the batch at different times
+    has_images = policy.family.image_placeholder is not None
+    requests = [
+        Request(encode(policy, question(images * has_images, text="Why? " * (images + 1))), count, limit)
+        for images, count, limit in ((3, 4, 20), (0, 3, 7), (1, 5, 20))
+    ]
+    results = TorchEngine(policy).generate(requests, temperature=0.6, seed=0)
+    for request, rollouts in zip(requests, results, strict=True):
+        check_rollouts(request, rollouts)
+        for rollout in rollouts:
+            scored = policy(plain_batch([Sample(request.prompt, rollout.ids, rollout.logprobs)]), 0.6)
+            torch.testing.assert_close(rollout.logprobs, scored, atol=1e-4, rtol=0)
+            stops = [token in policy.stop_ids for token in rollout.ids.tolist()]
+            assert stops == [False] * (len(stops) - 1) + [not rollout.truncated]
+    assert {rollout.truncated for rollouts in results for rollout in rollouts} == {False, True}
+    assert policy.decoder.training
+
+
+@torch.no_grad()
+def test_samples_follow_the_distribution_and_never_hold_media_tokens(checkpoint):
+    """Field report 1, with a model that would like nothing better."""
+    policy = load_policy(checkpoint("omni"), micro_batch_tokens=1 << 16)
+    policy.head.weight[policy.banned_ids, 0] = 5.0
+    encoded = encode(policy, question(text="?"))
+    logits = policy.model(input_ids=encoded.ids[None]).logits[0, -1]
+    assert logits.softmax(-1)[policy.banned_ids].sum() > 0.99
+    logits[policy.banned_ids] = -torch.inf
+
+    (rollouts,) = TorchEngine(policy).generate([Request(encoded, 4000, 1)], temperature=0.5, seed=0)
+    shares = torch.cat([rollout.ids for rollout in rollouts]).bincount(minlength=len(logits)) / 4000
+    assert shares[policy.banned_ids].sum() == 0
+    assert (shares - (logits / 0.5).softmax(-1)).abs().max() < 0.03
+
+
+def test_each_prompt_is_run_once(checkpoint):
+    policy = load_policy(checkpoint("omni"))
+    encoded, shapes = encode(policy, question(1)), []
+    policy.decoder.norm_f.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:2]))
+    TorchEngine(policy).generate([Request(encoded, 8, 1)], 1.0, seed=0)
+    assert shapes == [(1, len(encoded))]
+
+
+def test_top_p_is_refused():
+    """Field report 20."""
+    with pytest.raises(OmniError, match="top_p"):
+        RolloutSettings(top_p=0.9)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "logprobs", "count", "complaint"),
+    [
+        (3, [0.0, 0.0], 1, "3 tokens but 2 log-probs"),
+        (0, [], 1, "0 tokens"),
+        (5, [0.0] * 5, 1, "1 to 4"),
+        (1, [0.0], 2, "Asked for 2"),
+        (1, [torch.nan], 1, "not finite"),
+    ],
+)
+def test_malformed_rollouts_are_errors(tokens, logprobs, count, complaint):
+    rollout = Rollout(torch.zeros(tokens, dtype=torch.long), torch.tensor(logprobs), truncated=False)
+    with pytest.raises(OmniError, match=complaint):
+        check_rollouts(Request(None, count, 4), [rollout])

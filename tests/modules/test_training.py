@@ -1,0 +1,146 @@
+"""Whole runs through the Python API and a stock Trainer."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from omni.datamodules import PromptDataModule, RewardSettings
+from omni.datamodules.layouts.scenes import Colors
+from omni.modules import (
+    GRPO,
+    GuardSettings,
+    LossSettings,
+    OmniError,
+    OptimizerSettings,
+    PolicySettings,
+    RolloutSettings,
+)
+from omni.modules.policy.omni import Omni
+from omni.modules.policy.policy import Policy
+from omni.modules.rollout.torch_engine import TorchEngine
+from omni.modules.rollout.vllm_engine import VLLMEngine
+from tests.helpers import Recorder, quiet_trainer
+
+
+def fit(path, steps, group_size=8, data=None, trainer=None, **settings):
+    rollout = RolloutSettings(group_size=group_size, context_length=256, max_new_tokens=4, val_temperature=0)
+    settings.setdefault("optimizer", OptimizerSettings(learning_rate=3e-3))
+    module, recorder = GRPO(path, rollout=rollout, **settings), Recorder()
+    datamodule = PromptDataModule("builtin:colors", **{"max_val_prompts": 4} | (data or {}))
+    quiet_trainer(max_steps=steps, callbacks=[recorder], **trainer or {}).fit(module, datamodule=datamodule)
+    return module, recorder
+
+
+@pytest.mark.parametrize("shuffled", [False, True], ids=["own images", "shuffled images"])
+def test_tiny_omni_learns_from_the_image(checkpoint, monkeypatch, shuffled):
+    if shuffled:
+        example, others = Colors.example, random.Random(0).sample(range(2048), 2048)
+        monkeypatch.setattr(
+            Colors, "example", lambda self, row: replace(example(self, row), images=example(self, others[row]).images)
+        )
+    module, _ = fit(checkpoint("omni"), 50, group_size=16, data={"prompts_per_step": 12, "max_val_prompts": 100})
+    accuracy = module.latest_metrics["val/accuracy"]
+    print(accuracy)
+    assert accuracy < 0.4 if shuffled else accuracy > 0.9  # chance is 0.25
+
+
+@pytest.mark.parametrize("group_size", [2, 16])
+def test_the_tower_runs_once_per_image_whatever_the_group_size(checkpoint, monkeypatch, group_size):
+    """Field report 10: through generation, the old, reference and training passes, and three validations."""
+    towers, processed = [], []
+    run_tower, process = Policy.run_tower, Omni.process_image
+    monkeypatch.setattr(Policy, "run_tower", lambda *args: towers.append(1) or run_tower(*args))
+    monkeypatch.setattr(Omni, "process_image", lambda *args: processed.append(1) or process(*args))
+    _, recorder = fit(
+        checkpoint("omni"),
+        2,
+        group_size,
+        data={"prompts_per_step": 3},
+        trainer={"val_check_interval": 1, "num_sanity_val_steps": -1},
+        policy=PolicySettings(micro_batch_tokens=64),
+        loss=LossSettings(kl_coefficient=0.1),
+        optimizer=OptimizerSettings(rollouts_per_update=2),
+    )
+    assert len(towers) == len(processed) == 2 * 3 + 4
+    assert [len(group.rollouts) for step in recorder.steps for group in step.groups] == [group_size] * 6
+
+
+@pytest.mark.vllm
+def test_without_refit_the_run_stops_with_an_explanation(checkpoint, monkeypatch):
+    settings = {
+        "engine": "vllm",
+        "optimizer": OptimizerSettings(learning_rate=3e-2),
+        "guard": GuardSettings(patience=2),
+    }
+    _, recorder = fit(checkpoint("omni"), 4, **settings)
+    assert all(metrics["train/token_mult_prob_error"] < 1.001 for metrics in recorder.metrics)
+    assert [step.groups[0].rollouts[0].policy_version for step in recorder.steps] == [0, 1, 2, 3]
+
+    refit = VLLMEngine.refit
+    monkeypatch.setattr(VLLMEngine, "refit", lambda engine, weights: engine._has_weights or refit(engine, weights))
+    with pytest.raises(OmniError, match="Engine and trainer have disagreed for 2 steps"):
+        fit(checkpoint("omni"), 4, **settings)
+
+
+def test_the_engine_sleeps_while_the_trainer_works(checkpoint, monkeypatch):
+    events = []
+    generate, update = TorchEngine.generate, GRPO.update
+    monkeypatch.setattr(TorchEngine, "refit", lambda *_: events.append("refit"))
+    monkeypatch.setattr(TorchEngine, "sleep", lambda _: events.append("sleep") or True)
+    monkeypatch.setattr(TorchEngine, "close", lambda _: events.append("close"))
+    monkeypatch.setattr(TorchEngine, "generate", lambda *args: events.append("generate") or generate(*args))
+    monkeypatch.setattr(GRPO, "update", lambda *args: events.append("update") or update(*args))
+    fit(checkpoint("omni"), 2, trainer={"val_check_interval": 1})
+    step, validation = ["generate", "sleep", "update"], ["refit", "generate"]
+    assert events == ["refit", *step, *validation, *step, *validation, "close"]
+
+
+def test_a_step_survives_an_engine_that_emits_media_tokens(checkpoint, monkeypatch, caplog):
+    """Field report 1."""
+    generate = TorchEngine.generate
+
+    def with_media_tokens(engine, *args):
+        results = generate(engine, *args)
+        ids = torch.tensor(engine.policy.family.tokenize("a<image><so_embedding><|im_end|>"))
+        results[0][0] = replace(results[0][0], ids=ids, logprobs=-torch.ones(4), truncated=False)
+        return results
+
+    monkeypatch.setattr(TorchEngine, "generate", with_media_tokens)
+    _, recorder = fit(checkpoint("omni"), 1)
+    assert recorder.metrics[0]["train/masked_fraction"] == 1 / 64
+    assert 0 < recorder.metrics[0]["train/grad_norm"] < torch.inf
+    assert "banned media token" in caplog.text
+
+
+def fragile_reward(response, answer, fails_on):
+    if any(word in response for word in fails_on):
+        raise ZeroDivisionError("bad luck")
+    return 0.0
+
+
+def test_grader_failures_are_counted_and_stop_the_run_if_most_fail(checkpoint, caplog):
+    def rewards(*words):
+        return {
+            "rewards": [RewardSettings(f"{__name__}.fragile_reward", options={"fails_on": words})],
+            "val_fraction": 0,
+        }
+
+    _, recorder = fit(checkpoint("omni"), 5, data=rewards("red"))
+    assert 0 < recorder.metrics[0]["train/grader_error_fraction"] == recorder.metrics[0]["train/masked_fraction"]
+    assert "ZeroDivisionError: bad luck" in caplog.text
+    assert "nothing to learn from" in caplog.text
+    with pytest.raises(OmniError, match=r"failed for 64 of 64 rollouts.*builtin:colors train row"):
+        fit(checkpoint("omni"), 1, data=rewards(""))
+
+
+def test_a_text_only_model_trains(checkpoint, tmp_path):
+    (tmp_path / "sums.csv").write_text("question,answer\n" + "".join(f"What is {n} - {n}?,a\n" for n in range(16)))
+    rewards = [RewardSettings("first_match", options={"pattern": "[a-h]"})]
+    module = GRPO(checkpoint("llama"), rollout=RolloutSettings(context_length=128, max_new_tokens=16))
+    recorder = Recorder()
+    data = PromptDataModule(str(tmp_path / "sums.csv"), rewards=rewards, val_fraction=0)
+    quiet_trainer(max_epochs=2, callbacks=[recorder]).fit(module, datamodule=data)
+    assert module.global_step == 4
+    assert all(metrics["train/grad_norm"] > 0 for metrics in recorder.metrics)

@@ -1,0 +1,268 @@
+"""Against real vLLM. One engine per model serves all its tests."""
+
+import gc
+import shutil
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+from omni.modules import OmniError, VLLMSettings
+from omni.modules.batching import plain_batch
+from omni.modules.ranks import Ranks
+from omni.modules.rollout import vllm_compat
+from omni.modules.rollout.engine import Request
+from omni.modules.rollout.vllm_engine import VLLMEngine, engine_arguments
+from omni.modules.types import Message, Sample
+from tests.helpers import disagreement, encode, load_policy, perturb, picture, question
+
+pytestmark = pytest.mark.vllm
+
+AGREES = 1e-4
+SMALL = VLLMSettings(engine_kwargs={"kv_cache_memory_bytes": 128 << 20, "max_num_seqs": 16})
+OPTIONS = {
+    "omni": {"train_vision": True},
+    "qwen2.5-vl": {"train_vision": True},
+    "smolvlm": {"processor_kwargs": {"do_image_splitting": False}},
+}
+
+
+@pytest.fixture(scope="module")
+def running(checkpoint):
+    """A policy with its initial weights, and its engine, refitted."""
+    engines = []
+
+    @cache
+    def start(kind):
+        policy = load_policy(checkpoint(kind), **OPTIONS.get(kind, {}))
+        engines.append(VLLMEngine(policy, SMALL, 8192 if kind == "omni" else 1024, Ranks()))
+        return policy, engines[-1], {name: tensor.clone() for name, tensor in policy.state_dict().items()}
+
+    def reset(kind):
+        policy, engine, initial = start(kind)
+        policy.load_state_dict(initial)
+        engine.refit(policy.engine_weights())
+        return policy, engine
+
+    yield reset
+    for engine in engines:
+        engine.close()
+
+
+@pytest.mark.parametrize(("kind", "images"), [("omni", 0), ("omni", 1), ("omni", 3), ("llama", 0), ("smolvlm", 1)])
+def test_engine_and_trainer_agree_after_a_refit_and_only_then(running, kind, images):
+    """Field report 3 too: `generate` compares the engine's prompt ids with the trainer's."""
+    policy, engine = running(kind)
+    encoded = encode(policy, question(images))
+    assert disagreement(policy, engine, encoded).median() < AGREES
+    perturb(policy.decoder, 0.1)
+    assert disagreement(policy, engine, encoded).median() > 100 * AGREES
+    engine.refit(policy.engine_weights())
+    assert disagreement(policy, engine, encoded).median() < AGREES
+
+
+@pytest.mark.parametrize("kind", ["omni", "smolvlm"])
+def test_the_engine_holds_no_towers_and_sees_the_features(running, kind):
+    policy, engine = running(kind)
+    held = engine.llm.apply_model(lambda model: [name for name, _ in model.named_parameters()])[0]
+    assert not [name for name in held if "vision" in name or "sound" in name or "mlp1" in name]
+    encoded, other = (encode(policy, question(1, seed)) for seed in (0, 1))
+    assert torch.equal(encoded.ids, other.ids)
+    # Were the features ignored, or a cached prefix of equal ids reused, one of the two would fail.
+    assert all(disagreement(policy, engine, item).median() < AGREES for item in (encoded, other))
+
+
+def test_every_tensor_reaches_the_engine(running):
+    """Field report 19: from dummy weights, one kind of tensor at a time, the router's bias included."""
+    policy, engine = running("omni")
+    encoded = encode(policy, question(1))
+    tensors = policy.model.language_model.state_dict()
+    kinds = {"".join(filter(lambda c: not c.isdigit(), name)): tensor for name, tensor in tensors.items()}
+    assert any("e_score_correction_bias" in kind for kind in kinds)
+    generator = torch.Generator().manual_seed(0)
+    for kind, tensor in kinds.items():
+        tensor += 0.5 * tensor.abs().mean().clamp(min=0.2) * torch.randn(tensor.shape, generator=generator)
+        assert disagreement(policy, engine, encoded, count=2).mean() > AGREES, kind
+        engine.refit(policy.engine_weights())
+        assert disagreement(policy, engine, encoded, count=2).median() < AGREES, kind
+
+
+@pytest.mark.parametrize("part", ["k_proj", "experts.3.up_proj", "e_score_correction_bias"])
+def test_a_missing_name_is_an_error(running, part):
+    """Field report 19."""
+    policy, engine = running("omni")
+    with pytest.raises(OmniError, match=f"were not sent.*{part}"):
+        engine.refit(item for item in policy.engine_weights() if part not in item[0])
+    with pytest.raises(OmniError, match="holds no weights"):
+        disagreement(policy, engine, encode(policy, question()))
+
+
+def test_an_unknown_name_is_an_error(running):
+    """Field report 19."""
+    policy, engine = running("omni")
+    with pytest.raises(OmniError, match=r"unknown.*language_model\.adapter"):
+        engine.refit([*policy.engine_weights(), ("language_model.adapter", torch.zeros(1))])
+
+
+def test_a_name_that_vllm_ignores_is_an_error(running, monkeypatch):
+    """As after an upgrade that renames a tensor on one side only."""
+    policy, engine = running("omni")
+    weights = {name.replace("language_model.lm_head", "head"): tensor for name, tensor in policy.engine_weights()}
+    monkeypatch.setattr(engine, "_shapes", {name: tensor.shape for name, tensor in weights.items()})
+    with pytest.raises(OmniError, match=r"received nothing.*lm_head"):
+        engine.refit(weights.items())
+
+
+@torch.no_grad()
+def test_ban_and_temperature_enter_both_sides_alike(running):
+    """Field reports 1 and 20, with a model that would sample little but media tokens."""
+    policy, engine = running("omni")
+    policy.head.weight[policy.banned_ids, 0] = 5.0
+    engine.refit(policy.engine_weights())
+    differences = disagreement(policy, engine, encode(policy, question(1)), temperature=0.6, count=8)
+    assert differences.isfinite().all()
+    assert differences.median() < AGREES
+
+
+def test_rollouts_end_at_a_stop_token_or_the_limit_and_follow_the_seed(running):
+    policy, engine = running("omni")
+    request = Request(encode(policy, question(1)), 16, 12)
+    first, again, other = (engine.generate([request], 1.0, seed)[0] for seed in (1, 1, 2))
+    assert {rollout.truncated for rollout in first} == {False, True}
+    assert all(len(r.ids) == 12 if r.truncated else r.ids[-1] in policy.stop_ids for r in first)
+    tokens = [[rollout.ids.tolist() for rollout in rollouts] for rollouts in (first, again, other)]
+    assert tokens[0] == tokens[1] != tokens[2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "projector"), [("omni", "multi_modal_projector"), ("qwen2.5-vl", "model.visual.merger")]
+)
+def test_a_changed_projector_reaches_an_image_seen_before(running, kind, projector):
+    """Field report 16, through features and through raw media."""
+    policy, engine = running(kind)
+    stale = encode(policy, question(2))
+    assert disagreement(policy, engine, stale).median() < AGREES
+    perturb(policy.model.get_submodule(projector), 1.0)
+    assert disagreement(policy, engine, stale).median() > 10 * AGREES
+    engine.refit(policy.engine_weights())
+    assert disagreement(policy, engine, encode(policy, question(2))).median() < AGREES
+
+
+@pytest.mark.parametrize("images", [0, 1, 3])
+def test_raw_media_gives_the_trainers_prompt(running, images):
+    """Field report 3."""
+    policy, engine = running("qwen2.5-vl")
+    encoded = encode(policy, question(images))
+    assert disagreement(policy, engine, encoded).median() < AGREES
+    if images:
+        larger = replace(encoded.media[0], image=picture(size=(128, 128)).load())
+        with pytest.raises(OmniError, match="another prompt"):
+            disagreement(policy, engine, replace(encoded, media=(larger, *encoded.media[1:])))
+
+
+SIZES = [(480, 320), (135, 99), (1604, 803), (4000, 3000)]
+
+
+@pytest.mark.parametrize("context", [2048, 8192])
+@pytest.mark.parametrize("sizes", [*([size] for size in SIZES), SIZES], ids=str)
+def test_both_sides_see_the_same_picture_with_room_to_answer(running, checkpoint, sizes, context):
+    """Field report 4, at the released model's image sizes."""
+    _, engine = running("omni")
+    policy = load_policy(checkpoint("omni"), processor_kwargs={"min_num_patches": 1024, "max_num_patches": 13312})
+    images = [picture(seed, size) for seed, size in enumerate(sizes)]
+    encoded = encode(policy, [Message("user", (*images, "Describe."))], context, new_tokens=context)
+    assert len(encoded) <= 0.75 * context
+    assert len(encoded.media) == len(sizes)
+    assert disagreement(policy, engine, encoded, count=1, tokens=6).median() < AGREES
+
+
+@pytest.mark.parametrize("size", SIZES, ids=str)
+def test_pixels_equal_those_of_vllms_own_processor(running, checkpoint, size):
+    """Field report 4: what was trained on is what a served export will see."""
+    running("omni")
+    from vllm.transformers_utils.processors.nano_nemotron_vl import DynamicResolutionImageTiler as Tiler
+
+    limits = {"min_num_patches": 1024, "max_num_patches": 13312}
+    family = load_policy(checkpoint("omni"), processor_kwargs=limits).family
+    statistics = {"norm_mean": family.image_processor.image_mean, "norm_std": family.image_processor.image_std}
+    tiler = Tiler(max_model_len=8192, patch_size=16, downsample_ratio=0.5, **limits, **statistics)
+    image = picture(size=size).load()
+    theirs, _ = tiler._images_to_pixel_values_lst(text_prompt_length=20, images=[image])
+    ours = family.process_image(image, None).inputs["pixel_values"]
+    torch.testing.assert_close(ours, Tiler.stack(theirs, 16)[0], atol=1e-5, rtol=0)
+
+
+@contextmanager
+def served(policy, source, folder):
+    """Plain vLLM, with its own towers and processor, on the policy's saved weights."""
+    shutil.copytree(source, folder)
+    policy.model.save_pretrained(folder / "saved")
+    shutil.copy(folder / "saved" / "model.safetensors", folder)
+    vllm_compat.prepare_environment(on_cpu=True)
+    llm = vllm_compat.start_llm(
+        str(folder),
+        hf_overrides=vllm_compat.restore_legacy_fields,
+        dtype="bfloat16",
+        max_model_len=1024,
+        enforce_eager=True,
+        enable_prefix_caching=False,
+        logprobs_mode="processed_logprobs",
+        limit_mm_per_prompt={"image": 3, "video": 0, "audio": 0},
+        **SMALL.engine_kwargs,
+    )
+    yield llm
+    vllm_compat.shut_down(llm)
+
+
+@torch.no_grad()
+def test_vllm_given_raw_images_agrees_in_bf16(checkpoint, tmp_path):
+    policy = load_policy(checkpoint("omni-native"), torch.bfloat16)
+    perturb(policy.decoder, 0.1)
+    perturb(policy.model.multi_modal_projector, 0.1)
+    with served(policy, checkpoint("omni-native"), tmp_path / "export") as llm:
+        from vllm import SamplingParams
+
+        sampling = SamplingParams(n=8, max_tokens=8, logprobs=0, logit_bias=dict.fromkeys(policy.banned_ids, -100))
+        for count in (1, 3):
+            messages = question(count)
+            encoded = encode(policy, messages)
+            images = [part.load() for part in messages[0].parts if not isinstance(part, str)]
+            (output,) = llm.generate({"prompt": encoded.text, "multi_modal_data": {"image": images}}, sampling)
+            assert output.prompt_token_ids == encoded.ids.tolist()
+            theirs = [
+                step[token].logprob for c in output.outputs for token, step in zip(c.token_ids, c.logprobs, strict=True)
+            ]
+
+            def median_difference(seen, output=output, theirs=theirs):
+                samples = [Sample(seen, torch.tensor(c.token_ids), None) for c in output.outputs]
+                return (policy(plain_batch(samples)) - torch.tensor(theirs)).abs().median()
+
+            print(median_difference(encoded), median_difference(encode(policy, question(count, seed=5))))
+            assert median_difference(encoded) < 0.02 < median_difference(encode(policy, question(count, seed=5)))
+
+
+def test_closing_an_engine_leaves_the_process_group_and_the_random_state(running):
+    policy, survivor = running("llama")
+    state = torch.get_rng_state()
+    engine = VLLMEngine(policy, SMALL, 256, Ranks())
+    assert torch.equal(state, torch.get_rng_state())
+    engine.close()
+    del engine
+    gc.collect()
+    assert torch.distributed.is_initialized()
+    assert disagreement(policy, survivor, encode(policy, question())).median() < AGREES
+
+
+def test_the_engine_sleeps_and_wakes_by_the_gpu_protocol(running, monkeypatch):
+    """The CPU worker frees nothing, but the scheduler pauses and the calls are checked as on a GPU."""
+    policy, engine = running("omni")
+    assert engine_arguments(policy, SMALL, 64, on_gpu=True)["enable_sleep_mode"]
+    monkeypatch.setattr(engine, "_on_gpu", True)
+    for _ in range(2):
+        assert engine.sleep()
+        assert engine.llm.llm_engine.is_sleeping()
+        engine.refit(policy.engine_weights())
+        assert not engine.llm.llm_engine.is_sleeping()
+        assert disagreement(policy, engine, encode(policy, question(1))).median() < AGREES
