@@ -45,8 +45,7 @@ class Checkpoints(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_step = trainer.global_step
         require(
-            trainer.enable_validation
-            and sum(trainer.num_val_batches)
+            (trainer.enable_validation and sum(trainer.num_val_batches))
             or not (self.settings.monitor or "").startswith("val/"),
             f"checkpoint.monitor is {self.settings.monitor}, but this run has no validation. Set data.val, or set "
             "checkpoint.monitor to null.",

@@ -61,7 +61,8 @@ def run(arguments: Sequence[str]) -> int:
 class Parser(LightningArgumentParser):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # An abbreviation that works today would break, or change its meaning, with the next new option.
-        super().__init__(*args, **kwargs | {"prog": "omni", "allow_abbrev": False})
+        kwargs.update(prog="omni", allow_abbrev=False)
+        super().__init__(*args, **kwargs)
 
     def add_class_arguments(
         self, theclass: type, nested_key: str | None = None, *args: Any, **kwargs: Any
@@ -146,7 +147,7 @@ class OmniCLI(LightningCLI):
             if built["logger"] is not False:
                 loggers.append(TensorBoardLogger(self.folder, name="tensorboard", version="", default_hp_metric=False))
             loggers.insert(0, self.metrics)
-        overrides = {"callbacks": callbacks, "logger": loggers or False, "enable_checkpointing": False}
+        overrides: dict[str, Any] = {"callbacks": callbacks, "logger": loggers or False, "enable_checkpointing": False}
         if built["max_epochs"] is None and built["max_steps"] < 0:
             overrides["max_epochs"] = 1
         try:

@@ -10,8 +10,6 @@ model:
     context_length: 1024
     max_new_tokens: 6
     val_temperature: 0
-  advantage:
-    leave_one_out: false
   optimizer:
     learning_rate: 5.0e-6
     warmup_steps: 5

@@ -2,23 +2,26 @@
 model:
   name_or_path: HuggingFaceTB/SmolVLM-256M-Instruct
   policy:
-    processor_kwargs: {do_image_splitting: false, size: {longest_edge: 512}}
+    processor_kwargs:  # one tile of 384 pixels, which is 36 tokens and half the tower's usual work
+      do_image_splitting: false
+      size: {longest_edge: 384}
+      max_image_size: {longest_edge: 384}
+      image_seq_len: 36
   rollout:
     group_size: 16
     context_length: 1024
     max_new_tokens: 3
+    temperature: 1.3  # so that counts which the model avoids at first still get tried
     val_temperature: 0
-  advantage:
-    leave_one_out: false
   optimizer:
     learning_rate: 1.0e-5
     schedule: cosine
 data:
   train: builtin:counting
-  prompts_per_step: 4
+  prompts_per_step: 6
   max_val_prompts: 64
 trainer:
-  max_steps: 20
-  val_check_interval: 100
+  max_steps: 22
+  val_check_interval: 100  # so only before and after
 checkpoint:
   every_n_steps: 100

@@ -12,7 +12,7 @@ model:
     tensor_parallel_size: 1
     gpu_memory_utilization: 0.2
   optimizer:
-    learning_rate: 3.0e-3  # a rate for 30B parameters would not move these
+    learning_rate: 1.0e-3  # a rate for 30B parameters would not move these
     rollouts_per_update: 32
 data:
   prompts_per_step: 8

@@ -47,7 +47,7 @@ def data_files(location: Path, split: str | None, default_split: str) -> list[Pa
     wanted = _SPLIT_ALIASES.get(wanted, wanted)
     require(
         wanted in by_split,
-        f"{location} has no split `{wanted}`, only {', '.join(by_split)}. Give one file, or set the data set's `split`.",
+        f"{location} has no split `{wanted}`, only {', '.join(by_split)}. Give one file, or set `split`.",
     )
     return by_split[wanted]
 

@@ -58,7 +58,7 @@ class PolicyModule(LightningModule):
             self.warn(
                 f"The fused Mamba kernels are missing ({', '.join(missing)}). The fallback is much slower and keeps "
                 "about 4 GiB per layer at 8,000 tokens. `make setup` installs them, as does "
-                "`pip install --no-build-isolation mamba-ssm causal-conv1d`."
+                "`pip install --no-build-isolation mamba-ssm==2.3.1 causal-conv1d`."
             )
 
     def configure_model(self) -> None:

@@ -87,8 +87,8 @@ class VLLMSettings:
 class AdvantageSettings:
     """How rewards become advantages."""
 
-    leave_one_out: bool = True
-    """Compare a rollout with the others of its group, itself excluded."""
+    leave_one_out: bool = False
+    """Compare a rollout with the rest of its group, as NeMo RL does. A lone success is then left unscaled."""
     normalize_by_std: bool = True
     """Divide by the standard deviation of those rewards."""
 

@@ -63,8 +63,8 @@ class Colors(_Scenes):
     def example(self, index: int) -> Example:
         rng = self._random(index)
         color = rng.choice(list(COLORS))
-        shape = (rng.choice(["circle", "square"]), color, rng.randint(28, 36), rng.randint(28, 36), rng.randint(24, 30))
-        return Example([("user", "Color?")], [self._picture(index, (64, 64), [shape])], color)
+        shape = (rng.choice(["circle", "square"]), color, rng.randint(58, 70), rng.randint(58, 70), rng.randint(50, 58))
+        return Example([("user", "Color?")], [self._picture(index, (128, 128), [shape])], color)
 
 
 BUILTIN = {scenes.name: scenes for scenes in (Counting, Colors)}

@@ -71,9 +71,9 @@ def build_tiny_omni(
     tokenizer.save_pretrained(folder)
     name = "NemotronH_Omni_Reasoning_V3" if label == "native" else RELEASED_OMNI_LABEL
     fields |= {"model_type": NATIVE_OMNI_LABEL if label == "native" else name, "architectures": [name]}
-    processor = {"image_processor_type": f"{name}ImageProcessor", "processor_class": f"{name}Processor"}
-    processor |= {"patch_size": 16, "downsample_ratio": 0.5, **_PATCHES, **_NORMALISATION}  # type: ignore[arg-type]
-    files: dict[str, dict[str, Any]] = {"config.json": fields, "preprocessor_config.json": processor}
+    processor: dict[str, Any] = {"image_processor_type": f"{name}ImageProcessor", "processor_class": f"{name}Processor"}
+    processor |= {"patch_size": 16, "downsample_ratio": 0.5, **_PATCHES, **_NORMALISATION}
+    files = {"config.json": fields, "preprocessor_config.json": processor}
     if label == "released":
         _point_to_remote_code(folder, files, name)
     for file, content in files.items():
@@ -109,6 +109,11 @@ def _randomize(model: Any, likely_tokens: list[int]) -> None:
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1 and "conv" not in name:
             parameter.normal_(std=parameter.shape[-1] ** -0.5)
+        # Long memories and strong mixers, so that what a prompt shows still matters many tokens later.
+        if name.endswith("dt_bias"):
+            parameter.uniform_(-4, 0)
+        if name.endswith(("o_proj.weight", "multi_modal_projector.linear_2.weight")):
+            parameter.sub_(parameter.mean(1, keepdim=True)).mul_(3)
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(std=0.05)

@@ -35,6 +35,7 @@ def start_llm(model: str, **arguments: Any) -> Any:
     from vllm.platforms import current_platform
 
     _keep_process_groups()
+    _keep_buffers_of_empty_models()
     if current_platform.is_cpu():
         _add_cpu_relu2_experts()
     # The CPU worker inspects every loaded module, and llvmlite (loaded by librosa) raises when inspected.
@@ -76,7 +77,7 @@ def restore_legacy_fields(config: Any) -> Any:
 
 @contextmanager
 def unloaded_parameters(model: nn.Module) -> Iterator[set[str]]:
-    """The engine's parameters that a reload inside this block has not touched. vLLM itself only warns, or not at all."""
+    """The engine's parameters that a reload inside this block has not touched. vLLM at most warns."""
     # Omni's wrapper discards its language model's report; it holds no towers here, so that report is the whole.
     target: Any = model.language_model if type(model).__name__ == "NemotronH_Nano_VL_V2" else model
     remaining = set(dict(target.named_parameters()))
@@ -107,6 +108,20 @@ def _keep_process_groups() -> None:
     from vllm.v1.engine import core
 
     core.cleanup_dist_env_and_memory = torch.cuda.empty_cache
+
+
+@cache
+def _keep_buffers_of_empty_models() -> None:
+    """The dummy loader also scrambles constants that no checkpoint restores, such as Qwen-VL's pixel statistics."""
+    from vllm.model_executor.model_loader import dummy_loader
+
+    scramble = dummy_loader.initialize_single_dummy_weight
+
+    def scramble_parameter(tensor: Tensor) -> None:
+        if isinstance(tensor, nn.Parameter):
+            scramble(tensor)
+
+    dummy_loader.initialize_single_dummy_weight = scramble_parameter
 
 
 @cache

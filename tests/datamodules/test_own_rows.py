@@ -104,7 +104,7 @@ def test_a_template_is_applied_once_and_keeps_its_braces(folder):
         "blue",
         "? Go.",
     ]
-    with pytest.raises(OmniError, match="lacks {question}"):
+    with pytest.raises(OmniError, match=r"lacks \{question\}"):
         read(path, prompt_template="Solve {problem}")
 
 

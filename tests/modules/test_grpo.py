@@ -116,7 +116,7 @@ def test_masked_rollouts_leave_the_loss_and_its_denominator_but_not_the_baseline
     settings = {"loss": LossSettings(mask_truncated=True), "advantage": AdvantageSettings(normalize_by_std=False)}
     masked = fit_given_rollouts(checkpoint("omni"), [(question(1), [(5, 1.0), (30, 0.0, True)])], **settings)
     assert masked.latest_metrics["train/masked_fraction"] == 0.5
-    assert masked.latest_metrics["train/loss"] == pytest.approx(-1)
+    assert masked.latest_metrics["train/loss"] == pytest.approx(-0.5)
 
 
 def test_a_rollout_above_the_error_threshold_is_masked_but_still_reported(checkpoint, monkeypatch):

@@ -26,7 +26,7 @@ from tests.helpers import Recorder, quiet_trainer
 
 def fit(path, steps, group_size=8, data=None, trainer=None, **settings):
     rollout = RolloutSettings(group_size=group_size, context_length=256, max_new_tokens=4, val_temperature=0)
-    settings.setdefault("optimizer", OptimizerSettings(learning_rate=3e-3))
+    settings.setdefault("optimizer", OptimizerSettings(learning_rate=1e-3))
     module, recorder = GRPO(path, rollout=rollout, **settings), Recorder()
     datamodule = PromptDataModule("builtin:colors", **{"max_val_prompts": 4} | (data or {}))
     quiet_trainer(max_steps=steps, callbacks=[recorder], **trainer or {}).fit(module, datamodule=datamodule)
@@ -40,9 +40,8 @@ def test_tiny_omni_learns_from_the_image(checkpoint, monkeypatch, shuffled):
         monkeypatch.setattr(
             Colors, "example", lambda self, row: replace(example(self, row), images=example(self, others[row]).images)
         )
-    module, _ = fit(checkpoint("omni"), 50, group_size=16, data={"prompts_per_step": 12, "max_val_prompts": 100})
+    module, _ = fit(checkpoint("omni"), 40, group_size=16, data={"max_val_prompts": 100})
     accuracy = module.latest_metrics["val/accuracy"]
-    print(accuracy)
     assert accuracy < 0.4 if shuffled else accuracy > 0.9  # chance is 0.25
 
 

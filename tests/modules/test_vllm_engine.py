@@ -239,7 +239,6 @@ def test_vllm_given_raw_images_agrees_in_bf16(checkpoint, tmp_path):
                 samples = [Sample(seen, torch.tensor(c.token_ids), None) for c in output.outputs]
                 return (policy(plain_batch(samples)) - torch.tensor(theirs)).abs().median()
 
-            print(median_difference(encoded), median_difference(encode(policy, question(count, seed=5))))
             assert median_difference(encoded) < 0.02 < median_difference(encode(policy, question(count, seed=5)))
 
 
