@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-cluster lint
 
 setup: .venv/installed
 
@@ -27,6 +27,10 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest $(ARGS)
+
+# Needs root and Debian's slurmctld, slurmd, slurm-client, munge and iproute2. Its network has loopback only.
+test-cluster: setup
+	unshare --net $(BIN)/pytest tests/cluster/test_slurm.py $(ARGS)
 
 # mypy cannot follow an editable install, so it gets the four folders as links under the name `omni`.
 lint: setup

@@ -1,33 +1,32 @@
 """LightningCLI for Omni: recipes by name, a run folder, and errors without tracebacks."""
 
 import logging
-import sys
-import warnings
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
-import datasets
 import jsonargparse
-import torch
-import transformers
-from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.strategies import DDPStrategy
 
 from omni.app import run_folder
-from omni.app.checkpoints import Checkpoints, CheckpointSettings, saved_checkpoints
+from omni.app.checkpoints import Checkpoints, CheckpointSettings, latest_whole_checkpoint, saved_checkpoints
 from omni.app.hardware import Hardware
 from omni.app.metrics_log import MetricsLog
 from omni.app.progress import Progress, before_and_after
 from omni.app.recipes import resolve_recipes
 from omni.app.rollout_log import LogSettings, RolloutLog
+from omni.app.stopping import Stopped
 from omni.datamodules import PromptDataModule
 from omni.modules import GRPO
 from omni.modules.errors import OmniError, require
+from omni.modules.sharding.store import StoredCheckpoint
+from omni.modules.sharding.strategy import COLLECTIVE_TIMEOUT, FSDP2Strategy, PlainCheckpointIO
 
 log = logging.getLogger(__name__)
 
@@ -46,16 +45,6 @@ _REPLACED_TRAINER_KEYS = {
     "gradient_clip_val": (None, "model.optimizer.max_grad_norm"),
     "accumulate_grad_batches": (1, "model.optimizer.rollouts_per_update"),
 }
-
-
-def run(arguments: Sequence[str]) -> int:
-    _quiet_libraries()
-    try:
-        OmniCLI(arguments)
-    except (OmniError, MisconfigurationException) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    return 0
 
 
 class Parser(LightningArgumentParser):
@@ -126,15 +115,19 @@ class OmniCLI(LightningCLI):
             f"The configuration has format version {options.format_version}, and this Omni reads version "
             f"{run_folder.CONFIG_FORMAT}. Upgrade Omni.",
         )
-        Hardware(**options.hardware).check(trainer.num_nodes)
+        self.check_hardware()
         for key, (default, replacement) in _REPLACED_TRAINER_KEYS.items():
             require(trainer[key] == default, f"trainer.{key} has no effect here. Set {replacement} instead.")
-        checkpoint = options.get("ckpt_path")
-        require(not checkpoint or Path(checkpoint).exists(), f"--ckpt_path {checkpoint} does not exist.")
+        if checkpoint := options.get("ckpt_path"):
+            require(Path(checkpoint).exists(), f"--ckpt_path {checkpoint} does not exist.")
+            StoredCheckpoint(Path(checkpoint))
         if trainer.default_root_dir is None:
-            trainer.default_root_dir = str(run_folder.default_folder(self._recipes, self._config_text()))
+            trainer.default_root_dir = str(run_folder.default_folder(self._recipes, self.config_text()))
         self.folder = Path(trainer.default_root_dir).expanduser()
         self.metrics = MetricsLog(self.folder)
+
+    def check_hardware(self) -> None:
+        Hardware(**self.options.hardware).check(self.options.trainer.num_nodes)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         built = self._get(self.config_init, "trainer")
@@ -148,6 +141,7 @@ class OmniCLI(LightningCLI):
                 loggers.append(TensorBoardLogger(self.folder, name="tensorboard", version="", default_hp_metric=False))
             loggers.insert(0, self.metrics)
         overrides: dict[str, Any] = {"callbacks": callbacks, "logger": loggers or False, "enable_checkpointing": False}
+        overrides |= _strategy_arguments(built)
         if built["max_epochs"] is None and built["max_steps"] < 0:
             overrides["max_epochs"] = 1
         try:
@@ -156,19 +150,24 @@ class OmniCLI(LightningCLI):
             raise OmniError(f"trainer: {error}") from error
 
     def fit(self, ckpt_path: str | None = None, **kwargs: Any) -> None:
-        with ExitStack() as stack:
-            if self.trainer.is_global_zero:
-                stack.enter_context(run_folder.claim(self.folder))
-            saved = saved_checkpoints(self.folder)
+        is_first_rank = self.trainer.is_global_zero
+        with run_folder.claim(self.folder) if is_first_rank else nullcontext():
+            step = latest_whole_checkpoint(self.folder, warn=is_first_rank)
+            latest = None if step is None else saved_checkpoints(self.folder)[step]
             require(
-                not (ckpt_path and saved) or Path(str(ckpt_path)).resolve() == saved[max(saved)].resolve(),
-                f"{self.folder} has later checkpoints than --ckpt_path, which this run would overwrite. "
-                "Set another trainer.default_root_dir.",
+                ckpt_path is None or latest is None or Path(ckpt_path).resolve() == latest.resolve(),
+                f"{self.folder} has checkpoints of its own. Drop --ckpt_path to continue from the latest, or set "
+                "another trainer.default_root_dir to branch.",
             )
-            if self.trainer.is_global_zero:
-                self._prepare_folder(max(saved, default=None))
-            self.trainer.fit(**kwargs, ckpt_path=saved[max(saved)] if saved else ckpt_path, weights_only=True)
-        if self.trainer.is_global_zero:
+            if is_first_rank:
+                self._prepare_folder(step)
+            try:
+                self.trainer.fit(**kwargs, ckpt_path=latest or ckpt_path, weights_only=True)
+            except Stopped as stop:
+                if is_first_rank:
+                    print(f"{stop}. The same command resumes the run in {self.folder}", flush=True)
+                raise
+        if is_first_rank:
             print(f"Finished at step {self.trainer.global_step}. The run is in {self.folder}")
             if summary := before_and_after(self.metrics.read()):
                 print(summary)
@@ -182,7 +181,7 @@ class OmniCLI(LightningCLI):
         self.trainer.validate(**kwargs, ckpt_path=ckpt_path, weights_only=True)
 
     def _prepare_folder(self, resumed_step: int | None) -> None:
-        config_text = self._config_text()
+        config_text = self.config_text()
         if resumed_step is None:
             log.info("Starting a run in %s", self.folder)
         else:
@@ -197,32 +196,28 @@ class OmniCLI(LightningCLI):
             callbacks.append(Checkpoints(self.folder, self._get(self.config_init, "checkpoint"), self.metrics))
         return callbacks
 
-    def _config_text(self) -> str:
+    def config_text(self) -> str:
         # Without `ckpt_path`, the saved configuration serves to resume and to validate alike.
         options = self.options.clone()
         options.pop("ckpt_path", None)
         return self._parser(self.subcommand).dump(options, skip_unset=False)
 
 
+def _strategy_arguments(built: Any) -> dict[str, Any]:
+    """`fsdp` means FSDP2, and ranks wait for each other for as long as rollouts and saves can take."""
+    if built["strategy"] == "fsdp" or isinstance(built["strategy"], FSDP2Strategy):
+        return {"strategy": FSDP2Strategy() if built["strategy"] == "fsdp" else built["strategy"]}
+    plugins = _as_list(built["plugins"])
+    if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
+        plugins.append(PlainCheckpointIO())
+    is_ddp = built["strategy"] == "ddp" or (
+        built["strategy"] == "auto" and (built["devices"], built["num_nodes"]) != (1, 1)
+    )
+    strategy = DDPStrategy(timeout=COLLECTIVE_TIMEOUT) if is_ddp else built["strategy"]
+    return {"strategy": strategy, "plugins": plugins}
+
+
 def _as_list(value: Any) -> list[Any]:
     if value is None or isinstance(value, bool):
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _quiet_libraries() -> None:
-    ours = logging.getLogger("omni")
-    if not ours.handlers:
-        ours.addHandler(logging.StreamHandler())
-        ours.setLevel(logging.INFO)
-        ours.propagate = False
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    # Libraries' notices about each other's deprecations, on which a user cannot act.
-    warnings.filterwarnings("ignore", message=r".*(LeafSpec|torch.distributed.reduce_op)")
-    logging.getLogger("transformers.configuration_utils").addFilter(lambda r: "torch_dtype" not in r.getMessage())
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-        datasets.disable_progress_bars()
-    if not torch.cuda.is_available():  # its advice to install CUDA kernels
-        logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)

@@ -5,10 +5,17 @@ from importlib import metadata
 
 from omni.app.recipes import describe_recipes
 
-COMMANDS = {"fit": "Train a model with GRPO.", "validate": "Measure reward and accuracy on the validation data."}
+COMMANDS = {
+    "fit": "Train a model with GRPO.",
+    "validate": "Measure reward and accuracy on the validation data.",
+    "export": "Write a run's checkpoint as a Hugging Face folder.",
+    "average": "Write the mean of several checkpoints as a Hugging Face folder.",
+    "slurm": "Submit `omni fit` as a SLURM job that requeues itself.",
+}
 
 HELP = """\
-usage: omni COMMAND --config RECIPE.yaml [--config OVERLAY.yaml ...] [--KEY VALUE ...]
+usage: omni fit --config RECIPE.yaml [--config OVERLAY.yaml ...] [--KEY VALUE ...]
+       omni export RUN OUT
 
 Reinforcement learning for multimodal models.
 
@@ -45,7 +52,7 @@ def main() -> int:
         print(f"error: `{first}` is not a command. Start with one of: {', '.join(COMMANDS)}.", file=sys.stderr)
         return 2
 
-    from omni.app.cli import run
+    from omni.app.commands import run
 
     return run(sys.argv[1:])
 

@@ -4,6 +4,9 @@ model:
   policy:
     activation_checkpointing: true
     micro_batch_tokens: 8192
+  sharding:
+    expert_parallel_size: 8
+    cpu_offload: true  # weights, gradients, Adam and the reference come to 71 GB per GPU
   rollout:
     group_size: 16
     context_length: 8192

@@ -4,6 +4,8 @@ model:
   policy:
     activation_checkpointing: true
     micro_batch_tokens: 8192
+  sharding:
+    expert_parallel_size: 8
   rollout:
     group_size: 16
     context_length: 8192
@@ -52,6 +54,7 @@ checkpoint:  # about 380 GB each
   every_n_steps: 10
   keep: 2
   monitor: val/accuracy
+  must_save_by: 3h45m
 hardware:
   gpus: 32
   gpu_memory_gb: 80

@@ -4,6 +4,9 @@ model:
   name_or_path: builtin:tiny-omni
   policy:
     processor_kwargs: {}
+  sharding:
+    expert_parallel_size: 1
+    cpu_offload: false
   rollout:
     group_size: 8
     context_length: 2048

@@ -6,6 +6,7 @@ _BOX = "\\boxed{"
 _WORD = re.compile(r"[^\W\d_]{3,}")
 # Letters and digits, and the marks that change a number: a sign or point before it, anything between two digits.
 _SIGNIFICANT = re.compile(r"[^\W_]|(?<=\d)[\W_]+(?=\d)")
+_OPERATOR = re.compile(r"[+<>/^]|-(?=[\s$({]*\d)|(?<=\d)-")
 _LEADING = re.compile(r"[\W_]*?(-(?=\.?[^\W_]))?((?<!\.)\.(?=\d))?(?=[^\W_])")
 
 
@@ -33,6 +34,12 @@ def same_text(given: str, expected: str) -> bool:
     """Equal but for case, spacing and punctuation that does not change a number."""
     left, right = _essence(given), _essence(expected)
     return left == right if left or right else given.strip() == expected.strip()
+
+
+def same_operators(given: str, expected: str) -> bool:
+    """What `same_text` overlooks in a formula: `x = -3` is not `x = 3`. A hyphen within words does not count."""
+    left, right = (_OPERATOR.findall(text.replace("\N{MINUS SIGN}", "-")) for text in (given, expected))
+    return left == right
 
 
 def same_math(given: str, expected: str) -> bool:

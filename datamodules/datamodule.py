@@ -59,6 +59,8 @@ class PromptDataModule(LightningDataModule):
         self.val_fraction, self.max_val_prompts, self.shuffle = val_fraction, max_val_prompts, shuffle
 
     def setup(self, stage: str) -> None:
+        if self.val == self.train:
+            log.warning("data.val equals data.train. Unless that has a validation split, nothing is held out.")
         train = self._open(self.train, "train") if stage == "fit" or not self.val else []
         if self.val:
             val = [source.split_off(self._val_size(len(source)))[0] for source in self._open(self.val, "validation")]

@@ -33,33 +33,36 @@ def locate(path: str) -> Path:
 
 
 def data_files(location: Path, split: str | None, default_split: str) -> list[Path]:
+    """The file, or the shards of one split of a folder. Nothing is guessed, lest held-out rows be trained on."""
     if location.is_file():
         require(location.suffix.lower() in SUFFIXES, f"{location}: a data file ends in one of {', '.join(SUFFIXES)}.")
         return [location]
-    by_split: dict[str, list[Path]] = {}
-    for file in _candidates(location):
-        found = _SPLIT.search(file.relative_to(location).as_posix().lower())
-        by_split.setdefault(_SPLIT_ALIASES.get(found[1], found[1]) if found else "train", []).append(file)
+    by_split = _files_by_split(location)
     require(by_split, f"{location} holds no data file ({', '.join(SUFFIXES)}). Give the file, or its own folder.")
+    wanted = _SPLIT_ALIASES.get(split or default_split, split or default_split)
     if split is None and len(by_split) == 1:  # CLEVR's validation sets call their only split `train`
-        return next(iter(by_split.values()))
-    wanted = split or default_split
-    wanted = _SPLIT_ALIASES.get(wanted, wanted)
+        (wanted,) = by_split
     require(
         wanted in by_split,
-        f"{location} has no split `{wanted}`, only {', '.join(by_split)}. Give one file, or set `split`.",
+        f"{location} has no files for the split `{wanted}`, only for: {', '.join(by_split)}. Give one file, or set "
+        "`split`.",
     )
-    return by_split[wanted]
+    files = by_split[wanted]
+    require(
+        len({(file.parent, re.sub(r"\d+", "", file.name)) for file in files}) == 1,
+        f"{location} holds several data files ({', '.join(str(file.relative_to(location)) for file in files[:4])}) "
+        "that are not numbered shards of one. Give one file, or a mapping that names each.",
+    )
+    return files
 
 
-def _candidates(folder: Path) -> Sequence[Path]:
-    """The files of the first format present, in the folder or in its `data` folder."""
-    files = sorted([*folder.glob("*"), *folder.glob("data/**/*")])
-    files = [file for file in files if file.is_file() and file.name[0] != "." and file.name not in _NOT_DATA]
-    for suffix in SUFFIXES:
-        if found := [file for file in files if file.suffix.lower() == suffix]:
-            return found
-    return []
+def _files_by_split(folder: Path) -> dict[str, list[Path]]:
+    by_split: dict[str, list[Path]] = {}
+    for file in sorted([*folder.glob("*"), *folder.glob("data/**/*")]):
+        if file.is_file() and file.suffix.lower() in SUFFIXES and file.name[0] != "." and file.name not in _NOT_DATA:
+            found = _SPLIT.search(file.relative_to(folder).as_posix().lower())
+            by_split.setdefault(_SPLIT_ALIASES.get(found[1], found[1]) if found else "unnamed", []).append(file)
+    return by_split
 
 
 class MediaFolder:

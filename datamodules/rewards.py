@@ -5,7 +5,7 @@ A reward returns a number, where 1 or more means correct, or a `Score` that stat
 
 import re
 
-from omni.datamodules.answers import last_block, last_box, same_math, same_text
+from omni.datamodules.answers import last_block, last_box, same_math, same_operators, same_text
 from omni.modules.types import Score
 
 __all__ = ["exact_alnum", "final_answer", "first_match", "format", "geo3k"]
@@ -32,10 +32,11 @@ def geo3k(response: str, answer: str, format_score: float = 0.1) -> Score:
 
 
 def final_answer(response: str, answer: str) -> float:
-    """Like `exact_alnum`, on the last answer block, else the last box, else all that follows the thinking."""
+    """Like `exact_alnum` but minding operators, on the last answer block, else the last box, else the whole reply."""
     reply = response.rpartition("</think>")[2]
     candidates = (last_block(reply, "answer"), last_box(reply), reply)
-    return float(same_text(next(text for text in candidates if text is not None), answer))
+    given = next(text for text in candidates if text is not None)
+    return float(same_text(given, answer) and same_operators(given, answer))
 
 
 def first_match(response: str, answer: str, pattern: str = r"-?\d+(?:\.\d+)?") -> float:

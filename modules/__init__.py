@@ -10,13 +10,16 @@ from omni.modules.settings import (
     OptimizerSettings,
     PolicySettings,
     RolloutSettings,
+    ShardingSettings,
     VLLMSettings,
 )
+from omni.modules.sharding.strategy import FSDP2Strategy
 from omni.modules.types import Score
 
 __all__ = [
     "GRPO",
     "AdvantageSettings",
+    "FSDP2Strategy",
     "GuardSettings",
     "LossSettings",
     "OmniError",
@@ -24,6 +27,7 @@ __all__ = [
     "PolicySettings",
     "RolloutSettings",
     "Score",
+    "ShardingSettings",
     "VLLMSettings",
     "build_tiny_omni",
 ]

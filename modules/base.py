@@ -11,16 +11,16 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
-from omni.modules import parallel
 from omni.modules.errors import require
+from omni.modules.parallel import Parallel, outer_weights_gathered
 from omni.modules.policy.checks import check_against_own_forward
 from omni.modules.policy.family import Family
-from omni.modules.policy.loading import load_family, load_model
+from omni.modules.policy.loading import load_family
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.transformers_compat import missing_mamba_kernels
 from omni.modules.ranks import Ranks
 from omni.modules.schedule import learning_rate
-from omni.modules.settings import OptimizerSettings, PolicySettings
+from omni.modules.settings import OptimizerSettings, PolicySettings, ShardingSettings
 from omni.modules.types import Metrics
 
 log = logging.getLogger(__name__)
@@ -34,9 +34,12 @@ class PolicyModule(LightningModule):
     family: Family
     policy: Policy
 
-    def __init__(self, name_or_path: str, policy: PolicySettings, optimizer: OptimizerSettings) -> None:
+    def __init__(
+        self, name_or_path: str, policy: PolicySettings, sharding: ShardingSettings, optimizer: OptimizerSettings
+    ) -> None:
         super().__init__()
         self.name_or_path, self.policy_settings, self.optimizer_settings = name_or_path, policy, optimizer
+        self.sharding_settings = sharding
         self.automatic_optimization = False
         self.strict_loading = False  # checkpoints hold the trained weights only
         self.latest_metrics: Metrics = {}
@@ -46,38 +49,24 @@ class PolicyModule(LightningModule):
         return Ranks(self.trainer.global_rank, self.trainer.world_size, self.trainer.num_nodes)
 
     def setup(self, stage: str) -> None:
-        parallel.check_strategy(self.trainer)
-        parallel.compute_dtype(self.trainer)
+        self.parallel = Parallel(self.trainer, self.sharding_settings)
         if not hasattr(self, "family"):
             self.family = load_family(self.name_or_path, self.policy_settings)
         # The towers are meant to stay in evaluation mode, and metrics are already those of all ranks.
         warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
         warnings.filterwarnings("ignore", message=r"It is recommended to use `self.log\(.*sync_dist=True")
-        is_hybrid = self.family.config.get_text_config().model_type == "nemotron_h"
-        if is_hybrid and self.trainer.strategy.root_device.type == "cuda" and (missing := missing_mamba_kernels()):
-            self.warn(
-                f"The fused Mamba kernels are missing ({', '.join(missing)}). The fallback is much slower and keeps "
-                "about 4 GiB per layer at 8,000 tokens. `make setup` installs them, as does "
-                "`pip install --no-build-isolation mamba-ssm==2.3.1 causal-conv1d`."
-            )
+        if self.family.config.get_text_config().model_type == "nemotron_h":
+            self._check_mamba_kernels()
 
     def configure_model(self) -> None:
-        dtype = parallel.compute_dtype(self.trainer)
         if not hasattr(self, "policy"):
-            self.policy = Policy(self.family, load_model(self.family), dtype).to(self.trainer.strategy.root_device)
-            check_against_own_forward(self.policy)
-        self.policy.compute_dtype = dtype
+            self.policy = self.parallel.load_policy(self.family)
+            with outer_weights_gathered(self.policy):
+                check_against_own_forward(self.policy)
+        self.policy.compute_dtype = self.parallel.compute_dtype
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        settings = self.optimizer_settings
-        return torch.optim.AdamW(
-            self._trained().values(),
-            lr=settings.learning_rate,
-            betas=settings.betas,
-            eps=settings.eps,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+        return torch.optim.AdamW(self._trained().values(), fused=True)  # `_step_optimizer` applies the settings
 
     def on_train_start(self) -> None:
         self._stop_after(self.global_step)
@@ -95,10 +84,10 @@ class PolicyModule(LightningModule):
                 yield loss
 
         # The policy applies autocast to its forward passes itself; backward passes must run without.
-        with torch.autocast(self.device.type, enabled=False):
-            parallel.accumulate_gradients(self, recorded())
+        with torch.autocast(self.policy.device.type, enabled=False):
+            self.parallel.accumulate_gradients(self, recorded())
         settings = self.optimizer_settings
-        norm = float(torch.nn.utils.clip_grad_norm_(self._trained().values(), settings.max_grad_norm or math.inf))
+        norm = self.parallel.clip_gradients(list(self._trained().values()), settings.max_grad_norm)
         loss = sum(self.ranks.gather(lambda: float(sum(values))))
         require(
             math.isfinite(loss) and math.isfinite(norm),
@@ -130,11 +119,11 @@ class PolicyModule(LightningModule):
         checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["is_last_batch"] = False
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        version = checkpoint.get("format_version")
+        check_checkpoint_format(checkpoint)
         require(
-            version == CHECKPOINT_FORMAT,
-            f"The checkpoint has format version {version}, and this Omni reads version {CHECKPOINT_FORMAT}. "
-            "Upgrade Omni, or choose a checkpoint that it wrote.",
+            "optimizer_states" in checkpoint or self.trainer.state.fn != "fit",
+            "The checkpoint holds weights only, so training cannot resume from it. To start a new run from those "
+            "weights, `omni export --float32` them and give that folder as model.name_or_path.",
         )
         stored = {name: tensor.shape for name, tensor in checkpoint["state_dict"].items()}
         trained = {name: tensor.shape for name, tensor in self._trained().items()}
@@ -145,14 +134,30 @@ class PolicyModule(LightningModule):
             "Use the model.name_or_path, train_vision and train_audio of the run that wrote it.",
         )
 
+    def _check_mamba_kernels(self) -> None:
+        missing = missing_mamba_kernels()
+        if self.trainer.strategy.root_device.type != "cuda":
+            require(
+                len(missing) == 2,
+                "mamba-ssm or causal-conv1d is installed, and transformers calls their CUDA kernels even on a CPU. "
+                "Run on the GPU, or uninstall both.",
+            )
+        elif missing:
+            self.warn(
+                f"The fused Mamba kernels are missing ({', '.join(missing)}). The fallback is much slower and keeps "
+                "about 4 GiB per layer at 8,000 tokens. `make setup` installs them, as does "
+                "`pip install --no-build-isolation mamba-ssm==2.3.1 causal-conv1d`."
+            )
+
     def _trained(self) -> dict[str, torch.nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
     def _step_optimizer(self, rate: float, ends_step: bool) -> None:
         optimizer = self.optimizers()
         assert isinstance(optimizer, LightningOptimizer)
-        for group in optimizer.optimizer.param_groups:
-            group["lr"] = rate
+        settings = self.optimizer_settings
+        for group in optimizer.optimizer.param_groups:  # all of them: a checkpoint brings back its own run's values
+            group.update(lr=rate, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay)
         if ends_step:
             optimizer.step()
         else:  # past the wrapper, which is what advances `global_step`
@@ -163,3 +168,12 @@ class PolicyModule(LightningModule):
         """The loader holds the whole run, every epoch of it. Asking to stop also makes Lightning validate."""
         if finished_steps >= self.trainer.num_training_batches:
             self.trainer.should_stop = True
+
+
+def check_checkpoint_format(checkpoint: dict[str, Any]) -> None:
+    version = checkpoint.get("format_version")
+    require(
+        version == CHECKPOINT_FORMAT,
+        f"The checkpoint has format version {version}, and this Omni reads version {CHECKPOINT_FORMAT}. "
+        "Upgrade Omni, or choose a checkpoint that it wrote.",
+    )

@@ -29,6 +29,7 @@ from omni.modules.settings import (
     OptimizerSettings,
     PolicySettings,
     RolloutSettings,
+    ShardingSettings,
     VLLMSettings,
 )
 from omni.modules.types import Group, Sample, Step
@@ -41,6 +42,7 @@ class GRPO(PolicyModule):
         *,
         engine: EngineName = "auto",
         policy: PolicySettings = PolicySettings(),
+        sharding: ShardingSettings = ShardingSettings(),
         rollout: RolloutSettings = RolloutSettings(),
         vllm: VLLMSettings = VLLMSettings(),
         advantage: AdvantageSettings = AdvantageSettings(),
@@ -54,6 +56,7 @@ class GRPO(PolicyModule):
             name_or_path: A Hugging Face model name or folder, or `builtin:tiny-omni`.
             engine: What generates the rollouts. `auto` is vLLM on a GPU where it is installed, else `torch`.
             policy: How the model is loaded and run.
+            sharding: How the model is spread over the ranks under FSDP.
             rollout: How responses are sampled.
             vllm: The colocated vLLM engine.
             advantage: How rewards become advantages.
@@ -61,7 +64,7 @@ class GRPO(PolicyModule):
             optimizer: AdamW and its schedule.
             guard: When a run stops because engine and trainer disagree.
         """
-        super().__init__(name_or_path, policy, optimizer)
+        super().__init__(name_or_path, policy, sharding, optimizer)
         self.engine_name, self.rollout_settings, self.vllm_settings = engine, rollout, vllm
         self.advantage_settings, self.loss_settings, self.guard_settings = advantage, loss, guard
         self.reference: Policy | None = None
@@ -85,7 +88,7 @@ class GRPO(PolicyModule):
         super().configure_model()
         # Lightning restores a checkpoint after this hook, so the copy is of the initial weights.
         if self.loss_settings.kl_coefficient and self.reference is None and self.trainer.state.fn == "fit":
-            self.reference = self.policy.frozen_copy()
+            self.reference = self.parallel.load_reference(self.policy)
         self.scorer = Scorer(self.policy, self.rollout_settings.temperature, self.ranks, self.warn)
         self.guard = Guard(self.guard_settings)
 
@@ -103,7 +106,7 @@ class GRPO(PolicyModule):
             self._score(samples, first_update=updates[0])
 
         means = Means()
-        statistics = Means(("ratio_mean", "clip_fraction", "kl"), self.device, over_ranks=self.ranks.count > 1)
+        statistics = Means(("ratio_mean", "clip_fraction", "kl"), self.policy.device, over_ranks=self.ranks.count > 1)
         with step.timed("update"):
             for update in updates:
                 for name, value in self.update(self._losses(update, statistics), update is updates[-1]).items():
@@ -176,8 +179,11 @@ class GRPO(PolicyModule):
         contributing = self._contributing(update)
         seen: dict[Sample, Tensor] = {}
         for current in self.scorer.own_passes(self.policy, contributing):
+            if next(iter(current)).masked:
+                yield 0 * torch.cat(list(current.values())).sum()
+                continue
             seen |= {sample: values.detach() for sample, values in current.items()}
-            advantages = torch.tensor([sample.advantage for sample in current], device=self.device)
+            advantages = torch.tensor([sample.advantage for sample in current], device=self.policy.device)
             loss, values = policy_loss(_padded(current), advantages, totals, self.loss_settings)
             for name, per_token in values.items():
                 statistics.add(name, per_token)

@@ -1,6 +1,6 @@
 """Work shared between the trainer's processes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -42,3 +42,26 @@ class Ranks:
         teams = self.count // team_size
         shares = self.gather(lambda: work(items[self.index // team_size :: teams]))[::team_size]
         return [shares[index % teams][index // teams] for index in range(len(items))]
+
+
+class Lockstep:
+    """Every pass through a sharded model is a collective, so ranks with less work run idle passes."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        """Without a device, the model is not sharded and ranks need not agree."""
+        self._device = device
+
+    def begin_pass(self) -> None:
+        self._any_rank_works(True)
+
+    def idle_passes(self) -> Iterator[None]:
+        """Yields once for each pass that other ranks still begin."""
+        while self._any_rank_works(False):
+            yield
+
+    def _any_rank_works(self, works: bool) -> bool:
+        if self._device is None:
+            return works
+        count = torch.tensor(int(works), device=self._device)
+        torch.distributed.all_reduce(count)
+        return works or bool(count)

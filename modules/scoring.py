@@ -12,7 +12,7 @@ from omni.modules.batching import micro_batches, split_over_ranks
 from omni.modules.policy.checks import min_sharing_saving, shared_prompt_fault
 from omni.modules.policy.policy import Policy
 from omni.modules.ranks import Ranks
-from omni.modules.types import Sample
+from omni.modules.types import MicroBatch, Sample
 
 _COMPARED_ROLLOUTS = 2
 _COMPARED_TOKENS = 256
@@ -45,10 +45,15 @@ class Scorer:
         return bool(torch.isin(sample.ids, torch.tensor(self.policy.banned_ids, dtype=torch.long)).any())
 
     def own_passes(self, policy: Policy, samples: Sequence[Sample]) -> Iterator[dict[Sample, Tensor]]:
-        """This rank's forward passes over its share of `samples`: the log-probs of each sample in the pass."""
+        """This rank's forward passes over its share of `samples`: the log-probs of each sample in the pass.
+
+        A pass that only keeps step with other ranks holds a single masked sample.
+        """
         for batch in micro_batches(self._own(samples), policy.settings.micro_batch_tokens, self._min_saving):
-            logprobs = policy(batch, self.temperature).split([len(sample.ids) for sample in batch.samples])
-            yield dict(zip(batch.samples, logprobs, strict=True))
+            policy.lockstep.begin_pass()
+            yield self._run(policy, batch)
+        for _ in policy.lockstep.idle_passes():
+            yield self._run(policy, policy.filler())
 
     @torch.no_grad()
     def logprobs(self, policy: Policy, samples: Sequence[Sample]) -> dict[Sample, Tensor]:
@@ -60,6 +65,10 @@ class Scorer:
         """From each rank's values for its share of `samples` to everyone's, in host memory."""
         shares = self.ranks.gather(lambda: [own[sample].to("cpu", copy=True) for sample in self._own(samples)])
         return dict(zip(samples, chain.from_iterable(shares), strict=True))
+
+    def _run(self, policy: Policy, batch: MicroBatch) -> dict[Sample, Tensor]:
+        logprobs = policy(batch, self.temperature).split([len(sample.ids) for sample in batch.samples])
+        return dict(zip(batch.samples, logprobs, strict=True))
 
     def _own(self, samples: Sequence[Sample]) -> list[Sample]:
         return split_over_ranks(samples, self.ranks.count)[self.ranks.index]

@@ -37,6 +37,19 @@ class PolicySettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ShardingSettings:
+    """How the model is spread over the ranks under `trainer.strategy: fsdp`."""
+
+    expert_parallel_size: int = 1
+    """Ranks over which a layer's experts are divided. Tokens then travel to experts, not weights to tokens."""
+    cpu_offload: bool = False
+    """Keep weights, gradients and optimizer state in host memory, which leaves the GPU to the engine."""
+
+    def __post_init__(self) -> None:
+        _at_least(1, "sharding", expert_parallel_size=self.expert_parallel_size)
+
+
+@dataclass(frozen=True, kw_only=True)
 class RolloutSettings:
     """How responses are sampled."""
 

@@ -1,4 +1,5 @@
 import os
+import sys
 import tempfile
 
 # Before the libraries are imported: nothing phones home, servers bind to loopback, and no user cache is touched.
@@ -12,6 +13,9 @@ os.environ |= {
     "MASTER_ADDR": "127.0.0.1",
     "XDG_CACHE_HOME": _CACHE.name,
 }
+
+# Where the CUDA kernels are installed, transformers would call them for CPU tensors too.
+sys.modules |= {"mamba_ssm": None, "causal_conv1d": None}
 
 import logging  # noqa: E402
 from functools import cache  # noqa: E402

@@ -1,5 +1,6 @@
 import io
 import json
+import sys
 from pathlib import Path
 
 import numpy
@@ -13,12 +14,14 @@ from omni.datamodules.environments import WeightedRewards
 from omni.datamodules.media import ImageFile
 from omni.modules import GRPO, OptimizerSettings, PolicySettings, Score
 from omni.modules.batching import plain_batch
+from omni.modules.parallel import outer_weights_gathered
 from omni.modules.policy.encoding import Encoder
 from omni.modules.policy.loading import load_family, load_model
 from omni.modules.policy.policy import Policy
 from omni.modules.rollout.engine import Request
 from omni.modules.types import Group, Message, Prompt, Rollout, Sample, Step
 
+OMNI = str(Path(sys.executable).with_name("omni"))
 ROOT = Path(__file__).parents[1]
 
 
@@ -79,8 +82,12 @@ def disagreement(policy, engine, encoded, temperature=1.0, count=4, tokens=12):
     return (scored - torch.cat([rollout.logprobs for rollout in rollouts])).abs()
 
 
+def whole(tensor):
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
+
+
 def gradients_of(module):
-    return {name: p.grad.clone() for name, p in module.named_parameters() if p.grad is not None}
+    return {name: whole(p.grad) for name, p in module.named_parameters() if p.grad is not None}
 
 
 def assert_same_gradients(actual, expected, tolerance=1e-5):
@@ -124,15 +131,18 @@ class GivenRollouts(GRPO):
         self.gradients.append(gradients_of(self))
 
     def rollouts_seen(self, name, with_gradient):
-        return sum(len(batch.samples) for *kind, batch in self.passes if kind == [name, with_gradient])
+        """Without those that only keep step with other ranks."""
+        batches = [batch for *kind, batch in self.passes if kind == [name, with_gradient]]
+        return sum(not item.masked for batch in batches for item in batch.samples)
 
     @torch.no_grad()
     def _group(self, index, messages, rollouts):
-        encoded = encode(self.policy, messages)
+        with outer_weights_gathered(self.policy):
+            encoded = encode(self.policy, messages)
         made = []
         for number, (length, reward, *truncated) in enumerate(rollouts):
             item = sample(encoded, length, seed=100 * index + number)
-            logprobs = self.policy.forward(plain_batch([item]), self.rollout_settings.temperature)
+            logprobs = self.policy(plain_batch([item]), self.rollout_settings.temperature)
             made.append(Rollout(item.ids, logprobs, any(truncated), score=Score(reward, reward >= 1)))
         return Group(prompt(messages, f"row {index}"), encoded, tuple(made))
 

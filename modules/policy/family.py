@@ -1,6 +1,7 @@
 """What differs between model families. The base class serves text-only causal models."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import PIL.Image
@@ -84,6 +85,9 @@ class Family:
     def insert_features(self, embeddings: Tensor, is_media: Tensor, features: Tensor) -> Options:
         """The decoder's arguments for token embeddings [B, L, width] with features at the marked positions."""
         return {"inputs_embeds": embeddings.masked_scatter(is_media[..., None], features)}
+
+    def save_processor(self, folder: Path) -> None:
+        """Write `processor_kwargs` into a copy of the checkpoint's files."""
 
     def known_token_ids(self, tokens: Sequence[str | None]) -> list[int]:
         added = self.tokenizer.get_added_vocab()

@@ -1,16 +1,25 @@
 """From a name or path to a family, and to its weights."""
 
+import copy
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedConfig
+from huggingface_hub import snapshot_download
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 
 from omni.modules.errors import OmniError, require
 from omni.modules.policy.family import Family
 from omni.modules.policy.omni import Omni
 from omni.modules.policy.tiny import TINY_OMNI, cached_tiny_omni
-from omni.modules.policy.transformers_compat import NATIVE_OMNI_LABEL, RELEASED_OMNI_LABEL, native_omni_config
+from omni.modules.policy.transformers_compat import (
+    NATIVE_OMNI_LABEL,
+    RELEASED_OMNI_LABEL,
+    load_into,
+    native_omni_config,
+)
 from omni.modules.policy.vision_language import MultiAxis, VisionLanguage
 from omni.modules.settings import PolicySettings
 
@@ -47,13 +56,54 @@ def load_model(family: Family) -> Any:
         )
     except OSError as error:
         raise OmniError(f"Cannot read the weights of {family.path}: {_first_line(error)}") from error
-    missing = sorted(set(report["missing_keys"]) & set(dict(model.named_parameters())))
+    _check_complete(model, set(report["missing_keys"]), family)
+    return model
+
+
+def empty_model(family: Family) -> Any:
+    """The model on the meta device: shapes without memory."""
+    config = copy.deepcopy(family.config)
+    with torch.device("meta"):
+        if hasattr(family.model_class, "from_config"):
+            remote = family.settings.trust_remote_code
+            model = family.model_class.from_config(config, dtype=torch.float32, trust_remote_code=remote)
+        else:
+            model = family.model_class._from_config(config, dtype=torch.float32)
+    with suppress(OSError):  # it is optional
+        model.generation_config = GenerationConfig.from_pretrained(family.path)
+    return model
+
+
+def fill_model(model: Any, family: Family, device: torch.device) -> None:
+    """Give an `empty_model`, sharded or not, its weights."""
+    _check_complete(model, load_into(model, weight_files(model_folder(family.path)), device), family)
+
+
+def model_folder(path: str) -> Path:
+    if Path(path).is_dir():
+        return Path(path)
+    wanted = ["model*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py", "LICENSE*"]
+    try:
+        return Path(snapshot_download(path, allow_patterns=wanted, ignore_patterns="*/*"))
+    except OSError as error:
+        raise OmniError(f"Cannot download {path}: {_first_line(error)}") from error
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    names = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+    for name in names:
+        require((folder / name).is_file(), f"{folder} lacks {name}. Sharding and export need safetensors weights.")
+    return [folder / name for name in sorted(names)]
+
+
+def _check_complete(model: Any, missing_keys: set[str], family: Family) -> None:
+    missing = sorted(missing_keys & set(dict(model.named_parameters())))
     require(
         not missing,
         f"{family.path} lacks {len(missing)} of the model's weights, such as {missing[:3]}, which would stay random. "
         "Download or export it again.",
     )
-    return model
 
 
 def _config_fields(path: str) -> dict[str, Any]:

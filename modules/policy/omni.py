@@ -72,6 +72,14 @@ class Omni(Family):
     def image_features(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
         return model.get_image_features(**inputs).pooler_output[0]
 
+    def save_processor(self, folder: Path) -> None:
+        overrides = self.settings.processor_kwargs
+        # vLLM takes the limits from config.json.
+        limits = {name: value for name, value in overrides.items() if name.endswith("_num_patches")}
+        _update_json(folder, "config.json", ("vision_config", "args"), limits)
+        _update_json(folder, "processor_config.json", ("image_processor",), overrides)
+        _update_json(folder, "preprocessor_config.json", (), overrides)
+
     def _max_patches(self, limit: int | None) -> int:
         return self.image_processor.max_num_patches if limit is None else limit * self._merge**2
 
@@ -93,6 +101,16 @@ def _load_image_processor(path: str, overrides: Mapping[str, Any]) -> Any:
         require(name in known, f"model.policy.processor_kwargs has `{name}`, which Omni's image processor lacks.")
     fields = {name: value for name, value in fields.items() if name in (*known, "norm_mean", "norm_std")}
     return NemotronH_Omni_Reasoning_V3ImageProcessor(**{**fields, **overrides})
+
+
+def _update_json(folder: Path, name: str, keys: Sequence[str], values: Mapping[str, Any]) -> None:
+    """Where the file has such a section."""
+    section = content = _read_json(str(folder), name)
+    for key in keys:
+        section = section.get(key) or {}
+    if section:
+        section.update(values)
+        (folder / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
 
 
 def _read_json(path: str, name: str) -> dict[str, Any]:

@@ -8,22 +8,29 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from omni.modules.batching import plain_batch
 from omni.modules.errors import require
 from omni.modules.policy.family import Family
 from omni.modules.policy.head import sampling_logits, token_logprobs
 from omni.modules.policy.shared_prompt import enable_shared_prompts, has_mamba
-from omni.modules.policy.transformers_compat import checkpoint_tensors, match_engine_numerics
-from omni.modules.types import Media, MicroBatch, Options, Tokens
+from omni.modules.policy.transformers_compat import Float32Router, checkpoint_tensors, match_engine_numerics
+from omni.modules.ranks import Lockstep
+from omni.modules.types import Encoded, Media, MicroBatch, Options, Sample, Tokens
 
 
 class Policy(nn.Module):
+    _banned: Tensor
+
     def __init__(self, family: Family, model: Any, compute_dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.family, self.model, self.compute_dtype = family, model, compute_dtype
         self.settings = family.settings
         self.banned_ids = family.media_token_ids()
+        self.register_buffer("_banned", torch.tensor(self.banned_ids, dtype=torch.long), persistent=False)
+        self.lockstep = Lockstep()
         self.stop_ids = _stop_ids(model, family)
         match_engine_numerics(model)
         self.can_share_prompts = enable_shared_prompts(self.decoder)
@@ -35,6 +42,9 @@ class Policy(nn.Module):
         self._tower_names = {name for name, t in model.state_dict(keep_vars=True).items() if id(t) not in language}
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name not in self._tower_names or family.trains_tower_weight(name))
+        self._trained_tower_names = [
+            n for n, p in model.named_parameters() if p.requires_grad and n in self._tower_names
+        ]
         self.trains_vision = self.settings.train_vision and bool(self._tower_names)
         if self.settings.activation_checkpointing:
             self.decoder.gradient_checkpointing_enable({"use_reentrant": False})
@@ -51,7 +61,7 @@ class Policy(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.head.weight.device
+        return self._banned.device  # weights may be offloaded; buffers never are
 
     def train(self, mode: bool = True) -> Self:
         """Towers always run as they do when served: no batch statistics and no random depth."""
@@ -69,7 +79,17 @@ class Policy(nn.Module):
         hidden = self.hidden_states(batch.tokens, use_cache=False, **arguments)
         hidden = hidden.flatten(0, 1)[batch.predictors.to(self.device)].to(self.compute_dtype)
         targets = torch.cat([sample.ids for sample in batch.samples]).to(self.device)
-        return token_logprobs(hidden, self.head, targets, self._banned(), temperature, self.settings.head_chunk_tokens)
+        chunk = self.settings.head_chunk_tokens
+        logprobs = token_logprobs(hidden, self.head, targets, self._banned, temperature, chunk)
+        # Ranks must reduce the same gradients, whether or not their batch had media for a trained tower.
+        unused = [self.model.get_parameter(name).flatten()[:0].sum() for name in self._trained_tower_names]
+        return logprobs + torch.stack(unused).sum() if unused else logprobs
+
+    def filler(self) -> MicroBatch:
+        """The smallest batch, for a pass that only keeps step with other ranks."""
+        ids = torch.tensor(self.stop_ids[:1] * 2)
+        prompt = Encoded(ids, self.family.positions(self.model, ids, ()), torch.zeros(2, dtype=torch.bool))
+        return plain_batch([Sample(prompt, ids[:1], torch.zeros(1), masked=True)])
 
     def hidden_states(self, tokens: Tokens, reuse_features: bool = False, **arguments: Any) -> Tensor:
         """[B, L, width]. Features go where the prompt put them, whatever ids a response holds."""
@@ -85,7 +105,7 @@ class Policy(nn.Module):
 
     def next_token_logits(self, hidden: Tensor, temperature: float) -> Tensor:
         with self.autocast():
-            return sampling_logits(self.head(hidden), self._banned(), temperature)
+            return sampling_logits(self.head(hidden), self._banned, temperature)
 
     def run_tower(self, media: Media) -> Tensor:
         inputs = {name: value.to(self.device) for name, value in media.inputs.items()}
@@ -102,7 +122,7 @@ class Policy(nn.Module):
         """All that an engine holds, under the checkpoint's names. Towers reach it as features where it takes them."""
         for name, tensor in self.model.state_dict().items():
             if name not in self._tower_names or not self.family.engine_takes_features:
-                yield from checkpoint_tensors(self.model, name, tensor)
+                yield from checkpoint_tensors(self.model, {name: self._gathered(name, tensor)}).items()
 
     def frozen_copy(self) -> Policy:
         """The reference policy. It shares whatever is not trained."""
@@ -119,8 +139,12 @@ class Policy(nn.Module):
             return checkpoint(self.run_tower, media, use_reentrant=False)
         return self.run_tower(media)
 
-    def _banned(self) -> Tensor:
-        return torch.tensor(self.banned_ids, dtype=torch.long, device=self.device)
+    def _gathered(self, name: str, tensor: Tensor) -> Tensor:
+        """A sharded weight, whole, in the dtype in which the trainer computes with it."""
+        if not isinstance(tensor, DTensor):
+            return tensor
+        is_router = isinstance(self.model.get_submodule(name.rpartition(".")[0]), Float32Router)
+        return tensor.to(self.device, torch.float32 if is_router else self.compute_dtype).full_tensor()  # type: ignore[attr-defined]
 
 
 def _stop_ids(model: Any, family: Family) -> list[int]:

@@ -11,12 +11,18 @@ from typing import Any, Literal
 
 import torch
 from filelock import FileLock
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import NemotronH_Omni_Reasoning_V3, PreTrainedTokenizerFast
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from omni.modules.policy.omni import MEDIA_TOKENS
-from omni.modules.policy.transformers_compat import NATIVE_OMNI_LABEL, RELEASED_OMNI_LABEL, native_omni_config
+from omni.modules.policy.transformers_compat import (
+    NATIVE_OMNI_LABEL,
+    RELEASED_OMNI_LABEL,
+    checkpoint_tensors,
+    native_omni_config,
+)
 
 TINY_OMNI = "builtin:tiny-omni"
 # Checkpoints of a run hold only what was trained, so a model built under this name must never change.
@@ -67,8 +73,12 @@ def build_tiny_omni(
         torch.manual_seed(seed)
         model = NemotronH_Omni_Reasoning_V3(native_omni_config(fields))
         _randomize(model, tokenizer.convert_tokens_to_ids(list(_LIKELY)))
-    model.to(torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    # Not `save_pretrained`, which writes nothing on any rank but the first.
+    weights = checkpoint_tensors(model, model.to(torch.bfloat16).state_dict())
+    save_file(
+        {key: value.contiguous() for key, value in weights.items()}, folder / "model.safetensors", {"format": "pt"}
+    )
     name = "NemotronH_Omni_Reasoning_V3" if label == "native" else RELEASED_OMNI_LABEL
     fields |= {"model_type": NATIVE_OMNI_LABEL if label == "native" else name, "architectures": [name]}
     processor: dict[str, Any] = {"image_processor_type": f"{name}ImageProcessor", "processor_class": f"{name}Processor"}

@@ -3,15 +3,33 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers import NemotronH_Omni_Reasoning_V3_Config
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mixer, NemotronHTopkRouter
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    MergeModulelist,
+    convert_and_load_state_dict_in_model,
+    revert_weight_conversion,
+)
+from transformers.distributed.tensor_parallel import apply_expert_parallelism
+from transformers.modeling_utils import LoadStateDictConfig
+from transformers.models.nemotron_h.modeling_nemotron_h import (
+    NemotronHExperts,
+    NemotronHMamba2Mixer,
+    NemotronHTopkRouter,
+)
+
+from omni.modules.errors import require
 
 NATIVE_OMNI_LABEL = "nemotron_h_omni"
 RELEASED_OMNI_LABEL = "NemotronH_Nano_Omni_Reasoning_V3"
@@ -61,9 +79,53 @@ def missing_mamba_kernels() -> list[str]:
     return missing
 
 
-def checkpoint_tensors(model: nn.Module, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """A tensor under the names it has on disk: fused experts come apart again."""
-    yield from revert_weight_conversion(model, {name: tensor}).items()
+def checkpoint_tensors(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Tensors as they are named and cut on disk: fused experts come apart again."""
+    return revert_weight_conversion(model, tensors)
+
+
+def load_into(model: Any, files: Sequence[Path], device: torch.device) -> set[str]:
+    """The second half of `from_pretrained`, which reads only its own slice of a sharded weight. Returns the missing."""
+    config = LoadStateDictConfig(
+        pretrained_model_name_or_path=str(files[0].parent),
+        device_map={"": device},
+        dtype=torch.float32,
+        weight_mapping=get_model_conversion_mapping(model),
+    )
+    with ExitStack() as stack:
+        opened = [stack.enter_context(safe_open(file, "pt")) for file in files]
+        slices = {name: file.get_slice(name) for file in opened for name in file.keys()}  # noqa: SIM118
+        report, _ = convert_and_load_state_dict_in_model(model, slices, config)
+    _check_sliceable(model)
+    return set(model._finalize_model_loading(model, config, report).missing_keys)
+
+
+def _check_sliceable(model: Any) -> None:
+    """5.19 cuts a rank's rows out before it converts a tensor, which silently scrambles one that is then split."""
+    sharded = [name for name, parameter in model.named_parameters() if isinstance(parameter, DTensor)]
+    for conversion in model._weight_conversions:
+        operations = getattr(conversion, "operations", None)
+        if operations and not isinstance(operations[0], MergeModulelist):
+            affected = [name for name in sharded if any(re.search(p, name) for p in conversion.target_patterns)]
+            require(
+                not affected,
+                f"This model stores {affected[:1]} in a form that cannot be read in slices. Use trainer.strategy ddp.",
+            )
+
+
+def expert_modules(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, NemotronHExperts)]
+
+
+def spread_experts(decoder: nn.Module, mesh: Any) -> None:
+    """Expert parallelism with all-to-all dispatch. 5.19 has the mechanism, but no plan for Nemotron."""
+    experts = "layers.*.mixer.experts"
+    plan = {
+        experts: "ep_dispatch_experts",
+        f"{experts}.up_proj": "grouped_gemm",
+        f"{experts}.down_proj": "grouped_gemm",
+    }
+    apply_expert_parallelism(decoder, mesh, None, plan)
 
 
 class MambaState:

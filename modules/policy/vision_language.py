@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import PIL.Image
@@ -63,6 +64,10 @@ class VisionLanguage(Family):
 
     def image_features(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
         return _flatten(self.run_tower(model, inputs).pooler_output)
+
+    def save_processor(self, folder: Path) -> None:
+        self.processor.save_pretrained(folder)
+        self.processor.image_processor.save_pretrained(folder)  # the older file, which some servers still read
 
     def run_tower(self, model: Any, inputs: Mapping[str, Tensor]) -> Any:
         accepted = inspect.signature(model.model.get_image_features).parameters

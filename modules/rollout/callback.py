@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from omni.modules.base import PolicyModule
+from omni.modules.parallel import outer_weights_gathered
 from omni.modules.policy.encoding import Encoder
 from omni.modules.rollout.collector import Collector
 from omni.modules.rollout.engine import Engine
@@ -61,7 +62,8 @@ class RolloutCallback(Callback):
         # A function of the step, so that neither validation nor a restart changes what training samples.
         entropy = [int(os.environ.get("PL_GLOBAL_SEED", 0)), version, stream]
         seed = int(numpy.random.SeedSequence(entropy).generate_state(1)[0])
-        self.collector.fill(step, group_size, temperature, seed, version)
+        with outer_weights_gathered(module.policy):
+            self.collector.fill(step, group_size, temperature, seed, version)
         return self.collector
 
     def _close(self) -> None:

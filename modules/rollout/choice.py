@@ -24,6 +24,11 @@ def choose_engine(name: EngineName, device: torch.device, settings: VLLMSettings
             f"model.engine is vllm, but no vLLM for {device.type} is installed. {remedy}, or --model.engine torch.",
         )
         require(
+            device.type != "cuda" or device.index == ranks.index % (ranks.count // ranks.nodes),
+            f"vLLM takes GPUs from the first on, but this rank trains on {device}. Choose GPUs with "
+            "CUDA_VISIBLE_DEVICES, and give trainer.devices as a count.",
+        )
+        require(
             ranks.count % settings.tensor_parallel_size == 0,
             f"model.vllm.tensor_parallel_size is {settings.tensor_parallel_size}, which does not divide the "
             f"{ranks.count} ranks of this run. Change it, or trainer.devices.",

@@ -67,7 +67,7 @@ class Collector:
         return min(self.settings.max_new_tokens, self.settings.context_length - len(prompt))
 
     def _generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
-        results = self.engine.generate(requests, temperature, seed) if requests else []
+        results = self.engine.generate(requests, temperature, seed)  # even for none: a sharded model needs all ranks
         for request, rollouts in zip(requests, results, strict=True):
             check_rollouts(request, rollouts)
         return results

@@ -42,6 +42,8 @@ class TorchEngine:
                 rollouts = self._decode(requests, owners, temperature, generator)
                 for owner, rollout in zip(owners, rollouts, strict=True):
                     results[owner].append(rollout)
+            for _ in self.policy.lockstep.idle_passes():
+                self.policy.hidden_states(self.policy.filler().tokens, use_cache=False)
         finally:
             self.policy.train(was_training)
         return results
@@ -116,6 +118,7 @@ class _RunningBatch:
         self.mask, self.positions = self.mask[rows], self.positions[:, rows]
 
     def _run(self, tokens: Tokens) -> Tensor:
+        self.policy.lockstep.begin_pass()
         arguments = {"attention_mask": self.mask, "past_key_values": self.cache, "use_cache": True}
         return self.policy.hidden_states(tokens, reuse_features=True, **arguments)[:, -1]
 

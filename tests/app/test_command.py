@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from omni.app.cli import OmniCLI, run
+from omni.app.cli import OmniCLI
+from omni.app.commands import run
 from omni.app.recipes import shipped_recipes
 from omni.modules import GRPO
-from tests.helpers import read_jsonl
-
-OMNI = str(Path(sys.executable).with_name("omni"))
+from tests.helpers import OMNI, read_jsonl
 
 
 def printed_config(capsys, *arguments):
@@ -78,6 +77,9 @@ def test_a_path_replaces_a_mapping_of_data_sets_and_back(capsys):
         ("--config tiny.yaml --trainer.gradient_clip_val 1", "model.optimizer.max_grad_norm"),
         ("--config tiny.yaml --trainer.strategy fast", "fast"),
         ("--config tiny.yaml --ckpt_path gone.ckpt", "gone.ckpt does not exist"),
+        ("--config tiny.yaml --ckpt_path .", "not a usable checkpoint"),
+        ("--config tiny.yaml --model.sharding.cpu_offload true", "needs trainer.strategy fsdp"),
+        ("--config tiny.yaml --checkpoint.must_save_by 3:45", "such as 3h45m"),
         ("--config tiny.yaml --format_version 2", "Upgrade"),
     ],
 )
@@ -110,16 +112,3 @@ def test_full_recipes_run_under_tiny_on_real_samples(sample_data, recipe, engine
     assert [(record["step"], record["train/dropped_prompts"]) for record in steps] == [(1, 0), (2, 0), (3, 0)]
     assert max(record["train/token_mult_prob_error"] for record in steps) < 1.001
     assert "val/accuracy" in records[-1]
-
-
-@pytest.mark.vllm
-def test_two_ranks_each_with_a_vllm_engine():
-    options = (
-        "--trainer.devices 2 --trainer.strategy ddp --model.engine vllm --trainer.max_steps 3 --log.train_groups 8"
-    )
-    command = [OMNI, "fit", "--config", "tiny.yaml", *options.split(), "--trainer.default_root_dir", "run"]
-    subprocess.run(command, check=True, timeout=600)
-    steps = [record for record in read_jsonl("run/metrics.jsonl") if "train/loss" in record]
-    assert [record["step"] for record in steps] == [1, 2, 3]
-    assert all(record["train/grad_norm"] > 0 and record["train/token_mult_prob_error"] < 1.001 for record in steps)
-    assert len({group["id"] for group in read_jsonl("run/rollouts/train-000003.jsonl")}) == 8

@@ -1,17 +1,19 @@
 """What a run leaves behind, and how it continues."""
 
 import errno
+import os
+import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
-from lightning.pytorch import Trainer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from omni.app import run_folder
 from omni.app.checkpoints import saved_checkpoints
-from omni.app.cli import run
+from omni.app.commands import run
 from omni.modules import GRPO
 from tests.helpers import read_jsonl
 
@@ -142,11 +144,11 @@ def test_a_run_that_cannot_work_stops_at_its_start(capsys, options, complaint):
 def test_a_full_disk_leaves_the_last_checkpoint(monkeypatch, capsys):
     assert fit("--trainer.max_steps 1 --checkpoint.keep 1") == 0
 
-    def fill_disk(trainer, path, **options):
-        path.write_bytes(b"half")
+    def fill_disk(checkpoint, file):
+        file.write(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Trainer, "save_checkpoint", fill_disk)
+    monkeypatch.setattr(torch, "save", fill_disk)
     assert fit("--trainer.max_steps 2 --checkpoint.keep 1") == 1
     assert "No space left" in capsys.readouterr().err
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000001.ckpt"]
@@ -162,3 +164,70 @@ def test_a_folder_is_not_taken_over(capsys, checkpoint):
     errors = capsys.readouterr().err
     assert all(text in errors for text in ("Another run is using", "another model", "train_vision"))
     assert Path("run/config.yaml").read_text() == config
+
+
+def test_changed_optimizer_settings_take_effect_on_resume():
+    assert fit("--trainer.max_steps 1") == 0
+    assert fit("--trainer.max_steps 2 --model.optimizer.weight_decay 0.25") == 0
+    (group,) = torch.load("run/checkpoints/step-000002.ckpt")["optimizer_states"][0]["param_groups"]
+    assert group["weight_decay"] == 0.25
+
+
+def test_a_torn_checkpoint_is_passed_over(capsys):
+    options = "--trainer.max_steps 3 --checkpoint.every_n_steps 1"
+    assert fit(options) == 0
+    last = Path("run/checkpoints/step-000003.ckpt")
+    expected = torch.load(last)["state_dict"]
+    last.write_bytes(last.read_bytes()[:100_000])
+    assert fit(options) == 0
+    assert "step-000003.ckpt is not a usable checkpoint" in capsys.readouterr().err
+    torch.testing.assert_close(torch.load(last)["state_dict"], expected, atol=0, rtol=0)
+
+
+class Planted:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+def test_loading_runs_no_pickled_code(capsys):
+    torch.save({"format_version": 1, "state_dict": Planted()}, "foreign.ckpt")
+    assert fit("--ckpt_path foreign.ckpt") == 1
+    assert "pickled objects" in capsys.readouterr().err
+    assert not Path("ran").exists()
+
+
+def test_weights_only_checkpoints_do_not_resume(capsys):
+    assert fit("--trainer.max_steps 1 --checkpoint.weights_only true") == 0
+    assert "optimizer_states" not in torch.load("run/checkpoints/step-000001.ckpt")
+    assert fit("--trainer.max_steps 2") == 1
+    assert "holds weights only" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGUSR1", 75), ("SIGTERM", 143), ("SIGINT", 130)])
+def test_a_signal_in_mid_step_saves_at_its_end(monkeypatch, name, status):
+    update, handler = GRPO.update, signal.getsignal(signal.SIGINT)
+
+    def signalled(module, *args):
+        if module.global_step == 1 and not args[1]:  # between the step's two updates
+            os.kill(os.getpid(), signal.Signals[name])
+        return update(module, *args)
+
+    monkeypatch.setattr(GRPO, "update", signalled)
+    assert fit("--trainer.max_steps 5") == status
+    assert steps_saved() == [2]
+    assert read_jsonl("run/metrics.jsonl")[-1]["step"] == 2
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_the_deadline_counts_start_up_and_allows_for_a_step_and_a_save(monkeypatch):
+    clock, update = [1000.0], GRPO.update
+
+    def slow(module, *args):
+        clock[0] += 50  # so 100 s a step
+        return update(module, *args)
+
+    monkeypatch.setenv("SLURM_JOB_START_TIME", "600")
+    monkeypatch.setattr("omni.app.stopping.time", SimpleNamespace(time=lambda: clock[0]))
+    monkeypatch.setattr(GRPO, "update", slow)
+    assert fit("--checkpoint.must_save_by 14m") == 75  # 400 s of start-up and 300 s of steps leave 140 s
+    assert steps_saved() == [3]

@@ -59,6 +59,17 @@ def test_a_folder_with_splits_serves_both(tmp_path):
     assert questions(validation(data)) == ["val 0", "val 1", "test 0", "test 1", "test 2"]
 
 
+def test_files_that_may_be_held_out_are_never_trained_on(tmp_path):
+    rows("part-0", 2), rows("part-1", 2)
+    assert len(ready(str(tmp_path), val_fraction=0).stream) == 4
+    rows("eval", 3)
+    with pytest.raises(OmniError, match="not numbered shards"):
+        ready(str(tmp_path))
+    (tmp_path / "train.csv").write_text("question,answer\na,b\n")
+    rows("val", 5)
+    assert len(ready(str(tmp_path), val_fraction=0).stream) == 1
+
+
 def test_counting_scenes_show_as_many_shapes_as_the_answer_says():
     prompts = ready("builtin:counting").stream.take(12)
     assert len({prompt.answer for prompt in prompts}) > 3

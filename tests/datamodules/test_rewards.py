@@ -49,6 +49,21 @@ def test_first_match(response, reward):
     assert rewards.first_match(response, "3") == reward
 
 
+@pytest.mark.parametrize(
+    ("given", "answer", "reward"),
+    [
+        ("x = -3", "x = 3", 0),
+        ("2x+3", "2x-3", 0),
+        ("x<5", "x>5", 0),
+        ("1e-3", "1e3", 0),
+        ("x = -3.", "x=-3", 1),
+        ("light-blue", "light blue", 1),
+    ],
+)
+def test_final_answer_minds_operators(given, answer, reward):
+    assert rewards.final_answer(given, answer) == reward
+
+
 def test_accuracy_has_no_format_credit():
     clevr = WeightedRewards([RewardSettings("format", 0.2), RewardSettings("exact_alnum", 0.8)])
     tidy, untidy = clevr.grade("<think></think><answer>4</answer>", "3"), clevr.grade("<answer>3</answer>", "3")

@@ -1,0 +1,54 @@
+"""Runs a command, and turns a user's mistake into a few lines and an exit status."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+
+import datasets
+import torch
+import transformers
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from omni.app import export, slurm
+from omni.app.cli import OmniCLI
+from omni.app.stopping import Stopped
+from omni.modules.errors import OmniError
+
+
+def run(arguments: Sequence[str]) -> int:
+    _quiet_libraries()
+    command, *rest = arguments
+    try:
+        if command in ("export", "average"):
+            export.main(command, rest)
+        elif command == "slurm":
+            slurm.main(rest)
+        else:
+            OmniCLI(arguments)
+    except (OmniError, MisconfigurationException) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except Stopped as stop:
+        return stop.exit_status
+    return 0
+
+
+def _quiet_libraries() -> None:
+    ours = logging.getLogger("omni")
+    if not ours.handlers:
+        ours.addHandler(logging.StreamHandler())
+        ours.setLevel(logging.INFO)
+        ours.propagate = False
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    # Libraries' notices about each other and about their own defaults, on which a user cannot act.
+    warnings.filterwarnings("ignore", message=r".*(LeafSpec|torch.distributed.reduce_op)")
+    logging.getLogger("transformers.configuration_utils").addFilter(
+        lambda record: not any(word in record.getMessage() for word in ("torch_dtype", "pad_token_id must be"))
+    )
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+        datasets.disable_progress_bars()
+    if not torch.cuda.is_available():  # its advice to install CUDA kernels
+        logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)

@@ -1,0 +1,180 @@
+"""`omni export` and `omni average`: from a run's checkpoints to a Hugging Face folder."""
+
+import argparse
+import json
+import logging
+import re
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from omni.app.checkpoints import latest_whole_checkpoint, saved_checkpoints
+from omni.modules.base import check_checkpoint_format
+from omni.modules.errors import OmniError, require
+from omni.modules.policy.family import Family
+from omni.modules.policy.loading import empty_model, load_family, model_folder, weight_files
+from omni.modules.policy.transformers_compat import checkpoint_tensors
+from omni.modules.settings import PolicySettings
+from omni.modules.sharding.store import StoredCheckpoint
+
+log = logging.getLogger(__name__)
+
+EXPORT_FORMAT = 1
+_RECORD = "omni_export.json"
+_PREFIX = "policy.model."
+_OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".onnx", ".gguf", ".h5", ".msgpack")
+
+
+def main(command: str, arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(f"omni {command}", allow_abbrev=False)
+    parser.add_argument("run", type=Path, metavar="RUN", help="The run folder.")
+    parser.add_argument("out", type=Path, metavar="OUT", help="The Hugging Face folder to write.")
+    if command == "export":
+        parser.add_argument("--step", dest="steps", type=int, nargs=1, default=[], metavar="N", help="Default: latest.")
+    else:
+        parser.add_argument(
+            "--steps", type=step_numbers, required=True, metavar="N,N,...", help="The steps to average."
+        )
+    parser.add_argument("--float32", action="store_true", help="Write float32 instead of the source's dtypes.")
+    parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export at OUT.")
+    export(**vars(parser.parse_args(arguments)))
+
+
+def export(run: Path, out: Path, steps: Sequence[int] = (), float32: bool = False, overwrite: bool = False) -> None:
+    """Write the mean of the checkpoints at `steps`, or the latest one."""
+    require((run / "config.yaml").is_file(), f"{run} is not a run folder: it has no config.yaml.")
+    check_target(out, overwrite)
+    config = yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))
+    chosen = _choose(run, steps)
+    family = load_family(config["model"]["name_or_path"], PolicySettings(**config["model"]["policy"]))
+    weights = _TrainedWeights(family, [StoredCheckpoint(path) for path in chosen.values()])
+    source = model_folder(family.path)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
+            folder = Path(scratch, "new")
+            _copy_side_files(source, folder, family)
+            dtypes = _write_weights(weight_files(source), folder, weights, float32)
+            record = {"format_version": EXPORT_FORMAT, "source": config["model"]["name_or_path"], "steps": list(chosen)}
+            _write_json(folder / _RECORD, record)
+            if out.exists():
+                out.rename(Path(scratch, "old"))
+            folder.rename(out)
+    except (OSError, SafetensorError) as error:
+        raise OmniError(f"Cannot write {out} ({error}). Free some space or choose another folder.") from error
+    log.info("Wrote step %s of %s to %s", " + ".join(map(str, chosen)), run, out)
+    if dtypes != {torch.float32} and str(config["trainer"]["precision"]) in ("None", "32", "32-true"):
+        log.warning("The run computed in float32, and 16-bit weights round small updates away. --float32 keeps them.")
+
+
+class _TrainedWeights:
+    """The checkpoints' mean, under the source's tensor names, one layer at a time."""
+
+    def __init__(self, family: Family, checkpoints: Sequence[StoredCheckpoint]) -> None:
+        self._model, self._checkpoints = empty_model(family), checkpoints
+        for checkpoint in checkpoints:
+            check_checkpoint_format(checkpoint.outline)
+        # A layer is converted whole, since one tensor on disk may be fused from several.
+        layers: dict[str, dict[str, Tensor]] = {}
+        for name, tensor in checkpoints[0].outline["state_dict"].items():
+            layer = re.match(r".*?\.\d+\.|.*", name)[0]  # type: ignore[index]
+            layers.setdefault(layer, {})[name.removeprefix(_PREFIX)] = tensor.to("meta")
+        self._members = {
+            stored: tuple(layer) for layer in layers.values() for stored in checkpoint_tensors(self._model, layer)
+        }
+        self._current: dict[str, Tensor] = {}
+
+    def names(self) -> set[str]:
+        return set(self._members)
+
+    def get(self, stored: str) -> Tensor | None:
+        if stored in self._members and stored not in self._current:
+            self._current.clear()
+            self._current = checkpoint_tensors(self._model, {name: self._mean(name) for name in self._members[stored]})
+        return self._current.get(stored)
+
+    def _mean(self, name: str) -> Tensor:
+        first, *others = (checkpoint.weight(_PREFIX + name) for checkpoint in self._checkpoints)
+        return sum(others, first) / len(self._checkpoints) if others else first
+
+
+def _write_weights(files: Sequence[Path], folder: Path, weights: _TrainedWeights, float32: bool) -> set[torch.dtype]:
+    """One source file at a time, with its trained tensors replaced. Returns the dtypes that those were given."""
+    unplaced, dtypes, total = weights.names(), set(), 0
+    for file in files:
+        tensors = {}
+        with safe_open(file, "pt") as source:
+            for name in source.keys():  # noqa: SIM118 (not a dict)
+                original = source.get_tensor(name)
+                dtype = torch.float32 if float32 and original.is_floating_point() else original.dtype
+                if (trained := weights.get(name)) is None:
+                    tensors[name] = original.to(dtype)
+                    continue
+                require(trained.shape == original.shape, f"{name} in {file} has changed its shape since the run began.")
+                tensors[name] = trained.to(dtype, copy=True).contiguous()
+                unplaced.discard(name)
+                dtypes.add(dtype)
+            save_file(tensors, folder / file.name, source.metadata() or {"format": "pt"})
+        total += sum(tensor.nbytes for tensor in tensors.values())
+    require(not unplaced, f"The source model has no place for {len(unplaced)} trained tensors: {sorted(unplaced)[:3]}.")
+    if (index := folder / "model.safetensors.index.json").exists():
+        content = json.loads(index.read_text(encoding="utf-8"))
+        _write_json(index, content | {"metadata": {**content.get("metadata", {}), "total_size": total}})
+    if float32:
+        config = folder / "config.json"
+        _write_json(config, _as_float32(json.loads(config.read_text(encoding="utf-8"))))
+    return dtypes
+
+
+def _copy_side_files(source: Path, folder: Path, family: Family) -> None:
+    folder.mkdir()
+    for file in source.iterdir():
+        if file.is_file() and file.suffix not in _OTHER_WEIGHTS and not file.name.startswith("."):
+            shutil.copyfile(file, folder / file.name)
+    if family.settings.processor_kwargs:  # so that it is served the images it was trained on
+        family.save_processor(folder)
+
+
+def _choose(run: Path, steps: Sequence[int]) -> dict[int, Path]:
+    saved = saved_checkpoints(run)
+    if not steps:
+        latest = latest_whole_checkpoint(run)
+        if latest is None:
+            raise OmniError(f"{run} has no checkpoint yet.")
+        steps = [latest]
+    absent = [step for step in steps if step not in saved]
+    require(
+        not absent, f"{run} has no checkpoint of step {next(iter(absent), '')}. It has: {', '.join(map(str, saved))}."
+    )
+    return {step: saved[step] for step in sorted(steps)}
+
+
+def check_target(out: Path, overwrite: bool) -> None:
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    require((out / _RECORD).is_file(), f"{out} exists and is not an earlier export. Choose a new folder.")
+    require(overwrite, f"{out} exists. Choose a new folder, or add --overwrite.")
+
+
+def step_numbers(text: str) -> list[int]:
+    try:
+        return [int(number) for number in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"write step numbers with commas between them, not {text!r}") from None
+
+
+def _as_float32(config: dict[str, Any]) -> dict[str, Any]:
+    nested = {name: _as_float32(value) for name, value in config.items() if isinstance(value, dict)}
+    return config | nested | {name: "float32" for name in ("dtype", "torch_dtype") if name in config}
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,92 @@
+"""`omni slurm`: submits `omni fit` with the configuration and the code as they are now."""
+
+import argparse
+import logging
+import shutil
+import subprocess
+from collections.abc import Sequence
+from datetime import datetime
+from importlib import resources
+from pathlib import Path
+
+from omni.app.cli import OmniCLI
+from omni.app.cluster import Job, batch_script, read_cluster
+from omni.app.export import check_target, step_numbers
+from omni.modules.errors import OmniError, require
+
+log = logging.getLogger(__name__)
+
+
+class _Resolver(OmniCLI):
+    """Reads the options of `omni fit` on a login node, which has neither the GPUs nor a reason to build a trainer."""
+
+    def check_hardware(self) -> None:
+        """The job does."""
+
+    def instantiate_classes(self) -> None:
+        self.parser.instantiate(self.config)  # settings check their values
+
+
+def main(arguments: Sequence[str]) -> None:
+    options, fit_arguments = _parser().parse_known_args(arguments)
+    cluster = read_cluster(options.cluster)
+    fit = _Resolver(fit_arguments, run=False)
+    trainer, run_folder = fit.options.trainer, fit.folder.absolute()
+    require(isinstance(trainer.devices, int) and trainer.devices > 0, "Under SLURM, trainer.devices must be a count.")
+    job = Job(
+        run_folder=run_folder,
+        submission=run_folder / "slurm" / f"{datetime.now():%Y%m%d-%H%M%S-%f}",
+        nodes=trainer.num_nodes,
+        tasks_per_node=trainer.devices,
+        uses_gpus=trainer.accelerator != "cpu",
+        afterwards=_afterwards(options, run_folder),
+    )
+    script = batch_script(cluster, job)
+    if cluster.has_moving_image():
+        log.warning("The tag of %s moves, so a requeued job may get another image. Pin it.", cluster.container_image)
+    if options.dry_run:
+        print(script, end="")
+        return
+    require(shutil.which("sbatch"), "sbatch is not on PATH. Submit from a login node, or add --dry-run.")
+    try:
+        _copy_code(job.submission / "code" / "omni")
+        (job.submission / "config.yaml").write_text(fit.config_text(), encoding="utf-8")
+        (job.submission / "job.sh").write_text(script, encoding="utf-8")
+    except OSError as error:
+        raise OmniError(f"Cannot write to {run_folder} ({error}). Set another trainer.default_root_dir.") from error
+    result = subprocess.run(["sbatch", "--parsable", job.submission / "job.sh"], capture_output=True, text=True)
+    require(result.returncode == 0, f"SLURM refused {job.submission / 'job.sh'}:\n{result.stderr.strip()}")
+    number = result.stdout.strip().partition(";")[0]
+    print(f"Submitted job {number}. Its log is {job.submission / number}.log")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "omni slurm", description="All other arguments, such as --config, are those of `omni fit`.", allow_abbrev=False
+    )
+    parser.add_argument(
+        "--cluster", type=Path, required=True, metavar="FILE", help="Account, partition, time and so on."
+    )
+    parser.add_argument("--dry-run", action="store_true", help="Print the batch script, and write nothing.")
+    parser.add_argument("--export", type=Path, metavar="OUT", help="Export to this folder after training.")
+    parser.add_argument(
+        "--average", type=step_numbers, metavar="N,N,...", help="Make that export the mean of these steps."
+    )
+    return parser
+
+
+def _afterwards(options: argparse.Namespace, run_folder: Path) -> list[list[str]]:
+    if options.export is None:
+        require(not options.average, "--average needs --export, which names the folder to write.")
+        return []
+    check_target(options.export, overwrite=False)
+    command = ["average", "--steps", ",".join(map(str, options.average))] if options.average else ["export"]
+    return [[*command, str(run_folder), str(options.export.absolute())]]
+
+
+def _copy_code(target: Path) -> None:
+    """The job may start in a week, and restart many times."""
+    for package in ("app", "configs", "datamodules", "modules"):
+        source = Path(str(resources.files(f"omni.{package}")))
+        shutil.copytree(source, target / package, ignore=shutil.ignore_patterns("__pycache__"))
+    (target / "__init__.py").touch()  # a regular package, so that no part can come from another installation

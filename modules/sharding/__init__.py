@@ -1,0 +1,1 @@
+"""One model spread over all ranks, with FSDP2."""

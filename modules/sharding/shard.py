@@ -1,0 +1,100 @@
+"""Builds a policy whose trained weights are spread over all ranks. No rank ever holds the whole model."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from omni.modules.errors import require
+from omni.modules.policy.family import Family
+from omni.modules.policy.loading import empty_model, fill_model
+from omni.modules.policy.policy import Policy
+from omni.modules.policy.transformers_compat import Float32Router, expert_modules, spread_experts
+from omni.modules.ranks import Lockstep
+from omni.modules.settings import ShardingSettings
+
+
+class Sharder:
+    def __init__(self, settings: ShardingSettings, device: torch.device, compute_dtype: torch.dtype) -> None:
+        self.settings, self.device, self.compute_dtype = settings, device, compute_dtype
+        ranks, expert_ranks = torch.distributed.get_world_size(), settings.expert_parallel_size
+        require(
+            ranks % expert_ranks == 0,
+            f"model.sharding.expert_parallel_size is {expert_ranks}, which does not divide the {ranks} ranks of this "
+            "run. Change it, or trainer.devices.",
+        )
+        self.mesh = init_device_mesh(device.type, (ranks,))
+        if expert_ranks > 1:  # neighbouring ranks exchange tokens, so that this stays within a node
+            shape = (ranks // expert_ranks, expert_ranks)
+            self.expert_mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicas", "experts"))
+
+    def load(self, family: Family, reference_of: Policy | None = None) -> Policy:
+        """Build on the meta device, shard the blocks, and only then read this rank's slices of them."""
+        policy = Policy(family, empty_model(family), self.compute_dtype)
+        policy.lockstep = Lockstep(self.device)
+        frozen = [name for name, parameter in policy.named_parameters() if not parameter.requires_grad]
+        if reference_of is not None:
+            self._store_as_computed(policy)
+        self._shard_blocks(policy)
+        # The little that lies outside the blocks is read whole: a tower's fused tensors cannot be cut by rows.
+        fill_model(policy.model, family, torch.device("cpu") if self.settings.cpu_offload else self.device)
+        policy.requires_grad_(reference_of is None)
+        # Frozen towers stay whole on every rank: ranks run them for different images, or not at all.
+        for name in frozen:
+            owner, _, attribute = name.rpartition(".")
+            weight = (reference_of or policy).get_parameter(name).detach().to(self.device)
+            setattr(policy.get_submodule(owner), attribute, nn.Parameter(weight, requires_grad=False))
+        for module in policy.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self.device))
+        fully_shard(policy, ignored_params={policy.get_parameter(name) for name in frozen}, **self._options())
+        with torch.no_grad():  # FSDP takes the first unit that is called for the root
+            policy(policy.filler())
+        return policy
+
+    def _store_as_computed(self, reference: Policy) -> None:
+        """A reference needs no master weights."""
+        for module in reference.modules():
+            for parameter in module.parameters(recurse=False):
+                if parameter.requires_grad and not isinstance(module, Float32Router):
+                    parameter.data = parameter.data.to(self.compute_dtype)
+        reference.requires_grad_(False)
+
+    def _shard_blocks(self, policy: Policy) -> None:
+        ranks = self.mesh.size()
+        experts = expert_modules(policy.decoder)
+        require(
+            all(module.num_experts % ranks == 0 for module in experts),
+            f"The model's experts cannot be divided evenly over {ranks} ranks. Use another number of devices.",
+        )
+        if self.settings.expert_parallel_size > 1:
+            require(experts, "model.sharding.expert_parallel_size above 1 needs a Nemotron MoE model. Set it to 1.")
+            spread_experts(policy.decoder, self.expert_mesh["experts"])
+            for module in experts:
+                fully_shard(module, **self._options(mesh=self.expert_mesh["replicas"]))
+        modules = list(policy.decoder.modules())
+        if self.compute_dtype != torch.float32:
+            for router in (module for module in modules if isinstance(module, Float32Router)):
+                fully_shard(router, **self._options(dtype=torch.float32))
+        for block in (module for module in modules if isinstance(module, GradientCheckpointingLayer)):
+            fully_shard(block, **self._options())
+
+    def _options(self, mesh: Any = None, dtype: torch.dtype | None = None) -> dict[str, Any]:
+        return {
+            "mesh": mesh or self.mesh,
+            "reshard_after_forward": True,  # the root too, or a pass without gradients would leave it gathered
+            "mp_policy": MixedPrecisionPolicy(dtype or self.compute_dtype, torch.float32, cast_forward_inputs=False),
+            "offload_policy": CPUOffloadPolicy(self.device.type == "cuda")
+            if self.settings.cpu_offload
+            else OffloadPolicy(),
+        }
+
+
+def expert_ranks(parameter: torch.Tensor) -> int:
+    """Over how many ranks a weight's gradient is already summed, because their tokens came to it."""
+    is_spread = isinstance(parameter, DTensor) and "experts" in (parameter.device_mesh.mesh_dim_names or ())
+    return parameter.device_mesh["experts"].size() if is_spread else 1  # type: ignore[attr-defined]

@@ -1,0 +1,110 @@
+"""The Lightning strategy behind `--trainer.strategy fsdp`."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.strategies import ModelParallelStrategy
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from omni.modules.errors import OmniError
+from omni.modules.ranks import Ranks
+from omni.modules.sharding.store import StoredCheckpoint, own_rows, sync_to_disk, write_shards
+
+# Ranks wait for each other through the longest generation, and through the saving of several hundred GB.
+COLLECTIVE_TIMEOUT = timedelta(hours=2)
+
+
+class FSDP2Strategy(ModelParallelStrategy):
+    """FSDP2 over all ranks. The module shards itself; this adds checkpoints that load on any number of ranks.
+
+    Lightning's own would be `torch.distributed.checkpoint` folders, whose index is a pickle.
+    """
+
+    def __init__(self, timeout: timedelta = COLLECTIVE_TIMEOUT) -> None:
+        super().__init__(tensor_parallel_size=1, timeout=timeout)
+
+    def setup_environment(self) -> None:
+        self._data_parallel_size = self.num_nodes * self.num_processes
+        super().setup_environment()
+
+    def model_to_device(self) -> None:
+        """Everything was loaded where it belongs, which for offloaded shards is host memory."""
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        assert self.lightning_module is not None
+        return dict(self.lightning_module.named_parameters())
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        return optimizer.state_dict()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        folder = Path(self.broadcast(str(filepath)))
+
+        def write() -> None:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                write_shards(checkpoint, folder, self.global_rank)
+            except (OSError, RuntimeError, SafetensorError) as error:
+                raise OmniError(f"rank {self.global_rank}: {error}") from error
+
+        Ranks(self.global_rank, self.world_size).gather(write)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        self._stored = StoredCheckpoint(Path(self.broadcast(str(checkpoint_path))))
+        return self._stored.outline
+
+    @torch.no_grad()
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        for name, outline in checkpoint["state_dict"].items():
+            parameter = self.lightning_module.get_parameter(name)
+            assert isinstance(parameter, DTensor)
+            parameter.to_local().copy_(self._stored.read(f"state_dict/{name}", outline, own_rows(parameter)))
+
+    @torch.no_grad()
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        (optimizer,), (stored,) = self.optimizers, checkpoint["optimizer_states"]
+        parameters = optimizer.param_groups[0]["params"]
+
+        def restored(index: int, name: str, outline: Tensor) -> Tensor:
+            if outline.ndim == 0:
+                return outline.clone()
+            state = torch.empty_like(parameters[index])
+            assert isinstance(state, DTensor)
+            state.to_local().copy_(
+                self._stored.read(f"optimizer_states/0/state/{index}/{name}", outline, own_rows(state))
+            )
+            return state
+
+        state = {
+            index: {name: restored(index, name, outline) for name, outline in entries.items()}
+            for index, entries in stored["state"].items()
+        }
+        optimizer.load_state_dict({"state": state, "param_groups": stored["param_groups"]})
+
+
+class PlainCheckpointIO(TorchCheckpointIO):
+    """For strategies that do not shard. It also reads sharded checkpoints."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        # Lightning would build the file in memory, and then once more in the system's temporary folder.
+        try:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            with Path(path).open("wb") as file:
+                torch.save(checkpoint, file)
+            sync_to_disk(Path(path))
+        except (OSError, RuntimeError) as error:
+            raise OmniError(str(error.__context__ or error)) from error
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        return StoredCheckpoint(Path(path)).whole()

@@ -1,0 +1,148 @@
+"""Field report 29: an export is complete, and is the trained model."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+from omni.app.commands import run
+from omni.modules import build_tiny_omni
+from omni.modules.batching import plain_batch
+from omni.modules.rollout.engine import Request
+from omni.modules.rollout.torch_engine import TorchEngine
+from omni.modules.types import Sample
+from tests.helpers import encode, load_policy, question
+
+# In a new process that knows nothing of Omni: the log-probs of given tokens, by transformers and by vLLM.
+PLAIN = """
+import json, sys, torch, transformers, PIL.Image
+from vllm import LLM, SamplingParams
+folder, text, response = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+image = PIL.Image.open("picture.png")
+inputs = transformers.AutoProcessor.from_pretrained(folder)(text=text, images=[image], return_tensors="pt")
+prompt = inputs.pop("input_ids")[0].tolist()
+del inputs["attention_mask"]
+model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+logits = model(input_ids=torch.tensor([prompt + response]), **inputs).logits[0, len(prompt) - 1 : -1]
+own = logits.log_softmax(-1)[range(len(response)), response].tolist()
+llm = LLM(folder, dtype="float32", max_model_len=512, enforce_eager=True, kv_cache_memory_bytes=64 << 20)
+greedy = SamplingParams(temperature=0, max_tokens=6, logprobs=0)
+(output,) = llm.generate({"prompt": text, "multi_modal_data": {"image": image}}, greedy)
+(served,) = output.outputs
+values = [step[token].logprob for token, step in zip(served.token_ids, served.logprobs)]
+with open("plain.json", "w") as file:
+    json.dump({"prompt": output.prompt_token_ids, "own": own, "ids": list(served.token_ids), "served": values}, file)
+"""
+
+
+def train(source, options="", steps=1):
+    options += f" --trainer.max_steps {steps} --data.val_fraction 0 --trainer.default_root_dir run"
+    options += " --data.prompts_per_step 2 --model.optimizer.weight_decay 10 --model.optimizer.learning_rate 0.01"
+    assert run(["fit", "--config", "tiny.yaml", "--model.name_or_path", str(source), *options.split()]) == 0
+
+
+def trained_policy(source, step, **settings):
+    policy = load_policy(str(source), **settings)
+    weights = torch.load(f"run/checkpoints/step-{step:06d}.ckpt")["state_dict"]
+    assert not policy.load_state_dict(
+        {name.removeprefix("policy."): t for name, t in weights.items()}, False
+    ).unexpected_keys
+    return policy
+
+
+def tensors(folder):
+    return {
+        name: t for file in Path(folder).glob("*.safetensors") for name, t in safetensors.torch.load_file(file).items()
+    }
+
+
+@pytest.fixture
+def source_in_shards(tmp_path):
+    """The released layout, with a layer's experts spread over several files."""
+    folder = build_tiny_omni(tmp_path / "source", label="released")
+    stored = tensors(folder)
+    (folder / "model.safetensors").unlink()
+    files = {name: f"model-0000{index % 3 + 1}-of-00003.safetensors" for index, name in enumerate(stored)}
+    for file in set(files.values()):
+        safetensors.torch.save_file({name: stored[name] for name in stored if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return folder
+
+
+@pytest.mark.parametrize("train_vision", [False, True])
+def test_an_export_has_the_sources_layout_and_the_trained_weights(source_in_shards, train_vision):
+    train(source_in_shards, f"--model.policy.train_vision {train_vision}")
+    assert run(["export", "run", "out"]) == 0
+    assert {file.name for file in Path("out").iterdir()} == {
+        "omni_export.json",
+        *(f.name for f in source_in_shards.iterdir()),
+    }
+    before, after = tensors(source_in_shards), tensors("out")
+    assert {name: t.dtype for name, t in after.items()} == {name: t.dtype for name, t in before.items()}
+    changed = {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {"language_model", *(("vision_model", "mlp1") if train_vision else ())}
+    expected = trained_policy(source_in_shards, 1, train_vision=train_vision).bfloat16().float()
+    torch.testing.assert_close(load_policy("out").state_dict(), expected.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2.5-vl", "llava"])
+def test_other_families_export(checkpoint, kind):
+    Path("rows.csv").write_text("question,answer\na,b\n")
+    train(checkpoint(kind), "--data.train rows.csv")
+    assert run(["export", "run", "out"]) == 0
+    expected = trained_policy(checkpoint(kind), 1).state_dict()
+    torch.testing.assert_close(load_policy("out").state_dict(), expected, atol=0, rtol=0)
+
+
+@pytest.mark.vllm
+@torch.no_grad()
+def test_plain_transformers_and_vllm_reproduce_the_trainer(checkpoint, monkeypatch):
+    with torch.enable_grad():
+        train(checkpoint("idefics"), '--model.policy.processor_kwargs {"do_image_splitting":false}')
+    assert run(["export", "run", "out"]) == 0
+    policy = trained_policy(checkpoint("idefics"), 1, processor_kwargs={"do_image_splitting": False})
+    policy.banned_ids, policy._banned = [], policy._banned[:0]  # a plain server bans nothing
+    messages = question(1)
+    messages[0].parts[1].load().save("picture.png")
+    encoded = encode(policy, messages)
+    ((rollout,),) = TorchEngine(policy).generate([Request(encoded, 1, 6)], 0, seed=0)
+
+    for name, value in (("VLLM_NO_USAGE_STATS", "1"), ("VLLM_HOST_IP", "127.0.0.1"), ("TORCH_COMPILE_DISABLE", "1")):
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    subprocess.run(
+        [sys.executable, "-c", PLAIN, "out", encoded.text, str(rollout.ids.tolist())], check=True, timeout=600
+    )
+    plain = json.loads(Path("plain.json").read_text())
+    assert (plain["prompt"], plain["ids"]) == (encoded.ids.tolist(), rollout.ids.tolist())
+    expected = policy(plain_batch([Sample(encoded, rollout.ids, rollout.logprobs)])).tolist()
+    assert plain["own"] == pytest.approx(expected, abs=1e-4)
+    assert plain["served"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_average_takes_exactly_the_named_steps(checkpoint, capsys):
+    train(checkpoint("omni-native"), "--checkpoint.every_n_steps 1 --checkpoint.keep null", steps=3)
+    shutil.copy("run/checkpoints/step-000002.ckpt", "run/checkpoints/step-000010.ckpt")
+    assert run(["average", "run", "out", "--steps", "1,3", "--float32"]) == 0
+    first, third = (trained_policy(checkpoint("omni-native"), step).model.state_dict() for step in (1, 3))
+    averaged = transformers.AutoModelForImageTextToText.from_pretrained("out")
+    assert averaged.dtype == torch.float32
+    expected = {name: ((first[name] + third[name]) / 2).to(first[name].dtype) for name in first}
+    torch.testing.assert_close(averaged.state_dict(), expected, atol=0, rtol=0)
+    assert json.loads(Path("out/omni_export.json").read_text())["steps"] == [1, 3]
+    assert run(["export", "run", "other", "--step", "100"]) == 1
+    assert "It has: 1, 2, 3, 10" in capsys.readouterr().err
+
+
+def test_nothing_is_overwritten_unless_asked_and_then_only_an_export(checkpoint):
+    train(checkpoint("omni"))
+    assert [run(["export", "run", "out", *flag]) for flag in ([], [], ["--overwrite"])] == [0, 1, 0]
+    assert run(["export", "run", "run", "--overwrite"]) == 1
+    assert sorted(path.name for path in Path().iterdir()) == ["out", "run"]
+    assert Path("run/checkpoints/step-000001.ckpt").exists()

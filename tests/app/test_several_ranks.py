@@ -1,0 +1,112 @@
+"""The command on two ranks: engines, sharded checkpoints, and killed runs."""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from omni.app.checkpoints import latest_whole_checkpoint
+from omni.app.commands import run
+from omni.modules.sharding.store import StoredCheckpoint
+from tests.helpers import OMNI, read_jsonl
+
+TWO = "fit --config tiny.yaml --trainer.devices 2 --data.prompts_per_step 3 --data.max_val_prompts 1"
+SHARDED = f"{TWO} --trainer.strategy fsdp --model.sharding.expert_parallel_size 2 --model.loss.kl_coefficient 0.1"
+SHARDED += " --model.policy.train_vision true --model.optimizer.rollouts_per_update 12 --trainer.max_steps 4"
+SHARDED += " --checkpoint.every_n_steps 1 --checkpoint.keep null"
+
+
+def command(options, folder):
+    return [OMNI, *options.split(), "--trainer.default_root_dir", str(folder)]
+
+
+def steps(folder):
+    return [record for record in read_jsonl(f"{folder}/metrics.jsonl") if "train/loss" in record]
+
+
+def stored(folder, step):
+    whole = StoredCheckpoint(Path(folder, f"checkpoints/step-{step:06d}.ckpt")).whole()
+    return whole["state_dict"], whole["optimizer_states"][0]["state"]
+
+
+@pytest.fixture(scope="module")
+def sharded_run(tmp_path_factory):
+    """With the torch engine, and a validation in which one rank has no prompt."""
+    folder = tmp_path_factory.mktemp("sharded")
+    subprocess.run(command(SHARDED, folder), check=True, timeout=600)
+    return folder
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    ("options", "bound"),
+    [
+        ("--trainer.strategy ddp", 1.001),
+        ("--trainer.strategy fsdp --model.sharding.expert_parallel_size 2 --model.vllm.tensor_parallel_size 2", 1.001),
+        (
+            "--trainer.strategy fsdp --trainer.precision bf16-mixed --model.loss.kl_coefficient 0.1"
+            " --model.policy.activation_checkpointing true",
+            1.05,
+        ),
+    ],
+    ids=["ddp", "expert and tensor parallel", "fsdp in bf16"],
+)
+def test_vllm_on_each_rank_agrees_after_updates(options, bound):
+    subprocess.run(
+        command(f"{TWO} {options} --model.engine vllm --trainer.max_steps 3", "run"), check=True, timeout=600
+    )
+    assert [record["step"] for record in steps("run")] == [1, 2, 3]
+    assert all(
+        record["train/grad_norm"] > 0 and record["train/token_mult_prob_error"] < bound for record in steps("run")
+    )
+    assert len({group["id"] for group in read_jsonl("run/rollouts/train-000003.jsonl")}) == 3
+
+
+def test_the_torch_engine_samples_from_a_sharded_model(sharded_run):
+    assert all(record["train/token_mult_prob_error"] < 1.001 for record in steps(sharded_run))
+    assert steps(sharded_run)[-1]["train/kl"] > 0
+
+
+def test_a_run_killed_during_a_save_ends_as_if_it_had_not_been(sharded_run):
+    """Field reports 27 and 28: the tower's video weights are trained, but never get a gradient."""
+    process = subprocess.Popen(command(SHARDED, "run"), start_new_session=True)
+    while process.poll() is None and not Path("run/checkpoints/step-000003.partial").exists():
+        time.sleep(0.001)
+    os.killpg(process.pid, signal.SIGKILL)
+    assert process.wait() == -signal.SIGKILL
+    subprocess.run(command(SHARDED, "run"), check=True, timeout=600)
+    torch.testing.assert_close(stored("run", 4), stored(sharded_run, 4), atol=0, rtol=0)
+    assert [record["train/reward"] for record in steps("run")] == [
+        record["train/reward"] for record in steps(sharded_run)
+    ]
+    assert not list(Path("run/checkpoints").glob("*.partial"))
+
+
+def test_a_sharded_checkpoint_resumes_on_one_device(sharded_run):
+    shutil.copytree(sharded_run, "run")
+    single = "--trainer.devices 1 --trainer.strategy auto --model.sharding.expert_parallel_size 1 --trainer.max_steps 5"
+    assert run(command(f"{SHARDED} {single} --model.optimizer.learning_rate 0", "run")[1:]) == 0
+    (weights, moments), (before, _) = stored("run", 5), stored(sharded_run, 4)
+    torch.testing.assert_close(weights, before, atol=0, rtol=0)
+    assert {float(state["step"]) for state in moments.values()} == {10}
+
+
+def test_a_checkpoint_that_lacks_a_ranks_file_is_passed_over(sharded_run, caplog):
+    shutil.copytree(sharded_run, "run")
+    Path("run/checkpoints/step-000004.ckpt/rank-00001-000.safetensors").unlink()
+    assert latest_whole_checkpoint(Path("run")) == 3
+    assert "rows of state_dict/" in caplog.text
+
+
+def test_a_sharded_checkpoint_exports(sharded_run):
+    assert run(["export", str(sharded_run), "out", "--float32"]) == 0
+    exported, (trained, _) = safetensors.torch.load_file("out/model.safetensors"), stored(sharded_run, 4)
+    experts = trained["policy.model.language_model.model.layers.1.mixer.experts.up_proj"]
+    for number, expert in enumerate(experts):
+        assert torch.equal(exported[f"language_model.backbone.layers.1.mixer.experts.{number}.up_proj.weight"], expert)

@@ -1,0 +1,98 @@
+"""Real SLURM, with two nodes on loopback. `make test-cluster` runs this in a network namespace of its own."""
+
+import re
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from omni.app.commands import run
+from tests.helpers import read_jsonl
+
+CONFIGURATION = """
+ClusterName=omni
+SlurmUser=root
+SlurmctldHost={host}(127.0.0.1)
+AuthInfo=socket={state}/munge.socket,cred_expire=5
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+StateSaveLocation={state}/controller
+SlurmctldPidFile={state}/controller.pid
+SlurmdSpoolDir={state}/%n
+SlurmdPidFile={state}/%n.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+MailProg=/bin/true
+MpiDefault=none
+KillWait=5
+NodeName=node[1-2] NodeHostname={host},{host} NodeAddr=127.0.0.1,127.0.0.1 Port=17001-17002 CPUs=1
+PartitionName=work Nodes=ALL Default=YES State=UP
+"""
+
+
+def output(*command):
+    return subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
+
+
+def wait_for(condition, what, seconds=420):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        logs = "".join(path.read_text() for path in Path().rglob("*.log")) if time.monotonic() > deadline else None
+        assert logs is None, f"still waiting for {what}\n{logs}"
+        time.sleep(0.2)
+    return result
+
+
+@pytest.fixture
+def slurm(tmp_path_factory, monkeypatch):
+    assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en"))] == [], (
+        "use `make test-cluster`"
+    )
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)  # else the resolver sees no IPv4
+    state = tmp_path_factory.mktemp("slurm")
+    (state / "slurm.conf").write_text(CONFIGURATION.format(host=socket.gethostname().split(".")[0], state=state))
+    monkeypatch.setenv("SLURM_CONF", str(state / "slurm.conf"))
+    subprocess.run(["mungekey", "--create", "--keyfile", state / "munge.key"], check=True)
+    munge = ["munged", "--foreground", "--force", f"--socket={state}/munge.socket"]
+    daemons = [subprocess.Popen([*munge, *(f"--{kind}-file={state}/munge.{kind}" for kind in ("key", "pid", "seed"))])]
+    try:
+        wait_for((state / "munge.socket").exists, "munge", 30)
+        daemons.append(subprocess.Popen(["slurmctld", "-D", "-c"]))
+        daemons += [subprocess.Popen(["slurmd", "-D", "-N", node]) for node in ("node1", "node2")]
+        wait_for(lambda: output("sinfo", "--noheader", "--states=idle", "--format=%D").strip() == "2", "the nodes", 60)
+        yield
+    finally:
+        output("scancel", "--partition=work")
+        for daemon in reversed(daemons):
+            daemon.terminate()
+            daemon.wait(30)
+
+
+def test_a_job_is_warned_saves_requeues_resumes_and_exports(slurm, capsys):
+    Path("cluster.yaml").write_text("partition: work\ntime: 1:00:00\nenvironment: {OMP_NUM_THREADS: 1}")
+    folder = Path("it's my run")
+    options = "--config tiny.yaml --cluster cluster.yaml --export out --trainer.accelerator cpu --trainer.num_nodes 2"
+    options += " --trainer.strategy fsdp --trainer.max_steps 12 --checkpoint.every_n_steps 100"
+    assert run(["slurm", *options.split(), "--trainer.default_root_dir", str(folder)]) == 0
+    job, log = re.search(r"job (\d+)\. Its log is (.*)", capsys.readouterr().out).groups()
+
+    def state():
+        return re.search(r"JobState=(\w+)", output("scontrol", "show", "job", job))[1]
+
+    wait_for(lambda: (folder / "rollouts/train-000002.jsonl").exists() or state() == "FAILED", "the second step")
+    subprocess.run(["scancel", "--signal=USR1", job], check=True)  # as SLURM does ahead of the time limit
+    wait_for(lambda: state() in ("COMPLETED", "FAILED"), "the job's end")
+
+    text = Path(log).read_text()
+    assert state() == "COMPLETED", text
+    assert "Restarts=1" in output("scontrol", "show", "job", job)
+    stopped = re.search(r"Stopped at step (\d+) for SIGUSR1", text)[1]
+    assert f"from step {stopped}\n" in text
+    assert [r["step"] for r in read_jsonl(folder / "metrics.jsonl") if "train/loss" in r] == list(range(1, 13))
+    assert not (folder / "metrics.superseded.jsonl").exists()
+    assert Path("out/model.safetensors").exists()
