@@ -102,6 +102,14 @@ def unloaded_parameters(model: nn.Module) -> Iterator[set[str]]:
         layerwise.setLevel(level)
 
 
+def refresh_mamba_convolutions(model: nn.Module) -> None:
+    """Mamba reads its convolution through an alias. CPUs with bf16 repack the weight, and the alias goes stale."""
+    for module in model.modules():
+        unpacked = getattr(getattr(module, "conv1d", None), "_cpu_unpacked_conv_weight", None)
+        if unpacked is not None and hasattr(module, "conv_weights"):
+            module.get_buffer("conv_weights").data.copy_(unpacked)
+
+
 @cache
 def _keep_process_groups() -> None:
     """An engine that is closed or collected destroys every process group, the trainer's too."""

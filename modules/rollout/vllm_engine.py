@@ -59,6 +59,7 @@ class VLLMEngine:
 
         with vllm_compat.unloaded_parameters(self.llm.apply_model(lambda model: model)[0]) as unloaded:
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": accounted()})
+        self.llm.apply_model(vllm_compat.refresh_mamba_convolutions)
         if self._asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up()

@@ -45,7 +45,7 @@ def write_shards(checkpoint: dict[str, Any], folder: Path, rank: int) -> None:
         if not isinstance(tensor, DTensor):
             return tensor
         if rows := own_rows(tensor):
-            pending[f"{path}@{rows.start}"] = tensor.detach().to_local().to("cpu", copy=True)
+            pending[f"{path}@{rows.start}"] = tensor.to_local().detach().to("cpu", copy=True)
         if sum(piece.nbytes for piece in pending.values()) >= _FILE_BYTES:
             flush()
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
