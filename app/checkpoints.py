@@ -3,6 +3,7 @@
 import logging
 import re
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -48,13 +49,18 @@ def saved_checkpoints(run_folder: Path) -> dict[int, Path]:
 
 def latest_whole_checkpoint(run_folder: Path, warn: bool = True) -> int | None:
     for step, path in reversed(saved_checkpoints(run_folder).items()):
-        try:
-            StoredCheckpoint(path)
-        except OmniError as error:
-            if warn:
-                log.warning("%s It is passed over.", error)
-        else:
+        if not (fault := _fault(path)):
             return step
+        if warn:
+            log.warning("%s It is passed over.", fault)
+    return None
+
+
+def _fault(checkpoint: Path) -> str | None:
+    try:
+        StoredCheckpoint(checkpoint)
+    except OmniError as error:
+        return str(error)
     return None
 
 
@@ -66,6 +72,9 @@ class Checkpoints(Callback):
         self.stop_requests = StopRequests(parse_duration(settings.must_save_by, "checkpoint.must_save_by"))
         self._saved_step = 0
         self._checked_monitor = settings.monitor is None
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.stop_requests.listen()  # Lightning has just installed its own handlers
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_step = trainer.global_step
@@ -111,7 +120,7 @@ class Checkpoints(Callback):
         with self.stop_requests.saving():
             self._on_first_rank(trainer, self._remove_partials)
             try:
-                trainer.save_checkpoint(partial, weights_only=self.settings.weights_only)
+                Ranks(trainer.global_rank, trainer.world_size).gather(lambda: self._write(trainer, partial))
             except OmniError as error:
                 if trainer.is_global_zero:
                     self._remove_partials()
@@ -119,7 +128,14 @@ class Checkpoints(Callback):
             self._on_first_rank(trainer, lambda: self._publish(partial, path, step))
         self._saved_step = step
 
-    def _on_first_rank(self, trainer: Trainer, work: Any) -> None:
+    def _write(self, trainer: Trainer, partial: Path) -> None:
+        try:
+            trainer.save_checkpoint(partial, weights_only=self.settings.weights_only)
+        except OmniError:
+            trainer.strategy.barrier()  # where ranks that had nothing to write are waiting
+            raise
+
+    def _on_first_rank(self, trainer: Trainer, work: Callable[[], None]) -> None:
         Ranks(trainer.global_rank, trainer.world_size).gather(work if trainer.is_global_zero else lambda: None)
 
     def _remove_partials(self) -> None:
@@ -130,7 +146,7 @@ class Checkpoints(Callback):
         _remove(path)  # one that was passed over as torn
         partial.rename(path)
         settings = self.settings
-        saved = {other: file for other, file in saved_checkpoints(self.run_folder).items() if other <= step}
+        saved = {other: file for other, file in saved_checkpoints(self.run_folder).items() if not _fault(file)}
         sign = 1 if settings.mode == "max" else -1
         values = {
             record["step"]: sign * value

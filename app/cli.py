@@ -164,8 +164,9 @@ class OmniCLI(LightningCLI):
             try:
                 self.trainer.fit(**kwargs, ckpt_path=latest or ckpt_path, weights_only=True)
             except Stopped as stop:
-                if is_first_rank:
-                    print(f"{stop}. The same command resumes the run in {self.folder}", flush=True)
+                if not is_first_rank:  # Lightning would kill the first rank on seeing another one fail
+                    return
+                print(f"{stop}. The same command resumes the run in {self.folder}", flush=True)
                 raise
         if is_first_rank:
             print(f"Finished at step {self.trainer.global_step}. The run is in {self.folder}")
@@ -201,6 +202,16 @@ class OmniCLI(LightningCLI):
         options = self.options.clone()
         options.pop("ckpt_path", None)
         return self._parser(self.subcommand).dump(options, skip_unset=False)
+
+
+class ResolvedOptions(OmniCLI):
+    """The options of `omni fit`, read on a login node, which has neither the GPUs nor a reason to build a trainer."""
+
+    def check_hardware(self) -> None:
+        """The job does."""
+
+    def instantiate_classes(self) -> None:
+        self.module: GRPO = self.parser.instantiate(self.config).model  # settings check their values as they are built
 
 
 def _strategy_arguments(built: Any) -> dict[str, Any]:

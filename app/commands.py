@@ -10,7 +10,7 @@ import torch
 import transformers
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from omni.app import export, slurm
+from omni.app import export, plan, slurm
 from omni.app.cli import OmniCLI
 from omni.app.stopping import Stopped
 from omni.modules.errors import OmniError
@@ -22,6 +22,8 @@ def run(arguments: Sequence[str]) -> int:
     try:
         if command in ("export", "average"):
             export.main(command, rest)
+        elif command == "plan":
+            plan.main(rest)
         elif command == "slurm":
             slurm.main(rest)
         else:
@@ -43,7 +45,7 @@ def _quiet_libraries() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     # Libraries' notices about each other and about their own defaults, on which a user cannot act.
-    warnings.filterwarnings("ignore", message=r".*(LeafSpec|torch.distributed.reduce_op)")
+    warnings.filterwarnings("ignore", message=r".*(LeafSpec|`srun` command is available|torch.distributed.reduce_op)")
     logging.getLogger("transformers.configuration_utils").addFilter(
         lambda record: not any(word in record.getMessage() for word in ("torch_dtype", "pad_token_id must be"))
     )

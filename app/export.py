@@ -3,8 +3,10 @@
 import argparse
 import json
 import logging
+import os
 import re
 import shutil
+import signal
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,6 +47,8 @@ def main(command: str, arguments: Sequence[str]) -> None:
         )
     parser.add_argument("--float32", action="store_true", help="Write float32 instead of the source's dtypes.")
     parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export at OUT.")
+    if "SLURM_JOB_ID" in os.environ:  # the warning of the time limit reaches every step of a job
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     export(**vars(parser.parse_args(arguments)))
 
 
@@ -90,16 +94,23 @@ class _TrainedWeights:
         self._members = {
             stored: tuple(layer) for layer in layers.values() for stored in checkpoint_tensors(self._model, layer)
         }
+        # A source may store a tied weight under both names. Left stale, the second would come untied on loading.
+        tied = self._model.all_tied_weights_keys
+        self._aliases = {self._stored_name(alias): self._stored_name(name) for alias, name in tied.items()}
         self._current: dict[str, Tensor] = {}
 
     def names(self) -> set[str]:
         return set(self._members)
 
     def get(self, stored: str) -> Tensor | None:
+        stored = self._aliases.get(stored, stored)
         if stored in self._members and stored not in self._current:
             self._current.clear()
             self._current = checkpoint_tensors(self._model, {name: self._mean(name) for name in self._members[stored]})
         return self._current.get(stored)
+
+    def _stored_name(self, name: str) -> str:
+        return next(iter(checkpoint_tensors(self._model, {name: self._model.get_parameter(name)})))
 
     def _mean(self, name: str) -> Tensor:
         first, *others = (checkpoint.weight(_PREFIX + name) for checkpoint in self._checkpoints)

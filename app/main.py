@@ -10,6 +10,7 @@ COMMANDS = {
     "validate": "Measure reward and accuracy on the validation data.",
     "export": "Write a run's checkpoint as a Hugging Face folder.",
     "average": "Write the mean of several checkpoints as a Hugging Face folder.",
+    "plan": "Work out the memory and disk that `omni fit` would need.",
     "slurm": "Submit `omni fit` as a SLURM job that requeues itself.",
 }
 

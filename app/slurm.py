@@ -9,7 +9,7 @@ from datetime import datetime
 from importlib import resources
 from pathlib import Path
 
-from omni.app.cli import OmniCLI
+from omni.app.cli import ResolvedOptions
 from omni.app.cluster import Job, batch_script, read_cluster
 from omni.app.export import check_target, step_numbers
 from omni.modules.errors import OmniError, require
@@ -17,20 +17,10 @@ from omni.modules.errors import OmniError, require
 log = logging.getLogger(__name__)
 
 
-class _Resolver(OmniCLI):
-    """Reads the options of `omni fit` on a login node, which has neither the GPUs nor a reason to build a trainer."""
-
-    def check_hardware(self) -> None:
-        """The job does."""
-
-    def instantiate_classes(self) -> None:
-        self.parser.instantiate(self.config)  # settings check their values
-
-
 def main(arguments: Sequence[str]) -> None:
     options, fit_arguments = _parser().parse_known_args(arguments)
     cluster = read_cluster(options.cluster)
-    fit = _Resolver(fit_arguments, run=False)
+    fit = ResolvedOptions(fit_arguments, run=False)
     trainer, run_folder = fit.options.trainer, fit.folder.absolute()
     require(isinstance(trainer.devices, int) and trainer.devices > 0, "Under SLURM, trainer.devices must be a count.")
     job = Job(

@@ -51,7 +51,7 @@ class StopRequests:
         self._longest_save: float | None = None
 
     def listen(self) -> None:
-        if threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is threading.main_thread() and not self._previous_handlers:
             self._previous_handlers = {number: signal.signal(number, self._note) for number in _SIGNALS}
 
     def stop_listening(self) -> None:

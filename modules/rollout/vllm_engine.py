@@ -14,6 +14,7 @@ from torch import Tensor
 
 from omni.modules.errors import require
 from omni.modules.policy.policy import Policy
+from omni.modules.policy.transformers_compat import expert_modules
 from omni.modules.ranks import Ranks
 from omni.modules.rollout import vllm_compat
 from omni.modules.rollout.engine import Request
@@ -149,6 +150,9 @@ def engine_arguments(policy: Policy, settings: VLLMSettings, context_length: int
         arguments["mamba_ssm_cache_dtype"] = "float32"
     if on_gpu:
         arguments |= {"enable_sleep_mode": True, "gpu_memory_utilization": settings.gpu_memory_utilization}
+        if expert_modules(policy.decoder):
+            # Back ends that pad the experts never see a layer as complete, and would hold a whole refit in memory.
+            arguments["moe_backend"] = "triton"
     else:
         arguments["kv_cache_memory_bytes"] = 1 << 30
         if not policy.has_mamba:

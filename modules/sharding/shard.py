@@ -42,6 +42,8 @@ class Sharder:
         self._shard_blocks(policy)
         # The little that lies outside the blocks is read whole: a tower's fused tensors cannot be cut by rows.
         fill_model(policy.model, family, torch.device("cpu") if self.settings.cpu_offload else self.device)
+        if self.settings.cpu_offload:
+            policy.cpu()  # a loaded slice lands on its mesh's device, whatever was asked for
         policy.requires_grad_(reference_of is None)
         # Frozen towers stay whole on every rank: ranks run them for different images, or not at all.
         for name in frozen:
@@ -88,9 +90,8 @@ class Sharder:
             "mesh": mesh or self.mesh,
             "reshard_after_forward": True,  # the root too, or a pass without gradients would leave it gathered
             "mp_policy": MixedPrecisionPolicy(dtype or self.compute_dtype, torch.float32, cast_forward_inputs=False),
-            "offload_policy": CPUOffloadPolicy(self.device.type == "cuda")
-            if self.settings.cpu_offload
-            else OffloadPolicy(),
+            # Pinned blocks are rounded up to powers of two, which would add some 200 GB per node at full size.
+            "offload_policy": CPUOffloadPolicy(pin_memory=False) if self.settings.cpu_offload else OffloadPolicy(),
         }
 
 

@@ -100,6 +100,19 @@ def test_other_families_export(checkpoint, kind):
     torch.testing.assert_close(load_policy("out").state_dict(), expected, atol=0, rtol=0)
 
 
+def test_a_tied_head_that_the_source_stores_twice_stays_tied(checkpoint):
+    source = shutil.copytree(checkpoint("llama"), Path("source"))
+    stored = tensors(source)
+    stored["lm_head.weight"] = stored["model.embed_tokens.weight"].clone()
+    safetensors.torch.save_file(stored, source / "model.safetensors", {"format": "pt"})
+    Path("rows.csv").write_text("question,answer\na,b\n")
+    train(source, "--data.train rows.csv")
+    assert run(["export", "run", "out"]) == 0
+    exported = tensors("out")
+    assert torch.equal(exported["lm_head.weight"], exported["model.embed_tokens.weight"])
+    assert not torch.equal(exported["lm_head.weight"], stored["lm_head.weight"])
+
+
 @pytest.mark.vllm
 @torch.no_grad()
 def test_plain_transformers_and_vllm_reproduce_the_trainer(checkpoint, monkeypatch):

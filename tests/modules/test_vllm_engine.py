@@ -257,7 +257,9 @@ def test_closing_an_engine_leaves_the_process_group_and_the_random_state(running
 def test_the_engine_sleeps_and_wakes_by_the_gpu_protocol(running, monkeypatch):
     """The CPU worker frees nothing, but the scheduler pauses and the calls are checked as on a GPU."""
     policy, engine = running("omni")
-    assert engine_arguments(policy, SMALL, 64, on_gpu=True)["enable_sleep_mode"]
+    from vllm import EngineArgs
+
+    assert EngineArgs(model=policy.family.path, **engine_arguments(policy, SMALL, 64, on_gpu=True)).enable_sleep_mode
     monkeypatch.setattr(engine, "_on_gpu", True)
     for _ in range(2):
         assert engine.sleep()
