@@ -116,6 +116,12 @@ class OmniCLI(LightningCLI):
             f"{run_folder.CONFIG_FORMAT}. Upgrade Omni.",
         )
         self.check_hardware()
+        if str(trainer.devices).isdigit():  # a flag's value arrives as text
+            trainer.devices = int(trainer.devices)
+        require(
+            not str(trainer.strategy).startswith("deepspeed"),
+            f"trainer.strategy {trainer.strategy} is not supported yet. Use fsdp, which shards the same state.",
+        )
         for key, (default, replacement) in _REPLACED_TRAINER_KEYS.items():
             require(trainer[key] == default, f"trainer.{key} has no effect here. Set {replacement} instead.")
         if checkpoint := options.get("ckpt_path"):
@@ -153,7 +159,13 @@ class OmniCLI(LightningCLI):
         is_first_rank = self.trainer.is_global_zero
         with run_folder.claim(self.folder) if is_first_rank else nullcontext():
             step = latest_whole_checkpoint(self.folder, warn=is_first_rank)
-            latest = None if step is None else saved_checkpoints(self.folder)[step]
+            saved = saved_checkpoints(self.folder)
+            require(
+                step is not None or not saved,
+                f"None of the checkpoints in {self.folder} can be read, and starting over would overwrite them. "
+                "Mend or remove them, or set another trainer.default_root_dir.",
+            )
+            latest = None if step is None else saved[step]
             require(
                 ckpt_path is None or latest is None or Path(ckpt_path).resolve() == latest.resolve(),
                 f"{self.folder} has checkpoints of its own. Drop --ckpt_path to continue from the latest, or set "

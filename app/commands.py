@@ -45,7 +45,9 @@ def _quiet_libraries() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     # Libraries' notices about each other and about their own defaults, on which a user cannot act.
-    warnings.filterwarnings("ignore", message=r".*(LeafSpec|`srun` command is available|torch.distributed.reduce_op)")
+    warnings.filterwarnings(
+        "ignore", message=r".*(LeafSpec|Total length of `list`|`srun` command is available|torch.distributed.reduce_op)"
+    )
     logging.getLogger("transformers.configuration_utils").addFilter(
         lambda record: not any(word in record.getMessage() for word in ("torch_dtype", "pad_token_id must be"))
     )

@@ -117,7 +117,7 @@ def _tokenizer() -> Any:
 def _randomize(model: Any, likely_tokens: list[int]) -> None:
     """The default initialisation gives every token the same log-prob, so that nothing could disagree."""
     for name, parameter in model.named_parameters():
-        if parameter.ndim > 1 and "conv" not in name:
+        if parameter.ndim > 1 and not name.startswith("audio_tower"):
             parameter.normal_(std=parameter.shape[-1] ** -0.5)
         # Long memories and strong mixers, so that what a prompt shows still matters many tokens later.
         if name.endswith("dt_bias"):

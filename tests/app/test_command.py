@@ -54,6 +54,11 @@ def test_a_file_on_disk_beats_a_shipped_recipe(capsys):
     assert (model["name_or_path"], model["optimizer"]["learning_rate"]) == ("mine", 1e-5)
 
 
+def test_a_recipe_saved_on_windows(capsys):
+    Path("mine.yaml").write_bytes("\ufeffmodel:\r\n  name_or_path: modèle\r\n".encode())
+    assert printed_config(capsys, "--config", "mine.yaml")["model"]["name_or_path"] == "modèle"
+
+
 def test_a_path_replaces_a_mapping_of_data_sets_and_back(capsys):
     mapping = ["--data.val", "{A: a.csv, B: {path: b.csv, rewards: [{name: format}]}}"]
     assert list(printed_config(capsys, "--config", "clevr.yaml", *mapping)["data"]["val"]) == ["A", "B"]
@@ -80,6 +85,7 @@ def test_a_path_replaces_a_mapping_of_data_sets_and_back(capsys):
         ("--config tiny.yaml --ckpt_path .", "not a usable checkpoint"),
         ("--config tiny.yaml --model.sharding.cpu_offload true", "needs trainer.strategy fsdp"),
         ("--config tiny.yaml --checkpoint.must_save_by 3:45", "such as 3h45m"),
+        ("--config tiny.yaml --trainer.strategy deepspeed_stage_3", "Use fsdp"),
         ("--config tiny.yaml --format_version 2", "Upgrade"),
     ],
 )

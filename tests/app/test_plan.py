@@ -49,7 +49,6 @@ def test_the_full_recipes_fit_as_shipped(full_size, capsys, options, status):
     output, errors = capsys.readouterr()
     assert output.startswith("31,5")
     assert "does not fit" in errors if status else "This fits GPUs of 80 GB" in output
-    print(output)
 
 
 def test_the_counted_parts_are_what_a_run_holds(monkeypatch):

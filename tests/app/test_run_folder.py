@@ -183,6 +183,11 @@ def test_a_torn_checkpoint_is_passed_over(capsys):
     assert "step-000003.ckpt is not a usable checkpoint" in capsys.readouterr().err
     torch.testing.assert_close(torch.load(last)["state_dict"], expected, atol=0, rtol=0)
 
+    for path in saved_checkpoints(Path("run")).values():
+        path.write_bytes(b"")
+    assert fit(options) == 1
+    assert "None of the checkpoints" in capsys.readouterr().err
+
 
 class Planted:
     def __reduce__(self):

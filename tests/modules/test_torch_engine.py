@@ -37,7 +37,7 @@ def test_logprobs_equal_the_trainers_in_a_padded_batch(checkpoint, kind, budget)
 def test_samples_follow_the_distribution_and_never_hold_media_tokens(checkpoint):
     """Field report 1, with a model that would like nothing better."""
     policy = load_policy(checkpoint("omni"), micro_batch_tokens=1 << 16)
-    policy.head.weight[policy.banned_ids, 0] = 5.0
+    policy.head.weight[policy.banned_ids, 0] = 8.0
     encoded = encode(policy, question(text="?"))
     logits = policy.model(input_ids=encoded.ids[None]).logits[0, -1]
     assert logits.softmax(-1)[policy.banned_ids].sum() > 0.99

@@ -1,5 +1,6 @@
 """Whole runs through the Python API and a stock Trainer."""
 
+import gc
 import random
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import torch
 
 from omni.datamodules import PromptDataModule, RewardSettings
 from omni.datamodules.layouts.scenes import Colors
+from omni.datamodules.media import ImageFile
 from omni.modules import (
     GRPO,
     GuardSettings,
@@ -66,6 +68,20 @@ def test_the_tower_runs_once_per_image_whatever_the_group_size(checkpoint, monke
     assert [len(group.rollouts) for step in recorder.steps for group in step.groups] == [group_size] * 6
 
 
+def test_memory_is_flat_over_fifty_steps(checkpoint, monkeypatch):
+    """Field report 10, beyond the bounded cache: nothing of a step outlives it."""
+    alive = []
+
+    def count_objects(recorder, trainer, *_):
+        if trainer.global_step in (10, 50):
+            gc.collect()
+            alive.append(sum(type(item) in (torch.Tensor, ImageFile) for item in gc.get_objects()))
+
+    monkeypatch.setattr(Recorder, "on_train_batch_end", count_objects)
+    fit(checkpoint("omni"), 50, 2, data={"prompts_per_step": 2}, policy=PolicySettings(feature_cache_mib=0))
+    assert alive[1] - alive[0] < 40  # less than one object a step
+
+
 @pytest.mark.vllm
 def test_without_refit_the_run_stops_with_an_explanation(checkpoint, monkeypatch):
     settings = {
@@ -107,8 +123,8 @@ def test_a_step_survives_an_engine_that_emits_media_tokens(checkpoint, monkeypat
         return results
 
     monkeypatch.setattr(TorchEngine, "generate", with_media_tokens)
-    _, recorder = fit(checkpoint("omni"), 1)
-    assert recorder.metrics[0]["train/masked_fraction"] == 1 / 64
+    _, recorder = fit(checkpoint("omni"), 1, group_size=32)
+    assert recorder.metrics[0]["train/masked_fraction"] == 1 / 256
     assert 0 < recorder.metrics[0]["train/grad_norm"] < torch.inf
     assert "banned media token" in caplog.text
 

@@ -218,28 +218,39 @@ def served(policy, source, folder):
 
 @torch.no_grad()
 def test_vllm_given_raw_images_agrees_in_bf16(checkpoint, tmp_path):
+    """The yardstick is the trainer's own bf16 error. vLLM also rounds the residual stream and the experts."""
     policy = load_policy(checkpoint("omni-native"), torch.bfloat16)
     perturb(policy.decoder, 0.1)
     perturb(policy.model.multi_modal_projector, 0.1)
+    policy.bfloat16().float()  # as an export rounds them, so that both sides have the same weights
     with served(policy, checkpoint("omni-native"), tmp_path / "export") as llm:
         from vllm import SamplingParams
 
-        sampling = SamplingParams(n=8, max_tokens=8, logprobs=0, logit_bias=dict.fromkeys(policy.banned_ids, -100))
+        sampling = SamplingParams(n=16, max_tokens=12, logprobs=0, logit_bias=dict.fromkeys(policy.banned_ids, -100))
         for count in (1, 3):
             messages = question(count)
             encoded = encode(policy, messages)
             images = [part.load() for part in messages[0].parts if not isinstance(part, str)]
             (output,) = llm.generate({"prompt": encoded.text, "multi_modal_data": {"image": images}}, sampling)
             assert output.prompt_token_ids == encoded.ids.tolist()
-            theirs = [
-                step[token].logprob for c in output.outputs for token, step in zip(c.token_ids, c.logprobs, strict=True)
-            ]
+            theirs = torch.tensor(
+                [
+                    step[token].logprob
+                    for c in output.outputs
+                    for token, step in zip(c.token_ids, c.logprobs, strict=True)
+                ]
+            )
 
-            def median_difference(seen, output=output, theirs=theirs):
-                samples = [Sample(seen, torch.tensor(c.token_ids), None) for c in output.outputs]
-                return (policy(plain_batch(samples)) - torch.tensor(theirs)).abs().median()
+            def ours(shown, dtype, output=output):
+                policy.compute_dtype = dtype
+                seen = encode(policy, shown)
+                return policy(plain_batch([Sample(seen, torch.tensor(c.token_ids), None) for c in output.outputs]))
 
-            assert median_difference(encoded) < 0.02 < median_difference(encode(policy, question(count, seed=5)))
+            exact = ours(messages, torch.float32)
+            rounding = (ours(messages, torch.bfloat16) - exact).abs().median()
+            difference = (theirs - exact).abs().median()
+            other_images = (theirs - ours(question(count, seed=5), torch.float32)).abs().median()
+            assert difference < 3 * rounding < other_images
 
 
 def test_closing_an_engine_leaves_the_process_group_and_the_random_state(running):
