@@ -12,7 +12,8 @@ class RewardSettings:
     """A function of `omni.datamodules.rewards`, or the import path of your own."""
     weight: float = 1.0
     """Its share; the weights are divided by their sum."""
-    options: dict[str, Any] = field(default_factory=dict)
+    # `str` first: as `Any` alone, the parser would read the pattern "[A-D]" a second time, as a list.
+    options: dict[str, str | Any] = field(default_factory=dict)
     """Keyword arguments for the function."""
 
 

@@ -59,6 +59,12 @@ def test_a_recipe_saved_on_windows(capsys):
     assert printed_config(capsys, "--config", "mine.yaml")["model"]["name_or_path"] == "modèle"
 
 
+def test_reward_options_keep_their_types(capsys):
+    options = "{pattern: '[A-D]', text: '1', share: 0.5, count: 2, words: [a], flag: true}"
+    config = printed_config(capsys, "--config", "tiny.yaml", "--data.rewards", f"[{{name: a, options: {options}}}]")
+    assert config["data"]["rewards"][0]["options"] == yaml.safe_load(options)
+
+
 def test_a_path_replaces_a_mapping_of_data_sets_and_back(capsys):
     mapping = ["--data.val", "{A: a.csv, B: {path: b.csv, rewards: [{name: format}]}}"]
     assert list(printed_config(capsys, "--config", "clevr.yaml", *mapping)["data"]["val"]) == ["A", "B"]
