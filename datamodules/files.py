@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 
 from omni.datamodules.tables import SUFFIXES
-from omni.modules.errors import OmniError, require
+from omni.modules.errors import OmniError, first_line, require
 
 _SPLIT = re.compile(r"(?:^|[/_.-])(train|validation|valid|val|dev|test)(?=[/_.-])")
 _SPLIT_ALIASES = {"valid": "validation", "val": "validation", "dev": "validation"}
@@ -24,11 +24,10 @@ def locate(path: str) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(path, repo_type="dataset"))
     except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
         raise OmniError(
             f"{path} is neither a local path nor a data set that the Hugging Face hub serves to this machine. "
             f"Offline, fetch it elsewhere with `hf download --repo-type dataset {path} --local-dir DIR` and give DIR."
-            f"\n({cause})"
+            f"\n({first_line(error)})"
         ) from error
 
 

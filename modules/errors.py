@@ -8,3 +8,8 @@ class OmniError(Exception):
 def require(condition: object, message: str) -> None:
     if not condition:
         raise OmniError(message)
+
+
+def first_line(error: Exception) -> str:
+    """Of a library's message, which may go on for a page."""
+    return str(error).strip().partition("\n")[0]

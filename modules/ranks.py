@@ -18,6 +18,10 @@ class Ranks:
     count: int = 1
     nodes: int = 1
 
+    @property
+    def index_on_node(self) -> int:
+        return self.index % (self.count // self.nodes)
+
     def gather(self, work: Callable[[], Result]) -> list[Result]:
         """Every rank's result, on every rank. If one rank meets a user's mistake all raise it, so none waits."""
         if self.count == 1:

@@ -10,7 +10,7 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 
-from omni.modules.errors import OmniError, require
+from omni.modules.errors import OmniError, first_line, require
 from omni.modules.policy.family import Family
 from omni.modules.policy.omni import Omni
 from omni.modules.policy.tiny import TINY_OMNI, cached_tiny_omni
@@ -35,7 +35,7 @@ def load_family(name_or_path: str, settings: PolicySettings) -> Family:
         remedy = (
             "It brings its own code: read that, then set model.policy.trust_remote_code to true."
             if "auto_map" in fields and not settings.trust_remote_code
-            else _first_line(error)
+            else first_line(error)
         )
         raise OmniError(f"transformers cannot load {path} (model type {fields.get('model_type')}). {remedy}") from error
     if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -55,7 +55,7 @@ def load_model(family: Family) -> Any:
             output_loading_info=True,
         )
     except OSError as error:
-        raise OmniError(f"Cannot read the weights of {family.path}: {_first_line(error)}") from error
+        raise OmniError(f"Cannot read the weights of {family.path}: {first_line(error)}") from error
     _check_complete(model, set(report["missing_keys"]), family)
     return model
 
@@ -86,7 +86,7 @@ def model_folder(path: str) -> Path:
     try:
         return Path(snapshot_download(path, allow_patterns=wanted, ignore_patterns="*/*"))
     except OSError as error:
-        raise OmniError(f"Cannot download {path}: {_first_line(error)}") from error
+        raise OmniError(f"Cannot download {path}: {first_line(error)}") from error
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -112,11 +112,7 @@ def _config_fields(path: str) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise OmniError(
             f"model.name_or_path: {path} is neither a model folder nor a model that the Hugging Face hub serves to "
-            f"this machine. Check the spelling; offline, give a local folder.\n({_first_line(error)})"
+            f"this machine. Check the spelling; offline, give a local folder.\n({first_line(error)})"
         ) from error
     require(fields, f"model.name_or_path: {path} holds no config.json. Give a Hugging Face model folder.")
     return fields
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

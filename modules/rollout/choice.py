@@ -24,7 +24,7 @@ def choose_engine(name: EngineName, device: torch.device, settings: VLLMSettings
             f"model.engine is vllm, but no vLLM for {device.type} is installed. {remedy}, or --model.engine torch.",
         )
         require(
-            device.type != "cuda" or device.index == ranks.index % (ranks.count // ranks.nodes),
+            device.type != "cuda" or device.index == ranks.index_on_node,
             f"vLLM takes GPUs from the first on, but this rank trains on {device}. Choose GPUs with "
             "CUDA_VISIBLE_DEVICES, and give trainer.devices as a count.",
         )

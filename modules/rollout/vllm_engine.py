@@ -38,7 +38,7 @@ class VLLMEngine:
         if ranks.count > 1:
             arguments["distributed_executor_backend"] = "external_launcher"
             os.environ |= {"RANK": str(ranks.index), "WORLD_SIZE": str(ranks.count)}
-            os.environ.setdefault("LOCAL_RANK", str(ranks.index % (ranks.count // ranks.nodes)))
+            os.environ.setdefault("LOCAL_RANK", str(ranks.index_on_node))
         torch.cuda.empty_cache()
         with isolate_rng():
             self.llm = vllm_compat.start_llm(path, **(arguments | settings.engine_kwargs))
