@@ -24,7 +24,7 @@ from omni.modules.errors import OmniError, require
 from omni.modules.policy.family import Family
 from omni.modules.policy.loading import empty_model, load_family, model_folder, weight_files
 from omni.modules.policy.transformers_compat import checkpoint_tensors
-from omni.modules.settings import PolicySettings
+from omni.modules.settings.policy import PolicySettings
 from omni.modules.sharding.store import StoredCheckpoint
 
 log = logging.getLogger(__name__)

@@ -99,7 +99,7 @@ def _gathered(policy: Policy, module: GRPO, width: int) -> float:
 def _activations(policy: Policy, module: GRPO, width: int) -> float:
     """Each projection's input and output is kept about twice. Mamba is assumed to have its fused kernels."""
     settings, config = module.policy_settings, policy.decoder.config
-    tokens = max(settings.micro_batch_tokens, module.rollout_settings.context_length)
+    tokens = max(settings.micro_batch_tokens, settings.context_length)
     per_block = []
     for block in _blocks(policy):
         values = sum(part.in_features + part.out_features for part in block.modules() if isinstance(part, nn.Linear))

@@ -2,12 +2,12 @@
 model:
   name_or_path: HuggingFaceTB/SmolVLM-256M-Instruct
   policy:
+    context_length: 1024
     processor_kwargs:  # one tile per image
       do_image_splitting: false
       size: {longest_edge: 512}
   rollout:
     group_size: 16
-    context_length: 1024
     max_new_tokens: 6
     val_temperature: 0
   optimizer:

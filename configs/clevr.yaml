@@ -2,6 +2,7 @@
 model:
   name_or_path: nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16
   policy:
+    context_length: 8192
     activation_checkpointing: true
     micro_batch_tokens: 8192
   sharding:
@@ -9,7 +10,6 @@ model:
     cpu_offload: true  # weights, gradients, Adam and the reference come to 71 GB per GPU
   rollout:
     group_size: 16
-    context_length: 8192
     max_new_tokens: 4096
     temperature: 1.0
   vllm:

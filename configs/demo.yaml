@@ -2,6 +2,7 @@
 model:
   name_or_path: HuggingFaceTB/SmolVLM-256M-Instruct
   policy:
+    context_length: 1024
     processor_kwargs:  # one tile of 384 pixels, which is 36 tokens and half the tower's usual work
       do_image_splitting: false
       size: {longest_edge: 384}
@@ -9,7 +10,6 @@ model:
       image_seq_len: 36
   rollout:
     group_size: 16
-    context_length: 1024
     max_new_tokens: 3
     temperature: 1.3  # so that counts which the model avoids at first still get tried
     val_temperature: 0

@@ -2,13 +2,13 @@
 model:
   name_or_path: nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16
   policy:
+    context_length: 8192
     activation_checkpointing: true
     micro_batch_tokens: 8192
   sharding:
     expert_parallel_size: 8
   rollout:
     group_size: 16
-    context_length: 8192
     max_new_tokens: 8192
     temperature: 1.0
   vllm:

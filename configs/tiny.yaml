@@ -3,13 +3,13 @@
 model:
   name_or_path: builtin:tiny-omni
   policy:
+    context_length: 2048
     processor_kwargs: {}
   sharding:
     expert_parallel_size: 1
     cpu_offload: false
   rollout:
     group_size: 8
-    context_length: 2048
     max_new_tokens: 16
   vllm:
     tensor_parallel_size: 1

@@ -9,7 +9,8 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule
 
-from omni.datamodules.settings import DatasetSettings, RewardSettings
+from omni.datamodules.grading.settings import RewardSettings
+from omni.datamodules.settings import DatasetSettings
 from omni.datamodules.sources import Source, open_source
 from omni.datamodules.stream import Concatenation, Slice, Stream
 from omni.modules.errors import require

@@ -5,7 +5,7 @@ A reward returns a number, where 1 or more means correct, or a `Score` that stat
 
 import re
 
-from omni.datamodules.answers import last_block, last_box, same_math, same_operators, same_text
+from omni.datamodules.grading.answers import last_block, last_box, same_math, same_operators, same_text
 from omni.modules.types import Score
 
 __all__ = ["exact_alnum", "final_answer", "first_match", "format", "geo3k"]

@@ -5,8 +5,8 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from omni.datamodules.environments import WeightedRewards
 from omni.datamodules.files import MediaFolder, data_files, locate
+from omni.datamodules.grading.environment import WeightedRewards
 from omni.datamodules.layouts.base import Layout
 from omni.datamodules.layouts.clevr import Clevr
 from omni.datamodules.layouts.mmpr import Mmpr

@@ -3,16 +3,10 @@
 from omni.modules.errors import OmniError
 from omni.modules.grpo import GRPO
 from omni.modules.policy.tiny import build_tiny_omni
-from omni.modules.settings import (
-    AdvantageSettings,
-    GuardSettings,
-    LossSettings,
-    OptimizerSettings,
-    PolicySettings,
-    RolloutSettings,
-    ShardingSettings,
-    VLLMSettings,
-)
+from omni.modules.settings.objective import AdvantageSettings, LossSettings
+from omni.modules.settings.policy import PolicySettings
+from omni.modules.settings.rollout import GuardSettings, RolloutSettings, VLLMSettings
+from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
 from omni.modules.sharding.strategy import FSDP2Strategy
 from omni.modules.types import Score
 
@@ -21,6 +15,7 @@ __all__ = [
     "AdvantageSettings",
     "FSDP2Strategy",
     "GuardSettings",
+    "LoRASettings",
     "LossSettings",
     "OmniError",
     "OptimizerSettings",

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from omni.modules.settings import AdvantageSettings
+from omni.modules.settings.objective import AdvantageSettings
 
 STD_EPSILON = 1e-6
 

@@ -20,7 +20,8 @@ from omni.modules.policy.policy import Policy
 from omni.modules.policy.transformers_compat import missing_mamba_kernels
 from omni.modules.ranks import Ranks
 from omni.modules.schedule import learning_rate
-from omni.modules.settings import OptimizerSettings, PolicySettings, ShardingSettings
+from omni.modules.settings.policy import PolicySettings
+from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
 from omni.modules.types import Metrics
 
 log = logging.getLogger(__name__)
@@ -35,11 +36,16 @@ class PolicyModule(LightningModule):
     policy: Policy
 
     def __init__(
-        self, name_or_path: str, policy: PolicySettings, sharding: ShardingSettings, optimizer: OptimizerSettings
+        self,
+        name_or_path: str,
+        policy: PolicySettings,
+        lora: LoRASettings,
+        sharding: ShardingSettings,
+        optimizer: OptimizerSettings,
     ) -> None:
         super().__init__()
         self.name_or_path, self.policy_settings, self.optimizer_settings = name_or_path, policy, optimizer
-        self.sharding_settings = sharding
+        self.lora_settings, self.sharding_settings = lora, sharding
         self.automatic_optimization = False
         self.strict_loading = False  # checkpoints hold the trained weights only
         self.latest_metrics: Metrics = {}
@@ -52,6 +58,12 @@ class PolicyModule(LightningModule):
         self.parallel = Parallel(self.trainer, self.sharding_settings)
         if not hasattr(self, "family"):
             self.family = load_family(self.name_or_path, self.policy_settings)
+        limit = getattr(self.family.config.get_text_config(), "max_position_embeddings", None)
+        require(
+            limit is None or self.policy_settings.context_length <= limit,
+            f"model.policy.context_length is {self.policy_settings.context_length}, but {self.name_or_path} "
+            f"knows only {limit} positions. Lower it.",
+        )
         # The towers are meant to stay in evaluation mode, and metrics are already those of all ranks.
         warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
         warnings.filterwarnings("ignore", message=r"It is recommended to use `self.log\(.*sync_dist=True")

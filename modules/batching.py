@@ -49,9 +49,10 @@ def plain_batch(samples: Sequence[Sample]) -> MicroBatch:
     ids, positions, predictors = [], [], []
     for row, sample in enumerate(samples):
         prompt = sample.prompt
-        ids.append(torch.cat([prompt.ids, sample.ids[:-1]]))
+        ids.append(torch.cat([prompt.ids, sample.ids[: _row_length(sample) - len(prompt)]]))
         positions.append(torch.cat([prompt.positions, prompt.response_positions(width - len(prompt))], dim=1))
-        predictors.append(row * width + len(prompt) - 1 + torch.arange(len(sample.ids)))
+        places = len(prompt) + torch.arange(len(sample.ids)) if sample.within is None else sample.within
+        predictors.append(row * width + places - 1)
     is_media = [torch.nn.functional.pad(s.prompt.is_media, (0, width - len(s.prompt))) for s in samples]
     tokens = Tokens(
         ids=pad_sequence(ids, batch_first=True),
@@ -108,7 +109,7 @@ def _fill(samples: Sequence[Sample], budget: int, cost: Callable[[Sequence[Sampl
 
 
 def _row_length(sample: Sample) -> int:
-    return len(sample.prompt) + len(sample.ids) - 1
+    return len(sample.prompt) + (len(sample.ids) - 1 if sample.within is None else 0)
 
 
 def _token_count(group: Sequence[Sample]) -> int:

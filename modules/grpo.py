@@ -10,28 +10,22 @@ from torch.nn.utils.rnn import pad_sequence
 
 from omni.modules.advantages import group_advantages
 from omni.modules.base import PolicyModule
-from omni.modules.errors import OmniError, require
+from omni.modules.drawing import too_long_message
+from omni.modules.errors import OmniError
 from omni.modules.guards import Guard
 from omni.modules.losses import LogProbs, Totals, policy_loss
 from omni.modules.metrics import Means, add_agreement, add_rollouts, prefixed, sequence_error
 from omni.modules.policy.policy import Policy
 from omni.modules.rollout.callback import RolloutCallback
 from omni.modules.rollout.choice import EngineName, choose_engine
-from omni.modules.rollout.collector import too_long_message
 from omni.modules.rollout.engine import Engine
 from omni.modules.rollout.torch_engine import TorchEngine
 from omni.modules.rollout.vllm_engine import VLLMEngine
 from omni.modules.scoring import Scorer
-from omni.modules.settings import (
-    AdvantageSettings,
-    GuardSettings,
-    LossSettings,
-    OptimizerSettings,
-    PolicySettings,
-    RolloutSettings,
-    ShardingSettings,
-    VLLMSettings,
-)
+from omni.modules.settings.objective import AdvantageSettings, LossSettings
+from omni.modules.settings.policy import PolicySettings
+from omni.modules.settings.rollout import GuardSettings, RolloutSettings, VLLMSettings
+from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
 from omni.modules.types import Group, Sample, Step
 
 
@@ -42,6 +36,7 @@ class GRPO(PolicyModule):
         *,
         engine: EngineName = "auto",
         policy: PolicySettings = PolicySettings(),
+        lora: LoRASettings = LoRASettings(),
         sharding: ShardingSettings = ShardingSettings(),
         rollout: RolloutSettings = RolloutSettings(),
         vllm: VLLMSettings = VLLMSettings(),
@@ -56,6 +51,7 @@ class GRPO(PolicyModule):
             name_or_path: A Hugging Face model name or folder, or `builtin:tiny-omni`.
             engine: What generates the rollouts. `auto` is vLLM on a GPU where it is installed, else `torch`.
             policy: How the model is loaded and run.
+            lora: Low-rank adapters, trained in place of the weights.
             sharding: How the model is spread over the ranks under FSDP.
             rollout: How responses are sampled.
             vllm: The colocated vLLM engine.
@@ -64,7 +60,7 @@ class GRPO(PolicyModule):
             optimizer: AdamW and its schedule.
             guard: When a run stops because engine and trainer disagree.
         """
-        super().__init__(name_or_path, policy, sharding, optimizer)
+        super().__init__(name_or_path, policy, lora, sharding, optimizer)
         self.engine_name, self.rollout_settings, self.vllm_settings = engine, rollout, vllm
         self.advantage_settings, self.loss_settings, self.guard_settings = advantage, loss, guard
         self.reference: Policy | None = None
@@ -77,12 +73,6 @@ class GRPO(PolicyModule):
             self.engine_name, self.trainer.strategy.root_device, self.vllm_settings, self.ranks
         )
         super().setup(stage)
-        limit = getattr(self.family.config.get_text_config(), "max_position_embeddings", None)
-        require(
-            limit is None or self.rollout_settings.context_length <= limit,
-            f"model.rollout.context_length is {self.rollout_settings.context_length}, but {self.name_or_path} "
-            f"knows only {limit} positions. Lower it.",
-        )
 
     def configure_model(self) -> None:
         super().configure_model()
@@ -95,7 +85,7 @@ class GRPO(PolicyModule):
     def start_engine(self) -> Engine:
         if self._engine == "torch":
             return TorchEngine(self.policy)
-        return VLLMEngine(self.policy, self.vllm_settings, self.rollout_settings.context_length, self.ranks)
+        return VLLMEngine(self.policy, self.vllm_settings, self.policy_settings.context_length, self.ranks)
 
     def training_step(self, step: Step, batch_idx: int) -> None:
         samples = [sample for group in step.groups for sample in self._samples(group)]
@@ -133,7 +123,7 @@ class GRPO(PolicyModule):
     def on_validation_epoch_end(self) -> None:
         metrics = self._val_means.compute()
         if not metrics:
-            raise OmniError(f"data.val: {too_long_message(self._val_dropped, self.rollout_settings)}")
+            raise OmniError(f"data.val: {too_long_message(self._val_dropped, self.policy_settings.context_length)}")
         # The sanity check serves as the validation before training, but only if it saw every prompt.
         if not self.trainer.sanity_checking or self.trainer.num_sanity_val_batches == self.trainer.num_val_batches:
             metrics["dropped_prompts"] = float(len(self._val_dropped))

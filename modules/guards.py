@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from omni.modules.errors import require
 from omni.modules.metrics import sequence_error
-from omni.modules.settings import GuardSettings
+from omni.modules.settings.rollout import GuardSettings
 from omni.modules.types import Sample
 
 _FLAT_STEPS = 5

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from omni.modules.settings import LossSettings
+from omni.modules.settings.objective import LossSettings
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from omni.modules.errors import require
 from omni.modules.policy.family import Family
 from omni.modules.policy.loading import load_model
 from omni.modules.policy.policy import Policy
-from omni.modules.settings import ShardingSettings
+from omni.modules.settings.training import ShardingSettings
 from omni.modules.sharding.shard import Sharder, expert_ranks
 from omni.modules.sharding.strategy import FSDP2Strategy
 

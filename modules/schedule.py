@@ -2,7 +2,7 @@
 
 import math
 
-from omni.modules.settings import OptimizerSettings
+from omni.modules.settings.training import OptimizerSettings
 
 
 def learning_rate(settings: OptimizerSettings, finished_steps: int, total_steps: int) -> float:

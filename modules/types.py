@@ -58,6 +58,9 @@ class Prompt:
     messages: tuple[Message, ...]
     answer: str
     environment: Environment
+    row: Mapping[str, Any] = field(default_factory=dict)  # the row's columns, for graders
+    response: str | None = None  # what supervised training teaches, where that is not the bare answer
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # the row's own, for the chat template
 
     @property
     def images(self) -> list[Image]:
@@ -94,6 +97,14 @@ class Encoded:
 
 
 @dataclass(frozen=True, eq=False)
+class Routes:
+    """The experts that each input token was sent to, in each MoE layer."""
+
+    prompt: Tensor  # [P, layers, experts per token]; one object for a whole group
+    response: Tensor  # [R - 1, layers, experts per token]
+
+
+@dataclass(frozen=True, eq=False)
 class Rollout:
     ids: Tensor  # [R], exactly as sampled, the stop token included
     logprobs: Tensor  # [R], float32, after the ban and the temperature
@@ -101,6 +112,7 @@ class Rollout:
     policy_version: int = 0  # steps finished when it was sampled
     text: str = ""
     score: Score = Score(0.0)
+    routes: Routes | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +144,7 @@ class Step:
         self.groups: list[Group] = []
         self.dropped: list[str] = []  # ids of prompts too long for the context
         self.seconds: dict[str, float] = {}
+        self.metrics: dict[str, float] = {}  # what filling it has to report
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -160,6 +173,9 @@ class Sample:
     masked: bool = False  # left out of the loss and its denominators
     old_logprobs: Tensor | None = None  # [R], from the trainer before the step's first update
     reference_logprobs: Tensor | None = None  # [R]
+    token_advantages: Tensor | None = None  # [R], in place of `advantage` where a rollout's tokens differ
+    routes: Routes | None = None
+    within: Tensor | None = None  # [R], for a whole conversation as `prompt`: where `ids` stand in it
 
 
 @dataclass(frozen=True)
@@ -178,6 +194,7 @@ class Tokens:
     positions: Tensor  # [A, B, L]
     is_media: Tensor  # [B, L]
     media: tuple[Media, ...]  # in the order of their positions
+    routes: Tensor | None = None  # [B, L, layers, experts per token], to be replayed
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback, Trainer
 
 from omni.datamodules import RewardSettings
 from omni.datamodules.datamodule import Steps
-from omni.datamodules.environments import WeightedRewards
+from omni.datamodules.grading.environment import WeightedRewards
 from omni.datamodules.media import ImageFile
 from omni.modules import GRPO, OptimizerSettings, PolicySettings, Score
 from omni.modules.batching import plain_batch

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.media import ImageFile
-from omni.datamodules.settings import RewardSettings
 from omni.datamodules.tables import Row, Table
 from omni.modules.errors import OmniError, require
 from omni.modules.types import Image

@@ -1,10 +1,10 @@
 """CLEVR-CoGenT, as in `MMInstruction/Clevr_CoGenT_TrainA_70K_Complex`, `_ValA` and `_ValB`."""
 
-from omni.datamodules.answers import last_block
 from omni.datamodules.files import MediaFolder
+from omni.datamodules.grading.answers import last_block
+from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, TableLayout, image_of, text_of
 from omni.datamodules.media import ImageFile
-from omni.datamodules.settings import RewardSettings
 from omni.datamodules.tables import Row, Table
 
 

@@ -5,9 +5,9 @@ import zlib
 from functools import partial
 
 from omni.datamodules.files import MediaFolder
+from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, TableLayout, image_of, text_of
 from omni.datamodules.media import ImageFile
-from omni.datamodules.settings import RewardSettings
 from omni.datamodules.tables import Row, Table
 from omni.modules.errors import OmniError, require
 from omni.modules.types import Image

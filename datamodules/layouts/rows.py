@@ -4,10 +4,10 @@ import json
 from typing import Any
 
 from omni.datamodules.files import MediaFolder
+from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, TableLayout, image_of, text_of
 from omni.datamodules.markers import IMAGE
 from omni.datamodules.media import ImageFile
-from omni.datamodules.settings import RewardSettings
 from omni.datamodules.tables import Row, Table
 from omni.modules.errors import OmniError, require
 from omni.modules.types import Image

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import PIL.Image
 from PIL import ImageDraw
 
+from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, Layout
 from omni.datamodules.media import ImageFile
-from omni.datamodules.settings import RewardSettings
 
 COLORS = {"red": (205, 45, 40), "green": (40, 150, 60), "blue": (40, 75, 210), "yellow": (240, 215, 45)}
 

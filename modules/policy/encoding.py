@@ -1,7 +1,8 @@
 """Messages to tokens and image features. Each image is decoded, processed and encoded once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from cachetools import LRUCache
@@ -18,15 +19,15 @@ class Encoder:
         self.policy, self.family, self.context_length = policy, policy.family, context_length
         # Images that can shrink do so until this much is left for the response.
         self._answer_room = min(max_new_tokens, context_length // 4)
-        capacity = 0 if policy.trains_vision else policy.settings.feature_cache_mib << 20
+        capacity = 0 if policy.trains_towers else policy.settings.feature_cache_mib << 20
         self.cache: LRUCache[_Key, Media] = LRUCache(capacity, getsizeof=_bytes_held)
 
     @torch.no_grad()
-    def encode(self, messages: Sequence[Message]) -> Encoded | None:
+    def encode(self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None) -> Encoded | None:
         """None if the prompt leaves no room for a response. Nothing is ever cut."""
         images = [part for message in messages for part in message.parts if not isinstance(part, str)]
         self._check_text(messages, images)
-        text = self.family.render(messages)
+        text = self.family.render(messages, template_kwargs)
         keys = self._keys(text, images)
         distinct = dict(zip(keys, images, strict=True))
         found = {key: self.cache.get(key) or self._process(image, key[1]) for key, image in distinct.items()}
@@ -84,7 +85,7 @@ class Encoder:
         if media.features is not None:
             return media
         media = replace(media, features=self.policy.run_tower(media).cpu())
-        if not self.policy.trains_vision:
+        if not self.policy.trains_towers:
             media = replace(media, inputs={name: value for name, value in media.inputs.items() if "pixel" not in name})
         if _bytes_held(media) <= self.cache.maxsize:
             self.cache[key] = media

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from omni.modules.errors import require
-from omni.modules.settings import PolicySettings
+from omni.modules.settings.policy import PolicySettings
 from omni.modules.types import Media, Message, Options
 
 
@@ -53,10 +53,11 @@ class Family:
     def is_media(self, ids: Tensor) -> Tensor:
         return torch.zeros_like(ids, dtype=torch.bool)
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """The prompt as text, with one placeholder for each image."""
+    def render(self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None) -> str:
+        """The text, with one placeholder for each image. Unless the assistant has the last word, it asks for one."""
         turns = [{"role": message.role, "content": self.content(message)} for message in messages]
-        return self.apply_template(turns, add_generation_prompt=True, **self.settings.chat_template_kwargs)
+        options = {**self.settings.chat_template_kwargs, **(template_kwargs or {})}
+        return self.apply_template(turns, add_generation_prompt=messages[-1].role != "assistant", **options)
 
     def content(self, message: Message) -> Any:
         return "".join(part for part in message.parts if isinstance(part, str))
@@ -74,6 +75,10 @@ class Family:
 
     def process_image(self, image: PIL.Image.Image, limit: int | None) -> Media:
         raise NotImplementedError("a text-only model has no image processor")
+
+    def features(self, model: Any, media: Media) -> Tensor:
+        """[media tokens, width], from the tower that `media` is for."""
+        return self.image_features(model, media.inputs)
 
     def image_features(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
         """[image tokens, width] for one processed image."""

@@ -21,7 +21,7 @@ from omni.modules.policy.transformers_compat import (
     native_omni_config,
 )
 from omni.modules.policy.vision_language import MultiAxis, VisionLanguage
-from omni.modules.settings import PolicySettings
+from omni.modules.settings.policy import PolicySettings
 
 
 def load_family(name_or_path: str, settings: PolicySettings) -> Family:

@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 
 from omni.modules.errors import require
 from omni.modules.policy.family import Family
-from omni.modules.settings import PolicySettings
+from omni.modules.settings.policy import PolicySettings
 from omni.modules.types import Media, Message
 
 MEDIA_TOKENS = ("<image>", "<img>", "</img>", "<so_embedding>", "<so_start>", "<so_end>")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -42,10 +43,12 @@ class Policy(nn.Module):
         self._tower_names = {name for name, t in model.state_dict(keep_vars=True).items() if id(t) not in language}
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name not in self._tower_names or family.trains_tower_weight(name))
+        if self.settings.freeze_router:
+            _freeze_routers(self.decoder)
         self._trained_tower_names = [
             n for n, p in model.named_parameters() if p.requires_grad and n in self._tower_names
         ]
-        self.trains_vision = self.settings.train_vision and bool(self._tower_names)
+        self.trains_towers = bool(self._trained_tower_names)
         if self.settings.activation_checkpointing:
             self.decoder.gradient_checkpointing_enable({"use_reentrant": False})
             self.decoder.disable_input_require_grads()  # only reentrant checkpointing needs that hook
@@ -100,6 +103,8 @@ class Policy(nn.Module):
                 features = {media: self._features(media, reuse_features) for media in dict.fromkeys(tokens.media)}
                 joined = torch.cat([features[media] for media in tokens.media]).to(embeddings.dtype)
                 inputs = self.family.insert_features(embeddings, tokens.is_media.to(self.device), joined)
+            if tokens.routes is not None:
+                inputs["routes"] = tokens.routes.to(self.device)
             positions = tokens.positions.to(self.device).squeeze(0)
             return self.decoder(**inputs, position_ids=positions, **arguments).last_hidden_state
 
@@ -110,7 +115,7 @@ class Policy(nn.Module):
     def run_tower(self, media: Media) -> Tensor:
         inputs = {name: value.to(self.device) for name, value in media.inputs.items()}
         with self.autocast():
-            return self.family.image_features(self.model, inputs).to(self.compute_dtype)
+            return self.family.features(self.model, replace(media, inputs=inputs)).to(self.compute_dtype)
 
     def autocast(self) -> torch.autocast:
         # Cached casts would outlive optimizer updates, and those made without gradients would be reused with them.
@@ -119,10 +124,14 @@ class Policy(nn.Module):
         )
 
     def engine_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """All that an engine holds, under the checkpoint's names. Towers reach it as features where it takes them."""
-        for name, tensor in self.model.state_dict().items():
-            if name not in self._tower_names or not self.family.engine_takes_features:
-                yield from checkpoint_tensors(self.model, {name: self._gathered(name, tensor)}).items()
+        """All that an engine holds, under the checkpoint's names."""
+        for name, tensor in self._engine_state():
+            yield from checkpoint_tensors(self.model, {name: self._gathered(name, tensor)}).items()
+
+    def engine_shapes(self) -> dict[str, torch.Size]:
+        """Those of `engine_weights`, without gathering any."""
+        empty = {name: torch.empty(tensor.shape, device="meta") for name, tensor in self._engine_state()}
+        return {name: tensor.shape for name, tensor in checkpoint_tensors(self.model, empty).items()}
 
     def frozen_copy(self) -> Policy:
         """The reference policy. It shares whatever is not trained."""
@@ -132,12 +141,17 @@ class Policy(nn.Module):
 
     def _features(self, media: Media, reuse: bool) -> Tensor:
         # A trained tower's features hold only until the next update, and carry no gradient.
-        if reuse or not self.trains_vision:
+        if reuse or not self.trains_towers:
             assert media.features is not None
             return media.features.to(self.device)
         if self.settings.activation_checkpointing and torch.is_grad_enabled():
             return checkpoint(self.run_tower, media, use_reentrant=False)
         return self.run_tower(media)
+
+    def _engine_state(self) -> list[tuple[str, Tensor]]:
+        """Towers reach an engine as features where it takes them."""
+        left_out = self._tower_names if self.family.engine_takes_features else ()
+        return [(name, tensor) for name, tensor in self.model.state_dict().items() if name not in left_out]
 
     def _gathered(self, name: str, tensor: Tensor) -> Tensor:
         """A sharded weight, whole, in the dtype in which the trainer computes with it."""
@@ -145,6 +159,13 @@ class Policy(nn.Module):
             return tensor
         is_router = isinstance(self.model.get_submodule(name.rpartition(".")[0]), Float32Router)
         return tensor.to(self.device, torch.float32 if is_router else self.compute_dtype).full_tensor()  # type: ignore[attr-defined]
+
+
+def _freeze_routers(decoder: nn.Module) -> None:
+    routers = [module for module in decoder.modules() if type(module).__name__.endswith("Router")]
+    require(routers, "model.policy.freeze_router is set, but this model has no MoE router. Remove the setting.")
+    for router in routers:
+        router.requires_grad_(False)
 
 
 def _stop_ids(model: Any, family: Family) -> list[int]:

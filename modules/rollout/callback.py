@@ -13,7 +13,7 @@ from omni.modules.parallel import outer_weights_gathered
 from omni.modules.policy.encoding import Encoder
 from omni.modules.rollout.collector import Collector
 from omni.modules.rollout.engine import Engine
-from omni.modules.settings import RolloutSettings
+from omni.modules.settings.rollout import RolloutSettings
 from omni.modules.types import Step
 
 
@@ -51,7 +51,7 @@ class RolloutCallback(Callback):
     def _fill(self, module: PolicyModule, step: Step, group_size: int, temperature: float, stream: int) -> Collector:
         # Started here, not in a start hook: only now are a resumed run's weights in place.
         if self.collector is None:
-            encoder = Encoder(module.policy, self.settings.context_length, self.settings.max_new_tokens)
+            encoder = Encoder(module.policy, module.policy_settings.context_length, self.settings.max_new_tokens)
             self.collector = Collector(encoder, self.start_engine(), self.settings, module.ranks)
         step.start_clock()
         version = module.global_step

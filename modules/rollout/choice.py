@@ -7,7 +7,7 @@ import torch
 
 from omni.modules.errors import require
 from omni.modules.ranks import Ranks
-from omni.modules.settings import VLLMSettings
+from omni.modules.settings.rollout import VLLMSettings
 
 EngineName = Literal["auto", "vllm", "torch"]
 

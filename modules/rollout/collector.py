@@ -5,16 +5,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from omni.modules.errors import OmniError, require
+from omni.modules.drawing import draw
+from omni.modules.errors import require
 from omni.modules.policy.encoding import Encoder
 from omni.modules.ranks import Ranks
 from omni.modules.rollout.engine import Engine, Request, check_rollouts
-from omni.modules.settings import RolloutSettings
+from omni.modules.settings.rollout import RolloutSettings
 from omni.modules.types import Encoded, Group, Prompt, Rollout, Step
 
 log = logging.getLogger(__name__)
-
-_MAX_DROPS_IN_A_ROW = 1000
 
 
 class Collector:
@@ -23,7 +22,7 @@ class Collector:
 
     def fill(self, step: Step, group_size: int, temperature: float, seed: int, policy_version: int) -> None:
         with step.timed("encode"):
-            drawn = self._draw(step)
+            drawn = draw(step, step.size, self._encode, self.encoder.context_length, self.ranks)
         with step.timed("generate"):
             team_seed = (seed + self.ranks.index // self.engine.team_size) % 2**32
             requests = [Request(encoded, group_size, self._room(encoded)) for _, encoded in drawn]
@@ -36,35 +35,11 @@ class Collector:
             step.groups = [replace(group, rollouts=rollouts) for group, rollouts in zip(groups, graded, strict=True)]
         self._check_graders(step.groups)
 
-    def _draw(self, step: Step) -> list[tuple[Prompt, Encoded]]:
-        """`step.size` prompts that fit the context; each one that does not is replaced by the next."""
-        drawn: list[tuple[Prompt, Encoded]] = []
-        in_a_row = 0
-        while len(drawn) < step.size and (prompts := step.source.take(step.size - len(drawn))):
-            encodings = self.ranks.map(lambda own: [self._encode(prompt) for prompt in own], prompts)
-            for prompt, encoded in zip(prompts, encodings, strict=True):
-                if encoded is None:
-                    step.dropped.append(prompt.id)
-                else:
-                    drawn.append((prompt, encoded))
-                in_a_row = in_a_row + 1 if encoded is None else 0
-            # Twice its length spans a whole pass over a source, wherever it starts.
-            if in_a_row >= min(2 * len(step.source), _MAX_DROPS_IN_A_ROW):
-                raise OmniError(too_long_message(step.dropped, self.settings))
-        if step.dropped and self.ranks.index == 0:
-            names = list(dict.fromkeys(step.dropped))
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            log.warning("Dropped as too long for the context: %s%s.", ", ".join(names[:3]), more)
-        return drawn
-
     def _encode(self, prompt: Prompt) -> Encoded | None:
-        try:
-            return self.encoder.encode(prompt.messages)
-        except OmniError as error:
-            raise OmniError(f"{prompt.id}: {error}") from error
+        return self.encoder.encode(prompt.messages, prompt.template_kwargs)
 
     def _room(self, prompt: Encoded) -> int:
-        return min(self.settings.max_new_tokens, self.settings.context_length - len(prompt))
+        return min(self.settings.max_new_tokens, self.encoder.context_length - len(prompt))
 
     def _generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
         results = self.engine.generate(requests, temperature, seed)  # even for none: a sharded model needs all ranks
@@ -99,10 +74,3 @@ def opened_tag(prompt: str) -> str:
     """A tag with which the chat template ends the prompt, such as <think>. It counts as part of the response."""
     match = re.search(r"(<\w+>)\s*\Z", prompt)
     return match[1] if match else ""
-
-
-def too_long_message(dropped: Sequence[str], settings: RolloutSettings) -> str:
-    return (
-        f"All of the {len(set(dropped))} prompts tried, such as {dropped[0]}, fill the context of "
-        f"{settings.context_length} tokens. Raise model.rollout.context_length, or use smaller images or prompts."
-    )

@@ -18,7 +18,7 @@ from omni.modules.policy.transformers_compat import expert_modules
 from omni.modules.ranks import Ranks
 from omni.modules.rollout import vllm_compat
 from omni.modules.rollout.engine import Request
-from omni.modules.settings import VLLMSettings
+from omni.modules.settings.rollout import VLLMSettings
 from omni.modules.types import Encoded, Options, Rollout
 
 
@@ -28,7 +28,7 @@ class VLLMEngine:
     def __init__(self, policy: Policy, settings: VLLMSettings, context_length: int, ranks: Ranks) -> None:
         self.policy, self.team_size = policy, settings.tensor_parallel_size
         self._on_gpu = policy.device.type == "cuda"
-        self._shapes = {name: tensor.shape for name, tensor in policy.engine_weights()}
+        self._shapes = policy.engine_shapes()
         self._asleep, self._has_weights = False, False
         self._scratch = tempfile.TemporaryDirectory(prefix="omni-vllm-")
 

@@ -15,7 +15,7 @@ from omni.modules.policy.loading import empty_model, fill_model
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.transformers_compat import Float32Router, expert_modules, spread_experts
 from omni.modules.ranks import Lockstep
-from omni.modules.settings import ShardingSettings
+from omni.modules.settings.training import ShardingSettings
 
 
 class Sharder:

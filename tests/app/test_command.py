@@ -80,7 +80,7 @@ def test_a_path_replaces_a_mapping_of_data_sets_and_back(capsys):
         ("--config tiny.yaml --model.rollout.group 4", "--model.rollout.group"),
         ("--config tiny.yaml --model.engine sglang", "sglang"),
         ("--config tiny.yaml --model.rollout.group_size 1", "model.rollout.group_size is 1"),
-        ("--config tiny.yaml --model.rollout.context_length 99999", "knows only 16384 positions"),
+        ("--config tiny.yaml --model.policy.context_length 99999", "knows only 16384 positions"),
         ("--config tiny.yaml --model.loss.ratio_level sequence", "model.loss.aggregation"),
         ("--config tiny.yaml --model.name_or_path ./nowhere", "neither a model folder"),
         ("--config tiny.yaml --model.engine vllm --model.vllm.tensor_parallel_size 2", "does not divide"),

@@ -132,7 +132,7 @@ def test_the_best_checkpoints_and_the_latest_are_kept():
         ("--checkpoint.monitor val/acuracy", "the run reports: val/reward"),
         ("--checkpoint.monitor reward", "the run reports: train/loss"),
         ("--checkpoint.monitor val/accuracy --data.val_fraction 0", "no validation"),
-        ("--model.rollout.context_length 20", "fill the context of 20"),
+        ("--model.policy.context_length 20", "fill the context of 20"),
     ],
 )
 def test_a_run_that_cannot_work_stops_at_its_start(capsys, options, complaint):

@@ -5,8 +5,8 @@ import math
 import pytest
 
 from omni.datamodules import RewardSettings, rewards
-from omni.datamodules.answers import same_text
-from omni.datamodules.environments import WeightedRewards
+from omni.datamodules.grading.answers import same_text
+from omni.datamodules.grading.environment import WeightedRewards
 from omni.modules import OmniError
 
 

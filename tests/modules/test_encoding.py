@@ -29,9 +29,9 @@ class Cycle:
         return [self.prompts[index % len(self)] for index in range(self.position - count, self.position)]
 
 
-def collect(policy, prompts, size, **options):
+def collect(policy, prompts, size, context_length=4096, **options):
     settings, step = RolloutSettings(**options), Step(Cycle(prompts), size)
-    encoder = Encoder(policy, settings.context_length, settings.max_new_tokens)
+    encoder = Encoder(policy, context_length, settings.max_new_tokens)
     Collector(encoder, TorchEngine(policy), settings, Ranks()).fill(step, 2, 1.0, seed=0, policy_version=0)
     return step
 

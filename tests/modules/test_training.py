@@ -27,7 +27,7 @@ from tests.helpers import Recorder, quiet_trainer
 
 
 def fit(path, steps, group_size=8, data=None, trainer=None, **settings):
-    rollout = RolloutSettings(group_size=group_size, context_length=256, max_new_tokens=4, val_temperature=0)
+    rollout = RolloutSettings(group_size=group_size, max_new_tokens=4, val_temperature=0)
     settings.setdefault("optimizer", OptimizerSettings(learning_rate=1e-3))
     module, recorder = GRPO(path, rollout=rollout, **settings), Recorder()
     datamodule = PromptDataModule("builtin:colors", **{"max_val_prompts": 4} | (data or {}))
@@ -153,7 +153,7 @@ def test_grader_failures_are_counted_and_stop_the_run_if_most_fail(checkpoint, c
 def test_a_text_only_model_trains(checkpoint, tmp_path):
     (tmp_path / "sums.csv").write_text("question,answer\n" + "".join(f"What is {n} - {n}?,a\n" for n in range(16)))
     rewards = [RewardSettings("first_match", options={"pattern": "[a-h]"})]
-    module = GRPO(checkpoint("llama"), rollout=RolloutSettings(context_length=128, max_new_tokens=16))
+    module = GRPO(checkpoint("llama"), rollout=RolloutSettings(max_new_tokens=16))
     recorder = Recorder()
     data = PromptDataModule(str(tmp_path / "sums.csv"), rewards=rewards, val_fraction=0)
     quiet_trainer(max_epochs=2, callbacks=[recorder]).fit(module, datamodule=data)

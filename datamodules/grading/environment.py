@@ -9,7 +9,7 @@ from functools import partial
 from math_verify.errors import TimeoutException
 
 from omni.datamodules import rewards
-from omni.datamodules.settings import RewardSettings
+from omni.datamodules.grading.settings import RewardSettings
 from omni.modules.errors import OmniError, require
 from omni.modules.types import Prompt, Score
 

@@ -1,42 +1,12 @@
-"""One test per case of tests/golden. `expected` is NeMo RL's result; `right` replaces it where that is wrong."""
-
-import json
-
 import pytest
 import torch
 
-from omni.datamodules import RewardSettings
-from omni.datamodules.environments import WeightedRewards
 from omni.modules import AdvantageSettings, LossSettings
 from omni.modules.advantages import group_advantages
 from omni.modules.losses import LogProbs, Totals, k3, policy_loss, probability_error
-from omni.modules.rollout.collector import opened_tag
-from tests.helpers import ROOT
+from tests.golden import cases, close, wanted
 
 pytestmark = pytest.mark.golden
-
-
-def cases(name):
-    found = json.loads((ROOT / "tests" / "golden" / f"{name}.json").read_text())
-    return pytest.mark.parametrize("case", found, ids=[case.get("id") or case["name"] for case in found])
-
-
-def wanted(case):
-    return case["right"] if case.get("reference_wrong") else case["expected"]
-
-
-def close(value):
-    return pytest.approx(value, abs=1e-6, rel=0)
-
-
-@cases("rewards")
-def test_reward(case):
-    parts = case["kwargs"]["parts"] if case["reward"] == "weighted" else [{**case, "weight": 1}]
-    environment = WeightedRewards([RewardSettings(part["reward"], part["weight"], part["kwargs"]) for part in parts])
-    prompt = "assistant\n<think>\n" if case.get("prompt_opens_think") else "assistant\n"
-    score = environment.grade(opened_tag(prompt) + case["response"], case["answer"])
-    assert score.error is None
-    assert score.reward == close(wanted(case))
 
 
 @cases("advantages")

@@ -1,0 +1,41 @@
+"""The model and its input."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from omni.modules.settings.bounds import at_least
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicySettings:
+    """How the model is loaded and run."""
+
+    context_length: int = 4096
+    """Limit on prompt plus response, in tokens. Rows that leave no room are dropped and counted."""
+    train_vision: bool = False
+    """Train the vision tower and its projector. This turns the feature cache off."""
+    train_audio: bool = False
+    """Train the audio tower and its projector."""
+    freeze_router: bool = False
+    """Leave the weights that choose each token's experts as they are."""
+    activation_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    share_prompts: Literal["auto", "always", "never"] = "auto"
+    """Run a prompt once for all its responses. `auto` does so where it saves time."""
+    micro_batch_tokens: int = 4096
+    """Token budget of one forward pass. It changes memory and speed, never the gradient."""
+    head_chunk_tokens: int = 1024
+    """How many positions the output head sees at a time."""
+    feature_cache_mib: int = 2048
+    """Host memory, per rank, for the frozen towers' features of images that may come again."""
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Overrides for the image processor, such as `do_image_splitting: false`."""
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments for the chat template, such as `enable_thinking: false`."""
+    trust_remote_code: bool = False
+    """Run Python code from the model's repository. Nemotron Omni does not need it."""
+
+    def __post_init__(self) -> None:
+        at_least(1, "policy", micro_batch_tokens=self.micro_batch_tokens, head_chunk_tokens=self.head_chunk_tokens)
+        at_least(2, "policy", context_length=self.context_length)
+        at_least(0, "policy", feature_cache_mib=self.feature_cache_mib)

@@ -1,0 +1,65 @@
+"""How rollouts are made."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from omni.modules.errors import require
+from omni.modules.settings.bounds import at_least
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutSettings:
+    """How responses are sampled."""
+
+    group_size: int = 8
+    """Rollouts per training prompt."""
+    max_new_tokens: int = 1024
+    """Limit on a response. A long prompt lowers it to the context that is left."""
+    temperature: float = 1.0
+    """Sampling temperature. The trainer's log-probs use it too."""
+    top_p: float = 1.0
+    """Must be 1: a cut distribution would skew every probability ratio."""
+    val_temperature: float | None = None
+    """Temperature for validation; 0 is greedy. Unset, it equals `temperature`."""
+
+    def __post_init__(self) -> None:
+        at_least(2, "rollout", group_size=self.group_size)
+        at_least(1, "rollout", max_new_tokens=self.max_new_tokens)
+        at_least(0.01, "rollout", temperature=self.temperature)
+        at_least(0, "rollout", val_temperature=self.val_temperature)
+        require(
+            self.top_p == 1,
+            f"model.rollout.top_p is {self.top_p}, but the engine would then sample from another distribution than "
+            "the trainer scores. Set it to 1 and lower model.rollout.temperature instead.",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class VLLMSettings:
+    """The colocated vLLM engine."""
+
+    tensor_parallel_size: int = 1
+    """Ranks that share one copy of the model."""
+    gpu_memory_utilization: float = 0.5
+    """Share of each GPU that the engine holds while it is awake."""
+    enforce_eager: bool = True
+    """Generate without CUDA graphs or compilation."""
+    engine_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Further arguments for `vllm.LLM`."""
+
+    def __post_init__(self) -> None:
+        at_least(1, "vllm", tensor_parallel_size=self.tensor_parallel_size)
+        require(0 < self.gpu_memory_utilization <= 1, "model.vllm.gpu_memory_utilization must lie between 0 and 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuardSettings:
+    """When a run stops because engine and trainer disagree."""
+
+    max_prob_error: float | None = 1.25
+    """A step disagrees if most rollouts have a mean exp|trainer - engine log-prob| above this. Null: never stop."""
+    patience: int = 3
+    """Disagreeing steps in a row that stop the run."""
+
+    def __post_init__(self) -> None:
+        at_least(1, "guard", max_prob_error=self.max_prob_error, patience=self.patience)

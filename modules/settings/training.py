@@ -1,0 +1,74 @@
+"""How the weights are held and updated."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from omni.modules.errors import require
+from omni.modules.settings.bounds import at_least
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoRASettings:
+    """Low-rank adapters on the language model, trained in place of its weights."""
+
+    rank: int = 0
+    """The adapters' rank. At 0 there are none, and all weights are trained."""
+    alpha: float = 32.0
+    """An adapter's product is scaled by alpha / rank."""
+    targets: list[str] | None = None
+    """Last parts of module names, such as `q_proj` or `experts`. Unset, every projection that can take an adapter."""
+
+    def __post_init__(self) -> None:
+        at_least(0, "lora", rank=self.rank)
+        require(self.alpha > 0, "model.lora.alpha must be above 0.")
+        require(self.targets != [], "model.lora.targets is empty. Name some modules, or set it to null.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardingSettings:
+    """How the model is spread over the ranks under `trainer.strategy: fsdp`."""
+
+    expert_parallel_size: int = 1
+    """Ranks over which a layer's experts are divided. Tokens then travel to experts, not weights to tokens."""
+    cpu_offload: bool = False
+    """Keep weights, gradients and optimizer state in host memory, which leaves the GPU to the engine."""
+
+    def __post_init__(self) -> None:
+        at_least(1, "sharding", expert_parallel_size=self.expert_parallel_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings:
+    """AdamW and its schedule, which advances once per step."""
+
+    learning_rate: float = 1e-6
+    """The rate after warm-up."""
+    betas: tuple[float, float] = (0.9, 0.999)
+    """Adam's moment decay rates."""
+    eps: float = 1e-8
+    """Adam's epsilon."""
+    weight_decay: float = 0.0
+    """Decoupled weight decay."""
+    max_grad_norm: float | None = 1.0
+    """Limit on the gradient norm of each update."""
+    rollouts_per_update: int | None = None
+    """Rollouts in each optimizer update, over all ranks. Unset, a step makes one update."""
+    warmup_steps: int = 0
+    """Steps over which the rate rises linearly."""
+    warmup_start_factor: float = 0.1
+    """The first step's share of the rate."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """After warm-up, hold the rate or let it fall to `final_learning_rate` at the end of the run."""
+    final_learning_rate: float = 0.0
+    """Where the cosine schedule ends."""
+
+    def __post_init__(self) -> None:
+        at_least(0, "optimizer", learning_rate=self.learning_rate, final_learning_rate=self.final_learning_rate)
+        at_least(0, "optimizer", eps=self.eps, weight_decay=self.weight_decay)
+        at_least(0, "optimizer", warmup_steps=self.warmup_steps, warmup_start_factor=self.warmup_start_factor)
+        at_least(1, "optimizer", rollouts_per_update=self.rollouts_per_update)
+        require(all(0 <= beta < 1 for beta in self.betas), "model.optimizer.betas must each lie in [0, 1).")
+        require(
+            self.max_grad_norm is None or self.max_grad_norm > 0,
+            "model.optimizer.max_grad_norm must be above 0. Set it to null for no clipping.",
+        )
