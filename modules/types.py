@@ -6,11 +6,13 @@ Shapes: P prompt tokens, R response tokens, A position axes (1, or 3 for Qwen-VL
 from __future__ import annotations
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy
 import PIL.Image
 import torch
 from torch import Tensor
@@ -31,10 +33,46 @@ class Image(Protocol):
         """The upright RGB pixels."""
 
 
+class Audio(ABC):
+    """A sound that is decoded only on demand."""
+
+    name: str
+
+    @abstractmethod
+    def digest(self) -> str:
+        """A hash of the content."""
+
+    @abstractmethod
+    def samples(self, rate: int) -> numpy.ndarray:
+        """One channel of float32, at `rate` samples a second."""
+
+
+class Video(ABC):
+    """A clip that is decoded only on demand, and only as far as the chosen frames need."""
+
+    name: str
+    sound: Audio | None = None  # its sound track, if the model is to hear it
+
+    @abstractmethod
+    def digest(self) -> str:
+        """A hash of the content."""
+
+    @abstractmethod
+    def timing(self) -> tuple[int, float]:
+        """How many frames it has, and how many of them pass in a second."""
+
+    @abstractmethod
+    def frames(self, indices: Sequence[int]) -> Iterator[PIL.Image.Image]:
+        """Upright RGB frames, one at a time. The indices ascend, and may repeat."""
+
+
+MediaPart = Image | Video | Audio
+
+
 @dataclass(frozen=True)
 class Message:
     role: str
-    parts: tuple[str | Image, ...]
+    parts: tuple[str | MediaPart, ...]
 
 
 @dataclass(frozen=True)
@@ -64,7 +102,8 @@ class Prompt:
 
     @property
     def images(self) -> list[Image]:
-        return [part for message in self.messages for part in message.parts if not isinstance(part, str)]
+        parts = (part for message in self.messages for part in message.parts)
+        return [part for part in parts if not isinstance(part, str | Video | Audio)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,44 @@
+"""Sounds, decoded in one place: one channel, at the rate that the model asks for."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import av
+import numpy
+
+from omni.datamodules.containers import Container, Source
+from omni.modules.types import Audio
+
+
+class AudioFile(Audio):
+    """WAV, FLAC, MP3, OGG and the like, or the sound track of a video. Its samples are never kept here."""
+
+    def __init__(self, name: str, source: Source | Container) -> None:
+        self.name = name
+        self._file = source if isinstance(source, Container) else Container("sound", name, source)
+
+    def digest(self) -> str:
+        return self._file.digest
+
+    def samples(self, rate: int) -> numpy.ndarray:
+        pieces, count = [], 0
+        with self._file.open() as opened:
+            self._file.require(opened.streams.audio, "has no sound track", "Use it without sound, or remove the row.")
+            for frame in _resampled(opened.decode(audio=0), rate):
+                # The plain mean, as in vLLM. FFmpeg's own mix is louder, and drops some channels.
+                pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1))
+                count += frame.samples
+                self._file.check_duration(count / rate)
+        self._file.require(count, "holds no samples")
+        samples = numpy.concatenate(pieces)
+        self._file.require(numpy.isfinite(samples).all(), "has samples that are not numbers")
+        return samples
+
+
+def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:
+    # A stream may change its rate or its channels on the way, which one resampler cannot follow.
+    for _, stretch in groupby(frames, key=lambda frame: (frame.sample_rate, frame.layout.name, frame.format.name)):
+        resampler = av.AudioResampler(format="flt", rate=rate)
+        for frame in stretch:
+            yield from resampler.resample(frame)
+        yield from resampler.resample(None)

@@ -1,0 +1,59 @@
+"""Opening the files that hold video and sound."""
+
+import hashlib
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO
+
+import av
+from av.container import InputContainer
+
+from omni.modules.errors import OmniError, require
+
+Source = Path | bytes | Callable[[], bytes]
+
+MAX_SECONDS = 3600
+# Self-contained formats only: a playlist would make FFmpeg open the files and addresses that it names.
+_FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,gif,ogg,wav,flac,mp3,aac,aiff"
+
+
+class Container:
+    """A file, or its bytes. Nothing is read before its first use, and a file is never read whole."""
+
+    def __init__(self, kind: str, name: str, source: Source) -> None:
+        self._subject, self._source = f"the {kind} {name}", source
+
+    @cached_property
+    def digest(self) -> str:
+        with self._file() as file:
+            digest = hashlib.blake2b(digest_size=16)
+            while block := file.read(1 << 20):
+                digest.update(block)
+            return digest.hexdigest()
+
+    @contextmanager
+    def open(self) -> Iterator[InputContainer]:
+        options = {"format_whitelist": _FORMATS}
+        with self._file() as file, av.open(file, "r", container_options=options, metadata_errors="ignore") as opened:
+            yield opened
+
+    def require(self, condition: object, fault: str, remedy: str = "Replace it or remove the row.") -> None:
+        require(condition, f"{self._subject} {fault}. {remedy}")
+
+    def check_duration(self, seconds: float) -> None:
+        self.require(seconds <= MAX_SECONDS, f"lasts longer than the limit of {MAX_SECONDS} seconds", "Cut it.")
+
+    @contextmanager
+    def _file(self) -> Iterator[BinaryIO]:
+        try:
+            if callable(self._source):
+                self._source = self._source()
+            with self._source.open("rb") if isinstance(self._source, Path) else io.BytesIO(self._source) as file:
+                yield file
+        except (OSError, av.FFmpegError) as error:
+            is_unreadable = isinstance(error, av.InvalidDataError | av.ArgumentError | av.EOFError)
+            cause = "it is damaged, or in no supported format" if is_unreadable else error.strerror or error
+            raise OmniError(f"cannot read {self._subject} ({cause}). Replace it or remove the row.") from error
