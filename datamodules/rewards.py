@@ -4,11 +4,36 @@ A reward returns a number, where 1 or more means correct, or a `Score` that stat
 """
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
-from omni.datamodules.grading.answers import last_block, last_box, same_math, same_operators, same_text
+from omni.datamodules.grading.answers import (
+    Rectangle,
+    chosen_letter,
+    last_block,
+    last_box,
+    read_options,
+    read_rectangle,
+    same_operators,
+    same_text,
+    split_reasoning,
+)
+from omni.datamodules.grading.maths import same_math, states_math
+from omni.modules.errors import OmniError, require
 from omni.modules.types import Score
 
-__all__ = ["exact_alnum", "final_answer", "first_match", "format", "geo3k"]
+__all__ = [
+    "bbox_giou",
+    "code_jaccard",
+    "exact_alnum",
+    "final_answer",
+    "first_match",
+    "format",
+    "geo3k",
+    "math_expr",
+    "math_verify",
+    "multiple_choice",
+]
 
 
 def format(response: str, answer: str, think_tag: str = "think", answer_tag: str = "answer") -> Score:
@@ -43,3 +68,55 @@ def first_match(response: str, answer: str, pattern: str = r"-?\d+(?:\.\d+)?") -
     """1 if the first match of `pattern`, by default the first number, equals the answer."""
     match = re.search(pattern, response, re.IGNORECASE)
     return float(match is not None and same_text(match[0], answer))
+
+
+def math_expr(response: str, answer: str, tag: str = "answer") -> float:
+    """1 if the last answer block equals the answer as mathematics."""
+    block = last_block(response, tag)
+    return float(block is not None and same_math(block, answer))
+
+
+def math_verify(response: str, answer: str) -> float:
+    """1 if the result that math-verify finds anywhere in the response equals the answer as mathematics."""
+    return float(states_math(response, answer))
+
+
+def multiple_choice(response: str, answer: str, options: Any = None, *, row: Mapping[str, Any] | None = None) -> float:
+    """1 if the last box after the thinking names the answer's letter, and no other option."""
+    offered = read_options((row or {}).get("options") if options is None else options)
+    require(offered, "there are no options. Add an `options` column, or give the reward the option `options`.")
+    letter = answer.strip().upper()
+    require(letter in offered, f"the answer {answer!r} is not one of the letters {', '.join(offered)}.")
+    box = last_box(split_reasoning(response)[1])
+    return float(box is not None and chosen_letter(box, offered) == letter)
+
+
+def bbox_giou(
+    response: str, answer: str, answer_tag: str = "answer", giou_penalty_thres: float = 10, malformed_score: float = 0
+) -> Score:
+    """The IoU of two boxes; below `giou_penalty_thres`, their generalised IoU. Correct from an IoU of 0.5."""
+    given, expected = read_rectangle(last_block(response, answer_tag) or ""), read_rectangle(answer)
+    if expected is None or not _area(expected):
+        raise OmniError(f"the answer {answer!r} is not a box [x1, y1, x2, y2] with x1 < x2 and y1 < y2.")
+    if given is None:
+        return Score(malformed_score, False)
+    lefts, tops, rights, bottoms = zip(given, expected, strict=True)
+    overlap = _area((max(lefts), max(tops), min(rights), min(bottoms)))
+    hull = _area((min(lefts), min(tops), max(rights), max(bottoms)))
+    union = _area(given) + _area(expected) - overlap
+    iou = overlap / union
+    return Score(iou - (1 - union / hull) * (iou < giou_penalty_thres), iou >= 0.5)
+
+
+def code_jaccard(response: str, answer: str) -> Score:
+    """Shared words times the ratio of lengths. It ignores their order, so it does not judge correctness."""
+    shorter, longer = sorted((response.strip().lower(), answer.strip().lower()), key=len)
+    if shorter == longer:
+        return Score(1.0)
+    left, right = set(shorter.split()), set(longer.split())
+    return Score(len(left & right) / len(left | right) * len(shorter) / len(longer))
+
+
+def _area(box: Rectangle) -> float:
+    left, top, right, bottom = box
+    return max(right - left, 0) * max(bottom - top, 0)

@@ -3,8 +3,9 @@
 import inspect
 import math
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from math_verify.errors import TimeoutException
 
@@ -13,7 +14,7 @@ from omni.datamodules.grading.settings import RewardSettings
 from omni.modules.errors import OmniError, require
 from omni.modules.types import Prompt, Score
 
-RewardFunction = Callable[[str, str], float | Score]
+RewardFunction = Callable[..., float | Score]
 
 
 class WeightedRewards:
@@ -29,15 +30,16 @@ class WeightedRewards:
             self._parts[name] = (_reward_function(part), part.weight / total)
 
     def score(self, prompt: Prompt, responses: Sequence[str]) -> list[Score]:
-        scores = {response: self.grade(response, prompt.answer) for response in set(responses)}
+        scores = {response: self.grade(response, prompt.answer, prompt.row) for response in set(responses)}
         return [scores[response] for response in responses]
 
-    def grade(self, response: str, answer: str) -> Score:
+    def grade(self, response: str, answer: str, row: Mapping[str, Any] | None = None) -> Score:
         """Correct means that every part that judges correctness says so."""
         results: dict[str, Score] = {}
         for name, (function, _) in self._parts.items():
+            extra = {"row": row} if "row" in inspect.signature(function).parameters else {}
             try:
-                results[name] = _as_score(function(response, answer))
+                results[name] = _as_score(function(response, answer, **extra))
             except (Exception, TimeoutException) as error:  # the run counts and reports these
                 return Score(0.0, False, error=f"reward `{name}` raised {type(error).__name__}: {error}")
         verdicts = [result.correct for result in results.values() if result.correct is not None]
