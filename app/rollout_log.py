@@ -1,18 +1,20 @@
 """`rollouts/`: a few groups of every step, to read."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from omni.modules.advantages import group_advantages
 from omni.modules.errors import require
 from omni.modules.grpo import GRPO
-from omni.modules.types import Group, Step
+from omni.modules.types import Group, Rollout, Sample, Step
 
 ROLLOUTS_FORMAT = 1
+
+Credits = Mapping[Rollout, tuple[float, Sample]]  # shaped reward and sample, as `GRPO.training_step` returns them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,24 +35,25 @@ class RolloutLog(Callback):
         self.folder, self.settings = run_folder / "rollouts", settings
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Step, batch_idx: int) -> None:
-        self._write(pl_module, "train", batch.groups[: self.settings.train_groups])
+        credits: Credits = (outputs or {}).get("credits", {})
+        kept_first = sorted(batch.groups, key=lambda group: group.rollouts[0] not in credits)
+        self._write(pl_module, "train", kept_first[: self.settings.train_groups], credits)
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Step, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if batch_idx == 0:
-            self._write(pl_module, "val", batch.groups[: self.settings.val_groups])
+            self._write(pl_module, "val", batch.groups[: self.settings.val_groups], {})
 
-    def _write(self, module: GRPO, kind: str, groups: list[Group]) -> None:
+    def _write(self, module: GRPO, kind: str, groups: list[Group], credits: Credits) -> None:
         if groups and module.trainer.is_global_zero:
             self.folder.mkdir(exist_ok=True)
-            lines = (json.dumps(_record(module, group), ensure_ascii=False) + "\n" for group in groups)
+            lines = (json.dumps(_record(module, group, credits), ensure_ascii=False) + "\n" for group in groups)
             path = self.folder / f"{kind}-{module.global_step:06d}.jsonl"
             path.write_text("".join(lines), encoding="utf-8")
 
 
-def _record(module: GRPO, group: Group) -> dict[str, Any]:
-    advantages = group_advantages([rollout.score.reward for rollout in group.rollouts], module.advantage_settings)
+def _record(module: GRPO, group: Group, credits: Credits) -> dict[str, Any]:
     return {
         "format_version": ROLLOUTS_FORMAT,
         "step": module.global_step,
@@ -70,8 +73,16 @@ def _record(module: GRPO, group: Group) -> dict[str, Any]:
                 "reward_parts": dict(rollout.score.parts),
                 "correct": rollout.score.correct,
                 "grader_error": rollout.score.error,
-                "advantage": advantage,
+                **_credit(credits.get(rollout)),
             }
-            for rollout, advantage in zip(group.rollouts, advantages, strict=True)
+            for rollout in group.rollouts
         ],
     }
+
+
+def _credit(credit: tuple[float, Sample] | None) -> dict[str, float | None]:
+    """Null where training did not use the value: in validation, in a group that was left out, or under a mask."""
+    if credit is None:
+        return {"shaped_reward": None, "advantage": None}
+    reward, sample = credit
+    return {"shaped_reward": reward, "advantage": None if sample.masked else sample.advantage}

@@ -3,7 +3,7 @@
 from omni.modules.errors import OmniError
 from omni.modules.grpo import GRPO
 from omni.modules.policy.tiny import build_tiny_omni
-from omni.modules.settings.objective import AdvantageSettings, LossSettings
+from omni.modules.settings.objective import AdvantageSettings, LossSettings, ShapingSettings
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.rollout import GuardSettings, RolloutSettings, VLLMSettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
@@ -22,6 +22,7 @@ __all__ = [
     "PolicySettings",
     "RolloutSettings",
     "Score",
+    "ShapingSettings",
     "ShardingSettings",
     "VLLMSettings",
     "build_tiny_omni",

@@ -1,20 +1,16 @@
 """GRPO: groups of rollouts in, optimizer updates out."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from typing import Any
 
-import torch
 from lightning.pytorch import Callback
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from omni.modules.advantages import group_advantages
 from omni.modules.base import PolicyModule
 from omni.modules.drawing import too_long_message
 from omni.modules.errors import OmniError
 from omni.modules.guards import Guard
-from omni.modules.losses import LogProbs, Totals, policy_loss
-from omni.modules.metrics import Means, add_agreement, add_rollouts, prefixed, sequence_error
+from omni.modules.learner import Learner
+from omni.modules.metrics import Means, add_rollouts, prefixed
+from omni.modules.objective import Objective
 from omni.modules.policy.policy import Policy
 from omni.modules.rollout.callback import RolloutCallback
 from omni.modules.rollout.choice import EngineName, choose_engine
@@ -22,11 +18,13 @@ from omni.modules.rollout.engine import Engine
 from omni.modules.rollout.torch_engine import TorchEngine
 from omni.modules.rollout.vllm_engine import VLLMEngine
 from omni.modules.scoring import Scorer
-from omni.modules.settings.objective import AdvantageSettings, LossSettings
+from omni.modules.settings.combinations import check_combination
+from omni.modules.settings.objective import AdvantageSettings, LossSettings, ShapingSettings
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.rollout import GuardSettings, RolloutSettings, VLLMSettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
-from omni.modules.types import Group, Sample, Step
+from omni.modules.shaping import is_clamped, shaped_reward, trained_groups
+from omni.modules.types import Group, Rollout, Sample, Step
 
 
 class GRPO(PolicyModule):
@@ -40,6 +38,7 @@ class GRPO(PolicyModule):
         sharding: ShardingSettings = ShardingSettings(),
         rollout: RolloutSettings = RolloutSettings(),
         vllm: VLLMSettings = VLLMSettings(),
+        shaping: ShapingSettings = ShapingSettings(),
         advantage: AdvantageSettings = AdvantageSettings(),
         loss: LossSettings = LossSettings(),
         optimizer: OptimizerSettings = OptimizerSettings(),
@@ -55,14 +54,17 @@ class GRPO(PolicyModule):
             sharding: How the model is spread over the ranks under FSDP.
             rollout: How responses are sampled.
             vllm: The colocated vLLM engine.
+            shaping: How rewards are scaled, and lowered for long responses.
             advantage: How rewards become advantages.
             loss: The clipped objective.
             optimizer: AdamW and its schedule.
             guard: When a run stops because engine and trainer disagree.
         """
         super().__init__(name_or_path, policy, lora, sharding, optimizer)
+        check_combination(advantage, loss, optimizer)
         self.engine_name, self.rollout_settings, self.vllm_settings = engine, rollout, vllm
-        self.advantage_settings, self.loss_settings, self.guard_settings = advantage, loss, guard
+        self.loss_settings, self.guard_settings = loss, guard
+        self.shaping_settings, self.objective = shaping, Objective(advantage, loss, rollout.max_new_tokens)
         self.reference: Policy | None = None
 
     def configure_callbacks(self) -> Callback:
@@ -87,29 +89,37 @@ class GRPO(PolicyModule):
             return TorchEngine(self.policy)
         return VLLMEngine(self.policy, self.vllm_settings, self.policy_settings.context_length, self.ranks)
 
-    def training_step(self, step: Step, batch_idx: int) -> None:
-        samples = [sample for group in step.groups for sample in self._samples(group)]
-        size = self.optimizer_settings.rollouts_per_update or len(samples)
-        updates = [samples[start : start + size] for start in range(0, len(samples), size)]
+    def training_step(self, step: Step, batch_idx: int) -> dict[str, Any]:
+        """For callbacks, returns `credits`: the shaped reward and the sample of each rollout that was kept."""
+        groups = self._trained_groups(step)
+        samples = {rollout: self._sample(group, rollout) for group in groups for rollout in group.rollouts}
+        rewards = [{samples[rollout]: self._reward(group, rollout) for rollout in group.rollouts} for group in groups]
+        ordered = list(samples.values())
+        size = self.optimizer_settings.rollouts_per_update or len(ordered) or 1
+        updates = [ordered[start : start + size] for start in range(0, len(ordered), size)] or [[]]
+        learner = Learner(self.objective, self.scorer, self.reference)
         with step.timed("score"):
-            self.scorer.compare_paths_once(samples)
-            self._score(samples, first_update=updates[0])
+            spare = [] if groups else [self._sample(step.groups[0], rollout) for rollout in step.groups[0].rollouts]
+            learner.prepare(rewards, size, spare)
 
         means = Means()
-        statistics = Means(("ratio_mean", "clip_fraction", "kl"), self.policy.device, over_ranks=self.ranks.count > 1)
         with step.timed("update"):
             for update in updates:
-                for name, value in self.update(self._losses(update, statistics), update is updates[-1]).items():
+                losses = learner.losses(update, is_first=update is updates[0])
+                for name, value in self.update(losses, update is updates[-1]).items():
                     means.add(name, [value])
 
+        shaped = {sample: reward for group in rewards for sample, reward in group.items()}
         add_rollouts(means, step.groups, by_source=step.has_several_sources)
-        add_agreement(means, samples)
-        means.add("masked_fraction", [sample.masked for sample in samples])
-        metrics = means.compute() | statistics.compute() | {"dropped_prompts": float(len(step.dropped))}
+        means.add("masked_fraction", [sample.masked for sample in ordered])
+        if self.shaping_settings != ShapingSettings():
+            means.add("shaped_reward", [self._reward(g, rollout) for g in step.groups for rollout in g.rollouts])
+        metrics = means.compute() | learner.metrics() | step.metrics | {"dropped_prompts": float(len(step.dropped))}
         self.report(prefixed("train", metrics) | prefixed("time", {"step": step.elapsed(), **step.seconds}))
-        self.guard.check_agreement(samples)
-        if warning := self.guard.flat_warning(samples):
+        self.guard.check_agreement(learner.scored)
+        if warning := self.guard.flat_warning(ordered):
             self.warn(warning)
+        return {"credits": {rollout: (shaped[sample], sample) for rollout, sample in samples.items()}}
 
     def on_validation_epoch_start(self) -> None:
         self._val_means, self._val_seconds = Means(), 0.0
@@ -129,72 +139,29 @@ class GRPO(PolicyModule):
             metrics["dropped_prompts"] = float(len(self._val_dropped))
             self.report(prefixed("val", metrics) | {"time/validation": self._val_seconds})
 
-    def _samples(self, group: Group) -> Iterator[Sample]:
-        advantages = group_advantages([rollout.score.reward for rollout in group.rollouts], self.advantage_settings)
-        for rollout, advantage in zip(group.rollouts, advantages, strict=True):
-            masked = rollout.score.error is not None or (rollout.truncated and self.loss_settings.mask_truncated)
-            sample = Sample(group.encoded, rollout.ids, rollout.logprobs, advantage, masked)
-            if self.scorer.has_banned_token(sample):
+    def _trained_groups(self, step: Step) -> list[Group]:
+        key = self.rollout_settings.dynamic_sampling
+        groups = trained_groups(step.groups, key, step.size)
+        if key is not None:
+            step.metrics["kept_groups"] = float(len(groups))
+            if len(groups) < step.size:
                 self.warn(
-                    f"{group.prompt.id}: the engine sampled a banned media token. That rollout is not trained on."
+                    f"Step {self.global_step + 1} trains on {len(groups)} groups instead of {step.size}: no more of "
+                    f"the {len(step.groups)} sampled differ in {key}. Raise model.rollout.max_draws or group_size, "
+                    "unless the task is solved or out of reach."
                 )
-                sample = replace(sample, masked=True)
-            yield sample
+        if clamped := [r.score.reward for g in groups for r in g.rollouts if is_clamped(r, self.shaping_settings)]:
+            self.warn(f"Rewards such as {clamped[0]:g} lie outside model.shaping.source_range, and are clamped to it.")
+        return groups
 
-    def _contributing(self, samples: Sequence[Sample]) -> list[Sample]:
-        """The samples with a gradient. The other unmasked ones still count in the denominators."""
-        return [s for s in samples if not s.masked and (s.advantage or self.loss_settings.kl_coefficient)]
+    def _reward(self, group: Group, rollout: Rollout) -> float:
+        limit = self.rollout_settings.token_limit(len(group.encoded), self.policy_settings.context_length)
+        return shaped_reward(rollout, limit, self.shaping_settings)
 
-    def _score(self, samples: Sequence[Sample], first_update: Sequence[Sample]) -> None:
-        """Old and reference log-probs, for just the samples that need them."""
-        threshold = self.loss_settings.sequence_error_threshold
-        if threshold is not None:
-            needed = [sample for sample in samples if not sample.masked]
-        else:  # the first update's own forward pass gives its old log-probs
-            needed = self._contributing(samples[len(first_update) :])
-        if not needed and not self._contributing(first_update):
-            # A broken engine makes every group flat, so agreement must be measured even with nothing to train on.
-            needed = [sample for sample in samples if not self.scorer.has_banned_token(sample)][:2]
-        for sample, logprobs in self.scorer.logprobs(self.policy, needed).items():
-            sample.old_logprobs = logprobs
-            sample.masked |= threshold is not None and not sequence_error(sample) <= threshold
-        if self.reference is not None:
-            for sample, logprobs in self.scorer.logprobs(self.reference, self._contributing(samples)).items():
-                sample.reference_logprobs = logprobs
-
-    def _losses(self, update: Sequence[Sample], statistics: Means) -> Iterator[Tensor]:
-        """This rank's micro-batch losses, each already divided by the whole update's count."""
-        counted = [sample for sample in update if not sample.masked]
-        totals = Totals(tokens=sum(len(sample.ids) for sample in counted), rollouts=len(counted))
-        contributing = self._contributing(update)
-        seen: dict[Sample, Tensor] = {}
-        for current in self.scorer.own_passes(self.policy, contributing):
-            if next(iter(current)).masked:
-                yield 0 * torch.cat(list(current.values())).sum()
-                continue
-            seen |= {sample: values.detach() for sample, values in current.items()}
-            advantages = torch.tensor([sample.advantage for sample in current], device=self.policy.device)
-            loss, values = policy_loss(_padded(current), advantages, totals, self.loss_settings)
-            for name, per_token in values.items():
-                statistics.add(name, per_token)
-            yield loss
-        if any(sample.old_logprobs is None for sample in contributing):
-            for sample, logprobs in self.scorer.exchange(contributing, seen).items():
-                sample.old_logprobs = logprobs
-
-
-def _padded(current: dict[Sample, Tensor]) -> LogProbs:
-    values = pad_sequence(list(current.values()), batch_first=True)
-
-    def padded(rows: list[Tensor | None]) -> Tensor | None:
-        present = [row for row in rows if row is not None]
-        return pad_sequence(present, batch_first=True).to(values.device) if present else None
-
-    old = padded([sample.old_logprobs for sample in current])
-    lengths = torch.tensor([len(sample.ids) for sample in current], device=values.device)
-    return LogProbs(
-        current=values,
-        old=values.detach() if old is None else old,
-        reference=padded([sample.reference_logprobs for sample in current]),
-        mask=torch.arange(values.shape[1], device=values.device) < lengths[:, None],
-    )
+    def _sample(self, group: Group, rollout: Rollout) -> Sample:
+        masked = rollout.score.error is not None or (rollout.truncated and self.loss_settings.mask_truncated)
+        sample = Sample(group.encoded, rollout.ids, rollout.logprobs, masked=masked)
+        if self.scorer.has_banned_token(sample):
+            self.warn(f"{group.prompt.id}: the engine sampled a banned media token. That rollout is not trained on.")
+            sample.masked = True
+        return sample

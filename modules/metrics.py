@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
-from torchmetrics import MeanMetric
+from torchmetrics import MaxMetric, MeanMetric, MinMetric
 
-from omni.modules.losses import k3, probability_error
+from omni.modules.losses import probability_error
 from omni.modules.types import Group, Metrics, Sample
 
 
@@ -17,16 +17,23 @@ class Means:
         """Means `over_ranks` must all be named here, so that every rank joins the same reductions."""
         self._device, self._over_ranks = device, over_ranks
         self._means: dict[str, MeanMetric] = {}
+        self._extremes: dict[str, MinMetric | MaxMetric] = {}
         for name in names:
             self.add(name, [])
 
     def add(self, name: str, values: Tensor | Sequence[float]) -> None:
         if name not in self._means:
-            self._means[name] = MeanMetric(nan_strategy="disable", sync_on_compute=False).to(self._device)
-        self._means[name].update(torch.as_tensor(values, dtype=torch.float32, device=self._device))
+            mean = MeanMetric(nan_strategy="disable", sync_on_compute=False)
+            self._means[name] = mean.set_dtype(torch.float64).to(self._device)
+        self._means[name].update(torch.as_tensor(values, dtype=torch.float64, device=self._device))
+
+    def add_extremes(self, name: str, values: Tensor) -> None:
+        """Reported as NAME_min and NAME_max, of this rank's values."""
+        for key, kind in ((f"{name}_min", MinMetric), (f"{name}_max", MaxMetric)):
+            self._extremes.setdefault(key, kind(nan_strategy="disable", sync_on_compute=False)).update(values)
 
     def compute(self) -> Metrics:
-        results = {}
+        results = {name: float(extreme.compute()) for name, extreme in self._extremes.items()}
         for name, mean in self._means.items():
             with mean.sync_context(should_sync=self._over_ranks):
                 if mean.weight > 0:
@@ -45,14 +52,6 @@ def add_rollouts(means: Means, groups: Iterable[Group], by_source: bool) -> None
         means.add("truncated_response_fraction", [rollout.truncated for rollout in group.rollouts])
         if len(scores) > 1:
             means.add("flat_group_fraction", [len({score.reward for score in scores}) == 1])
-
-
-def add_agreement(means: Means, samples: Iterable[Sample]) -> None:
-    """How well engine and trainer agree, on every rollout that the trainer scored before it changed the weights."""
-    for sample in samples:
-        if sample.old_logprobs is not None:
-            means.add("token_mult_prob_error", probability_error(sample.old_logprobs, sample.generation_logprobs))
-            means.add("gen_kl_error", k3(sample.old_logprobs - sample.generation_logprobs))
 
 
 def sequence_error(sample: Sample) -> float:

@@ -5,13 +5,16 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy
+
 from omni.modules.drawing import draw
 from omni.modules.errors import require
 from omni.modules.policy.encoding import Encoder
 from omni.modules.ranks import Ranks
 from omni.modules.rollout.engine import Engine, Request, check_rollouts
 from omni.modules.settings.rollout import RolloutSettings
-from omni.modules.types import Encoded, Group, Prompt, Rollout, Step
+from omni.modules.shaping import is_informative
+from omni.modules.types import Encoded, Group, Prompt, Rollout, Score, Step
 
 log = logging.getLogger(__name__)
 
@@ -21,25 +24,43 @@ class Collector:
         self.encoder, self.engine, self.settings, self.ranks = encoder, engine, settings, ranks
 
     def fill(self, step: Step, group_size: int, temperature: float, seed: int, policy_version: int) -> None:
+        """Add one draw of `step.size` groups to the step."""
         with step.timed("encode"):
             drawn = draw(step, step.size, self._encode, self.encoder.context_length, self.ranks)
         with step.timed("generate"):
             team_seed = (seed + self.ranks.index // self.engine.team_size) % 2**32
-            requests = [Request(encoded, group_size, self._room(encoded)) for _, encoded in drawn]
+            requests = [self._request(encoded, group_size) for _, encoded in drawn]
             results = self.ranks.map(
                 lambda own: self._generate(own, temperature, team_seed), requests, self.engine.team_size
             )
         with step.timed("grade"):
             groups = [Group(*pair, tuple(rollouts)) for pair, rollouts in zip(drawn, results, strict=True)]
-            graded = self.ranks.map(lambda own: [self._grade(group, policy_version) for group in own], groups)
-            step.groups = [replace(group, rollouts=rollouts) for group, rollouts in zip(groups, graded, strict=True)]
-        self._check_graders(step.groups)
+            grades = self.ranks.map(lambda own: [self._grade(group) for group in own], groups)
+            groups = [_graded(*pair, policy_version) for pair in zip(groups, grades, strict=True)]
+        self._check_graders(groups)
+        step.groups += groups
+
+    def fill_for_training(self, step: Step, seed: int, policy_version: int) -> None:
+        """Under dynamic sampling, draws until enough groups are informative. The step keeps the others too."""
+        settings, key = self.settings, self.settings.dynamic_sampling
+        self.fill(step, settings.group_size, settings.temperature, seed, policy_version)
+        if key is None:
+            return
+        draws = 1
+        while draws < settings.max_draws and sum(is_informative(group, key) for group in step.groups) < step.size:
+            self.fill(step, settings.group_size, settings.temperature, derived_seed(seed, draws), policy_version)
+            # The first group stays whole: a step with nothing to train on measures agreement on it.
+            step.groups[1:] = [
+                group if is_informative(group, key) else _for_reports(group) for group in step.groups[1:]
+            ]
+            draws += 1
+        step.metrics["draws"] = float(draws)
 
     def _encode(self, prompt: Prompt) -> Encoded | None:
         return self.encoder.encode(prompt.messages, prompt.template_kwargs)
 
-    def _room(self, prompt: Encoded) -> int:
-        return min(self.settings.max_new_tokens, self.encoder.context_length - len(prompt))
+    def _request(self, prompt: Encoded, count: int) -> Request:
+        return Request(prompt, count, self.settings.token_limit(len(prompt), self.encoder.context_length))
 
     def _generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
         results = self.engine.generate(requests, temperature, seed)  # even for none: a sharded model needs all ranks
@@ -47,17 +68,13 @@ class Collector:
             check_rollouts(request, rollouts)
         return results
 
-    def _grade(self, group: Group, policy_version: int) -> tuple[Rollout, ...]:
+    def _grade(self, group: Group) -> list[tuple[str, Score]]:
         opened = opened_tag(group.encoded.text)
         decode = self.encoder.family.tokenizer.decode
         texts = [
             opened + decode(r.ids if r.truncated else r.ids[:-1], skip_special_tokens=True) for r in group.rollouts
         ]
-        scores = group.prompt.environment.score(group.prompt, texts)
-        return tuple(
-            replace(rollout, text=text, score=score, policy_version=policy_version)
-            for rollout, text, score in zip(group.rollouts, texts, scores, strict=True)
-        )
+        return list(zip(texts, group.prompt.environment.score(group.prompt, texts), strict=True))
 
     def _check_graders(self, groups: Sequence[Group]) -> None:
         scores = [(group.prompt.id, rollout.score) for group in groups for rollout in group.rollouts]
@@ -68,6 +85,24 @@ class Collector:
         require(2 * len(failures) <= len(scores), f"{summary}\nMend the reward function or the rows' answers.")
         if self.ranks.index == 0:
             log.warning("%s. They score 0 and are not trained on.", summary)
+
+
+def derived_seed(*entropy: int) -> int:
+    return int(numpy.random.SeedSequence(entropy).generate_state(1)[0])
+
+
+def _graded(group: Group, grades: Sequence[tuple[str, Score]], policy_version: int) -> Group:
+    rollouts = tuple(
+        replace(rollout, text=text, score=score, policy_version=policy_version)
+        for rollout, (text, score) in zip(group.rollouts, grades, strict=True)
+    )
+    return replace(group, rollouts=rollouts)
+
+
+def _for_reports(group: Group) -> Group:
+    """Without the features and routes that only training needs, so that they do not pile up over the draws."""
+    rollouts = tuple(replace(rollout, routes=None) for rollout in group.rollouts)
+    return replace(group, encoded=replace(group.encoded, media=()), rollouts=rollouts)
 
 
 def opened_tag(prompt: str) -> str:

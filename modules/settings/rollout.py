@@ -1,10 +1,12 @@
 """How rollouts are made."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from omni.modules.errors import require
 from omni.modules.settings.bounds import at_least
+
+DynamicSampling = Literal["reward", "correctness"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,10 +23,14 @@ class RolloutSettings:
     """Must be 1: a cut distribution would skew every probability ratio."""
     val_temperature: float | None = None
     """Temperature for validation; 0 is greedy. Unset, it equals `temperature`."""
+    dynamic_sampling: DynamicSampling | None = None
+    """Train only on groups whose rollouts differ in this, and draw more prompts until the step is full."""
+    max_draws: int = 10
+    """Limit on a step's draws under dynamic sampling. If it is still short, it trains on the groups that it has."""
 
     def __post_init__(self) -> None:
         at_least(2, "rollout", group_size=self.group_size)
-        at_least(1, "rollout", max_new_tokens=self.max_new_tokens)
+        at_least(1, "rollout", max_new_tokens=self.max_new_tokens, max_draws=self.max_draws)
         at_least(0.01, "rollout", temperature=self.temperature)
         at_least(0, "rollout", val_temperature=self.val_temperature)
         require(
@@ -32,6 +38,9 @@ class RolloutSettings:
             f"model.rollout.top_p is {self.top_p}, but the engine would then sample from another distribution than "
             "the trainer scores. Set it to 1 and lower model.rollout.temperature instead.",
         )
+
+    def token_limit(self, prompt_length: int, context_length: int) -> int:
+        return min(self.max_new_tokens, context_length - prompt_length)
 
 
 @dataclass(frozen=True, kw_only=True)

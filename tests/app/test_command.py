@@ -9,9 +9,11 @@ import yaml
 
 from omni.app.cli import OmniCLI
 from omni.app.commands import run
-from omni.app.recipes import shipped_recipes
-from omni.modules import GRPO
+from omni.app.recipes import describe_recipes, shipped_recipes
+from omni.modules import GRPO, AdvantageSettings, LossSettings
 from tests.helpers import OMNI, read_jsonl
+
+OVERLAYS = [name for name, text in describe_recipes().items() if text.startswith("Overlay:")]
 
 
 def printed_config(capsys, *arguments):
@@ -37,15 +39,38 @@ def test_every_option_of_ours_is_explained():
     assert [action.dest for action in ours if len((action.help or "").split()) < 2] == []
 
 
-@pytest.mark.parametrize("name", shipped_recipes())
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if name not in OVERLAYS])
 def test_tiny_keeps_a_recipes_data_and_algorithm(capsys, name):
-    full = printed_config(capsys, "--config", name)
-    tiny = printed_config(capsys, "--config", name, "--config=tiny.yaml")
+    names_model = "name_or_path" in yaml.safe_load(shipped_recipes()[name].read_text()).get("model", {})
+    recipe = ["--config", name] if names_model else ["--config", "demo.yaml", "--config", name]
+    full = printed_config(capsys, *recipe)
+    tiny = printed_config(capsys, *recipe, "--config=tiny.yaml")
     assert tiny["model"]["name_or_path"] == "builtin:tiny-omni"
     assert tiny["model"]["policy"]["processor_kwargs"] == {}
     assert (tiny["trainer"]["devices"], tiny["trainer"]["num_nodes"], tiny["hardware"]["gpus"]) == (1, 1, 0)
-    for group, keys in (("model", ("loss", "advantage")), ("data", ("train", "val", "rewards", "prompt_template"))):
-        assert {key: tiny[group][key] for key in keys} == {key: full[group][key] for key in keys}
+    kept = {"model": ("loss", "advantage", "shaping"), "data": ("train", "val", "rewards", "prompt_template")}
+    for group, keys in kept.items():
+        assert {key: tiny[group].get(key) for key in keys} == {key: full[group].get(key) for key in keys}
+
+
+@pytest.mark.parametrize("name", OVERLAYS)
+def test_an_overlay_trains_and_replaces_a_recipes_algorithm(name):
+    """Beneath it lies a recipe that sets every defining key otherwise than the defaults do."""
+    Path("other.yaml").write_text(
+        "model: {advantage: {leave_one_out: true, normalize_by_std: false}, loss: {ratio_level: sequence, "
+        "aggregation: sequence, clip_low: 0.5, clip_high: 0.5, dual_clip: 2, kl_coefficient: 1}}"
+    )
+    options = "--model.rollout.max_new_tokens 5 --data.prompts_per_step 5 --data.val_fraction 0 --trainer.max_steps 2"
+    options += " --trainer.default_root_dir run --trainer.enable_checkpointing false"
+    assert run(["fit", "-c", "other.yaml", "-c", "tiny.yaml", "-c", name, *options.split()]) == 0
+    steps = read_jsonl("run/metrics.jsonl")
+    assert [record["step"] for record in steps] == [1, 2]
+    assert all(record["train/grad_norm"] > 0 and record["train/token_mult_prob_error"] < 1.001 for record in steps)
+    used, own = (
+        yaml.safe_load(path.read_text())["model"] for path in (Path("run/config.yaml"), shipped_recipes()[name])
+    )
+    assert LossSettings(**used["loss"]) == LossSettings(**own["loss"])
+    assert AdvantageSettings(**used["advantage"]) == AdvantageSettings(**own["advantage"])
 
 
 def test_a_file_on_disk_beats_a_shipped_recipe(capsys):
@@ -82,6 +107,8 @@ def test_a_path_replaces_a_mapping_of_data_sets_and_back(capsys):
         ("--config tiny.yaml --model.rollout.group_size 1", "model.rollout.group_size is 1"),
         ("--config tiny.yaml --model.policy.context_length 99999", "knows only 16384 positions"),
         ("--config tiny.yaml --model.loss.ratio_level sequence", "model.loss.aggregation"),
+        ("--config tiny.yaml --model.loss.force_on_policy true", "model.optimizer.rollouts_per_update"),
+        ("--config dapo.yaml", "name_or_path"),
         ("--config tiny.yaml --model.name_or_path ./nowhere", "neither a model folder"),
         ("--config tiny.yaml --model.engine vllm --model.vllm.tensor_parallel_size 2", "does not divide"),
         ("--config tiny.yaml --data.train gone.csv", "gone.csv does not exist"),

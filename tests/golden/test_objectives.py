@@ -2,49 +2,77 @@ import pytest
 import torch
 
 from omni.modules import AdvantageSettings, LossSettings
-from omni.modules.advantages import group_advantages
-from omni.modules.losses import LogProbs, Totals, k3, policy_loss, probability_error
+from omni.modules.metrics import Means
+from omni.modules.objective import Objective
+from omni.modules.types import Sample
 from tests.golden import cases, close, wanted
 
 pytestmark = pytest.mark.golden
 
 
+def rows(case, name, lengths):
+    found = case.get(f"{name}_logprobs") or [[0.0] * length for length in lengths]
+    return [torch.tensor(row[:length], dtype=torch.float64) for row, length in zip(found, lengths, strict=True)]
+
+
+def samples_of(case, token_mask, sample_mask):
+    assert all(row == sorted(row, reverse=True) for row in token_mask)  # only padding is masked
+    lengths = [max(sum(row), 1) for row in token_mask]
+    logprobs = zip(*(rows(case, name, lengths) for name in ("generation", "old", "reference")), strict=True)
+    return [
+        Sample(None, torch.zeros(len(old)), engine, masked=not kept, old_logprobs=old, reference_logprobs=reference)
+        for (engine, old, reference), kept in zip(logprobs, sample_mask, strict=True)
+    ]
+
+
+def padded(values, width):
+    return [*values, *[0.0] * (width - len(values))]
+
+
 @cases("advantages")
 def test_advantages(case):
     options = dict(case["settings"])
-    assert [options.pop(name) for name in ("estimator", "clip_low", "clip_high")] == ["grpo", None, None]
-    for group in set(case["group_ids"]):
-        members = [index for index, other in enumerate(case["group_ids"]) if other == group]
-        advantages = group_advantages([case["rewards"][index] for index in members], AdvantageSettings(**options))
-        assert advantages == close([wanted(case)["sequence_advantages"][index] for index in members])
+    coefficient = options.pop("kl_in_reward_coefficient", 0)
+    loss = LossSettings(kl_coefficient=coefficient, kl_estimator=options.pop("kl_estimator", "k3"))
+    bounds = {"lower_bound": options.pop("clip_low"), "upper_bound": options.pop("clip_high")}
+    objective = Objective(AdvantageSettings(**options, **bounds, kl_in_reward=bool(coefficient)), loss, 1)
+    samples = samples_of(case, case["mask"], map(any, case["mask"]))
+    groups = {}
+    for group, sample, reward in zip(case["group_ids"], samples, case["rewards"], strict=True):
+        groups.setdefault(group, {})[sample] = reward
+
+    objective.assign_advantages(groups.values())
+
+    for sample, expected in zip(samples, wanted(case)["token_advantages"], strict=True):
+        tokens = [sample.advantage] * len(sample.ids) if sample.token_advantages is None else sample.token_advantages
+        assert padded([] if sample.masked else list(map(float, tokens)), len(expected)) == close(expected)
+    if options["estimator"] == "grpo":
+        assert [sample.advantage for sample in samples] == close(wanted(case)["sequence_advantages"])
 
 
 @cases("losses")
 def test_loss(case):
-    settings = LossSettings(**{k: v for k, v in case["settings"].items() if k in LossSettings.__dataclass_fields__})
-    current, old, engine, reference = (
-        torch.tensor(case[f"{name}_logprobs"], dtype=torch.float64)
-        for name in ("current", "old", "generation", "reference")
-    )
-    current.requires_grad_()
-    tokens, kept = torch.tensor(case["token_mask"]).bool(), torch.tensor(case["sample_mask"]).bool()
-    if settings.sequence_error_threshold:
-        kept &= (probability_error(old, engine) * tokens).sum(1) / tokens.sum(1) <= settings.sequence_error_threshold
-    mask = tokens & kept[:, None]
-    totals = Totals(int(mask.sum()), int(kept.sum()))
-    advantages = torch.tensor(case["advantages"], dtype=torch.float64)
+    objective, expected = Objective(AdvantageSettings(), LossSettings(**case["settings"]), 1), wanted(case)
+    samples = samples_of(case, case["token_mask"], case["sample_mask"])
+    for sample, advantage in zip(samples, case["advantages"], strict=True):
+        sample.advantage = advantage
+    logprobs = torch.tensor(case["current_logprobs"], dtype=torch.float64, requires_grad=True)
 
-    loss, statistics = policy_loss(LogProbs(current, old, reference, mask), advantages, totals, settings)
+    objective.mask_disagreeing(samples)
+    assert [int(not sample.masked) for sample in samples] == expected["sample_mask"]
+    trained = objective.contributing(samples)
+    current = {sample: logprobs[samples.index(sample), : len(sample.ids)] for sample in trained}
+    loss = sum((objective.loss({sample: current[sample]}, samples) for sample in trained), 0 * logprobs.sum())
     loss.backward()
-
-    expected = wanted(case)
-    assert kept.int().tolist() == expected["sample_mask"]
     assert loss.item() == close(expected["loss"])
-    assert current.grad.tolist() == [close(row) for row in expected["gradient"]]
-    per_token = {
-        "token_mult_prob_error": probability_error(old, engine)[mask],
-        "gen_kl_error": k3(old - engine)[mask],
-        "ratio_mean": statistics["ratio_mean"],
-    }
-    for name, values in per_token.items():
-        assert float(values.sum() / max(totals.tokens, 1)) == close(expected["metrics"][name]), name
+    assert logprobs.grad.tolist() == [close(row) for row in expected["gradient"]]
+
+    means = Means()
+    objective.add_update(means, {sample: values.detach() for sample, values in current.items()}, is_first=True)
+    objective.add_step(means, trained)
+    metrics = means.compute()
+    # Where the reference writes 0 for want of anything to measure, a run leaves the metric out.
+    unmeasured = set(expected["metrics"]) if not trained else set() if objective.has_kl_term else {"kl"}
+    assert not unmeasured & set(metrics)
+    metrics.pop("clip_fraction", None)  # the reference has none
+    assert metrics | dict.fromkeys(unmeasured, 0) == close(expected["metrics"])

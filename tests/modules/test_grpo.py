@@ -135,7 +135,7 @@ def test_a_rollout_above_the_error_threshold_is_masked_but_still_reported(checkp
 
 def test_a_loss_that_is_not_finite_stops_the_run_before_the_update(checkpoint, monkeypatch):
     updates = []
-    monkeypatch.setattr("omni.modules.grpo.group_advantages", lambda rewards, _: [torch.inf] * len(rewards))
+    monkeypatch.setattr("omni.modules.objective.group_advantages", lambda rewards, _: [torch.inf] * len(rewards))
     monkeypatch.setattr(GivenRollouts, "on_before_optimizer_step", lambda self, optimizer: updates.append(1))
     with pytest.raises(OmniError, match=r"Step 1 gave a loss of .*inf.*not applied"):
         fit_given_rollouts(checkpoint("omni"), [TEXT])

@@ -1,0 +1,17 @@
+# Overlay: RLOO, where each rollout's baseline is the mean reward of the rest of its group.
+model:
+  advantage:
+    estimator: grpo
+    leave_one_out: true
+    normalize_by_std: false
+    subtract_group_mean: true
+    kl_in_reward: false
+  loss:
+    surrogate: ppo
+    ratio_level: token
+    aggregation: constant  # a response is one action, so its tokens' log-probs add
+    clip_low: 0.2
+    clip_high: 0.2
+    dual_clip: null
+    force_on_policy: false
+    kl_coefficient: 0

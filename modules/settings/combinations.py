@@ -1,0 +1,17 @@
+"""Refuses options of different groups that make no sense together."""
+
+from omni.modules.errors import require
+from omni.modules.settings.objective import AdvantageSettings, LossSettings
+from omni.modules.settings.training import OptimizerSettings
+
+
+def check_combination(advantage: AdvantageSettings, loss: LossSettings, optimizer: OptimizerSettings) -> None:
+    require(
+        loss.kl_coefficient or not advantage.kl_in_reward,
+        "model.advantage.kl_in_reward needs a model.loss.kl_coefficient above 0. Set one, or turn it off.",
+    )
+    require(
+        not loss.force_on_policy or loss.importance_correction or optimizer.rollouts_per_update is None,
+        "With model.loss.force_on_policy, nothing corrects a step's later updates for the weights having moved. "
+        "Set model.optimizer.rollouts_per_update to null, or model.loss.importance_correction to true.",
+    )
