@@ -1,7 +1,24 @@
 """The Lightning data module and its settings. Only the names listed here, and `rewards`, are public."""
 
-from omni.datamodules.datamodule import PromptDataModule
-from omni.datamodules.grading.settings import RewardSettings
-from omni.datamodules.settings import DatasetSettings
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from omni.datamodules.datamodule import PromptDataModule
+    from omni.datamodules.grading.settings import RewardSettings
+    from omni.datamodules.settings import DatasetSettings
 
 __all__ = ["DatasetSettings", "PromptDataModule", "RewardSettings"]
+
+_HOMES = {"DatasetSettings": "settings", "PromptDataModule": "datamodule", "RewardSettings": "grading.settings"}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports on demand, because grading workers pass through this package and must start without torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,6 +1,6 @@
 """The built-in rewards: `function(response, answer, **options)`.
 
-A reward returns a number, where 1 or more means correct, or a `Score` that states correctness apart from the reward.
+A reward returns a number, where 1 or more means correct, or a dict of `reward` and, if it judges that, `correct`.
 """
 
 import re
@@ -19,8 +19,6 @@ from omni.datamodules.grading.answers import (
     split_reasoning,
 )
 from omni.datamodules.grading.maths import same_math, states_math
-from omni.modules.errors import OmniError, require
-from omni.modules.types import Score
 
 __all__ = [
     "bbox_giou",
@@ -36,10 +34,10 @@ __all__ = [
 ]
 
 
-def format(response: str, answer: str, think_tag: str = "think", answer_tag: str = "answer") -> Score:
+def format(response: str, answer: str, think_tag: str = "think", answer_tag: str = "answer") -> dict[str, Any]:
     """0.25 for a thinking block plus 0.75 for an answer block, whatever they hold."""
     thinks, answers = (last_block(response, tag) is not None for tag in (think_tag, answer_tag))
-    return Score(0.25 * thinks + 0.75 * answers)
+    return {"reward": 0.25 * thinks + 0.75 * answers}
 
 
 def exact_alnum(response: str, answer: str, answer_tag: str = "answer") -> float:
@@ -48,12 +46,12 @@ def exact_alnum(response: str, answer: str, answer_tag: str = "answer") -> float
     return float(block is not None and same_text(block, answer))
 
 
-def geo3k(response: str, answer: str, format_score: float = 0.1) -> Score:
+def geo3k(response: str, answer: str, format_score: float = 0.1) -> dict[str, Any]:
     """The last box must equal the answer as mathematics; `format_score` of the reward is for a box after thinking."""
     box = last_box(response)
     correct = box is not None and same_math(box, answer)
     after_box = response.partition("</think>")[2].partition("\\boxed{")[2]
-    return Score((1 - format_score) * correct + format_score * ("}" in after_box), correct)
+    return {"reward": (1 - format_score) * correct + format_score * ("}" in after_box), "correct": correct}
 
 
 def final_answer(response: str, answer: str) -> float:
@@ -84,37 +82,39 @@ def math_verify(response: str, answer: str) -> float:
 def multiple_choice(response: str, answer: str, options: Any = None, *, row: Mapping[str, Any] | None = None) -> float:
     """1 if the last box after the thinking names the answer's letter, and no other option."""
     offered = read_options((row or {}).get("options") if options is None else options)
-    require(offered, "there are no options. Add an `options` column, or give the reward the option `options`.")
-    letter = answer.strip().upper()
-    require(letter in offered, f"the answer {answer!r} is not one of the letters {', '.join(offered)}.")
+    if not offered:
+        raise ValueError("there are no options. Add an `options` column, or give the reward the option `options`")
+    if (letter := answer.strip().upper()) not in offered:
+        raise ValueError(f"the answer {answer!r} is not one of the letters {', '.join(offered)}")
     box = last_box(split_reasoning(response)[1])
     return float(box is not None and chosen_letter(box, offered) == letter)
 
 
 def bbox_giou(
     response: str, answer: str, answer_tag: str = "answer", giou_penalty_thres: float = 10, malformed_score: float = 0
-) -> Score:
+) -> dict[str, Any]:
     """The IoU of two boxes; below `giou_penalty_thres`, their generalised IoU. Correct from an IoU of 0.5."""
-    given, expected = read_rectangle(last_block(response, answer_tag) or ""), read_rectangle(answer)
+    given = read_rectangle(last_block(response, answer_tag) or "")
+    expected = read_rectangle(re.sub("['\"]", "", answer))  # a data file may quote each number
     if expected is None or not _area(expected):
-        raise OmniError(f"the answer {answer!r} is not a box [x1, y1, x2, y2] with x1 < x2 and y1 < y2.")
+        raise ValueError(f"the answer {answer!r} is not a box [x1, y1, x2, y2] with x1 < x2 and y1 < y2")
     if given is None:
-        return Score(malformed_score, False)
+        return {"reward": malformed_score, "correct": False}
     lefts, tops, rights, bottoms = zip(given, expected, strict=True)
     overlap = _area((max(lefts), max(tops), min(rights), min(bottoms)))
     hull = _area((min(lefts), min(tops), max(rights), max(bottoms)))
     union = _area(given) + _area(expected) - overlap
     iou = overlap / union
-    return Score(iou - (1 - union / hull) * (iou < giou_penalty_thres), iou >= 0.5)
+    return {"reward": iou - (1 - union / hull) * (iou < giou_penalty_thres), "correct": iou >= 0.5}
 
 
-def code_jaccard(response: str, answer: str) -> Score:
+def code_jaccard(response: str, answer: str) -> dict[str, Any]:
     """Shared words times the ratio of lengths. It ignores their order, so it does not judge correctness."""
     shorter, longer = sorted((response.strip().lower(), answer.strip().lower()), key=len)
     if shorter == longer:
-        return Score(1.0)
+        return {"reward": 1.0}
     left, right = set(shorter.split()), set(longer.split())
-    return Score(len(left & right) / len(left | right) * len(shorter) / len(longer))
+    return {"reward": len(left & right) / len(left | right) * len(shorter) / len(longer)}
 
 
 def _area(box: Rectangle) -> float:

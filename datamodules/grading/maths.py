@@ -1,10 +1,14 @@
 """Comparing answers as mathematics, with math-verify. This can run for ever, so it belongs in a worker process."""
 
+import logging
 import re
 
 from omni.datamodules.grading.answers import BOX, last_box, unwrapped
 
 _WORD = re.compile(r"[^\W\d_]{3,}")
+
+for _name in ("math_verify.parser", "math_verify.grader"):
+    logging.getLogger(_name).addFilter(lambda record: not record.getMessage().startswith("Timeout is disabled"))
 
 
 def same_math(given: str, expected: str) -> bool:
@@ -19,7 +23,9 @@ def states_math(text: str, expected: str) -> bool:
     words = [unwrapped(last_box(text) or text), unwrapped(expected)]
     if all(map(_WORD.fullmatch, words)):  # as products of letters, "tea" equals "eat"
         return words[0].lower() == words[1].lower()
-    return verify(parse(_boxed(expected)), parse(text), raise_on_error=True)
+    # Its own limits are alarms, which fail off the main thread and cannot interrupt C code.
+    gold, given = (parse(side, parsing_timeout=None) for side in (_boxed(expected), text))
+    return verify(gold, given, timeout_seconds=None, raise_on_error=True)
 
 
 def _boxed(text: str) -> str:

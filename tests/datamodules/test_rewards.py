@@ -1,13 +1,12 @@
 """What the golden cases leave out."""
 
-import math
-
 import pytest
 
 from omni.datamodules import RewardSettings, rewards
 from omni.datamodules.grading.answers import same_text
 from omni.datamodules.grading.environment import WeightedRewards
-from omni.modules import OmniError
+from omni.modules import OmniError, Score
+from omni.modules.types import Prompt
 
 
 @pytest.mark.parametrize(
@@ -73,13 +72,68 @@ def test_accuracy_has_no_format_credit():
     assert WeightedRewards([RewardSettings("format")]).grade("<answer>3</answer>", "3").correct is None
 
 
-def not_a_number(response, answer):
-    return math.nan
+@pytest.mark.parametrize(
+    ("name", "response", "answer", "reward"),
+    [
+        ("math_verify", "So \\boxed{tea}", "eat", 0),
+        ("math_verify", "So \\boxed{\\text{Yes}}", "yes", 1),
+        ("math_expr", "<answer>\\boxed{tea}</answer>", "eat", 0),
+        ("math_expr", "<answer>0.5</answer>", "\\boxed{1/2}", 1),
+    ],
+)
+def test_words_and_boxes_in_mathematics(name, response, answer, reward):
+    assert WeightedRewards([RewardSettings(name)]).grade(response, answer) == Score(reward, reward, {name: reward})
 
 
-def test_a_failure_is_not_a_silent_zero():
-    assert "nan" in WeightedRewards([RewardSettings(f"{__name__}.not_a_number")]).grade("", "").error
-    assert "Timeout" in WeightedRewards([RewardSettings("geo3k")]).grade("\\boxed{9^{9^{9^9}}}", "1").error
+def choose(response, column, answer="B", **given):
+    environment = WeightedRewards([RewardSettings("multiple_choice", options=given)])
+    return environment.score(Prompt("row", "test", (), answer, environment, {"options": column}), [response])[0]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        [{"A": "milk"}, {"B": "water"}],
+        [{"A": "milk", "B": None, "C": None}, {"A": None, "B": "water", "C": None}],
+        {"a": "milk", "b": "water"},
+        ["milk", 2.5],
+        '["milk", "water"]',
+        "A, B",
+    ],
+)
+def test_options_come_from_the_row(options):
+    assert [choose(f"\\boxed{{{letter}}}", options).reward for letter in "AB"] == [0, 1]
+    assert "not one of the letters A, B" in choose("\\boxed{C}", options, "C").error
+    assert choose("\\boxed{C}", options, "C", options="ABC").correct
+
+
+@pytest.mark.parametrize(
+    ("response", "reward"),
+    [
+        ("\\boxed{B: Vitamin C.}", 1),
+        ("\\boxed{B. A vitamin}", 1),
+        ("\\boxed{B) or C}", 0),
+        ("\\boxed{B-C}", 0),
+        ("\\boxed{B: vitamin C, A: iron}", 0),
+        ("\\boxed{\\text{B}\\text{C}}", 0),
+        ("<think>\\boxed{B}</think>No idea.", 0),
+        ("<think>Perhaps \\boxed{B}", 0),
+    ],
+)
+def test_a_choice_is_one_letter_after_the_thinking(response, reward):
+    score = choose(response, ["iron", "vitamin C", "salt"])
+    assert (score.reward, score.error) == (reward, None)
+
+
+def test_a_row_that_cannot_be_graded_is_an_error():
+    assert "Add an `options` column" in choose("\\boxed{B}", None).error
+    assert "is not a box" in WeightedRewards([RewardSettings("bbox_giou")]).grade("", "[0, 0, 0, 1]").error
+
+
+def test_a_box_is_correct_from_half_overlap_and_malformed_ones_can_rank_last():
+    boxes = WeightedRewards([RewardSettings("bbox_giou", options={"malformed_score": -1})])
+    scores = [boxes.grade(f"<answer>{box}</answer>", '["0", "0", "4.0", "1"]') for box in ("0,0,2,1", "0,0,1,1", "?")]
+    assert [(score.reward, score.correct) for score in scores] == [(0.5, True), (0.25, False), (-1, False)]
 
 
 @pytest.mark.parametrize(
@@ -88,6 +142,10 @@ def test_a_failure_is_not_a_silent_zero():
         ([RewardSettings("exact")], "neither a built-in reward .*exact_alnum"),
         ([RewardSettings("geo3k", options={"format": 1})], "Its options are: format_score"),
         ([RewardSettings("format", 0)], "weight above 0"),
+        ([RewardSettings("format", float("inf"))], "infinite weight"),
+        ([RewardSettings("geo3k", timeout=0)], "timeout above 0"),
+        ([RewardSettings("geo3k", timeout=1, workers=0)], "no timeout with 0 workers"),
+        ([RewardSettings("geo3k", workers=-1)], "negative number of workers"),
         ([], "at least one reward"),
     ],
 )

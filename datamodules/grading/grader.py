@@ -1,0 +1,55 @@
+"""What every part of a reward provides, and what it gets to see."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from omni.datamodules.grading.calling import Outcome
+from omni.datamodules.grading.settings import RewardSettings
+from omni.modules.errors import OmniError
+from omni.modules.types import Audio, MediaPart, Prompt, Video
+
+CONTEXT = ("row", "messages")  # the parameters through which a function asks for more than the answer
+SLOW_SECONDS = 60.0  # the default limit for graders that may run programs or ask a judge
+
+
+@dataclass(frozen=True)
+class Task:
+    """A prompt in plain values, which can go to another process."""
+
+    answer: str
+    row: dict[str, Any] = field(default_factory=dict)
+    messages: list[dict[str, str]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, prompt: Prompt) -> "Task":
+        messages = [{"role": turn.role, "content": "".join(map(_as_text, turn.parts))} for turn in prompt.messages]
+        return cls(prompt.answer, dict(prompt.row), messages)
+
+
+class Grader(Protocol):
+    def grade(self, task: Task, responses: Sequence[str]) -> list[Outcome]: ...
+
+
+def check_options(part: RewardSettings, function: Callable[..., Any], *given: Any, **named: Any) -> None:
+    """Refuse options that do not fit `function(*given, **named, **options)`."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*given, **named, **part.options)
+    except TypeError as error:
+        known = [name for name in list(signature.parameters)[len(given) :] if name not in CONTEXT]
+        raise OmniError(
+            f"data.rewards: the options do not fit `{part.name}`: {error}. "
+            f"Its options are: {', '.join(known) or 'none'}."
+        ) from error
+
+
+def is_count(value: Any, minimum: int = 1) -> bool:
+    return isinstance(value, int) and value >= minimum
+
+
+def _as_text(part: str | MediaPart) -> str:
+    if isinstance(part, str):
+        return part
+    return "<video>" if isinstance(part, Video) else "<audio>" if isinstance(part, Audio) else "<image>"
