@@ -1,6 +1,7 @@
 """Serves the data sets to Lightning, as empty steps that the rollout callback fills."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -36,11 +37,13 @@ class PromptDataModule(LightningDataModule):
         max_val_prompts: int | None = 256,
         shuffle: bool = True,
         media_roots: list[str] | None = None,
+        allow_media_urls: bool = False,
     ) -> None:
         """The prompts, and how their responses are graded.
 
         Args:
-            train: A file, a folder, a hub name or a `builtin:` data set; or a mapping from names to those.
+            train: A file, a folder, a hub name or a `builtin:` data set; or a mapping from names to those, or to
+                a `path` with settings of its own.
             val: The same, for validation. Unset, `val_fraction` of the training rows is held out.
             prompts_per_step: Prompts drawn in each step, over all ranks.
             prompt_template: Text around `{question}`; other braces are kept. Unset, each layout has its own.
@@ -48,16 +51,19 @@ class PromptDataModule(LightningDataModule):
             val_fraction: Share of the training rows to hold out if `val` is unset. 0 turns validation off.
             max_val_prompts: Limit on each validation set. The same random rows are used every time.
             shuffle: Draw the training rows in a new random order in each epoch.
-            media_roots: Folders that rows may take images from, besides the data file's own.
+            media_roots: Folders that rows may take media from, besides the data file's own.
+            allow_media_urls: Download media that rows name by http or https. Rows then choose which hosts are asked.
         """
         super().__init__()
         require(prompts_per_step >= 1, f"data.prompts_per_step is {prompts_per_step}; it must be at least 1.")
         require(0 <= val_fraction < 1, f"data.val_fraction is {val_fraction}; it must be at least 0 and below 1.")
         require(max_val_prompts is None or max_val_prompts >= 1, "data.max_val_prompts must be at least 1, or null.")
         require(train, "data.train is empty. Give a file, a folder or a hub name.")
+        _check_weights(train)
         self.train, self.val, self.prompts_per_step = train, val, prompts_per_step
         self.prompt_template, self.rewards, self.media_roots = prompt_template, rewards, media_roots or []
         self.val_fraction, self.max_val_prompts, self.shuffle = val_fraction, max_val_prompts, shuffle
+        self.allow_media_urls = allow_media_urls
 
     def setup(self, stage: str) -> None:
         if self.val == self.train:
@@ -73,14 +79,14 @@ class PromptDataModule(LightningDataModule):
         self.val_rows = Concatenation(val)
         if stage == "fit":
             seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-            self.stream = Stream(Concatenation(train), seed if self.shuffle else None)
+            self.stream = Stream(train, seed if self.shuffle else None)
         if self.trainer is None or self.trainer.is_global_zero:
             held_out = " (held out)" if val and not self.val else ""
             training = f"Training rows: {_describe(train)}. " if stage == "fit" else ""
             log.info("%sValidation rows%s: %s.", training, held_out, _describe(val))
 
     def train_dataloader(self) -> "Steps":
-        several = len(self.stream.rows.sources) > 1
+        several = len(self.stream.sources) > 1
         return Steps(self._total_steps(), lambda _: Step(self.stream, self.prompts_per_step, several))
 
     def val_dataloader(self) -> Any:
@@ -123,7 +129,7 @@ class PromptDataModule(LightningDataModule):
                 prompt_template=settings.prompt_template or self.prompt_template,
                 rewards=self.rewards if settings.rewards is None else settings.rewards,
             )
-            sources.append(open_source(name, settings, default_split, self.media_roots))
+            sources.append(open_source(name, settings, default_split, self.media_roots, self.allow_media_urls))
         return sources
 
 
@@ -138,6 +144,16 @@ class Steps:
 
     def __iter__(self) -> Iterator[Step]:
         return map(self._make, range(self._length))
+
+
+def _check_weights(train: Datasets) -> None:
+    entries = train if isinstance(train, dict) else {}
+    weights = {name: entry.weight if isinstance(entry, DatasetSettings) else None for name, entry in entries.items()}
+    if all(weight is None for weight in weights.values()):
+        return
+    for name, weight in weights.items():
+        require(weight is not None, f"data.train.{name} has no weight. Give every data set one, or none of them.")
+        require(0 < (weight or 0) < math.inf, f"data.train.{name} has the weight {weight}; it must be above 0.")
 
 
 def _describe(sources: list[Source]) -> str:

@@ -1,55 +1,68 @@
-"""Putting a row's images where its text marks them."""
+"""Putting a row's images, videos and sounds where its text marks them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from omni.modules.errors import require
-from omni.modules.types import Image, Message
+from omni.modules.types import Audio, MediaPart, Message, Video
 
-IMAGE = "<image>"
+KINDS = ("image", "video", "audio")
+
 # In `<image><image_2>`, the second tag only labels the first.
-_MARKER = re.compile(r"<image>(?:<image_(\d+)>)?|<image_(\d+)>")
+_MARKER = re.compile(r"<(image|video|audio)(?:>(?:<\1_(\d{1,9})>)?|_(\d{1,9})>)")
 
 
-def interleave(turns: Sequence[tuple[str, str]], images: Sequence[Image]) -> tuple[Message, ...]:
-    """Messages for (role, text) turns. Without any marker, all images open the first user turn."""
-    markers = [match for _, text in turns for match in _MARKER.finditer(text)]
-    unplaced = [] if markers else list(images)
-    slots = iter(_assign(markers, len(images)))
+def interleave(
+    turns: Sequence[tuple[str, str]], media: Sequence[MediaPart], marked: Collection[str] = ("image",)
+) -> tuple[Message, ...]:
+    """Messages for (role, text) turns. Media of a kind without any marker open the first user turn.
+
+    A marker of a kind that is neither in `media` nor `marked` stays text, as `<video>` in a question on HTML must.
+    """
+    kinds = {*marked, *map(_kind, media)}
+    found = [[match for match in _MARKER.finditer(text) if match[1] in kinds] for _, text in turns]
+    slots: dict[str, Iterator[MediaPart | None]] = {}
+    for kind in KINDS:
+        if markers := [match for matches in found for match in matches if match[1] == kind]:
+            items = [item for item in media if _kind(item) == kind]
+            slots[kind] = iter([None if slot is None else items[slot] for slot in _assign(markers, len(items), kind)])
+    unplaced = [item for item in media if _kind(item) not in slots]
     messages = []
-    for role, text in turns:
-        parts: list[str | Image] = []
+    for (role, text), matches in zip(turns, found, strict=True):
+        parts: list[str | MediaPart] = []
         if role == "user":
             parts, unplaced = [*unplaced], []
         position, pending = 0, ""
-        for match in _MARKER.finditer(text):
+        for match in matches:
             pending += text[position : match.start()]
-            position, slot = match.end(), next(slots)
-            if slot is None:
-                pending += f"image {match[1] or match[2]}"
+            position, item = match.end(), next(slots[match[1]])
+            if item is None:
+                pending += f"{match[1]} {match[2] or match[3]}"
             else:
-                parts += [pending, images[slot]]
+                parts += [pending, item]
                 pending = ""
         parts.append(pending + text[position:])
         messages.append(Message(role, tuple(part for part in parts if part != "")))
     return tuple(messages)
 
 
-def _assign(markers: Sequence[re.Match[str]], count: int) -> list[int | None]:
-    """For each marker, the index of its image, or None where the text only mentions an image placed elsewhere."""
-    if not markers:
-        return []
-    places = [match[0].startswith(IMAGE) for match in markers]
+def _kind(item: MediaPart) -> str:
+    return "video" if isinstance(item, Video) else "audio" if isinstance(item, Audio) else "image"
+
+
+def _assign(markers: Sequence[re.Match[str]], count: int, kind: str) -> list[int | None]:
+    """For each marker, the index of its item, or None where the text only mentions one placed elsewhere."""
+    places = [match[3] is None for match in markers]
     if count and sum(places) == count:
         order = iter(range(count))
         return [next(order) if is_place else None for is_place in places]
-    numbers = [int(match[1] or match[2] or -1) for match in markers]
+    numbers = [int(match[2] or match[3] or -1) for match in markers]
     for first in (1, 0):
         if set(numbers) == set(range(first, first + count)):
             return [None if number in numbers[:index] else number - first for index, number in enumerate(numbers)]
     require(
         len(markers) == count,
-        f"its text has {len(markers)} image markers but the row has {count} images. "
-        f"Write one {IMAGE} per image, or none to put them all first.",
+        f"its text has {len(markers)} {kind} markers but the row has {count} {kind}s. "
+        f"Write one <{kind}> per {kind}, or none to put them all first.",
     )
     return list(range(count))

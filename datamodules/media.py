@@ -12,6 +12,9 @@ from PIL import ExifTags, ImageOps
 
 from omni.modules.errors import OmniError
 
+MAX_IMAGE_BYTES = 256 << 20
+MAX_IMAGE_PIXELS = 160_000_000  # a little below where Pillow refuses
+
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 
@@ -26,13 +29,13 @@ class ImageFile:
             return hashlib.blake2b(self._data, digest_size=16).hexdigest()
 
     def size(self) -> tuple[int, int]:
-        with self._errors(), PIL.Image.open(io.BytesIO(self._data)) as image:
+        with self._opened() as image:
             # The base class reads the header alone; PNG's own method would decode the whole image.
             is_turned = PIL.Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _QUARTER_TURNS
             return (image.height, image.width) if is_turned else image.size
 
     def load(self) -> PIL.Image.Image:
-        with self._errors(), PIL.Image.open(io.BytesIO(self._data)) as image:
+        with self._opened() as image:
             return _to_rgb(ImageOps.exif_transpose(image))
 
     @cached_property
@@ -40,10 +43,19 @@ class ImageFile:
         return self._read()
 
     @contextmanager
+    def _opened(self) -> Iterator[PIL.Image.Image]:
+        with self._errors(), PIL.Image.open(io.BytesIO(self._data)) as image:
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                raise PIL.Image.DecompressionBombError
+            yield image
+
+    @contextmanager
     def _errors(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, SyntaxError, ValueError, PIL.Image.DecompressionBombError) as error:
+        except PIL.Image.DecompressionBombError as error:
+            raise OmniError(f"the image {self.name} has over {MAX_IMAGE_PIXELS:,} pixels. Scale it down.") from error
+        except (OSError, SyntaxError, ValueError) as error:
             cause = "not an image" if isinstance(error, PIL.UnidentifiedImageError) else error
             raise OmniError(f"cannot read the image {self.name} ({cause}). Replace it or remove the row.") from error
 

@@ -3,24 +3,54 @@
 import logging
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from omni.datamodules.files import MediaFolder, data_files, locate
+from omni.datamodules import rewards
+from omni.datamodules.files import data_files
 from omni.datamodules.grading.environment import WeightedRewards
-from omni.datamodules.layouts.base import Layout
+from omni.datamodules.grading.settings import RewardSettings
+from omni.datamodules.layouts.base import Layout, TableLayout
 from omni.datamodules.layouts.clevr import Clevr
+from omni.datamodules.layouts.geometry3k import Geometry3k
+from omni.datamodules.layouts.gym import Gym
+from omni.datamodules.layouts.helpsteer3 import HelpSteer3
 from omni.datamodules.layouts.mmpr import Mmpr
-from omni.datamodules.layouts.rows import OwnRows
+from omni.datamodules.layouts.rows import OwnRows, Tulu3
 from omni.datamodules.layouts.scenes import BUILTIN
+from omni.datamodules.layouts.verl import Verl
 from omni.datamodules.markers import interleave
+from omni.datamodules.media_reader import MediaReader
+from omni.datamodules.processing import ProcessedTable, check_mapping, load_processor
 from omni.datamodules.settings import DatasetSettings
 from omni.datamodules.tables import Table
 from omni.modules.errors import OmniError, require
-from omni.modules.types import Environment, Prompt
+from omni.modules.types import Environment, Message, Prompt
 
 log = logging.getLogger(__name__)
 
 QUESTION = "{question}"
+MAX_PROMPT_CHARACTERS = 8_000_000  # about two million tokens; more would only keep the tokenizer busy
+# The first that fits is taken. A published layout may carry a `question` column beside its own.
+_LAYOUTS: tuple[type[TableLayout], ...] = (Gym, Mmpr, Verl, Tulu3, OwnRows, Clevr, Geometry3k, HelpSteer3)
+
+
+class UnreadablePrompt(Prompt):
+    """Stands in for a row that cannot be read. Its `messages` raise the error, as a broken image's pixels would.
+
+    Drawing therefore never fails, every rank stays at the same position, and whoever encodes can skip the row.
+    """
+
+    def __init__(self, fault: str, **fields: Any) -> None:
+        vars(self).update(fields, answer="", row={}, template_kwargs={})
+        self.fault = fault
+
+    def __repr__(self) -> str:
+        return f"UnreadablePrompt({self.id}: {self.fault})"
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        raise OmniError(self.fault)
 
 
 @dataclass(frozen=True)
@@ -29,66 +59,124 @@ class Source:
     layout: Layout
     rows: Sequence[int]  # the rows of the layout that are in use
     template: str
-    environment: Environment
+    rewards: Sequence[RewardSettings] | None = None  # None: what the layout asks for, row by row
+    weight: float | None = None
+    environments: dict[str, Environment] = field(default_factory=dict)  # one for each choice of rewards
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def prompt(self, index: int) -> Prompt:
-        row = self.rows[index]
+        """Raises an error that names the row, if that cannot be read."""
+        prompt = self.draw(index)
+        if isinstance(prompt, UnreadablePrompt):
+            raise OmniError(f"{prompt.id}: {prompt.fault}")
+        return prompt
+
+    def draw(self, index: int) -> Prompt:
+        where = self.layout.where(self.rows[index])
         try:
-            example = self.layout.example(row)
-            *history, (role, question) = example.turns
-            # Plain replacement: `str.format` would trip over \boxed{} and every other brace.
-            messages = interleave([*history, (role, self.template.replace(QUESTION, question))], example.images)
+            return self._read(self.rows[index], where)
         except OmniError as error:
-            raise OmniError(f"{self.layout.where(row)}: {error}") from error
-        return Prompt(self.layout.where(row), self.name, messages, example.answer, self.environment)
+            environment = self._environment(self.rewards or self.layout.rewards)
+            return UnreadablePrompt(str(error), id=where, source=self.name, environment=environment)
 
     def split_off(self, count: int) -> tuple["Source", "Source"]:
         """`count` random rows, and the rest. The choice is the same in every run, whatever its seed."""
         chosen = set(random.Random(0).sample(self.rows, min(count, len(self))))
         return replace(self, rows=sorted(chosen)), replace(self, rows=[row for row in self.rows if row not in chosen])
 
+    def _read(self, row: int, where: str) -> Prompt:
+        example = self.layout.example(row)
+        require(
+            example.turns and example.turns[-1][0] == "user",
+            "its prompt must end with a user turn, which at most one assistant turn may follow.",
+        )
+        require(
+            sum(len(text) for _, text in example.turns) <= MAX_PROMPT_CHARACTERS,
+            f"its text has over {MAX_PROMPT_CHARACTERS:,} characters. Shorten it or remove the row.",
+        )
+        parts = self.rewards or self.layout.rewards_for(example)
+        require(
+            example.answer or not _needs_answers(parts),
+            "`answer` is empty or missing. Fill it in, name its column under `columns`, or remove the row.",
+        )
+        *history, (role, question) = example.turns
+        # Plain replacement: `str.format` would trip over \boxed{} and every other brace.
+        turns = [*history, (role, self.template.replace(QUESTION, question))]
+        return Prompt(
+            where,
+            self.name,
+            interleave(turns, example.images, self.layout.marked),
+            example.answer,
+            self._environment(parts),
+            row=example.row,
+            response=example.response,
+            template_kwargs=example.template_kwargs,
+        )
 
-def open_source(name: str, settings: DatasetSettings, default_split: str, media_roots: Sequence[str]) -> Source:
+    def _environment(self, parts: Sequence[RewardSettings]) -> Environment:
+        if (key := repr(parts)) not in self.environments:
+            self.environments[key] = WeightedRewards(parts)
+        return self.environments[key]
+
+
+def open_source(
+    name: str, settings: DatasetSettings, default_split: str, media_roots: Sequence[str] = (), allow_urls: bool = False
+) -> Source:
     template = settings.prompt_template
     require(
         template is None or QUESTION in template,
         f"The prompt template {template!r} lacks {QUESTION}, which stands for each row's question. Add it.",
     )
-    environment = None if settings.rewards is None else WeightedRewards(settings.rewards)  # fails before a download
-    layout = _open_layout(settings, default_split, media_roots)
-    source = Source(
-        name,
-        layout,
-        range(len(layout)),
-        template or layout.prompt_template,
-        environment or WeightedRewards(layout.rewards),
-    )
-    return _checked(source) if layout.check_at_start else source
-
-
-def _open_layout(settings: DatasetSettings, default_split: str, media_roots: Sequence[str]) -> Layout:
+    environments: dict[str, Environment] = {}
+    if settings.rewards is not None:  # a mistake in them shows before a download
+        environments[repr(settings.rewards)] = WeightedRewards(settings.rewards)
     if settings.path.startswith("builtin:"):
-        require(settings.path in BUILTIN, f"There is no data set {settings.path}. Choose from: {', '.join(BUILTIN)}.")
-        return BUILTIN[settings.path](settings.split or default_split)
-    table = Table(data_files(locate(settings.path), settings.split, default_split))
-    folder = MediaFolder(table.files[0].parent, media_roots)
-    columns = set(table.columns)
-    if "answer" in columns and columns & {"question", "messages"}:
-        return OwnRows(table, folder)
-    for layout in (Clevr, Mmpr):
-        if layout.columns <= columns:
-            return layout(table, folder)
+        layout, is_published = _builtin(settings, default_split), False
+    else:
+        layout, is_published = _stored(settings, default_split, media_roots, allow_urls)
+    template = template or layout.prompt_template
+    source = Source(name, layout, range(len(layout)), template, settings.rewards, settings.weight, environments)
+    return _checked(source, is_published or layout.skips_bad_rows) if layout.check_at_start else source
+
+
+def _needs_answers(parts: Sequence[RewardSettings]) -> bool:
+    """A reward model, or a grader of the user's, may do without."""
+    return any(part.name in rewards.__all__ and part.name != "format" for part in parts)
+
+
+def _builtin(settings: DatasetSettings, default_split: str) -> Layout:
+    require(settings.path in BUILTIN, f"There is no data set {settings.path}. Choose from: {', '.join(BUILTIN)}.")
+    require(
+        not (settings.subset or settings.processor or settings.columns),
+        f"{settings.path} is generated, so it takes no `subset`, `processor` or `columns`. Remove them.",
+    )
+    return BUILTIN[settings.path](settings.split or default_split)
+
+
+def _stored(
+    settings: DatasetSettings, default_split: str, media_roots: Sequence[str], allow_urls: bool
+) -> tuple[Layout, bool]:
+    """The layout, and whether its files are published ones."""
+    check_mapping(settings.columns)
+    processor = load_processor(settings.processor) if settings.processor else None
+    files = data_files(settings.path, settings.subset, settings.split, default_split)
+    is_plain = not (processor or settings.columns)
+    table = Table(files.paths) if is_plain else ProcessedTable(files.paths, processor, settings.columns)
+    says_own = {"question", "messages"} & set(settings.columns)
+    for layout in (OwnRows,) if says_own else _LAYOUTS:
+        if layout.fits(table):
+            return layout(table, MediaReader(files.paths[0].parent, media_roots, allow_urls)), files.is_published
     raise OmniError(
-        f"{table.files[0]} has the columns {', '.join(table.columns)}. Rows need `question` (or `messages`) and "
-        "`answer`, unless they are in the layout of CLEVR-CoGenT or MMPR-Tiny. Rename the columns."
+        f"{files.paths[0]} has the columns {', '.join(table.columns)}, which fit no known layout. Rows need `question` "
+        "(or `messages`) and `answer`. Rename the columns, or map them: "
+        f"{{NAME: {{path: {settings.path}, columns: {{question: ..., answer: ...}}}}}}."
     )
 
 
-def _checked(source: Source) -> Source:
-    """Find a bad row now, not at step 400. Images are looked for, but not decoded."""
+def _checked(source: Source, skips_bad_rows: bool) -> Source:
+    """Find a bad row now, not at step 400. Media files are looked for, but not decoded."""
     faults: dict[int, str] = {}
     for row in source.rows:
         try:
@@ -99,6 +187,6 @@ def _checked(source: Source) -> Source:
         return source
     listing = "\n".join(f"  {fault}" for fault in list(faults.values())[:5])
     summary = f"{len(faults)} of the {len(source)} rows of `{source.name}` cannot be used:\n{listing}"
-    require(source.layout.skips_bad_rows and len(faults) <= len(source) // 20, summary)
+    require(skips_bad_rows and len(faults) <= len(source) // 20, summary)
     log.warning("%s\nThey are left out.", summary)
     return replace(source, rows=[row for row in source.rows if row not in faults])

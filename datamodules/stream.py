@@ -1,8 +1,8 @@
 """The order in which prompts are drawn."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, islice
 
 import numpy
 
@@ -18,35 +18,55 @@ class Concatenation:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def prompt(self, index: int) -> Prompt:
+    def draw(self, index: int) -> Prompt:
         which = bisect_right(self._starts, index) - 1
-        return self.sources[which].prompt(index - self._starts[which])
+        return self.sources[which].draw(index - self._starts[which])
 
 
 class Stream:
-    """Epoch after epoch, without end. Its whole state is `position`, which is the same on every rank."""
+    """Prompts without end. Data sets take turns by weight, and each goes through epochs of its own.
 
-    def __init__(self, rows: Concatenation, seed: int | None) -> None:
+    The whole state is `position`, which is the same on every rank. How the draws were divided into calls is not in it.
+    """
+
+    def __init__(self, sources: Sequence[Source], seed: int | None) -> None:
         """With `seed` None the rows keep their order."""
-        self.rows, self.seed = rows, seed
+        self.sources, self.seed = list(sources), seed
+        self.weights = [source.weight or len(source) for source in sources]
         self.position = 0
-        self._order: tuple[int, numpy.ndarray] | None = None
+        self._orders: dict[int, tuple[int, numpy.ndarray]] = {}  # each data set's latest epoch
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return sum(map(len, self.sources))
 
     def take(self, count: int) -> list[Prompt]:
-        prompts = [self.rows.prompt(self._row_at(self.position + offset)) for offset in range(count)]
+        turns = islice(_turns(self.weights, self.position), count)
+        prompts = [self.sources[which].draw(self._row_at(which, turn)) for which, turn in turns]
         self.position += count
         return prompts
 
-    def _row_at(self, position: int) -> int:
-        epoch, index = divmod(position, len(self))
+    def _row_at(self, which: int, turn: int) -> int:
+        size = len(self.sources[which])
+        epoch, index = divmod(turn, size)
         if self.seed is None:
             return index
-        if self._order is None or self._order[0] != epoch:
-            self._order = (epoch, numpy.random.default_rng([self.seed, epoch]).permutation(len(self)))
-        return int(self._order[1][index])
+        if which not in self._orders or self._orders[which][0] != epoch:
+            self._orders[which] = (epoch, numpy.random.default_rng([self.seed, epoch, which]).permutation(size))
+        return int(self._orders[which][1][index])
+
+
+def _turns(weights: Sequence[float], position: int) -> Iterator[tuple[int, int]]:
+    """For each draw from `position` on: which data set's turn it is, and how many turns that has had.
+
+    A data set's turn k is due at (k + 1/2) / weight, so every step holds the shares as nearly as whole rows can.
+    """
+    # No data set is further than this behind its share, so the earlier draws need no replay.
+    had = [max(int(position * weight / sum(weights)) - len(weights), 0) for weight in weights]
+    while True:
+        which = min(range(len(weights)), key=lambda index: (had[index] + 0.5) / weights[index])
+        if sum(had) >= position:
+            yield which, had[which]
+        had[which] += 1
 
 
 class Slice:
@@ -62,4 +82,4 @@ class Slice:
     def take(self, count: int) -> list[Prompt]:
         indices = self._indices[self._taken : self._taken + count]
         self._taken += len(indices)
-        return [self.rows.prompt(index) for index in indices]
+        return [self.rows.draw(index) for index in indices]

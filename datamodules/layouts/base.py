@@ -1,22 +1,31 @@
 """What every layout provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+from omni.datamodules.cells import Row, flag_of, is_blank, items_of, mapping_of, plain
 from omni.datamodules.grading.settings import RewardSettings
-from omni.datamodules.media import ImageFile
-from omni.datamodules.tables import Row, Table
+from omni.datamodules.layouts.chat import Inline, Turn
+from omni.datamodules.markers import KINDS
+from omni.datamodules.media_reader import USE_SOUND, MediaReader, source_in
+from omni.datamodules.tables import Table
 from omni.modules.errors import OmniError, require
-from omni.modules.types import Image
+from omni.modules.types import MediaPart
+
+TEMPLATE_KWARGS = "chat_template_kwargs"
 
 
 @dataclass(frozen=True)
 class Example:
-    turns: Sequence[tuple[str, str]]  # role and text, with markers where the images go
-    images: Sequence[Image]
-    answer: str
+    turns: Sequence[Turn]  # role and text, with markers where the media go
+    images: Sequence[MediaPart]  # and videos and sounds
+    answer: str  # empty if the row has none
+    response: str | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    row: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Layout(ABC):
@@ -26,6 +35,7 @@ class Layout(ABC):
     rewards: ClassVar[Sequence[RewardSettings]]
     check_at_start: ClassVar[bool] = False  # read every row before the model loads
     skips_bad_rows: ClassVar[bool] = False  # for published data, which the user cannot mend
+    marked: Collection[str] = ("image",)  # kinds of media whose marker is a mistake, not text, in a row without them
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -37,39 +47,51 @@ class Layout(ABC):
     def where(self, index: int) -> str:
         """Names the row in messages and logs."""
 
+    def rewards_for(self, example: Example) -> Sequence[RewardSettings]:
+        return self.rewards
+
 
 class TableLayout(Layout):
-    def __init__(self, table: Table) -> None:
-        self.table = table
+    columns: ClassVar[frozenset[str]]  # by which it is recognised
+
+    def __init__(self, table: Table, media: MediaReader) -> None:
+        self.table, self.media = table, media
+        self.marked = {*self.marked, *(kind for kind in KINDS if {kind, f"{kind}s"} & set(table.columns))}
+
+    @classmethod
+    def fits(cls, table: Table) -> bool:
+        return cls.columns <= set(table.columns)
 
     def __len__(self) -> int:
         return len(self.table)
 
     def example(self, index: int) -> Example:
-        return self.read(self.table.row(index))
+        row = self.table.row(index)
+        example = self.read(row)
+        arguments = mapping_of(row.get(TEMPLATE_KWARGS), TEMPLATE_KWARGS) | dict(example.template_kwargs)
+        return replace(example, template_kwargs=plain(arguments), row=plain(row))
 
     def where(self, index: int) -> str:
-        name = self.table.row(index).get("id") if "id" in self.table.columns else None
-        return self.table.where(index) + ("" if name in (None, "") else f" (id {name})")
+        name = None
+        with suppress(OmniError):  # a row that its processor fails on has a place all the same
+            name = self.table.row(index).get("id") if "id" in self.table.columns else None
+        return self.table.where(index) + ("" if is_blank(name) else f" (id {name})")
 
     @abstractmethod
     def read(self, row: Row) -> Example: ...
 
-
-def text_of(value: Any, column: str) -> str:
-    require(value is not None and str(value).strip(), f"`{column}` is empty. Fill it in or remove the row.")
-    require(not isinstance(value, list | dict), f"`{column}` must be a single text or number, not {value!r}.")
-    if isinstance(value, bool):
-        return str(value).lower()
-    # Parquet stores a column of whole numbers as floats as soon as one cell is missing.
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-
-
-def image_of(value: Any, open_path: Callable[[str], Image]) -> Image:
-    """A path, or the {bytes, path} pair that `datasets` stores."""
-    data, path = (value.get("bytes"), value.get("path")) if isinstance(value, dict) else (value, value)
-    if isinstance(data, bytes):
-        return ImageFile(path if isinstance(path, str) else "stored in the row", lambda: data)
-    if isinstance(path, str) and path.strip():
-        return open_path(path.strip())
-    raise OmniError(f"an image must be a path or stored bytes, not {value!r}.")
+    def media_of(self, row: Row, inline: Sequence[Inline] = ()) -> list[MediaPart]:
+        """Those of the row's columns, or those that its messages hold."""
+        use_sound = flag_of(row.get(USE_SOUND), USE_SOUND)
+        media = []
+        for kind in KINDS:
+            listed = [item for column in (f"{kind}s", kind) for item in items_of(row.get(column), column)]
+            parts = [part for its_kind, part in inline if its_kind == kind]
+            sourced = [part for part in parts if source_in(kind, part) is not None]
+            require(not (listed and sourced), f"it has {kind}s both in its messages and in `{kind}s`. Use one of them.")
+            require(
+                listed or len(sourced) == len(parts),
+                f"one of its {kind} parts has no source. Give a path or a URL as `{kind}_url`.",
+            )
+            media += [self.media.open(kind, item, use_sound) for item in listed or sourced]
+        return media

@@ -1,11 +1,9 @@
 """CLEVR-CoGenT, as in `MMInstruction/Clevr_CoGenT_TrainA_70K_Complex`, `_ValA` and `_ValB`."""
 
-from omni.datamodules.files import MediaFolder
+from omni.datamodules.cells import Row, text_of, verbatim
 from omni.datamodules.grading.answers import last_block
 from omni.datamodules.grading.settings import RewardSettings
-from omni.datamodules.layouts.base import Example, TableLayout, image_of, text_of
-from omni.datamodules.media import ImageFile
-from omni.datamodules.tables import Row, Table
+from omni.datamodules.layouts.base import Example, TableLayout
 
 
 class Clevr(TableLayout):
@@ -16,13 +14,9 @@ class Clevr(TableLayout):
     )
     rewards = (RewardSettings("format", 0.2), RewardSettings("exact_alnum", 0.8))
 
-    def __init__(self, table: Table, folder: MediaFolder) -> None:
-        super().__init__(table)
-        self.folder = folder
-
     def read(self, row: Row) -> Example:
-        solution = text_of(row.get("solution"), "solution")
+        solution = verbatim(row.get("solution"), "solution")
         answer = last_block(solution, "answer")
-        image = image_of(row.get("image"), lambda path: ImageFile(path, self.folder.resolve(path).read_bytes))
+        image = self.media.image(row.get("image"))
         turns = [("user", text_of(row.get("problem"), "problem"))]
-        return Example(turns, [image], solution if answer is None else text_of(answer, "solution"))
+        return Example(turns, [image], text_of(solution if answer is None else answer, "solution"), solution)

@@ -2,59 +2,76 @@
 
 import zipfile
 import zlib
+from dataclasses import replace
 from functools import partial
 
-from omni.datamodules.files import MediaFolder
+from omni.datamodules.cells import Row, items_of, optional_text
+from omni.datamodules.files import ARCHIVE
 from omni.datamodules.grading.settings import RewardSettings
-from omni.datamodules.layouts.base import Example, TableLayout, image_of, text_of
-from omni.datamodules.media import ImageFile
-from omni.datamodules.tables import Row, Table
+from omni.datamodules.layouts.base import Example
+from omni.datamodules.layouts.verl import Verl
+from omni.datamodules.media import MAX_IMAGE_BYTES
+from omni.datamodules.media_reader import Content, MediaReader
+from omni.datamodules.tables import Table
 from omni.modules.errors import OmniError, require
-from omni.modules.types import Image
 
 _BOX_REQUEST = "Give the final answer in \\boxed{}."
-_MAX_IMAGE_BYTES = 256 << 20
+_REPOSITORY = "MMPR-Tiny/"  # the rows' paths begin with it, the archive's do not
 
 
-class Mmpr(TableLayout):
+class Mmpr(Verl):
+    rewards = (RewardSettings("geo3k"),)
+    skips_bad_rows = True
+
+    def __init__(self, table: Table, media: MediaReader) -> None:
+        super().__init__(table, _ArchiveReader(media))
+
+    @classmethod
+    def fits(cls, table: Table) -> bool:
+        if not super().fits(table) or "images" not in table.columns:
+            return False
+        return (table.files[0].parent / ARCHIVE).exists() or _names_repository(table)
+
+    def read(self, row: Row) -> Example:
+        """The question alone: the rows' system turn is meant for the model that they were collected for."""
+        example = super().read(row)
+        question = optional_text(row, "extra_info.question") or example.turns[-1][1].strip()
+        return replace(example, turns=[("user", question if "\\boxed" in question else f"{question}\n{_BOX_REQUEST}")])
+
+
+class _ArchiveReader(MediaReader):
     """Images are read from the archive in place.
 
     Nothing is written, so there is no half-unpacked folder after an interruption, no race between ranks, no member
     that escapes its folder, and no 70,000 small files on a cluster's file system.
     """
 
-    columns = frozenset({"images", "reward_model"})
-    rewards = (RewardSettings("geo3k"),)
-    check_at_start = True
-    skips_bad_rows = True
-
-    def __init__(self, table: Table, folder: MediaFolder) -> None:
-        super().__init__(table)
-        self.folder = folder
+    def __init__(self, plain: MediaReader) -> None:
+        super().__init__(plain.base, plain.other_roots, plain.allow_urls)
         self._archive: zipfile.ZipFile | None = None
-        if (archive := folder.base / "images.zip").exists():
+        if (archive := self.base / ARCHIVE).exists():
             try:
                 self._archive = zipfile.ZipFile(archive)
             except zipfile.BadZipFile as error:
                 raise OmniError(f"{archive} is damaged or incomplete ({error}). Download it again.") from error
 
-    def read(self, row: Row) -> Example:
-        asked = [turn.get("content") for turn in row.get("prompt") or () if turn.get("role") == "user"]
-        question = text_of((row.get("extra_info") or {}).get("question") or next(iter(asked), None), "question")
-        if "\\boxed" not in question:
-            question = f"{question}\n{_BOX_REQUEST}"
-        answer = text_of((row.get("reward_model") or {}).get("ground_truth"), "reward_model.ground_truth")
-        return Example([("user", question)], [image_of(item, self._open) for item in row.get("images") or ()], answer)
-
-    def _open(self, path: str) -> Image:
-        name = path.removeprefix("MMPR-Tiny/")  # the rows name the repository's folder, which the archive lacks
+    def file(self, written: str) -> Content:
+        name = written.removeprefix(_REPOSITORY)
         if self._archive is None:
-            return ImageFile(path, self.folder.resolve(name).read_bytes)
-        member = self._archive.NameToInfo.get(name) or self._archive.NameToInfo.get(path)
+            return super().file(name)
+        member = self._archive.NameToInfo.get(name) or self._archive.NameToInfo.get(written)
         if member is None:
             raise OmniError(f"{name} is not in {self._archive.filename}. Download the data set again.")
-        require(member.file_size <= _MAX_IMAGE_BYTES, f"{name} unpacks to over {_MAX_IMAGE_BYTES >> 20} MiB.")
-        return ImageFile(path, partial(_read_member, self._archive, member))
+        require(member.file_size <= MAX_IMAGE_BYTES, f"{name} unpacks to over {MAX_IMAGE_BYTES >> 20} MiB.")
+        return partial(_read_member, self._archive, member)
+
+
+def _names_repository(table: Table) -> bool:
+    try:
+        images = items_of(table.row(0).get("images"), "images")
+    except OmniError:  # reported with the other rows
+        return False
+    return any(isinstance(image, dict) and str(image.get("path")).startswith(_REPOSITORY) for image in images)
 
 
 def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:

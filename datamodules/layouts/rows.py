@@ -1,79 +1,57 @@
-"""Users' own rows: `question` or `messages`, `answer`, and optional `images` and `id`."""
+"""Users' own rows: `question` or `messages`, `answer` or `response`, and optional media and `id`."""
 
-import json
-from typing import Any
-
-from omni.datamodules.files import MediaFolder
+from omni.datamodules.cells import Row, is_blank, optional_text, text_of, verbatim
 from omni.datamodules.grading.settings import RewardSettings
-from omni.datamodules.layouts.base import Example, TableLayout, image_of, text_of
-from omni.datamodules.markers import IMAGE
-from omni.datamodules.media import ImageFile
-from omni.datamodules.tables import Row, Table
-from omni.modules.errors import OmniError, require
-from omni.modules.types import Image
+from omni.datamodules.layouts.base import Example, TableLayout
+from omni.datamodules.layouts.chat import read_chat
+from omni.datamodules.media_reader import MediaReader
+from omni.datamodules.tables import Table
+from omni.modules.errors import require
 
-_ROLES = ("system", "user", "assistant")
-_COLUMNS = ("images", "image")
+_LOOKALIKES = {"image": ("image", "img", "picture", "photo"), "video": ("video",), "audio": ("audio",)}
 
 
 class OwnRows(TableLayout):
     rewards = (RewardSettings("final_answer"),)
     check_at_start = True
 
-    def __init__(self, table: Table, folder: MediaFolder) -> None:
-        super().__init__(table)
-        self.folder = folder
+    def __init__(self, table: Table, media: MediaReader) -> None:
+        super().__init__(table, media)
         # Left alone, a column such as `image_path` would silently train on the questions without their pictures.
-        lookalikes = [name for name in table.columns if name.startswith(("image", "img", "picture", "photo"))]
-        require(
-            not lookalikes or {*_COLUMNS, "messages"} & set(table.columns),
-            f"{table.files[0]} has the column `{next(iter(lookalikes), '')}` but none named `images`. Rename it.",
-        )
+        has_media = {"messages", *_LOOKALIKES, *(f"{kind}s" for kind in _LOOKALIKES)} & set(table.columns)
+        for kind, starts in _LOOKALIKES.items():
+            name = next((name for name in table.columns if name.startswith(starts)), None)
+            require(
+                has_media or name is None,
+                f"{table.files[0]} has the column `{name}` but none named `{kind}s`. Rename it, or map it with "
+                f"`columns: {{{kind}s: {name}}}`.",
+            )
+
+    @classmethod
+    def fits(cls, table: Table) -> bool:
+        return "question" in table.columns or "messages" in table.columns
 
     def read(self, row: Row) -> Example:
-        for column in ("videos", "video", "audios", "audio"):
-            require(not _items(row.get(column), column), f"`{column}` is not supported yet. Use text and images.")
-        sources = [item for column in _COLUMNS for item in _items(row.get(column), column)]
-        if messages := _items(row.get("messages"), "messages"):
-            inline: list[Any] = []
-            turns = [_turn(message, inline) for message in messages]
-            require(not (inline and sources), "it has images both in `messages` and in `images`. Use one of the two.")
-            require(turns[-1][0] == "user", "`messages` must end with a user turn; the answer goes in `answer`.")
-            sources += inline
+        if row.get("messages") or "question" not in self.table.columns:
+            turns, inline = read_chat(row.get("messages"), "messages")
         else:
-            turns = [("user", text_of(row.get("question"), "question"))]
-        return Example(turns, [image_of(item, self._open) for item in sources], text_of(row.get("answer"), "answer"))
-
-    def _open(self, path: str) -> Image:
-        return ImageFile(path, self.folder.resolve(path).read_bytes)
-
-
-def _items(value: Any, column: str) -> list[Any]:
-    """A list, a single item, or, as in a CSV cell, a list written as JSON."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        try:
-            value = json.loads(value)
-        except json.JSONDecodeError as error:
-            raise OmniError(f'`{column}` is not a JSON list ({error.msg}). Write it as ["a.png", "b.png"].') from error
-    if value is None or (isinstance(value, str) and not value.strip()):
-        return []
-    return value if isinstance(value, list) else [value]
+            turns, inline = [("user", text_of(row.get("question"), "question"))], []
+        response = None if is_blank(row.get("response")) else verbatim(row["response"], "response")
+        if turns[-1][0] == "assistant":
+            last = turns.pop()[1]
+            require(response in (None, last), "its last turn and its `response` differ. Keep one of the two.")
+            response = last
+        answer = optional_text(row, "answer", "expected_answer") or response or ""
+        return Example(turns, self.media_of(row, inline), answer, response)
 
 
-def _turn(message: Any, images: list[Any]) -> tuple[str, str]:
-    """A message's role and text. Image parts become markers, and their sources are appended to `images`."""
-    require(
-        isinstance(message, dict) and message.get("role") in _ROLES,
-        f"each of `messages` needs a `role` ({', '.join(_ROLES)}) and a `content`.",
-    )
-    content = message.get("content")
-    if not isinstance(content, list):
-        return message["role"], text_of(content, "content")
-    text = ""
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        require(kind in ("text", "image"), f"a content part's `type` must be text or image, not {kind}.")
-        text += IMAGE if kind == "image" else str(part.get("text") or "")
-        if kind == "image" and (source := part.get("image") or part.get("path") or part.get("url")):
-            images.append(source)
-    return message["role"], text_of(text, "content")
+class Tulu3(OwnRows):
+    """`allenai/tulu-3-sft-mixture`: a million chats, too many to read before every start."""
+
+    columns = frozenset({"id", "messages", "source"})
+    marked = ()
+    check_at_start = False
+
+    @classmethod
+    def fits(cls, table: Table) -> bool:
+        return cls.columns == set(table.columns)

@@ -1,27 +1,9 @@
 import pytest
 from PIL import ImageDraw
 
-from omni.datamodules import DatasetSettings, PromptDataModule, RewardSettings
+from omni.datamodules import DatasetSettings, RewardSettings
 from omni.modules import OmniError
-from tests.helpers import write_jsonl
-
-
-def rows(name, count):
-    return write_jsonl(f"{name}.jsonl", [{"question": f"{name} {n}", "answer": n} for n in range(count)])
-
-
-def ready(*args, **options):
-    data = PromptDataModule(*args, **options)
-    data.setup("fit")
-    return data
-
-
-def questions(prompts):
-    return [prompt.messages[0].parts[0] for prompt in prompts]
-
-
-def validation(data):
-    return [prompt for step in data.val_dataloader() for prompt in step.source.take(step.size)]
+from tests.datamodules.samples import questions, ready, rows, validation
 
 
 def test_each_epoch_has_every_row_once_in_an_order_of_its_own():

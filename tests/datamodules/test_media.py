@@ -4,6 +4,7 @@ import numpy
 import PIL.Image
 import pytest
 
+from omni.datamodules import media
 from omni.datamodules.media import ImageFile
 from omni.modules import OmniError
 from tests.helpers import encoded_image
@@ -49,6 +50,13 @@ def test_exif_orientation_is_applied():
     pixels = numpy.asarray(file.load())
     assert file.size() == file.load().size == (16, 32)
     assert pixels[4].max() < 10 < 245 < pixels[28].min()
+
+
+@pytest.mark.parametrize("use", [ImageFile.size, ImageFile.load])
+def test_too_many_pixels_are_refused(monkeypatch, use):
+    monkeypatch.setattr(media, "MAX_IMAGE_PIXELS", 511)
+    with pytest.raises(OmniError, match=r"test\.png has over 511 pixels"):
+        use(stored(halves("L", 0, 200)))
 
 
 @pytest.mark.parametrize("kept", [0, 0.6])

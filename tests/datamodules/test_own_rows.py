@@ -1,5 +1,6 @@
 """Users' own files."""
 
+import gzip
 import json
 from pathlib import Path
 
@@ -7,9 +8,10 @@ import datasets
 import PIL.Image
 import pytest
 
-from omni.datamodules import DatasetSettings
+from omni.datamodules import DatasetSettings, RewardSettings, media_reader, sources, tables, text_files
 from omni.datamodules.sources import open_source
 from omni.modules import OmniError
+from tests.datamodules.samples import contents, opened, turn
 from tests.helpers import write_jsonl
 
 ROWS = [
@@ -36,6 +38,8 @@ FILES = {
     "rows.json": json.dumps(ROWS, indent=2),
     "rows.csv": CSV,
     "spreadsheet.csv": SPREADSHEET,
+    "titled.csv": 'Questions; second draft; "final\n,,,\n'
+    + CSV.replace("answer,", "\xa0answer\xa0,").replace("007", "007\xa0"),
 }
 
 
@@ -94,6 +98,55 @@ def test_messages(folder):
     ]
 
 
+def test_a_response_is_kept_as_written_and_stands_in_for_a_missing_answer(folder):
+    chat = [turn("user", "2 + 2?"), turn("assistant", " It is 4.\n")]
+    rows = [{"messages": chat}, {"messages": chat, "answer": 4}, {"question": "2 + 2?", "response": " It is 4.\n"}]
+    prompts = opened(write_jsonl(folder / "rows.jsonl", rows))
+    assert [contents(prompt) for prompt in prompts] == [[("user", "2 + 2?")]] * 3
+    assert [prompt.response for prompt in prompts] == [" It is 4.\n"] * 3
+    assert [prompt.answer for prompt in prompts] == [" It is 4.\n", "4", " It is 4.\n"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("rows.jsonl", '{"question": "?", "answer": 2.50, "Margin": 1e-2, "tries": 3, "code": "007"}'),
+        ("rows.csv", "question,answer,Margin,tries,code\n?,2.50,1e-2,3,007\n"),
+    ],
+)
+def test_graders_get_numbers_as_numbers(folder, name, text):
+    (folder / name).write_text(text)
+    (prompt,) = opened(folder / name)
+    assert prompt.answer == "2.50"
+    assert prompt.row == {"question": "?", "answer": 2.5, "margin": 0.01, "tries": 3, "code": "007"}
+    assert [type(value) for value in prompt.row.values()] == [str, float, float, int, str]
+
+
+def test_only_a_reward_that_does_without_answers_lets_rows_lack_them(folder):
+    path = write_jsonl(folder / "rows.jsonl", [{"question": "A poem, please."}])
+    assert opened(path, rewards=[RewardSettings("format")])[0].answer == ""
+    with pytest.raises(OmniError, match="`answer` is empty or missing"):
+        opened(path)
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "complaint"),
+    [
+        (text_files, "MAX_UNPACKED_BYTES", "unpacks to over"),
+        (tables, "MAX_ROW_BYTES", "line 1 is over"),
+        (sources, "MAX_PROMPT_CHARACTERS", "line 1: its text has over"),
+        (media_reader, "MAX_IMAGE_BYTES", "red.png is over"),
+    ],
+)
+def test_past_a_limit_data_is_refused(folder, monkeypatch, module, limit, complaint):
+    row = {"question": "?" * 100, "answer": 1, "image": "pictures/red.png"}
+    (folder / "rows.jsonl.gz").write_bytes(gzip.compress(json.dumps(row).encode()))
+    assert len(opened(folder)) == 1
+    monkeypatch.setattr(module, limit, 50)
+    with pytest.raises(OmniError, match=complaint):
+        opened(folder)
+
+
 def test_a_template_is_applied_once_and_keeps_its_braces(folder):
     path = write_jsonl(folder / "rows.jsonl", [{**ROWS[1], "question": "{x} <image> or <image>?"}])
     template = 'Use \\boxed{} or {"a": {0}}. {question} Go.'
@@ -115,9 +168,11 @@ def test_a_template_is_applied_once_and_keeps_its_braces(folder):
         ({"answer": ["a", "b"]}, "single text or number"),
         ({"images": ["gone.png"]}, "gone.png does not exist"),
         ({"images": ["https://example.org/a.png"]}, "is a URL"),
+        ({"images": ["a" * 5000]}, "cannot be used as a path"),
+        ({"response": "a", "messages": [turn("user", "?"), turn("assistant", "b")]}, "`response` differ"),
         ({"images": [3]}, "must be a path"),
         ({"question": "<image><image>"}, "2 image markers but the row has 1"),
-        ({"videos": ["clip.mp4"]}, "`videos` is not supported"),
+        ({"videos": ["clip.mp4"]}, "clip.mp4 does not exist"),
         ({"messages": [{"role": "assistant", "content": "7"}]}, "must end with a user turn"),
     ],
 )
@@ -138,6 +193,10 @@ def test_a_bad_row_is_named_at_the_start(folder, change, complaint):
         ("a.csv", b"question,answer\nGr\xf6\xdfe?,1\n", "line 2 is not UTF-8"),
         ("a.csv", b"prompt,label\nA?,A\n", "has the columns prompt, label"),
         ("a.csv", b"question,answer,image_path\nA?,A,a.png\n", "`image_path` but none named `images`"),
+        ("a.csv", b"Title\nquestion,answer\nA?,A\nA, or B?,A\n", "line 4 has 3 cells"),
+        ("a.jsonl", '{"question":\xa0"?"}'.encode(), "no-break space"),
+        pytest.param("a.json", b"[" * 100_000, "nests too deeply", id="deep"),
+        pytest.param("a.jsonl.gz", gzip.compress(b"{}")[:-6], "Cannot read", id="cut off"),
         ("a.parquet", b"PAR1", "Cannot read .* as Parquet"),
         ("a.xlsx", b"", "a data file ends in"),
     ],

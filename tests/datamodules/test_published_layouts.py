@@ -1,63 +1,74 @@
-"""CLEVR-CoGenT and MMPR-Tiny."""
+"""The layouts of published data sets."""
 
+import json
 import zipfile
 
 import datasets
-import huggingface_hub
 import pytest
 
-from omni.datamodules import DatasetSettings
-from omni.datamodules.sources import open_source
+from omni.datamodules.media import ImageFile
 from omni.modules import OmniError
 from omni.modules.policy.encoding import Encoder
+from tests.datamodules.samples import (
+    contents,
+    opened,
+    preference,
+    reward,
+    turn,
+    write_clevr,
+    write_helpsteer3,
+    write_mmpr,
+    write_parquet,
+)
 from tests.helpers import load_policy, picture
 
 
-def opened(path, split="train"):
-    source = open_source("test", DatasetSettings(str(path)), split, ())
-    return [source.prompt(index) for index in range(len(source))]
-
-
-def write_mmpr(folder, paths, members):
-    folder.mkdir()
-    rows = [
-        {
-            "prompt": [{"role": "system", "content": "Think."}, {"role": "user", "content": "<image>\nFind x."}],
-            "images": [{"bytes": None, "path": f"MMPR-Tiny/{path}"}],
-            "reward_model": {"ground_truth": "4", "style": "rule"},
-        }
-        for path in paths
-    ]
-    datasets.Dataset.from_list(rows).to_parquet(folder / "mmpr_tiny.parquet")
-    with zipfile.ZipFile(folder / "images.zip", "w") as archive:
-        for member in members:
-            archive.writestr(member, picture()._data)
-    return folder
-
-
-def test_clevr_comes_from_the_hub_cache_with_its_only_split(tmp_path, monkeypatch):
-    """The real hub client, offline, on a cache laid out as a download leaves it."""
-    repository, commit = tmp_path / "datasets--someone--Clevr_ValA", "0" * 40
-    for part in ("refs", "blobs", f"snapshots/{commit}/data"):
-        (repository / part).mkdir(parents=True)
-    (repository / "refs/main").write_text(commit)
-    row = {
-        "image": {"bytes": picture()._data, "path": "a.png"},
-        "problem": "How many?",
-        "solution": "<answer> 3 </answer>",
-    }
-    datasets.Dataset.from_list([row]).to_parquet(repository / "blobs/abc")
-    (repository / f"snapshots/{commit}/data/train-00000-of-00001.parquet").symlink_to("../../../blobs/abc")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-
-    (prompt,) = opened("someone/Clevr_ValA", "validation")
+def test_clevr_asks_for_tags_and_keeps_its_solution_as_written():
+    prompt = opened(write_clevr("clevr", 1), default_split="validation")[0]
     image, text = prompt.messages[0].parts
-    assert (image.size(), prompt.answer) == ((96, 64), "3")
+    assert (image.size(), prompt.answer, prompt.response) == ((96, 64), "3", "<answer> 3 </answer>")
     assert text.endswith("</answer>.\nHow many?")
-    assert prompt.environment.score(prompt, ["<answer>3</answer>"])[0].reward == pytest.approx(0.95)
-    with pytest.raises(OmniError, match="hf download --repo-type dataset someone/other"):
-        opened("someone/other")
+    assert reward(prompt, "<answer>3</answer>") == pytest.approx(0.95)
+    assert prompt.row["image"] == {"bytes": None, "path": "a.png"}
+
+
+def test_helpsteer3_keeps_both_responses_out_of_the_prompt():
+    chat = [turn("user", "Use <video>?"), turn("assistant", "Yes.\n"), turn("user", "How?")]
+    rows = [preference(chat, -2), preference(chat, 0), preference("Sort it.", 3)]
+    prompts = opened(write_helpsteer3("set", rows), subset="preference")
+    assert [prompt.answer for prompt in prompts] == ["  first one\n", "  first one\n", "second reply"]
+    assert [prompt.response for prompt in prompts] == [prompt.answer for prompt in prompts]
+    assert contents(prompts[0]) == [("user", "Use <video>?"), ("assistant", "Yes.\n"), ("user", "How?")]
+    assert contents(prompts[2]) == [("user", "Sort it.")]
+    assert [reward(prompts[2], text) for text in ("second reply", "first one", "")] == [1, 0, 0]
+
+
+def test_tulu3_teaches_the_last_turn_as_written():
+    chat = [turn("system", ""), turn("user", "An SVG <image>?"), turn("assistant", " No."), turn("user", "Why?")]
+    rows = [{"id": "a", "messages": [*chat, turn("assistant", "    pass\n")], "source": "oasst"}]
+    (prompt,) = opened(write_parquet("tulu/data/train-00000-of-00001.parquet", rows).parents[1])
+    assert contents(prompt) == [("system",), ("user", "An SVG <image>?"), ("assistant", " No."), ("user", "Why?")]
+    assert (prompt.response, prompt.answer, prompt.row["source"]) == ("    pass\n", "    pass\n", "oasst")
+
+
+def test_verl_uses_its_prompt_as_it_is_with_or_without_images():
+    def row(text, images):
+        extra = {"question": "Without the instruction.", "difficulty": 0.5}
+        prompt = [turn("system", "Think."), turn("user", text)]
+        return {"prompt": prompt, "images": images, "reward_model": {"ground_truth": "18"}, "extra_info": extra}
+
+    rows = [row('9 + 9? Answer after "####".', None), row("<image>Find x.", [{"bytes": picture()._data}])]
+    text, image = opened(write_parquet("verl/train.parquet", rows))
+    assert contents(text) == [("system", "Think."), ("user", '9 + 9? Answer after "####".')]
+    assert contents(image) == [("system", "Think."), ("user", ImageFile, "Find x.")]
+    assert [reward(text, reply) for reply in ("9 + 9 is\n#### 18", "#### 19")] == [1, 0]
+    assert image.row["extra_info"]["difficulty"] == 0.5
+
+
+def test_verl_passes_a_structured_ground_truth_on():
+    rows = [{"prompt": [turn("user", "Make 6.")], "reward_model": {"ground_truth": {"target": 6, "numbers": [2, 3]}}}]
+    (prompt,) = opened(write_parquet("verl/train.parquet", rows))
+    assert json.loads(prompt.answer) == prompt.row["reward_model"]["ground_truth"] == {"target": 6, "numbers": [2, 3]}
 
 
 def test_mmpr_reads_its_archive_in_place_and_writes_nothing(tmp_path):
@@ -94,6 +105,15 @@ def test_real_clevr(sample_data, name, count):
     assert len(prompts) == count
     assert {prompt.images[0].size() for prompt in prompts} == {(480, 320)}
     assert all(p.environment.score(p, [f"<think></think><answer>{p.answer}</answer>"])[0].reward == 1 for p in prompts)
+
+
+def test_real_geometry3k(sample_data):
+    prompts = opened(sample_data / "geometry3k", default_split="validation")
+    assert len(prompts) == 150
+    assert {contents(prompt)[0][1] for prompt in prompts} == {ImageFile}
+    assert prompts[1].answer == "5 \\sqrt { 13 }"
+    assert all(reward(prompt, f"<think></think><answer>{prompt.answer}</answer>") == 1 for prompt in prompts)
+    assert reward(prompts[0], "<think></think><answer>5175</answer>") == pytest.approx(0.1)  # it is 51.75
 
 
 def test_real_mmpr_keeps_every_image_of_every_row(sample_data, checkpoint):

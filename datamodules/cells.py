@@ -1,0 +1,105 @@
+"""The values in a row, as JSON, CSV and Parquet each deliver them."""
+
+import json
+import reprlib
+from typing import Any
+
+import PIL.Image
+
+from omni.modules.errors import OmniError, require
+
+Row = dict[str, Any]
+
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def column_name(name: object) -> str:
+    return str(name).strip().lower()
+
+
+def lower_case(row: Row) -> Row:
+    return {column_name(name): value for name, value in row.items()}
+
+
+def nested(row: Row, path: str) -> Any:
+    """The value at `column.key.key`, or None."""
+    if column_name(path) in row:
+        return row[column_name(path)]
+    column, *keys = path.split(".")
+    value = row.get(column_name(column))
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, float):
+        return value != value  # NaN, which pandas writes for a missing cell
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def text_of(value: Any, column: str) -> str:
+    require(not is_blank(value), f"`{column}` is empty. Fill it in or remove the row.")
+    if isinstance(value, list | dict | bytes):
+        raise OmniError(f"`{column}` must be a single text or number, not {reprlib.repr(value)}.")
+    if isinstance(value, bool):
+        return str(value).lower()
+    # Parquet stores a column of whole numbers as floats as soon as one cell is missing.
+    return str(int(value) if type(value) is float and value.is_integer() else value).strip()
+
+
+def optional_text(row: Row, *columns: str) -> str:
+    """From the first of these columns that is filled."""
+    return next((text_of(value, name) for name in columns if not is_blank(value := nested(row, name))), "")
+
+
+def verbatim(value: Any, column: str) -> str:
+    """With its outer white space, which a model may be meant to learn."""
+    text = text_of(value, column)
+    return value if isinstance(value, str) else text
+
+
+def flag_of(value: Any, column: str) -> bool:
+    text = "false" if is_blank(value) else text_of(value, column).lower()
+    require(text in _FLAGS, f"`{column}` must be true or false, not {text}.")
+    return _FLAGS[text]
+
+
+def items_of(value: Any, column: str) -> list[Any]:
+    """A list, a single item, or, as in a CSV cell, a list written as JSON."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = _parsed(value, column, '["a.png", "b.png"]')
+    if is_blank(value):
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def mapping_of(value: Any, column: str) -> dict[str, Any]:
+    """An object, or one written as JSON. Nulls go, since Parquet gives every row the keys of all rows."""
+    if is_blank(value):
+        return {}
+    value = _parsed(value, column, '{"key": true}') if isinstance(value, str) else value
+    if not isinstance(value, dict):
+        raise OmniError(f"`{column}` must be an object, not {reprlib.repr(value)}.")
+    return {key: item for key, item in value.items() if item is not None}
+
+
+def plain(value: Any) -> Any:
+    """Ordinary numbers, and no bytes of media, which would travel to every process that grades."""
+    if isinstance(value, dict):
+        is_sound = {"data", "format"} == value.keys() and isinstance(value["data"], str)  # OpenAI's `input_audio`
+        return {**value, "data": ""} if is_sound else {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    if isinstance(value, bytes | PIL.Image.Image):
+        return None
+    if isinstance(value, str) and value.startswith("data:") and (end := value.find(";base64,", 0, 200)) >= 0:
+        return f"{value[:end]};base64,"
+    return float(value) if isinstance(value, float) else value
+
+
+def _parsed(text: str, column: str, example: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise OmniError(f"`{column}` is not JSON ({getattr(error, 'msg', error)}). Write it as {example}.") from error

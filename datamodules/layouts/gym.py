@@ -1,0 +1,67 @@
+"""NeMo Gym's rows: a request to OpenAI's Responses API, and beside it what the grader needs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from omni.datamodules.cells import Row, items_of, mapping_of, nested, optional_text
+from omni.datamodules.grading.answers import read_options
+from omni.datamodules.grading.settings import RewardSettings
+from omni.datamodules.layouts.base import TEMPLATE_KWARGS, Example, TableLayout
+from omni.datamodules.layouts.chat import read_chat
+from omni.datamodules.media_reader import USE_SOUND
+from omni.modules.errors import OmniError, require
+
+_REQUEST = "responses_create_params"
+# The Responses API has no part for sound, so Gym keeps it in the request's metadata.
+_SOUND_KEYS = ("audio_data", "audio_url", "audio_path", "audio_paths")
+_STRICT = "strict_single_letter_boxed"
+
+
+class Gym(TableLayout):
+    """The request's own sampling settings are not used: rollouts follow the recipe."""
+
+    columns = frozenset({_REQUEST})
+    rewards = (RewardSettings("math_verify"),)
+    marked = ()
+    check_at_start = True
+
+    def read(self, row: Row) -> Example:
+        request = mapping_of(row.get(_REQUEST), _REQUEST)
+        require(not request.get("tools"), "it offers tools, but a rollout here is one reply. Remove them or the row.")
+        metadata = mapping_of(request.get("metadata"), "metadata")
+        turns, inline = read_chat(request.get("input"), f"{_REQUEST}.input")
+        if instructions := optional_text(request, "instructions"):
+            turns.insert(0, ("system", instructions))
+        if sounds := [item for key in _SOUND_KEYS for item in items_of(metadata.get(key), key)]:
+            require("audio" not in dict(inline), "it has sounds both in `input` and in `metadata`. Use one of them.")
+            inline += [("audio", {"audio": sound}) for sound in sounds]
+            turns[-1] = (turns[-1][0], "<audio>" * len(sounds) + turns[-1][1])
+        # The converter carries the source's columns along, so `video` may repeat what the request holds.
+        media = self.media_of({USE_SOUND: row.get(USE_SOUND, metadata.get(USE_SOUND))} if inline else row, inline)
+        arguments = mapping_of(metadata.get(TEMPLATE_KWARGS), TEMPLATE_KWARGS)
+        return Example(turns, media, optional_text(row, "expected_answer", "answer"), template_kwargs=arguments)
+
+    def rewards_for(self, example: Example) -> Sequence[RewardSettings]:
+        """What Gym's graders for choices and for maths do. Any other row would silently score 0 under those."""
+        row = dict(example.row)
+        if not row.get("options"):
+            agent = optional_text(row, "agent_ref.name")
+            require("math" in agent or not agent, f"no built-in reward stands for its agent {agent}. Set data.rewards.")
+            return self.rewards
+        require(
+            row.get("grading_mode") in (None, _STRICT) and not nested(row, "template_metadata.output_regex"),
+            f"only the `grading_mode` {_STRICT} is built in, without a pattern of the row's. Set data.rewards.",
+        )
+        letters = _letters(row["options"])
+        require(
+            len(letters) >= 2 and example.answer.upper() in letters,
+            f"its `expected_answer` {example.answer!r} must be one of two or more `options` ({', '.join(letters)}).",
+        )
+        return (RewardSettings("multiple_choice"),)
+
+
+def _letters(options: Any) -> list[str]:
+    try:
+        return list(read_options(options))
+    except (TypeError, ValueError) as error:
+        raise OmniError('its `options` cannot be read. Write them as [{"A": "milk"}, {"B": "water"}].') from error

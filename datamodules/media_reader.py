@@ -1,0 +1,126 @@
+"""From what a row says about its media to images, videos and sounds, none of which is read yet."""
+
+import base64
+import io
+import reprlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import PIL.Image
+
+from omni.datamodules.audio import AudioFile
+from omni.datamodules.cells import flag_of, is_blank
+from omni.datamodules.download import download
+from omni.datamodules.media import MAX_IMAGE_BYTES, ImageFile
+from omni.datamodules.video import VideoFile, VideoFrames
+from omni.modules.errors import OmniError, require
+from omni.modules.types import Image, MediaPart, Video
+
+USE_SOUND = "use_audio_in_video"
+
+Content = Path | Callable[[], bytes]
+
+_STORED = "stored in the row"
+
+
+class MediaReader:
+    """Rows may come from strangers, so they reach only the folders and addresses that the user allows."""
+
+    def __init__(self, base: Path, other_roots: Sequence[str] = (), allow_urls: bool = False) -> None:
+        self.base, self.other_roots, self.allow_urls = base, other_roots, allow_urls
+        self._roots = [root.resolve() for root in (base, *(Path(root).expanduser() for root in other_roots))]
+        # A hub download is a tree of links into the `blobs` folder beside its `snapshots`.
+        self._roots += [parent.parent / "blobs" for parent in self._roots[0].parents if parent.name == "snapshots"]
+
+    def open(self, kind: str, item: Any, use_sound: bool = False) -> MediaPart:
+        """`item` is a path, a URL or bytes, or an object that holds one, such as a content part."""
+        if kind == "video":
+            return self._video(item, use_sound)
+        return self.image(item) if kind == "image" else AudioFile(*self._content(kind, item))
+
+    def image(self, item: Any) -> Image:
+        name, content = self._content("image", item)
+        if not isinstance(content, Path):
+            return ImageFile(name, content)
+        require(content.stat().st_size <= MAX_IMAGE_BYTES, f"{name} is over {MAX_IMAGE_BYTES >> 20} MiB. Shrink it.")
+        return ImageFile(name, content.read_bytes)
+
+    def file(self, written: str) -> Content:
+        try:
+            path = (self.base / written.replace("\\", "/")).resolve()
+            require(
+                any(path.is_relative_to(root) for root in self._roots),
+                f"{written} lies outside {self.base.absolute()}. To allow it, add its folder to data.media_roots.",
+            )
+            exists = path.is_file()
+        except (OSError, RuntimeError, ValueError) as error:  # too long, a loop of links, a null character
+            cause = getattr(error, "strerror", error)
+            raise OmniError(f"{reprlib.repr(written)} cannot be used as a path ({cause}). Correct it.") from error
+        require(exists, f"{written} does not exist (looked for {path}). Paths are relative to the data file.")
+        return path
+
+    def _video(self, item: Any, use_sound: bool) -> Video:
+        options = item if isinstance(item, dict) else {}
+        if options.get(USE_SOUND) is not None:
+            use_sound = flag_of(options[USE_SOUND], USE_SOUND)
+        frames = source_in("video", item)
+        if not isinstance(frames, list):
+            return VideoFile(*self._content("video", item), use_sound=use_sound)
+        require(not use_sound, f"`{USE_SOUND}` is set, but extracted frames have no sound. Give it under `audios`.")
+        fps = 1.0 if options.get("fps") is None else options["fps"]
+        require(isinstance(fps, int | float), f"a video's `fps` must be a number, not {fps!r}.")
+        images = [self.image(frame) for frame in frames]
+        return VideoFrames(f"of frames from {images[0].name}" if images else "of frames", images, fps)
+
+    def _content(self, kind: str, item: Any) -> tuple[str, Content]:
+        """Its name in messages, and where its bytes are."""
+        source = source_in(kind, item)
+        if isinstance(source, bytes):
+            return str((isinstance(item, dict) and item.get("path")) or _STORED), lambda: source
+        if isinstance(source, PIL.Image.Image):  # from a processor
+            return _STORED, partial(_encoded, source)
+        require(
+            isinstance(source, str | Path),
+            f"each {kind} must be a path, a URL or stored bytes, not {reprlib.repr(item)}.",
+        )
+        written = str(source).strip()
+        if written[:5].lower() == "data:":
+            header, _, payload = written.partition(",")
+            require(header.lower().endswith(";base64"), f"its {kind} is a data: URL without `;base64,`. Encode it so.")
+            return _STORED, partial(_decoded, payload)
+        return written, self._at_url(written) if "://" in written else self.file(written)
+
+    def _at_url(self, url: str) -> Content:
+        if url.lower().startswith(("file:///", "file://localhost/")):
+            return self.file(unquote(urlsplit(url, allow_fragments=False).path))
+        require(
+            url.lower().startswith(("http://", "https://")), f"{url} is a URL, but not http, https or a local file."
+        )
+        require(self.allow_urls, f"{url} is a URL. Download it and give its path, or set data.allow_media_urls true.")
+        return partial(download, url)
+
+
+def source_in(kind: str, item: Any) -> Any:
+    """What the objects of `datasets`, verl, transformers and OpenAI wrap, or None. Parquet adds keys with null."""
+    while isinstance(item, dict):
+        if isinstance(item.get("data"), str) and item["data"]:
+            return item["data"] if item["data"].startswith("data:") else f"data:;base64,{item['data']}"
+        keys = ("bytes", kind, f"{kind}_url", f"input_{kind}", "url", "path")
+        item = next((item[key] for key in keys if not is_blank(item.get(key))), None)
+    return None if is_blank(item) else item
+
+
+def _decoded(payload: str) -> bytes:
+    try:
+        return base64.b64decode("".join(payload.split()), validate=True)
+    except ValueError as error:
+        raise OSError(f"not valid base64: {error}") from error
+
+
+def _encoded(image: PIL.Image.Image) -> bytes:
+    data = io.BytesIO()
+    image.save(data, "TIFF")  # lossless in every mode
+    return data.getvalue()

@@ -1,0 +1,71 @@
+"""A data set's files, in a folder or on the Hugging Face hub, where they can be chosen before they are downloaded."""
+
+import glob
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePosixPath
+
+import huggingface_hub
+from fsspec.utils import glob_translate  # type: ignore[import-untyped]
+from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+from omni.modules.errors import OmniError, first_line
+
+CARD = "README.md"
+
+
+class Folder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.is_published = (root / ".cache/huggingface").is_dir()  # as `hf download --local-dir` leaves it
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    def glob(self, pattern: str) -> list[PurePosixPath]:
+        paths = self.root.glob(re.sub(r"\*\*$", "**/*", pattern))
+        return [PurePosixPath(path.relative_to(self.root).as_posix()) for path in paths if path.is_file()]
+
+    def fetch(self, names: Sequence[PurePosixPath], beside: Callable[[PurePosixPath], bool]) -> None:
+        """Get these files, and those in and below their folder that `beside` accepts. Here there is nothing to do."""
+
+
+class HubRepository(Folder):
+    """`root` is its snapshot in the hub's cache, which also serves offline."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        super().__init__(self._download([CARD]))
+        self.is_published = True
+        try:
+            tree = huggingface_hub.get_cached_repo_tree(name, repo_type="dataset", revision=self.root.name)
+            self._names = [PurePosixPath(file.path) for file in tree]
+        except CachedRepoTreeNotFoundError:  # offline, with a cache that an older client filled
+            self._names = super().glob("**")
+
+    def __str__(self) -> str:
+        return self.name
+
+    def glob(self, pattern: str) -> list[PurePosixPath]:
+        matches = re.compile(glob_translate(pattern)).match
+        return [name for name in self._names if matches(str(name))]
+
+    def fetch(self, names: Sequence[PurePosixPath], beside: Callable[[PurePosixPath], bool]) -> None:
+        base = names[0].parent
+        # By suffix, since the client would match each of 100,000 pictures against each of as many names.
+        others = {
+            f"{base / '*'}{name.suffix}" if name.suffix != ".zip" else glob.escape(str(name))
+            for name in self._names
+            if name.is_relative_to(base) and beside(name)
+        }
+        self.root = self._download([*(glob.escape(str(name)) for name in names), *others])
+
+    def _download(self, patterns: list[str]) -> Path:
+        try:
+            return Path(huggingface_hub.snapshot_download(self.name, repo_type="dataset", allow_patterns=patterns))
+        except (OSError, ValueError) as error:
+            raise OmniError(
+                f"{self.name} is neither a local path nor a data set that the Hugging Face hub serves to this machine. "
+                f"Offline, fetch it elsewhere with `hf download --repo-type dataset {self.name} --local-dir DIR` and "
+                f"give DIR.\n({first_line(error)})"
+            ) from error

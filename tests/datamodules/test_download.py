@@ -1,0 +1,76 @@
+"""Media by URL, from a server on loopback."""
+
+import threading
+from contextlib import suppress
+
+import pytest
+
+from omni.datamodules import download
+from omni.modules import OmniError
+from tests.datamodules.samples import ready, serving
+from tests.helpers import picture, write_jsonl
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Its address, and the paths that it was asked for."""
+    asked, finished, data = [], threading.Event(), picture()._data
+
+    def drip(request):
+        while not finished.wait(0.02):
+            request.wfile.write(b"H")
+
+    def respond(request):
+        asked.append(request.path)
+        replies = {
+            "/gr%C3%BCn%201.png": lambda: request.reply(data),
+            "/moved": lambda: request.reply(b"", 302, {"Location": "/gr%C3%BCn%201.png"}),
+            "/ftp": lambda: request.reply(b"", 302, {"Location": f"{address.replace('http', 'ftp')}/a.png"}),
+            "/large": lambda: request.reply(b"", headers={"Content-Length": 1 << 40}),
+            "/unannounced": lambda: request.reply(data * 3, headers={"Content-Length": None}),
+            "/short": lambda: request.reply(data[:100], headers={"Content-Length": len(data)}),
+            "/gone": lambda: request.reply(b"", 404),
+            "/drip": lambda: drip(request),
+        }
+        with suppress(ConnectionError):
+            replies[request.path]()
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(download, "MAX_BYTES", 2 * len(data))
+    with serving(respond) as address:
+        yield address, asked
+        finished.set()
+
+
+def image_at(url, **options):
+    path = write_jsonl("rows.jsonl", [{"question": "?", "answer": 1, "image": url}])
+    return ready(path, **options).stream.take(1)[0].images[0]
+
+
+def test_nothing_is_fetched_unless_it_is_allowed_and_used(server):
+    address, asked = server
+    with pytest.raises(OmniError, match=r"data\.allow_media_urls"):
+        image_at(f"{address}/moved")
+    image = image_at(f"{address}/moved", allow_media_urls=True)
+    assert asked == []
+    assert (image.digest(), image.load().size) == (picture().digest(), (96, 64))
+    assert len(asked) == 2
+    assert image_at(f"{address}/grün 1.png", allow_media_urls=True).size() == (96, 64)
+
+
+@pytest.mark.parametrize(
+    ("path", "complaint"),
+    [
+        ("large", "download is over"),
+        ("unannounced", "download is over"),
+        ("short", "cut off"),
+        ("gone", "404"),
+        ("ftp", "unknown url type"),
+        ("drip", "takes over 0.2 seconds"),
+    ],
+)
+def test_a_failed_download_is_named(server, monkeypatch, path, complaint):
+    if path == "drip":
+        monkeypatch.setattr(download, "MAX_SECONDS", 0.2)
+    with pytest.raises(OmniError, match=f"cannot read the image .*/{path} .*{complaint}"):
+        image_at(f"{server[0]}/{path}", allow_media_urls=True).load()

@@ -1,0 +1,125 @@
+"""Data sets by name, and their local copies."""
+
+import json
+import shutil
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+from omni.modules import OmniError
+from tests.datamodules.samples import (
+    opened,
+    preference,
+    questions,
+    write,
+    write_clevr,
+    write_geometry3k,
+    write_helpsteer3,
+    write_mmpr,
+    write_parquet,
+)
+from tests.helpers import picture
+
+SUMS_CARD = """---
+configs:
+- config_name: main
+  data_files:
+  - {split: train, path: main/train-*}
+  - {split: testmini, path: [main/small-*]}
+- config_name: hard
+  data_dir: hard
+---
+"""
+
+
+def write_sums(folder):
+    write(f"{folder}/README.md", SUMS_CARD)
+    for name in ("main/train-0", "main/train-1", "main/small-0", "hard/train-0", "hard/test-0"):
+        write_parquet(f"{folder}/{name}.parquet", [{"Problem": name, "label": {"text": "7"}, "messages": "unused"}])
+
+
+def sums(path, **settings):
+    return questions(opened(path, columns={"question": "Problem", "answer": "label.text"}, **settings))
+
+
+@pytest.mark.parametrize(
+    ("subset", "split", "names"),
+    [
+        ("main", None, ["main/train-0", "main/train-1"]),
+        ("main", "testmini", ["main/small-0"]),
+        ("hard", "test", ["hard/test-0"]),
+    ],
+)
+def test_only_the_subset_and_split_are_downloaded_and_a_local_copy_reads_alike(hub, subset, split, names):
+    write_sums("hub/someone/sums")
+    assert sums("someone/sums", subset=subset, split=split) == names
+    assert sorted(hub) == ["README.md", *(f"{name}.parquet" for name in names)]
+    assert sums("hub/someone/sums", subset=subset, split=split) == names
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({}, "has several subsets. Set `subset` to one of: main, hard"),
+        ({"subset": "easy"}, "has no subset `easy`"),
+        ({"subset": "main", "default_split": "validation"}, "`validation`, only for: train, testmini"),
+    ],
+)
+def test_nothing_is_guessed(hub, settings, complaint):
+    write_sums("hub/someone/sums")
+    with pytest.raises(OmniError, match=complaint):
+        sums("someone/sums", **settings)
+    assert hub == ["README.md"]
+
+
+def test_the_card_names_the_default_subset_and_without_a_card_a_subset_is_a_folder(hub):
+    folder = write_helpsteer3("hub/nvidia/HelpSteer3", [preference("Why?", 1)])
+    assert questions(opened("nvidia/HelpSteer3", "validation")) == ["Why?"]
+    assert hub == ["README.md", "preference/validation.jsonl.gz"]
+    (folder / "README.md").unlink()
+    assert opened(folder, subset="preference")[0].id.endswith("preference/train.jsonl.gz line 1")
+
+
+def test_media_beside_the_rows_comes_along(hub):
+    write_mmpr("hub/someone/mmpr", ["images/0.png"], ["images/0.png"])
+    write("hub/someone/own/train.jsonl", json.dumps({"question": "?", "answer": 1, "image": "pictures/a.png"}))
+    for name in ("own/pictures/a.png", "own/weights.bin", "mmpr/code.zip"):
+        write(f"hub/someone/{name}", picture()._data)
+    for name in ("someone/mmpr", "someone/own"):
+        assert opened(name)[0].images[0].load().size == (96, 64)
+    assert sorted(hub) == ["images.zip", "mmpr_tiny.parquet", "pictures/a.png", "train.jsonl"]
+
+
+def test_offline_the_cache_serves_what_it_has_and_no_split_stands_in_for_another(hub, monkeypatch):
+    write_geometry3k("hub/someone/geometry", train=2, validation=1)
+    assert len(opened("someone/geometry")) == 2
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert len(opened("someone/geometry")) == 2
+    for name in ("someone/geometry", "someone/other"):
+        with pytest.raises(OmniError, match=f"hf download --repo-type dataset {name}"):
+            opened(name, "validation")
+
+
+def test_a_cache_without_a_listing_serves_offline(hub, monkeypatch):
+    write_clevr("hub/someone/Clevr_ValA", 3)
+    opened("someone/Clevr_ValA", "validation")
+    shutil.rmtree(next(Path("cache").glob("*/trees")))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert len(opened("someone/Clevr_ValA", "validation")) == 3
+
+
+def test_a_few_bad_rows_are_left_out_only_where_the_user_cannot_mend_them(hub, caplog):
+    rows = [{"question": "?", "answer": "" if number == 4 else "1"} for number in range(20)]
+    write("hub/someone/sums/rows.json", json.dumps(rows))
+    huggingface_hub.snapshot_download("someone/sums", repo_type="dataset", local_dir="copy")
+    assert len(opened("someone/sums")) == len(opened("copy")) == 19
+    assert "row 5: `answer` is empty" in caplog.text
+    with pytest.raises(OmniError, match="1 of the 20 rows"):
+        opened("hub/someone/sums")
+
+
+def test_missing_shards_are_reported(caplog):
+    write_parquet("set/train/part-00000-of-00027.parquet", [{"question": "?", "answer": "1"}])
+    assert len(opened("set")) == 1
+    assert "only 1 of 27 shards" in caplog.text
