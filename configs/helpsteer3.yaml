@@ -1,0 +1,66 @@
+# Llama-3.3-Nemotron-Super-49B on HelpSteer3, for 64 GPUs of 80 GB.
+model:
+  name_or_path: nvidia/Llama-3_3-Nemotron-Super-49B-v1_5
+  policy:
+    trust_remote_code: true  # its architecture is not in transformers, so this runs Python from the model's repository
+    # NeMo RL's recipe has 32768, split by tensor and context parallelism. Omni's trainer has neither, so a sequence
+    # must fit one GPU: the inputs of the 80 blocks take 10 GiB at 8192 tokens, and would take 40 at 32768.
+    context_length: 8192
+    activation_checkpointing: true
+    micro_batch_tokens: 8192
+  sharding:
+    cpu_offload: true
+  rollout:
+    group_size: 16
+    max_new_tokens: 8192
+    temperature: 1.0
+  vllm:
+    tensor_parallel_size: 4
+    gpu_memory_utilization: 0.6
+    enforce_eager: true
+  advantage:
+    leave_one_out: true
+    normalize_by_std: true
+  loss:
+    ratio_level: token
+    aggregation: token
+    clip_low: 0.2
+    clip_high: 0.2
+    kl_coefficient: 0.01
+    kl_input_clamp: 20
+    kl_output_clamp: 10
+  optimizer:
+    learning_rate: 3.0e-7
+    betas: [0.9, 0.999]
+    eps: 1.0e-8
+    weight_decay: 0.01
+    max_grad_norm: 1.0
+    rollouts_per_update: 64
+    warmup_steps: 13
+    warmup_start_factor: 0.1
+data:
+  train:
+    helpsteer3: {path: nvidia/HelpSteer3, subset: preference, split: train}
+  val:
+    helpsteer3: {path: nvidia/HelpSteer3, subset: preference, split: validation}
+  prompts_per_step: 64
+  max_val_prompts: 256
+  rewards:  # words shared with the preferred response, which says nothing about whether an answer is right
+    - {name: code_jaccard}
+trainer:
+  accelerator: gpu
+  strategy: fsdp
+  devices: 8
+  num_nodes: 8  # NeMo RL has 16, but here each GPU needs a rollout of its own in every update
+  precision: bf16-mixed
+  max_steps: 10
+  val_check_interval: 10
+  num_sanity_val_steps: 0  # no validation before the first step
+checkpoint:  # about 600 GB each
+  every_n_steps: 10
+  keep: 2
+  monitor: val/reward
+hardware:
+  gpus: 64
+  gpu_memory_gb: 80
+seed_everything: 42
