@@ -108,11 +108,11 @@ class Prompt:
 
 @dataclass(frozen=True, eq=False)
 class Media:
-    """One image as the model sees it. Every rollout and every pass refers to the same object."""
+    """One image, video or sound as the model sees it. Every rollout and every pass refers to the same object."""
 
     text: str  # what replaces the placeholder in the prompt
-    inputs: Mapping[str, Tensor]  # the processor's output; the pixels go once a frozen tower has seen them
-    features: Tensor | None = None  # [image tokens, width], in host memory
+    inputs: Mapping[str, Tensor]  # the processor's output; pixels and spectra go once a frozen tower has seen them
+    features: Tensor | None = None  # [media tokens, width], in host memory
     image: PIL.Image.Image | None = None  # only for engines that need raw media
 
 

@@ -1,17 +1,22 @@
-"""Messages to tokens and image features. Each image is decoded, processed and encoded once."""
+"""Messages to tokens and features. Each image, video and sound is decoded, processed and encoded once."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cachetools import LRUCache
 
 from omni.modules.errors import require
 from omni.modules.policy.policy import Policy
-from omni.modules.types import Encoded, Image, Media, Message
+from omni.modules.types import Audio, Encoded, Media, MediaPart, Message, Video
 
-_Key = tuple[str, int | None]  # content hash, token limit
+
+class _Key(NamedTuple):
+    placeholder: str  # tells a video from its own sound track
+    digest: str
+    limit: int | None = None  # on an image's tokens
 
 
 class Encoder:
@@ -25,13 +30,17 @@ class Encoder:
     @torch.no_grad()
     def encode(self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None) -> Encoded | None:
         """None if the prompt leaves no room for a response. Nothing is ever cut."""
-        images = [part for message in messages for part in message.parts if not isinstance(part, str)]
-        self._check_text(messages, images)
+        parts = list(_media_parts(messages))
+        placeholders = [self._placeholder(part) for part in parts]
+        self._check_text(messages, placeholders)
         text = self.family.render(messages, template_kwargs)
-        keys = self._keys(text, images)
-        distinct = dict(zip(keys, images, strict=True))
-        found = {key: self.cache.get(key) or self._process(image, key[1]) for key, image in distinct.items()}
-        ids = torch.tensor(self.family.tokenize(self._expand(text, [found[key] for key in keys])))
+        pieces = _split(text, placeholders)
+        keys = [_Key(placeholder, part.digest()) for placeholder, part in zip(placeholders, parts, strict=True)]
+        # Videos and sounds have one size. Images share the room that they and the text leave.
+        found = self._processed({key: part for key, part in zip(keys, parts, strict=True) if _is_timed(part)})
+        keys = self._limited(keys, parts, _join(pieces, [found[key].text if key in found else "" for key in keys]))
+        found |= self._processed({key: part for key, part in zip(keys, parts, strict=True) if key not in found})
+        ids = torch.tensor(self.family.tokenize(_join(pieces, [found[key].text for key in keys])))
         if len(ids) >= self.context_length:
             return None
         found = {key: self._with_features(key, media) for key, media in found.items()}
@@ -40,56 +49,91 @@ class Encoder:
         features = sum(len(item.features) for item in media if item.features is not None)
         require(
             features == int(is_media.sum()),
-            f"the processor wrote {int(is_media.sum())} image tokens but the tower gave {features} features. "
+            f"the processor wrote {int(is_media.sum())} media tokens but the towers gave {features} features. "
             "Check model.policy.processor_kwargs.",
         )
         return Encoded(ids, self.family.positions(self.policy.model, ids, media), is_media, media, text)
 
-    def _check_text(self, messages: Sequence[Message], images: Sequence[Image]) -> None:
+    def _placeholder(self, part: MediaPart) -> str:
+        family = self.family
+        kind = "a video" if isinstance(part, Video) else "a sound" if isinstance(part, Audio) else "an image"
         require(
-            self.family.image_placeholder or not images,
-            f"it has an image, but {self.family.path} is a text-only model. Use a vision model or text-only data.",
+            family.image_placeholder,
+            f"it has {kind}, but {family.path} is a text-only model. Use a multimodal model or text-only data.",
         )
+        placeholder = family.placeholder(part)
+        require(
+            placeholder,
+            f"it has {kind} ({part.name}), which {family.path} cannot be given here. Remove it, or change the model: "
+            "Nemotron Omni takes video and sound, and SmolVLM2 and Nemotron Nano VL take video without sound.",
+        )
+        return str(placeholder)
+
+    def _check_text(self, messages: Sequence[Message], placeholders: Sequence[str]) -> None:
         texts = [part for message in messages for part in message.parts if isinstance(part, str)]
-        for token in self.family.tokenizer.convert_ids_to_tokens(self.policy.banned_ids):
+        for token in (*self.family.tokenizer.convert_ids_to_tokens(self.policy.banned_ids), *placeholders):
             require(
                 not any(token in text for text in texts),
                 f"its text contains {token}, which the model reserves for media. Remove it from the row.",
             )
 
-    def _keys(self, text: str, images: Sequence[Image]) -> list[_Key]:
-        if not images:
-            return []
-        text_tokens = len(self.family.tokenize(text)) - len(images)
-        budget = self.context_length - self._answer_room - text_tokens
-        limits = self.family.image_limits([image.size() for image in images], budget)
-        return [(image.digest(), limit) for image, limit in zip(images, limits, strict=True)]
+    def _limited(self, keys: list[_Key], parts: Sequence[MediaPart], all_but_images: str) -> list[_Key]:
+        sizes = {index: part.size() for index, part in enumerate(parts) if not isinstance(part, Video | Audio)}
+        if not sizes:
+            return keys
+        budget = self.context_length - self._answer_room - len(self.family.tokenize(all_but_images))
+        limits = dict(zip(sizes, self.family.image_limits(list(sizes.values()), budget), strict=True))
+        return [key._replace(limit=limits.get(index)) for index, key in enumerate(keys)]
 
-    def _process(self, image: Image, limit: int | None) -> Media:
-        pixels = image.load()
+    def _processed(self, parts: Mapping[_Key, MediaPart]) -> dict[_Key, Media]:
+        return {key: self.cache.get(key) or self._process(part, key.limit) for key, part in parts.items()}
+
+    def _process(self, part: MediaPart, limit: int | None) -> Media:
+        if isinstance(part, Video):
+            return self.family.process_video(part)
+        if isinstance(part, Audio):
+            return self.family.process_audio(part)
+        pixels = part.load()
         media = self.family.process_image(pixels, limit)
         return media if self.family.engine_takes_features else replace(media, image=pixels)
-
-    def _expand(self, text: str, media: Sequence[Media]) -> str:
-        if not media:
-            return text
-        first, *rest = text.split(self.family.image_placeholder)
-        require(
-            len(rest) == len(media),
-            f"the chat template wrote {len(rest)} image placeholders for {len(media)} images. "
-            "Put images in user turns only.",
-        )
-        return first + "".join(item.text + after for item, after in zip(media, rest, strict=True))
 
     def _with_features(self, key: _Key, media: Media) -> Media:
         if media.features is not None:
             return media
         media = replace(media, features=self.policy.run_tower(media).cpu())
-        if not self.policy.trains_towers:
-            media = replace(media, inputs={name: value for name, value in media.inputs.items() if "pixel" not in name})
+        if not self.policy.trains_towers:  # positions may still need the grid
+            media = replace(media, inputs={name: value for name, value in media.inputs.items() if "grid" in name})
         if _bytes_held(media) <= self.cache.maxsize:
             self.cache[key] = media
         return media
+
+
+def _media_parts(messages: Sequence[Message]) -> Iterator[MediaPart]:
+    for part in (part for message in messages for part in message.parts if not isinstance(part, str)):
+        yield part
+        if isinstance(part, Video) and part.sound is not None:
+            yield part.sound
+
+
+def _is_timed(part: MediaPart) -> bool:
+    return isinstance(part, Video | Audio)
+
+
+def _split(text: str, placeholders: list[str]) -> list[str]:
+    """The texts before, between and after the placeholders."""
+    if not placeholders:
+        return [text]
+    pieces = re.split(f"({'|'.join(map(re.escape, set(placeholders)))})", text)
+    require(
+        pieces[1::2] == placeholders,
+        f"the chat template wrote {len(pieces) // 2} placeholders for {len(placeholders)} images, videos and sounds, "
+        "or changed their order. Put media in user turns only.",
+    )
+    return pieces[::2]
+
+
+def _join(pieces: Sequence[str], between: Sequence[str]) -> str:
+    return pieces[0] + "".join(text + after for text, after in zip(between, pieces[1:], strict=True))
 
 
 def _bytes_held(media: Media) -> int:

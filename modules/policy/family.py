@@ -11,14 +11,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from omni.modules.errors import require
 from omni.modules.settings.policy import PolicySettings
-from omni.modules.types import Media, Message, Options
+from omni.modules.types import Audio, Media, MediaPart, Message, Options, Video
 
 
 class Family:
     """A checkpoint's config, tokenizer and ways. It holds no weights, so it loads in a moment."""
 
     model_class: Any = AutoModelForCausalLM
-    image_placeholder: str | None = None  # how the rendered prompt marks an image
+    image_placeholder: str | None = None  # how the rendered prompt marks an image; None: the model takes none
+    video_placeholder: str | None = None
+    audio_placeholder: str | None = None
     engine_takes_features = True  # False: the engine needs raw images, and its own towers
 
     def __init__(self, path: str, config: Any, settings: PolicySettings) -> None:
@@ -53,8 +55,13 @@ class Family:
     def is_media(self, ids: Tensor) -> Tensor:
         return torch.zeros_like(ids, dtype=torch.bool)
 
+    def placeholder(self, part: MediaPart) -> str | None:
+        if isinstance(part, Video):
+            return self.video_placeholder
+        return self.audio_placeholder if isinstance(part, Audio) else self.image_placeholder
+
     def render(self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None) -> str:
-        """The text, with one placeholder for each image. Unless the assistant has the last word, it asks for one."""
+        """The text, with placeholders for the media. Unless the assistant has the last word, it asks for one."""
         turns = [{"role": message.role, "content": self.content(message)} for message in messages]
         options = {**self.settings.chat_template_kwargs, **(template_kwargs or {})}
         return self.apply_template(turns, add_generation_prompt=messages[-1].role != "assistant", **options)
@@ -75,6 +82,12 @@ class Family:
 
     def process_image(self, image: PIL.Image.Image, limit: int | None) -> Media:
         raise NotImplementedError("a text-only model has no image processor")
+
+    def process_video(self, video: Video) -> Media:
+        raise NotImplementedError("this family has no video processor")
+
+    def process_audio(self, audio: Audio) -> Media:
+        raise NotImplementedError("this family has no audio processor")
 
     def features(self, model: Any, media: Media) -> Tensor:
         """[media tokens, width], from the tower that `media` is for."""

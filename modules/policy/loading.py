@@ -13,6 +13,7 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, Gener
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.policy.family import Family
 from omni.modules.policy.omni import Omni
+from omni.modules.policy.omni_v2 import V2_LABEL, load_v2
 from omni.modules.policy.tiny import TINY_OMNI, cached_tiny_omni
 from omni.modules.policy.transformers_compat import (
     NATIVE_OMNI_LABEL,
@@ -20,7 +21,7 @@ from omni.modules.policy.transformers_compat import (
     load_into,
     native_omni_config,
 )
-from omni.modules.policy.vision_language import MultiAxis, VisionLanguage
+from omni.modules.policy.vision_language import MultiAxis, SmolVLM2, VisionLanguage
 from omni.modules.settings.policy import PolicySettings
 
 
@@ -29,6 +30,8 @@ def load_family(name_or_path: str, settings: PolicySettings) -> Family:
     fields = _config_fields(path)
     if fields.get("model_type") in (NATIVE_OMNI_LABEL, RELEASED_OMNI_LABEL):
         return Omni(path, native_omni_config(fields), settings)
+    if fields.get("model_type") == V2_LABEL:
+        return load_v2(path, fields, settings)
     try:
         config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
     except ValueError as error:
@@ -40,6 +43,8 @@ def load_family(name_or_path: str, settings: PolicySettings) -> Family:
         raise OmniError(f"transformers cannot load {path} (model type {fields.get('model_type')}). {remedy}") from error
     if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return Family(path, config, settings)
+    if config.model_type == "smolvlm":
+        return SmolVLM2(path, config, settings)
     is_multi_axis = "mrope_section" in (getattr(config.get_text_config(), "rope_parameters", None) or {})
     return (MultiAxis if is_multi_axis else VisionLanguage)(path, config, settings)
 

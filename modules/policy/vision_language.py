@@ -9,10 +9,12 @@ import PIL.Image
 import torch
 from torch import Tensor
 from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.video_utils import VideoMetadata
 
 from omni.modules.errors import require
 from omni.modules.policy.family import Family
-from omni.modules.types import Media, Message, Options
+from omni.modules.policy.frames import frame_indices, frame_pixels
+from omni.modules.types import Media, Message, Options, Video
 
 _PROCESSOR_TOKENS = ("image_token", "video_token", "audio_token", "fake_image_token", "global_image_tag")
 _ENCLOSING_TOKENS = ("vision_start_token", "vision_end_token", "boi_token", "eoi_token")
@@ -49,7 +51,10 @@ class VisionLanguage(Family):
 
     def content(self, message: Message) -> Any:
         return [
-            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in message.parts
+            {"type": "text", "text": part}
+            if isinstance(part, str)
+            else {"type": "video" if isinstance(part, Video) else "image"}
+            for part in message.parts
         ]
 
     def apply_template(self, turns: list[Options], **kwargs: Any) -> str:
@@ -72,6 +77,25 @@ class VisionLanguage(Family):
     def run_tower(self, model: Any, inputs: Mapping[str, Tensor]) -> Any:
         accepted = inspect.signature(model.model.get_image_features).parameters
         return model.model.get_image_features(**{k: v for k, v in inputs.items() if k in accepted}, return_dict=True)
+
+
+class SmolVLM2(VisionLanguage):
+    """A video is a series of single tiles, each after its time."""
+
+    video_placeholder = "<video>"
+
+    def apply_template(self, turns: list[Options], **kwargs: Any) -> str:
+        # Without `processor_kwargs`, the processor adds its sampling options as loose arguments and warns of them.
+        return super().apply_template(turns, processor_kwargs={"fps": None}, **kwargs)
+
+    def process_video(self, video: Video) -> Media:
+        total, fps = video.timing()
+        indices = frame_indices(total, self.settings.video_frames)
+        options = {"do_sample_frames": False, "input_data_format": "channels_first", "return_tensors": "pt"}
+        frames = [self.processor.video_processor([frame], **options) for frame in frame_pixels(video, indices)]
+        inputs = {"pixel_values": torch.cat([frame["pixel_values"] for frame in frames], dim=1)}
+        metadata = VideoMetadata(total, fps=fps, duration=total / fps, frames_indices=indices)
+        return Media(self.processor.replace_video_token(inputs | {"video_metadata": [metadata]}, 0), inputs)
 
 
 class MultiAxis(VisionLanguage):

@@ -58,6 +58,8 @@ def model_arguments(family: Family, scratch: Path) -> tuple[str, dict[str, Any]]
     fields = family.config.to_diff_dict()
     fields |= {"model_type": NATIVE_OMNI_LABEL, "architectures": ["NemotronH_Omni_Reasoning_V3"]}
     fields["text_config"]["architectures"] = ["NemotronHForCausalLM"]
+    # The native config refuses a tower without a temporal patch, and the engine builds no tower.
+    fields["vision_config"]["video_temporal_patch_size"] = family.config.video_temporal_patch_size
     (scratch / "config.json").write_text(json.dumps(fields))
     family.tokenizer.save_pretrained(scratch)
     return str(scratch), {"hf_overrides": restore_legacy_fields}

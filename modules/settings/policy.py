@@ -15,7 +15,7 @@ class PolicySettings:
     train_vision: bool = False
     """Train the vision tower and its projector. This turns the feature cache off."""
     train_audio: bool = False
-    """Train the audio tower and its projector."""
+    """Train the audio tower and its projector. This turns the feature cache off."""
     freeze_router: bool = False
     """Leave the weights that choose each token's experts as they are."""
     activation_checkpointing: bool = False
@@ -27,9 +27,11 @@ class PolicySettings:
     head_chunk_tokens: int = 1024
     """How many positions the output head sees at a time."""
     feature_cache_mib: int = 2048
-    """Host memory, per rank, for the frozen towers' features of images that may come again."""
+    """Host memory, per rank, for the frozen towers' features of media that may come again."""
+    video_frames: int = 32
+    """The most frames to take from a video, spread evenly from its first to its last."""
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
-    """Overrides for the image processor, such as `do_image_splitting: false`."""
+    """Overrides for the image and video processors, such as `do_image_splitting: false`."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments for the chat template, such as `enable_thinking: false`."""
     trust_remote_code: bool = False
@@ -37,5 +39,6 @@ class PolicySettings:
 
     def __post_init__(self) -> None:
         at_least(1, "policy", micro_batch_tokens=self.micro_batch_tokens, head_chunk_tokens=self.head_chunk_tokens)
+        at_least(1, "policy", video_frames=self.video_frames)
         at_least(2, "policy", context_length=self.context_length)
         at_least(0, "policy", feature_cache_mib=self.feature_cache_mib)

@@ -1,0 +1,70 @@
+"""Omni's video input, as vLLM builds it when it serves the model."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import NemotronH_Omni_Reasoning_V3VideoProcessor
+
+from omni.modules.errors import require
+from omni.modules.policy.frames import frame_indices, frame_pixels
+from omni.modules.types import Media, Video
+
+log = logging.getLogger(__name__)
+
+VIDEO_OPTIONS = ("video_target_num_patches", "video_maintain_aspect_ratio")
+
+
+class VideoInput:
+    def __init__(self, config: Any, mean: Sequence[float], std: Sequence[float], overrides: Mapping[str, Any]) -> None:
+        vision = config.vision_config
+        self._patch = vision.video_temporal_patch_size or 1
+        self._pruning_rate, config.video_pruning_rate = config.video_pruning_rate, 0.0
+        side = getattr(vision, "video_target_img_size", None) or config.force_image_size or 512
+        options = {
+            "video_target_num_patches": getattr(vision, "video_target_num_patches", None)
+            or math.ceil(side / vision.patch_size) ** 2,
+            "video_maintain_aspect_ratio": getattr(vision, "video_maintain_aspect_ratio", False),
+            **overrides,
+        }
+        patches = options["video_target_num_patches"]
+        require(
+            isinstance(patches, int) and patches >= 4,
+            f"model.policy.processor_kwargs.video_target_num_patches must be a whole number from 4, not {patches!r}.",
+        )
+        self._processor = NemotronH_Omni_Reasoning_V3VideoProcessor(
+            norm_mean=list(mean),
+            norm_std=list(std),
+            patch_size=vision.patch_size,
+            downsample_ratio=config.downsample_ratio,
+            **options,
+        )
+
+    def __call__(self, video: Video, wanted: int) -> Media:
+        self._mention_pruning()
+        total, fps = video.timing()
+        indices = frame_indices(total, wanted, self._patch)
+        outputs = [
+            self._processor(videos=[frame], input_data_format="channels_first")
+            for frame in frame_pixels(video, indices)
+        ]
+        tokens = "<img>" + "<image>" * int(outputs[0]["num_tokens"][0]) + "</img>"
+        # vLLM counts in whole milliseconds a frame, so its times run early: by 1% at 30 frames a second.
+        stamps = [
+            f"{number} sampled at {index * int(1000 / fps) / 1000:.2f} seconds"
+            for number, index in enumerate(indices, 1)
+        ]
+        patches = (stamps[start : start + self._patch] for start in range(0, len(stamps), self._patch))
+        text = "\n".join(f"Frame {' and frame '.join(patch)}: {tokens}" for patch in patches)
+        return Media(text, {"pixel_values_videos": torch.cat([output["pixel_values_videos"] for output in outputs])})
+
+    def _mention_pruning(self) -> None:
+        if self._pruning_rate:
+            log.warning(
+                "The checkpoint's video_pruning_rate of %g is switched off: trainer and engine both see every video "
+                "token. Serve the result without pruning to match.",
+                self._pruning_rate,
+            )
+            self._pruning_rate = 0.0
