@@ -1,7 +1,9 @@
 """Tiny random checkpoints of the families other than Omni, built offline."""
 
+import json
 from functools import partial
 
+import safetensors.torch
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -113,9 +115,54 @@ def qwen(name, video_processor, vision, folder):
     return save(folder, getattr(transformers, f"{name}ForConditionalGeneration"), config, processor)
 
 
+def smolvlm2(folder):
+    words = tokenizer("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>")
+    config = transformers.SmolVLMConfig(
+        text_config={**TEXT, "model_type": "llama", "vocab_size": len(words), "eos_token_id": 256},
+        vision_config={"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+        | {"image_size": 64, "patch_size": 16},
+        image_token_id=257,
+        pad_token_id=256,
+    )
+    sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 64}}
+    images, videos = transformers.SmolVLMImageProcessor(**sizes), transformers.SmolVLMVideoProcessor(**sizes)
+    videos.num_frames, videos.fps = 64, 1
+    processor = transformers.SmolVLMProcessor(images, words, videos, 4, chat_template=template("<image>"))
+    return save(folder, transformers.SmolVLMForConditionalGeneration, config, processor)
+
+
+def nemotron_v2(folder, is_dense):
+    """The tiny Omni, rewritten as a `NemotronH_Nano_VL_V2` folder. Both kinds name a processor that cuts tiles."""
+    build_tiny_omni(folder, "released", "M-M*-" if is_dense else "MEM*E")
+    config = json.loads((folder / "config.json").read_text())
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    config |= {"model_type": "NemotronH_Nano_VL_V2", "architectures": ["NemotronH_Nano_VL_V2"]}
+    config |= {"use_thumbnail": True, "video_pruning_rate": 0.7}
+    vision, tower = config["vision_config"], "vision_model.radio_model."
+    del vision["max_img_size"]
+    weights[f"{tower}summary_idxs"] = torch.arange(3)
+    if is_dense:  # no sound, no temporal patch, no dynamic resolution, and another number of class tokens
+        del config["sound_config"], config["sound_context_token_id"]
+        arguments = {name: value for name, value in vision["args"].items() if not name.endswith("_num_patches")}
+        arguments |= {"register_multiple": 8, "teachers": [{"name": name} for name in "abcd"]}
+        config["vision_config"] = {k: v for k, v in vision.items() if "video" not in k} | {"args": arguments}
+        config["llm_config"] = {k: v for k, v in config["llm_config"].items() if "expert" not in k and "moe" not in k}
+        weights = {k: v for k, v in weights.items() if not any(word in k for word in ("sound", "video", "summary"))}
+        classes = f"{tower}model.patch_generator.cls_token.token"
+        weights[classes] = weights[classes][:8].clone()
+    tiles = {"image_processor_type": "NemotronNanoVLV2ImageProcessor", "image_size": 64, "max_num_tiles": 12}
+    (folder / "preprocessor_config.json").write_text(json.dumps(tiles))
+    (folder / "config.json").write_text(json.dumps(config))
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
 BUILDERS = {
     "omni": partial(build_tiny_omni, label="released"),
     "omni-native": build_tiny_omni,
+    "v2-moe": partial(nemotron_v2, is_dense=False),
+    "v2-dense": partial(nemotron_v2, is_dense=True),
+    "smolvlm2": smolvlm2,
     "llama": partial(causal, "Llama", tie_word_embeddings=True),
     "mistral": partial(causal, "Mistral", sliding_window=8),
     "granite": partial(causal, "Granite", logits_scaling=4.0),
