@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy
 import PIL.Image
+import torch
 from torch import Tensor
-from torchvision.transforms.functional import pil_to_tensor
 
 from omni.modules.types import Video
 
@@ -15,9 +16,14 @@ def frame_indices(total: int, wanted: int, patch: int = 1) -> list[int]:
     return [round(step * (total - 1) / max(count - 1, 1)) for step in range(count)]
 
 
+def pixels_of(image: PIL.Image.Image) -> Tensor:
+    """[1, 3, height, width], in bytes."""
+    return torch.from_numpy(numpy.array(image)).permute(2, 0, 1)[None]
+
+
 def frame_pixels(video: Video, indices: Sequence[int]) -> Iterator[Tensor]:
-    """[1, 3, height, width] each, all of the first one's size. One at a time, to be shrunk before the next."""
+    """All of the first one's size, and one at a time, to be shrunk before the next."""
     size = None
     for frame in video.frames(indices):
         size = size or frame.size
-        yield pil_to_tensor(frame if frame.size == size else frame.resize(size, PIL.Image.Resampling.BICUBIC))[None]
+        yield pixels_of(frame if frame.size == size else frame.resize(size, PIL.Image.Resampling.BICUBIC))

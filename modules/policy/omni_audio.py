@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from transformers.audio_utils import mel_filter_bank
 
-from omni.modules.types import Audio, Media
+from omni.modules.types import Audio, Media, Options
 
 _CLIP_SECONDS, _SHORTEST_SECONDS = 30, 0.1
-_DEFAULTS = {"sampling_rate": 16000, "hop_length": 160, "win_length": 400, "n_fft": 512, "preemphasis": 0.97}
+_DEFAULTS: Options = {"sampling_rate": 16000, "hop_length": 160, "win_length": 400, "n_fft": 512, "preemphasis": 0.97}
 
 
 class AudioInput:

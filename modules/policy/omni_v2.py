@@ -10,10 +10,10 @@ from typing import Any
 import PIL.Image
 import torch
 from torch import Tensor
-from torchvision.transforms.functional import normalize, pil_to_tensor
 from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
 
 from omni.modules.errors import require
+from omni.modules.policy.frames import pixels_of
 from omni.modules.policy.omni import Omni, image_features_in_batch
 from omni.modules.policy.transformers_compat import native_omni_config
 from omni.modules.settings.policy import PolicySettings
@@ -65,7 +65,7 @@ class TiledV2(Omni):
         return [None] * len(sizes)
 
     def process_image(self, image: PIL.Image.Image, limit: int | None) -> Media:
-        side, pixels = self.config.force_image_size, pil_to_tensor(image).float()
+        side, pixels = self.config.force_image_size, pixels_of(image).float()
         most = self.image_processor.max_num_tiles
         columns, rows = get_optimal_tiled_canvas((image.height, image.width), (side, side), 1, most)
         canvas = self._resized(pixels, rows * side, columns * side)
@@ -79,8 +79,9 @@ class TiledV2(Omni):
         return image_features_in_batch(model, inputs["pixel_values"])
 
     def _resized(self, pixels: Tensor, height: int, width: int) -> Tensor:
-        resized = torch.nn.functional.interpolate(pixels[None], (height, width), mode="bicubic", antialias=True)
-        return normalize(resized[0] / 255, self.config.norm_mean, self.config.norm_std)
+        resized = torch.nn.functional.interpolate(pixels, (height, width), mode="bicubic", antialias=True)
+        mean, std = torch.tensor([self.config.norm_mean, self.config.norm_std])[..., None, None]
+        return (resized[0] / 255 - mean) / std
 
 
 def _radio_fields(arguments: Mapping[str, Any]) -> Options:
