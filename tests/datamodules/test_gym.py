@@ -11,12 +11,12 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from omni.datamodules import RewardSettings
+from omni.datamodules import PromptDataModule, RewardSettings
 from omni.datamodules.grading import gym
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.modules import OmniError, Score
 from omni.modules.types import Prompt
-from tests.helpers import question
+from tests.helpers import question, write_jsonl
 
 SCHEMAS = json.loads(Path(__file__).with_name("gym_schemas.json").read_text())
 ROW = {
@@ -97,6 +97,17 @@ def test_a_gym_row_is_posted_as_gym_expects(server):
         "temperature": 0.5,
     }
     assert faults("MCQAVerifyRequest", request | {"responses_create_params": ROW["responses_create_params"]})
+
+
+def test_a_row_keeps_its_numbers_from_the_file_to_the_server(server):
+    parameters = {"input": [{"role": "user", "content": "What boils?"}], "temperature": 0.5}
+    rows = write_jsonl("rows.jsonl", [ROW | {"responses_create_params": parameters, "metadata": {"weights": [0.25]}}])
+    data = PromptDataModule(rows, rewards=[RewardSettings("gym", options={"url": server.url})])
+    data.setup("fit")
+    (prompt,) = data.stream.take(1)
+    assert prompt.environment.score(prompt, ["B"]) == [Score(1, True, {"gym": 1})]
+    assert server.requests[0]["responses_create_params"] == parameters
+    assert server.requests[0]["metadata"] == {"weights": [0.25]}
 
 
 def test_any_row_can_be_graded_in_parallel_and_from_a_notebooks_loop(server):
