@@ -1,6 +1,7 @@
 """The values in a row, as JSON, CSV and Parquet each deliver them."""
 
 import json
+import re
 import reprlib
 from typing import Any
 
@@ -10,6 +11,7 @@ from omni.modules.errors import OmniError, require
 
 Row = dict[str, Any]
 
+_TEXT_OR_SPACE = re.compile(r'("(?:[^"\\]|\\.)*+"?)|\xa0')  # JSON allows no no-break space between its values
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -45,7 +47,8 @@ def text_of(value: Any, column: str) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     # Parquet stores a column of whole numbers as floats as soon as one cell is missing.
-    return str(int(value) if type(value) is float and value.is_integer() else value).strip()
+    text = str(int(value) if type(value) is float and value.is_integer() else value).strip()
+    return text.replace("\N{NO-BREAK SPACE}", " ")  # pasted from a web page, and unlike a space only to a tokenizer
 
 
 def optional_text(row: Row, *columns: str) -> str:
@@ -53,8 +56,14 @@ def optional_text(row: Row, *columns: str) -> str:
     return next((text_of(value, name) for name in columns if not is_blank(value := nested(row, name))), "")
 
 
+def ground_truth(row: Row, *columns: str) -> str:
+    """Like `optional_text`, but a list or an object, such as test cases for a grader of the user's, becomes JSON."""
+    value = next((value for name in columns if not is_blank(value := nested(row, name))), None)
+    return json.dumps(value, default=str) if isinstance(value, list | dict) else optional_text(row, *columns)
+
+
 def verbatim(value: Any, column: str) -> str:
-    """With its outer white space, which a model may be meant to learn."""
+    """With its white space, which a model may be meant to learn."""
     text = text_of(value, column)
     return value if isinstance(value, str) else text
 
@@ -100,6 +109,6 @@ def plain(value: Any) -> Any:
 
 def _parsed(text: str, column: str, example: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(_TEXT_OR_SPACE.sub(lambda match: match[1] or " ", text))
     except (ValueError, RecursionError) as error:
         raise OmniError(f"`{column}` is not JSON ({getattr(error, 'msg', error)}). Write it as {example}.") from error

@@ -120,13 +120,16 @@ def _found(folder: Folder, directory: str | None, split: str | None) -> _BySplit
 
 def _matching(folder: Folder, patterns: Sequence[PurePosixPath]) -> list[PurePosixPath]:
     inside = [pattern for pattern in patterns if pattern.parts and not {"/", ".."} & set(pattern.parts)]
-    names = sorted({name for pattern in inside for name in folder.glob(str(pattern))})
+    try:
+        names = sorted({name for pattern in inside for name in folder.glob(str(pattern))})
+    except ValueError as error:
+        raise OmniError(f"Cannot match {inside[0]} in {folder} ({error}). Give the data file itself.") from error
     return [name for name in names if suffix(name) in SUFFIXES and name.name[0] != "." and name.name not in _NOT_DATA]
 
 
 def _is_media(name: PurePosixPath) -> bool:
     kind = mimetypes.guess_type(name.name)[0] or ""
-    unlisted = (".webp", ".mkv", ".flac", ".ogg", ".m4a")  # in Python's own table
+    unlisted = (".webp", ".mkv", ".flac", ".ogg", ".m4a")  # missing from Python's own table
     return name.name == ARCHIVE or kind.startswith(("image", "video", "audio")) or name.suffix.lower() in unlisted
 
 

@@ -32,8 +32,10 @@ class MediaReader:
     def __init__(self, base: Path, other_roots: Sequence[str] = (), allow_urls: bool = False) -> None:
         self.base, self.other_roots, self.allow_urls = base, other_roots, allow_urls
         self._roots = [root.resolve() for root in (base, *(Path(root).expanduser() for root in other_roots))]
-        # A hub download is a tree of links into the `blobs` folder beside its `snapshots`.
-        self._roots += [parent.parent / "blobs" for parent in self._roots[0].parents if parent.name == "snapshots"]
+        # A hub download is a tree of links into the `blobs` of its repository, or those of the whole cache.
+        for parent in self._roots[0].parents:
+            if parent.name == "snapshots" and parent.parent.name.startswith("datasets--"):
+                self._roots += [parent.parent / "blobs", parent.parent.parent / "blobs"]
 
     def open(self, kind: str, item: Any, use_sound: bool = False) -> MediaPart:
         """`item` is a path, a URL or bytes, or an object that holds one, such as a content part."""

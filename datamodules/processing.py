@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from omni.datamodules.cells import Row, column_name, lower_case, nested
-from omni.datamodules.importing import resolve
+from omni.datamodules.grading.calling import describe, resolve
 from omni.datamodules.tables import HEADER_NAMES, Table
 from omni.modules.errors import OmniError, require
 
@@ -54,7 +54,7 @@ class ProcessedTable(Table):
         try:
             row = self._processor(stored) if self._processor else stored
         except Exception as error:
-            raise OmniError(f"the processor raised {type(error).__name__}: {error}") from error
+            raise OmniError(f"the processor raised {describe(error)}") from error
         require(isinstance(row, Mapping | None), f"the processor returned a {type(row).__name__}, not a dict or None.")
         return None if row is None else lower_case(row)
 
@@ -79,7 +79,7 @@ def load_processor(name: str) -> Processor:
         processor = resolve(name)
     except Exception as error:  # whatever the user's file raises as it is imported
         raise OmniError(
-            f"Cannot load the processor `{name}` ({type(error).__name__}: {error}). Give `module.name` on PYTHONPATH, "
+            f"Cannot load the processor `{name}` ({describe(error)}). Give `module.name` on PYTHONPATH, "
             "or `file.py:name`."
         ) from error
     require(callable(processor), f"The processor `{name}` is not a function.")

@@ -10,6 +10,7 @@ from omni.datamodules import rewards
 from omni.datamodules.files import data_files
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.datamodules.grading.settings import RewardSettings
+from omni.datamodules.layouts import clips, scenes
 from omni.datamodules.layouts.base import Layout, TableLayout
 from omni.datamodules.layouts.clevr import Clevr
 from omni.datamodules.layouts.geometry3k import Geometry3k
@@ -17,7 +18,6 @@ from omni.datamodules.layouts.gym import Gym
 from omni.datamodules.layouts.helpsteer3 import HelpSteer3
 from omni.datamodules.layouts.mmpr import Mmpr
 from omni.datamodules.layouts.rows import OwnRows, Tulu3
-from omni.datamodules.layouts.scenes import BUILTIN
 from omni.datamodules.layouts.verl import Verl
 from omni.datamodules.markers import interleave
 from omni.datamodules.media_reader import MediaReader
@@ -29,6 +29,7 @@ from omni.modules.types import Environment, Message, Prompt
 
 log = logging.getLogger(__name__)
 
+BUILTIN = {**scenes.BUILTIN, **clips.BUILTIN}
 QUESTION = "{question}"
 MAX_PROMPT_CHARACTERS = 8_000_000  # about two million tokens; more would only keep the tokenizer busy
 # The first that fits is taken. A published layout may carry a `question` column beside its own.

@@ -1,9 +1,10 @@
 """NeMo Gym's rows: a request to OpenAI's Responses API, and beside it what the grader needs."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from omni.datamodules.cells import Row, items_of, mapping_of, nested, optional_text
+from omni.datamodules.cells import Row, ground_truth, items_of, mapping_of, nested, optional_text
 from omni.datamodules.grading.answers import read_options
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import TEMPLATE_KWARGS, Example, TableLayout
@@ -14,6 +15,7 @@ from omni.modules.errors import OmniError, require
 _REQUEST = "responses_create_params"
 # The Responses API has no part for sound, so Gym keeps it in the request's metadata.
 _SOUND_KEYS = ("audio_data", "audio_url", "audio_path", "audio_paths")
+_WORD = re.compile(r"(?<![\\{\w])[^\W\d_]{4}")  # not a LaTeX command or its argument
 _STRICT = "strict_single_letter_boxed"
 
 
@@ -39,7 +41,7 @@ class Gym(TableLayout):
         # The converter carries the source's columns along, so `video` may repeat what the request holds.
         media = self.media_of({USE_SOUND: row.get(USE_SOUND, metadata.get(USE_SOUND))} if inline else row, inline)
         arguments = mapping_of(metadata.get(TEMPLATE_KWARGS), TEMPLATE_KWARGS)
-        return Example(turns, media, optional_text(row, "expected_answer", "answer"), template_kwargs=arguments)
+        return Example(turns, media, ground_truth(row, "expected_answer", "answer"), template_kwargs=arguments)
 
     def rewards_for(self, example: Example) -> Sequence[RewardSettings]:
         """What Gym's graders for choices and for maths do. Any other row would silently score 0 under those."""
@@ -47,6 +49,10 @@ class Gym(TableLayout):
         if not row.get("options"):
             agent = optional_text(row, "agent_ref.name")
             require("math" in agent or not agent, f"no built-in reward stands for its agent {agent}. Set data.rewards.")
+            require(
+                agent or not _WORD.search(example.answer),
+                "it names no agent, and its answer has words, so it may not be maths. Set data.rewards.",
+            )
             return self.rewards
         require(
             row.get("grading_mode") in (None, _STRICT) and not nested(row, "template_metadata.output_regex"),

@@ -1,5 +1,7 @@
 """Users' own rows: `question` or `messages`, `answer` or `response`, and optional media and `id`."""
 
+import re
+
 from omni.datamodules.cells import Row, is_blank, optional_text, text_of, verbatim
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, TableLayout
@@ -8,7 +10,11 @@ from omni.datamodules.media_reader import MediaReader
 from omni.datamodules.tables import Table
 from omni.modules.errors import require
 
-_LOOKALIKES = {"image": ("image", "img", "picture", "photo"), "video": ("video",), "audio": ("audio",)}
+_LOOKALIKES = {
+    "image": r"(image|img|picture|photo).*",
+    "video": r"(video|clip)s?.?(path|file|file_?name|name|url)s?",
+    "audio": r"(audio|sound|wav)s?.?(path|file|file_?name|name|url)s?",
+}
 
 
 class OwnRows(TableLayout):
@@ -18,11 +24,10 @@ class OwnRows(TableLayout):
     def __init__(self, table: Table, media: MediaReader) -> None:
         super().__init__(table, media)
         # Left alone, a column such as `image_path` would silently train on the questions without their pictures.
-        has_media = {"messages", *_LOOKALIKES, *(f"{kind}s" for kind in _LOOKALIKES)} & set(table.columns)
-        for kind, starts in _LOOKALIKES.items():
-            name = next((name for name in table.columns if name.startswith(starts)), None)
+        for kind, pattern in _LOOKALIKES.items():
+            name = next((name for name in table.columns if re.fullmatch(pattern, name)), None)
             require(
-                has_media or name is None,
+                name is None or {"messages", kind, f"{kind}s"} & set(table.columns),
                 f"{table.files[0]} has the column `{name}` but none named `{kind}s`. Rename it, or map it with "
                 f"`columns: {{{kind}s: {name}}}`.",
             )

@@ -2,8 +2,11 @@ import pytest
 from PIL import ImageDraw
 
 from omni.datamodules import DatasetSettings, RewardSettings
+from omni.datamodules.audio import AudioFile
+from omni.datamodules.media import ImageFile
+from omni.datamodules.video import VideoFile
 from omni.modules import OmniError
-from tests.datamodules.samples import questions, ready, rows, validation
+from tests.datamodules.samples import contents, questions, ready, rows, validation
 
 
 def test_each_epoch_has_every_row_once_in_an_order_of_its_own():
@@ -63,6 +66,11 @@ def test_counting_scenes_show_as_many_shapes_as_the_answer_says():
                 ImageDraw.floodfill(image, point, background)
                 shapes += 1
         assert str(shapes) == prompt.answer
+
+
+def test_generated_clips_and_sounds_mix_with_pictures():
+    prompts = ready({name: f"builtin:{name}" for name in ("colors", "blinks", "beeps")}).stream.take(3)
+    assert [contents(prompt)[0][1] for prompt in prompts] == [ImageFile, VideoFile, AudioFile]
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,16 @@ def test_media_beside_the_rows_comes_along(hub):
     assert sorted(hub) == ["images.zip", "mmpr_tiny.parquet", "pictures/a.png", "train.jsonl"]
 
 
+def test_media_may_lie_in_the_store_that_the_whole_cache_shares(hub):
+    """The client keeps large files there."""
+    write("hub/someone/own/train.jsonl", json.dumps({"question": "?", "answer": 1, "image": "a.png"}))
+    write("hub/someone/own/a.png", picture()._data)
+    opened("someone/own")
+    blob = next(Path("cache").glob("*/snapshots/*/a.png")).resolve()
+    blob.symlink_to(blob.replace(write("cache/blobs/ab/abc", b"").absolute()))
+    assert opened("someone/own")[0].images[0].size() == (96, 64)
+
+
 def test_offline_the_cache_serves_what_it_has_and_no_split_stands_in_for_another(hub, monkeypatch):
     write_geometry3k("hub/someone/geometry", train=2, validation=1)
     assert len(opened("someone/geometry")) == 2

@@ -191,7 +191,14 @@ def test_a_bad_row_is_named(row, complaint):
         one(row)
 
 
-@pytest.mark.parametrize("columns", [{"agent_ref": {"name": "asr_agent"}}, {**CHOICE, "grading_mode": "lenient_boxed"}])
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"agent_ref": {"name": "asr_agent"}},
+        {"expected_answer": "Hello there"},
+        {**CHOICE, "grading_mode": "lenient_boxed"},
+    ],
+)
 def test_a_grader_that_is_not_built_in_is_never_guessed(columns):
     with pytest.raises(OmniError, match=r"Set data\.rewards"):
         one(gym(**columns))

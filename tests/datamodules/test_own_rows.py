@@ -36,10 +36,10 @@ SPREADSHEET = (
 FILES = {
     "rows.jsonl": "\n\n".join(map(json.dumps, ROWS)).replace('"2.50"', "2.50"),
     "rows.json": json.dumps(ROWS, indent=2),
-    "rows.csv": CSV,
+    "rows.CSV": CSV,
     "spreadsheet.csv": SPREADSHEET,
     "titled.csv": 'Questions; second draft; "final\n,,,\n'
-    + CSV.replace("answer,", "\xa0answer\xa0,").replace("007", "007\xa0"),
+    + CSV.replace("answer,", "\xa0answer\xa0,").replace(" ", "\xa0"),
 }
 
 
@@ -197,6 +197,7 @@ def test_a_bad_row_is_named_at_the_start(folder, change, complaint):
         ("a.jsonl", '{"question":\xa0"?"}'.encode(), "no-break space"),
         pytest.param("a.json", b"[" * 100_000, "nests too deeply", id="deep"),
         pytest.param("a.jsonl.gz", gzip.compress(b"{}")[:-6], "Cannot read", id="cut off"),
+        ("a.csv", b"question,answer,image,video_path\nA?,A,,a.mp4\n", "`video_path` but none named `videos`"),
         ("a.parquet", b"PAR1", "Cannot read .* as Parquet"),
         ("a.xlsx", b"", "a data file ends in"),
     ],

@@ -64,7 +64,7 @@ def test_a_mapped_header_is_found_below_a_title():
     ("settings", "complaint"),
     [
         ({"processor": "mine.py:picky"}, r"1 of the 3 rows.*\n.*line 2: the processor raised ZeroDivisionError"),
-        ({"processor": "mine.py:typo"}, "line 1: the processor raised KeyError: 'sise'"),
+        ({"processor": "mine.py:typo"}, r"line 1: the processor raised KeyError: 'sise'.*mine\.py"),
         ({"processor": "mine.py:forgetful"}, "returns None for every row"),
         ({"processor": "mine.py:listing"}, "returned a list"),
         ({"processor": "mine.py:gone"}, "mine.py:gone"),
