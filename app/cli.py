@@ -1,10 +1,11 @@
 """LightningCLI for Omni: recipes by name, a run folder, and errors without tracebacks."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import jsonargparse
 from lightning.pytorch import Callback, Trainer
@@ -23,10 +24,13 @@ from omni.app.recipes import resolve_recipes
 from omni.app.rollout_log import LogSettings, RolloutLog
 from omni.app.stopping import Stopped
 from omni.datamodules import PromptDataModule
-from omni.modules import GRPO
+from omni.modules import GRPO, AdvantageSettings, LossSettings
+from omni.modules.base import PolicyModule
 from omni.modules.errors import OmniError, require
+from omni.modules.sft import SFT
 from omni.modules.sharding.store import StoredCheckpoint
-from omni.modules.sharding.strategy import COLLECTIVE_TIMEOUT, FSDP2Strategy, PlainCheckpointIO
+from omni.modules.sharding.strategy import COLLECTIVE_TIMEOUT, FSDP2Strategy, PlainCheckpointIO, RowCheckpoints
+from omni.modules.sharding.zero import ZeROStrategy
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +43,10 @@ TRAINER_DEFAULTS = {
     "inference_mode": False,
     "use_distributed_sampler": False,
     "enable_model_summary": False,
+}
+SHARDING_STRATEGIES: dict[str, Callable[[], RowCheckpoints]] = {
+    "fsdp": FSDP2Strategy,
+    **{f"deepspeed_stage_{stage}": partial(ZeROStrategy, stage) for stage in (1, 2, 3)},
 }
 # Lightning refuses these under manual optimization, without saying what to use instead.
 _REPLACED_TRAINER_KEYS = {
@@ -91,6 +99,12 @@ class OmniCLI(LightningCLI):
         return {name: inherited[name] | {"weights_only"} for name in ("fit", "validate")}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--method",
+            type=Literal["grpo", "sft"],
+            default="grpo",
+            help="Reinforcement learning with any objective of the GRPO family, or supervised fine-tuning.",
+        )
         parser.add_class_arguments(CheckpointSettings, "checkpoint")
         parser.add_class_arguments(LogSettings, "log")
         parser.add_class_arguments(Hardware, "hardware")
@@ -118,9 +132,11 @@ class OmniCLI(LightningCLI):
         self.check_hardware()
         if str(trainer.devices).isdigit():  # a flag's value arrives as text
             trainer.devices = int(trainer.devices)
+        strategy = str(trainer.strategy)
         require(
-            not str(trainer.strategy).startswith("deepspeed"),
-            f"trainer.strategy {trainer.strategy} is not supported yet. Use fsdp, which shards the same state.",
+            strategy in SHARDING_STRATEGIES or not strategy.startswith(("deepspeed", "fsdp")),
+            f"trainer.strategy {strategy} is not supported. Use {', '.join(SHARDING_STRATEGIES)}; to offload, use fsdp "
+            "with model.sharding.cpu_offload.",
         )
         for key, (default, replacement) in _REPLACED_TRAINER_KEYS.items():
             require(trainer[key] == default, f"trainer.{key} has no effect here. Set {replacement} instead.")
@@ -136,6 +152,7 @@ class OmniCLI(LightningCLI):
         Hardware(**self.options.hardware).check(self.options.trainer.num_nodes)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        self.model = _for_method(self.options.method, self._get(self.config_init, "model"))
         built = self._get(self.config_init, "trainer")
         callbacks = _as_list(built["callbacks"])
         if built["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
@@ -223,13 +240,33 @@ class ResolvedOptions(OmniCLI):
         """The job does."""
 
     def instantiate_classes(self) -> None:
-        self.module: GRPO = self.parser.instantiate(self.config).model  # settings check their values as they are built
+        built = self.parser.instantiate(self.config)  # settings check their values as they are built
+        self.module = _for_method(self.options.method, built.model)
+
+
+def _for_method(method: str, grpo: GRPO) -> PolicyModule:
+    """Both methods read the same `model` options, so that one overlay serves either."""
+    if method == "grpo":
+        return grpo
+    require(
+        (grpo.advantage_settings, grpo.loss_settings) == (AdvantageSettings(), LossSettings()),
+        "model.advantage and model.loss have no effect with method sft. Remove them, or set method to grpo.",
+    )
+    return SFT(
+        grpo.name_or_path,
+        policy=grpo.policy_settings,
+        lora=grpo.lora_settings,
+        sharding=grpo.sharding_settings,
+        optimizer=grpo.optimizer_settings,
+    )
 
 
 def _strategy_arguments(built: Any) -> dict[str, Any]:
     """`fsdp` means FSDP2, and ranks wait for each other for as long as rollouts and saves can take."""
-    if built["strategy"] == "fsdp" or isinstance(built["strategy"], FSDP2Strategy):
-        return {"strategy": FSDP2Strategy() if built["strategy"] == "fsdp" else built["strategy"]}
+    if built["strategy"] in SHARDING_STRATEGIES:
+        return {"strategy": SHARDING_STRATEGIES[built["strategy"]]()}
+    if isinstance(built["strategy"], RowCheckpoints):
+        return {}
     plugins = _as_list(built["plugins"])
     if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
         plugins.append(PlainCheckpointIO())

@@ -4,7 +4,6 @@ import argparse
 import json
 import logging
 import os
-import re
 import shutil
 import signal
 import tempfile
@@ -16,22 +15,20 @@ import torch
 import yaml
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
-from torch import Tensor
 
 from omni.app.checkpoints import latest_whole_checkpoint, saved_checkpoints
-from omni.modules.base import check_checkpoint_format
+from omni.app.trained_weights import MergedAdapters, TrainedWeights
 from omni.modules.errors import OmniError, require
 from omni.modules.policy.family import Family
-from omni.modules.policy.loading import empty_model, load_family, model_folder, weight_files
-from omni.modules.policy.transformers_compat import checkpoint_tensors
+from omni.modules.policy.loading import load_family, model_folder, weight_files
 from omni.modules.settings.policy import PolicySettings
+from omni.modules.settings.training import LoRASettings
 from omni.modules.sharding.store import StoredCheckpoint
 
 log = logging.getLogger(__name__)
 
 EXPORT_FORMAT = 1
 _RECORD = "omni_export.json"
-_PREFIX = "policy.model."
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".onnx", ".gguf", ".h5", ".msgpack")
 
 
@@ -59,7 +56,8 @@ def export(run: Path, out: Path, steps: Sequence[int] = (), float32: bool = Fals
     config = yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))
     chosen = _choose(run, steps)
     family = load_family(config["model"]["name_or_path"], PolicySettings(**config["model"]["policy"]))
-    weights = _TrainedWeights(family, [StoredCheckpoint(path) for path in chosen.values()])
+    checkpoints, lora = [StoredCheckpoint(path) for path in chosen.values()], LoRASettings(**config["model"]["lora"])
+    weights = MergedAdapters(family, checkpoints, lora) if lora.rank else TrainedWeights(family, checkpoints)
     source = model_folder(family.path)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -79,45 +77,7 @@ def export(run: Path, out: Path, steps: Sequence[int] = (), float32: bool = Fals
         log.warning("The run computed in float32, and 16-bit weights round small updates away. --float32 keeps them.")
 
 
-class _TrainedWeights:
-    """The checkpoints' mean, under the source's tensor names, one layer at a time."""
-
-    def __init__(self, family: Family, checkpoints: Sequence[StoredCheckpoint]) -> None:
-        self._model, self._checkpoints = empty_model(family), checkpoints
-        for checkpoint in checkpoints:
-            check_checkpoint_format(checkpoint.outline)
-        # A layer is converted whole, since one tensor on disk may be fused from several.
-        layers: dict[str, dict[str, Tensor]] = {}
-        for name, tensor in checkpoints[0].outline["state_dict"].items():
-            layer = re.match(r".*?\.\d+\.|.*", name)[0]  # type: ignore[index]
-            layers.setdefault(layer, {})[name.removeprefix(_PREFIX)] = tensor.to("meta")
-        self._members = {
-            stored: tuple(layer) for layer in layers.values() for stored in checkpoint_tensors(self._model, layer)
-        }
-        # A source may store a tied weight under both names. Left stale, the second would come untied on loading.
-        tied = self._model.all_tied_weights_keys
-        self._aliases = {self._stored_name(alias): self._stored_name(name) for alias, name in tied.items()}
-        self._current: dict[str, Tensor] = {}
-
-    def names(self) -> set[str]:
-        return set(self._members)
-
-    def get(self, stored: str) -> Tensor | None:
-        stored = self._aliases.get(stored, stored)
-        if stored in self._members and stored not in self._current:
-            self._current.clear()
-            self._current = checkpoint_tensors(self._model, {name: self._mean(name) for name in self._members[stored]})
-        return self._current.get(stored)
-
-    def _stored_name(self, name: str) -> str:
-        return next(iter(checkpoint_tensors(self._model, {name: self._model.get_parameter(name)})))
-
-    def _mean(self, name: str) -> Tensor:
-        first, *others = (checkpoint.weight(_PREFIX + name) for checkpoint in self._checkpoints)
-        return sum(others, first) / len(self._checkpoints) if others else first
-
-
-def _write_weights(files: Sequence[Path], folder: Path, weights: _TrainedWeights, float32: bool) -> set[torch.dtype]:
+def _write_weights(files: Sequence[Path], folder: Path, weights: TrainedWeights, float32: bool) -> set[torch.dtype]:
     """One source file at a time, with its trained tensors replaced. Returns the dtypes that those were given."""
     unplaced, dtypes, total = weights.names(), set(), 0
     for file in files:
@@ -126,7 +86,7 @@ def _write_weights(files: Sequence[Path], folder: Path, weights: _TrainedWeights
             for name in source.keys():  # noqa: SIM118 (not a dict)
                 original = source.get_tensor(name)
                 dtype = torch.float32 if float32 and original.is_floating_point() else original.dtype
-                if (trained := weights.get(name)) is None:
+                if (trained := weights.replace(name, original)) is None:
                     tensors[name] = original.to(dtype)
                     continue
                 require(trained.shape == original.shape, f"{name} in {file} has changed its shape since the run began.")

@@ -6,7 +6,7 @@ from importlib import metadata
 from omni.app.recipes import describe_recipes
 
 COMMANDS = {
-    "fit": "Train a model with GRPO.",
+    "fit": "Train a model with GRPO, or by supervised fine-tuning.",
     "validate": "Measure reward and accuracy on the validation data.",
     "export": "Write a run's checkpoint as a Hugging Face folder.",
     "average": "Write the mean of several checkpoints as a Hugging Face folder.",

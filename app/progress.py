@@ -54,7 +54,7 @@ class Progress(ProgressBar):
                 self.print(self._bar)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.state.fn == "fit" and "val/reward" in pl_module.latest_metrics:
+        if trainer.state.fn == "fit" and "time/validation" in pl_module.latest_metrics:
             self.print(f"validation at step {trainer.global_step}: {_scores(pl_module.latest_metrics, 'val')}")
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -76,18 +76,22 @@ class _Nowhere:
 
 
 def before_and_after(records: Sequence[Mapping[str, Any]]) -> str | None:
-    validations = [record for record in records if "val/reward" in record]
+    validations = [record for record in records if "time/validation" in record]
     if len(validations) < 2 or validations[0]["step"] != 0:
         return None
     first, last = validations[0], validations[-1]
     return "\n".join(
         f"Held-out {name}: {first[key]:.3f} before, {last[key]:.3f} after {last['step']} steps"
-        for name in ("reward", "accuracy")
+        for name in _headline(last, "val")
         if (key := f"val/{name}") in first and key in last
     )
 
 
 def _scores(metrics: Mapping[str, float], prefix: str) -> str:
     return ", ".join(
-        f"{name} {metrics[key]:.3f}" for name in ("reward", "accuracy") if (key := f"{prefix}/{name}") in metrics
+        f"{name} {metrics[key]:.3f}" for name in _headline(metrics, prefix) if (key := f"{prefix}/{name}") in metrics
     )
+
+
+def _headline(metrics: Mapping[str, float], prefix: str) -> tuple[str, ...]:
+    return ("reward", "accuracy") if f"{prefix}/reward" in metrics else ("loss",)

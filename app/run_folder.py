@@ -18,7 +18,12 @@ log = logging.getLogger(__name__)
 CONFIG_FORMAT = 1
 _LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
 # A run with another of these is another run, not a continuation.
-_IDENTITY_KEYS = ("model.name_or_path", "model.policy.train_vision", "model.policy.train_audio")
+_IDENTITY_KEYS = (
+    "method",
+    "model.name_or_path",
+    *(f"model.policy.{name}" for name in ("train_vision", "train_audio", "freeze_router")),
+    *(f"model.lora.{name}" for name in ("rank", "alpha", "targets")),
+)
 
 
 def default_folder(recipes: Sequence[Path], config_text: str) -> Path:

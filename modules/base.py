@@ -4,6 +4,7 @@ import logging
 import math
 import warnings
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
 from omni.modules.errors import require
-from omni.modules.parallel import Parallel, outer_weights_gathered
+from omni.modules.parallel import outer_weights_gathered, parallel_for
 from omni.modules.policy.checks import check_against_own_forward
 from omni.modules.policy.family import Family
 from omni.modules.policy.loading import load_family
@@ -22,6 +23,7 @@ from omni.modules.ranks import Ranks
 from omni.modules.schedule import learning_rate
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
+from omni.modules.sharding.pieces import full_shape
 from omni.modules.types import Metrics
 
 log = logging.getLogger(__name__)
@@ -46,6 +48,10 @@ class PolicyModule(LightningModule):
         super().__init__()
         self.name_or_path, self.policy_settings, self.optimizer_settings = name_or_path, policy, optimizer
         self.lora_settings, self.sharding_settings = lora, sharding
+        require(
+            not lora.rank or not (policy.train_vision or policy.train_audio),
+            "With model.lora only the adapters are trained. Set model.policy.train_vision and train_audio to false.",
+        )
         self.automatic_optimization = False
         self.strict_loading = False  # checkpoints hold the trained weights only
         self.latest_metrics: Metrics = {}
@@ -55,7 +61,7 @@ class PolicyModule(LightningModule):
         return Ranks(self.trainer.global_rank, self.trainer.world_size, self.trainer.num_nodes)
 
     def setup(self, stage: str) -> None:
-        self.parallel = Parallel(self.trainer, self.sharding_settings)
+        self.parallel = parallel_for(self.trainer, self.sharding_settings)
         if not hasattr(self, "family"):
             self.family = load_family(self.name_or_path, self.policy_settings)
         limit = getattr(self.family.config.get_text_config(), "max_position_embeddings", None)
@@ -72,10 +78,18 @@ class PolicyModule(LightningModule):
 
     def configure_model(self) -> None:
         if not hasattr(self, "policy"):
-            self.policy = self.parallel.load_policy(self.family)
-            with outer_weights_gathered(self.policy):
-                check_against_own_forward(self.policy)
+            self.policy = self.parallel.load_policy(self.family, frozen=bool(self.lora_settings.rank))
+            if self.lora_settings.rank:
+                self.policy.add_adapters(self.lora_settings)
         self.policy.compute_dtype = self.parallel.compute_dtype
+
+    def on_fit_start(self) -> None:
+        with outer_weights_gathered(self.policy):
+            check_against_own_forward(self.policy)
+
+    def on_validation_start(self) -> None:
+        if self.trainer.state.fn == "validate":
+            self.on_fit_start()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self._trained().values(), fused=True)  # `_step_optimizer` applies the settings
@@ -88,6 +102,7 @@ class PolicyModule(LightningModule):
 
     def update(self, losses: Iterable[Tensor], ends_step: bool) -> Metrics:
         """One optimizer update on the sum of all ranks' `losses`, which are computed one at a time."""
+        number = self.global_step + 1
         values: list[Tensor] = []
 
         def recorded() -> Iterator[Tensor]:
@@ -99,16 +114,17 @@ class PolicyModule(LightningModule):
         with torch.autocast(self.policy.device.type, enabled=False):
             self.parallel.accumulate_gradients(self, recorded())
         settings = self.optimizer_settings
-        norm = self.parallel.clip_gradients(list(self._trained().values()), settings.max_grad_norm)
-        loss = sum(self.ranks.gather(lambda: float(sum(values))))
+        loss, norm = sum(self.ranks.gather(lambda: float(sum(values)))), math.nan
+        rate = learning_rate(settings, self.global_step, int(self.trainer.num_training_batches))
+        if math.isfinite(loss):
+            step = partial(self._step_optimizer, rate, ends_step)
+            norm = self.parallel.apply_gradients(list(self._trained().values()), settings.max_grad_norm, step)
         require(
             math.isfinite(loss) and math.isfinite(norm),
-            f"Step {self.global_step + 1} gave a loss of {loss} and a gradient norm of {norm}. The update was not "
+            f"Step {number} gave a loss of {loss} and a gradient norm of {norm}. The update was not "
             "applied, and the checkpoints are intact. Lower model.optimizer.learning_rate; if this is the first "
             "step, try --trainer.precision 32-true and --model.policy.share_prompts never.",
         )
-        rate = learning_rate(settings, self.global_step, int(self.trainer.num_training_batches))
-        self._step_optimizer(rate, ends_step)
         return {"loss": loss, "grad_norm": norm, "learning_rate": rate}
 
     def report(self, metrics: Metrics) -> None:
@@ -127,6 +143,8 @@ class PolicyModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["format_version"] = CHECKPOINT_FORMAT
         checkpoint["state_dict"] = {name: checkpoint["state_dict"][name] for name in self._trained()}
+        if self.lora_settings.rank:
+            checkpoint["lora_alpha"] = self.lora_settings.alpha
         # The whole run is one Lightning epoch. Marked as over, it could not be continued for more steps.
         checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["is_last_batch"] = False
 
@@ -138,12 +156,16 @@ class PolicyModule(LightningModule):
             "weights, `omni export --float32` them and give that folder as model.name_or_path.",
         )
         stored = {name: tensor.shape for name, tensor in checkpoint["state_dict"].items()}
-        trained = {name: tensor.shape for name, tensor in self._trained().items()}
+        trained = {name: full_shape(tensor) for name, tensor in self._trained().items()}
         differing = sorted(name for name in stored | trained if stored.get(name) != trained.get(name))
         require(
             not differing,
             f"The checkpoint and this run differ in {len(differing)} trained weights, such as {differing[:2]}. "
-            "Use the model.name_or_path, train_vision and train_audio of the run that wrote it.",
+            "Use the model.name_or_path, lora, train_vision, train_audio and freeze_router of the run that wrote it.",
+        )
+        require(
+            checkpoint.get("lora_alpha", self.lora_settings.alpha) == self.lora_settings.alpha,
+            f"The checkpoint's adapters were trained with model.lora.alpha {checkpoint.get('lora_alpha')}. Set that.",
         )
 
     def _check_mamba_kernels(self) -> None:

@@ -1,10 +1,12 @@
 """All that differs between Lightning's strategies."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Any, cast
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
@@ -13,73 +15,149 @@ from torch.distributed.tensor import DTensor
 from omni.modules.errors import require
 from omni.modules.policy.family import Family
 from omni.modules.policy.loading import load_model
-from omni.modules.policy.policy import Policy
+from omni.modules.policy.policy import Policy, WithoutAdapters
+from omni.modules.ranks import Lockstep
 from omni.modules.settings.training import ShardingSettings
-from omni.modules.sharding.shard import Sharder, expert_ranks
+from omni.modules.sharding.shard import Sharder, expert_ranks, load_partitioned
 from omni.modules.sharding.strategy import FSDP2Strategy
+from omni.modules.sharding.zero import ZeROStrategy
 
 _COMPUTE_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
 
 
-class Parallel:
-    def __init__(self, trainer: Trainer, settings: ShardingSettings) -> None:
-        self.strategy = trainer.strategy
-        require(
-            trainer.precision in _COMPUTE_DTYPES,
-            f"trainer.precision is {trainer.precision}. Use bf16-mixed or 32-true: updates as small as those of "
-            "reinforcement learning vanish in 16-bit weights.",
-        )
-        self.compute_dtype = _COMPUTE_DTYPES[trainer.precision]
-        self._sharder = None
-        if isinstance(self.strategy, FSDP2Strategy):
-            self._sharder = Sharder(settings, self.strategy.root_device, self.compute_dtype)
-            return
-        require(
-            type(self.strategy) in (SingleDeviceStrategy, DDPStrategy),
-            f"trainer.strategy {type(self.strategy).__name__} is not supported. Use one device, ddp or fsdp; "
-            "in Python, fsdp is `omni.modules.FSDP2Strategy()`.",
-        )
-        require(
-            settings == ShardingSettings(),
-            "model.sharding needs trainer.strategy fsdp. Use that, or set expert_parallel_size to 1 and cpu_offload "
-            "to false.",
-        )
+def parallel_for(trainer: Trainer, settings: ShardingSettings) -> "Parallel":
+    strategy = trainer.strategy
+    require(
+        trainer.precision in _COMPUTE_DTYPES,
+        f"trainer.precision is {trainer.precision}. Use bf16-mixed or 32-true: updates as small as those of "
+        "reinforcement learning vanish in 16-bit weights.",
+    )
+    dtype = _COMPUTE_DTYPES[trainer.precision]
+    if isinstance(strategy, FSDP2Strategy):
+        return _FullySharded(strategy, dtype, settings)
+    require(
+        type(strategy) in (SingleDeviceStrategy, DDPStrategy, ZeROStrategy),
+        f"trainer.strategy {type(strategy).__name__} is not supported. Use one device, ddp, fsdp or deepspeed_stage_1, "
+        "_2 or _3; in Python, those are `omni.modules.FSDP2Strategy()` and `ZeROStrategy(stage)`.",
+    )
+    require(
+        settings == ShardingSettings(),
+        "model.sharding needs trainer.strategy fsdp. Use that, or set expert_parallel_size to 1 and cpu_offload "
+        "to false.",
+    )
+    return (_ZeRO if isinstance(strategy, ZeROStrategy) else Parallel)(strategy, dtype)
 
-    def load_policy(self, family: Family) -> Policy:
-        if self._sharder:
-            return self._sharder.load(family)
-        return Policy(family, load_model(family), self.compute_dtype).to(self.strategy.root_device)
+
+class Parallel:
+    """One device or DDP: every rank holds everything."""
+
+    def __init__(self, strategy: Any, compute_dtype: torch.dtype) -> None:
+        self.strategy, self.compute_dtype = strategy, compute_dtype
+
+    def load_policy(self, family: Family, frozen: bool) -> Policy:
+        """A `frozen` one is the base of adapters."""
+        policy = Policy(family, load_model(family), self.compute_dtype)
+        if frozen:
+            policy.freeze(self.compute_dtype)
+        return policy.to(self.strategy.root_device)
 
     def load_reference(self, policy: Policy) -> Policy:
-        return self._sharder.load(policy.family, reference_of=policy) if self._sharder else policy.frozen_copy()
+        """The initial model, if no checkpoint has been restored yet."""
+        return cast(Policy, WithoutAdapters(policy)) if policy.adapters else self._load_copy(policy)
 
-    def accumulate_gradients(self, module: LightningModule, losses: Iterable[Tensor]) -> None:
+    def _load_copy(self, policy: Policy) -> Policy:
+        return policy.frozen_copy()
+
+    def accumulate_gradients(self, module: Any, losses: Iterable[Tensor]) -> None:
         """Leave in every trained parameter the gradient of the sum of all ranks' `losses`, even if there are none."""
-        strategy = self.strategy
-        with strategy.block_backward_sync() if isinstance(strategy, DDPStrategy) else nullcontext():
+        is_ddp = isinstance(self.strategy, DDPStrategy)
+        with self.strategy.block_backward_sync() if is_ddp else nullcontext():
             for loss in losses:
-                module.manual_backward(loss * module.trainer.world_size)  # DDP and FSDP average over the ranks
+                module.manual_backward(loss * module.trainer.world_size)  # every strategy averages over the ranks
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        if isinstance(strategy, DDPStrategy):
+        if is_ddp:
             # Ranks differ in how many passes they ran and which weights those reached. One empty pass over all
             # weights starts the same reduction everywhere.
             module.manual_backward(torch.stack([parameter.flatten()[:0].sum() for parameter in trained]).sum())
         for parameter in trained:
             if parameter.grad is None:  # AdamW would skip it, momentum and weight decay included
                 parameter.grad = torch.zeros_like(parameter)
+
+    def apply_gradients(
+        self, parameters: Sequence[nn.Parameter], max_norm: float | None, step: Callable[[], None]
+    ) -> float:
+        """Clip, and `step` if the gradient is finite. Returns its norm before clipping."""
+        gradients = [_local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+        norm = self._norm(parameters, torch.nn.utils.get_total_norm(gradients))
+        if math.isfinite(norm):
+            if max_norm is not None and norm > max_norm:
+                torch._foreach_mul_(gradients, max_norm / norm)
+            step()
+        return norm
+
+    def _norm(self, parameters: Sequence[nn.Parameter], own: Tensor) -> float:
+        return float(own)
+
+
+class _FullySharded(Parallel):
+    """Adapters are small, so they stay whole, and FSDP does not know of them."""
+
+    def __init__(self, strategy: FSDP2Strategy, compute_dtype: torch.dtype, settings: ShardingSettings) -> None:
+        super().__init__(strategy, compute_dtype)
+        self._sharder = Sharder(settings, strategy.root_device, compute_dtype)
+
+    def load_policy(self, family: Family, frozen: bool) -> Policy:
+        return self._sharder.load(family, frozen)
+
+    def _load_copy(self, policy: Policy) -> Policy:
+        return self._sharder.load(policy.family, frozen=True, towers_of=policy)
+
+    def accumulate_gradients(self, module: Any, losses: Iterable[Tensor]) -> None:
+        super().accumulate_gradients(module, losses)
+        for parameter in module.parameters():
+            if parameter.grad is None:
+                continue
+            if not isinstance(parameter, DTensor):
+                torch.distributed.all_reduce(parameter.grad.div_(module.trainer.world_size))
             elif (ranks := expert_ranks(parameter)) > 1:
                 _local(parameter.grad).div_(ranks)
 
-    def clip_gradients(self, parameters: Sequence[nn.Parameter], max_norm: float | None) -> float:
-        """Returns the norm before clipping. torch's own function refuses shards of different meshes."""
-        gradients = [_local(parameter.grad) for parameter in parameters if parameter.grad is not None]
-        square = torch.nn.utils.get_total_norm(gradients).square().to(self.strategy.root_device)
-        if self._sharder:
+    def _norm(self, parameters: Sequence[nn.Parameter], own: Tensor) -> float:
+        """torch's own function refuses shards of different meshes."""
+        square = own.square().to(self.strategy.root_device)
+        if isinstance(parameters[0], DTensor):
             torch.distributed.all_reduce(square)
-        norm = float(square.sqrt())
-        if max_norm is not None and norm > max_norm:
-            torch._foreach_mul_(gradients, max_norm / norm)
-        return norm
+        return float(square.sqrt())
+
+
+class _ZeRO(Parallel):
+    def load_policy(self, family: Family, frozen: bool) -> Policy:
+        device = self.strategy.root_device
+        if self.strategy.stage == 3:
+            return load_partitioned(family, device, self.compute_dtype, frozen)
+        policy = super().load_policy(family, frozen)
+        if self.strategy.stage == 2:
+            policy.lockstep = Lockstep(device, with_gradients_only=True)
+        return policy
+
+    def _load_copy(self, policy: Policy) -> Policy:
+        if self.strategy.stage < 3:
+            return policy.frozen_copy()
+        return load_partitioned(policy.family, policy.device, self.compute_dtype, frozen=True, towers_of=policy)
+
+    def accumulate_gradients(self, module: Any, losses: Iterable[Tensor]) -> None:
+        passes = 0
+        for loss in losses:
+            module.manual_backward(loss * module.trainer.world_size)
+            passes += 1
+        if not passes:  # ZeRO cannot step without a backward pass
+            module.manual_backward(0 * module.policy(module.policy.filler()).sum())
+
+    def apply_gradients(
+        self, parameters: Sequence[nn.Parameter], max_norm: float | None, step: Callable[[], None]
+    ) -> float:
+        step()
+        return self.strategy.gradient_norm()
 
 
 @contextmanager

@@ -51,9 +51,9 @@ class Ranks:
 class Lockstep:
     """Every pass through a sharded model is a collective, so ranks with less work run idle passes."""
 
-    def __init__(self, device: torch.device | None = None) -> None:
+    def __init__(self, device: torch.device | None = None, with_gradients_only: bool = False) -> None:
         """Without a device, the model is not sharded and ranks need not agree."""
-        self._device = device
+        self._device, self._with_gradients_only = device, with_gradients_only
 
     def begin_pass(self) -> None:
         self._any_rank_works(True)
@@ -64,7 +64,7 @@ class Lockstep:
             yield
 
     def _any_rank_works(self, works: bool) -> bool:
-        if self._device is None:
+        if self._device is None or (self._with_gradients_only and not torch.is_grad_enabled()):
             return works
         count = torch.tensor(int(works), device=self._device)
         torch.distributed.all_reduce(count)

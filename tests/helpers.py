@@ -19,6 +19,9 @@ from omni.modules.policy.encoding import Encoder
 from omni.modules.policy.loading import load_family, load_model
 from omni.modules.policy.policy import Policy
 from omni.modules.rollout.engine import Request
+from omni.modules.sharding import deepspeed_compat
+from omni.modules.sharding.pieces import partitions_gathered
+from omni.modules.sharding.zero import ZeROStrategy
 from omni.modules.types import Group, Message, Prompt, Rollout, Sample, Step
 
 OMNI = str(Path(sys.executable).with_name("omni"))
@@ -83,7 +86,8 @@ def disagreement(policy, engine, encoded, temperature=1.0, count=4, tokens=12):
 
 
 def whole(tensor):
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
+    with partitions_gathered([tensor]):
+        return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
 
 
 def gradients_of(module):
@@ -128,7 +132,18 @@ class GivenRollouts(GRPO):
                 )
 
     def on_before_optimizer_step(self, optimizer):
-        self.gradients.append(gradients_of(self))
+        if not isinstance(self.trainer.strategy, ZeROStrategy):
+            self.gradients.append(gradients_of(self))
+
+    def update(self, *args, **kwargs):
+        metrics = super().update(*args, **kwargs)
+        if isinstance(self.trainer.strategy, ZeROStrategy):  # it reduces within its step, so ask Adam what it got
+            beta, before = self.optimizer_settings.betas[0], getattr(self, "means", {})
+            self.means = {name: deepspeed_compat.moment(p, "exp_avg").clone() for name, p in self._trained().items()}
+            self.gradients.append(
+                {name: (m - beta * before.get(name, 0)) / (1 - beta) for name, m in self.means.items()}
+            )
+        return metrics
 
     def rollouts_seen(self, name, with_gradient):
         """Without those that only keep step with other ranks."""

@@ -14,11 +14,14 @@ from torch.utils.checkpoint import checkpoint
 
 from omni.modules.batching import plain_batch
 from omni.modules.errors import require
+from omni.modules.policy.adapters import Adapters, base_name, is_adapter
 from omni.modules.policy.family import Family
 from omni.modules.policy.head import sampling_logits, token_logprobs
 from omni.modules.policy.shared_prompt import enable_shared_prompts, has_mamba
 from omni.modules.policy.transformers_compat import Float32Router, checkpoint_tensors, match_engine_numerics
 from omni.modules.ranks import Lockstep
+from omni.modules.settings.training import LoRASettings
+from omni.modules.sharding.pieces import full_shape, is_partitioned, partitions_gathered
 from omni.modules.types import Encoded, Media, MicroBatch, Options, Sample, Tokens
 
 
@@ -45,9 +48,10 @@ class Policy(nn.Module):
             parameter.requires_grad_(name not in self._tower_names or family.trains_tower_weight(name))
         if self.settings.freeze_router:
             _freeze_routers(self.decoder)
-        self._trained_tower_names = [
-            n for n, p in model.named_parameters() if p.requires_grad and n in self._tower_names
-        ]
+        towers = [(name, weight) for name, weight in model.named_parameters() if name in self._tower_names]
+        self._trained_tower_names = [name for name, weight in towers if weight.requires_grad]
+        self.frozen_tower_names = [name for name, weight in towers if not weight.requires_grad]
+        self.adapters: Adapters | None = None
         self.trains_towers = bool(self._trained_tower_names)
         if self.settings.activation_checkpointing:
             self.decoder.gradient_checkpointing_enable({"use_reentrant": False})
@@ -98,6 +102,8 @@ class Policy(nn.Module):
         """[B, L, width]. Features go where the prompt put them, whatever ids a response holds."""
         with self.autocast():
             embeddings = self.decoder.get_input_embeddings()(tokens.ids.to(self.device))
+            if self.adapters and torch.is_grad_enabled():
+                embeddings.requires_grad_()  # a sharded block's backward pass ends with the gradient of its input
             inputs: Options = {"inputs_embeds": embeddings}
             if tokens.media:
                 features = {media: self._features(media, reuse_features) for media in dict.fromkeys(tokens.media)}
@@ -126,12 +132,26 @@ class Policy(nn.Module):
     def engine_weights(self) -> Iterator[tuple[str, Tensor]]:
         """All that an engine holds, under the checkpoint's names."""
         for name, tensor in self._engine_state():
-            yield from checkpoint_tensors(self.model, {name: self._gathered(name, tensor)}).items()
+            yield from checkpoint_tensors(self.model, {name: self._merged(name, tensor)}).items()
 
     def engine_shapes(self) -> dict[str, torch.Size]:
         """Those of `engine_weights`, without gathering any."""
-        empty = {name: torch.empty(tensor.shape, device="meta") for name, tensor in self._engine_state()}
+        empty = {name: torch.empty(full_shape(tensor), device="meta") for name, tensor in self._engine_state()}
         return {name: tensor.shape for name, tensor in checkpoint_tensors(self.model, empty).items()}
+
+    def freeze(self, dtype: torch.dtype) -> None:
+        """Weights that are not trained need no more precision than they are computed in."""
+        frozen_towers = {self.model.get_parameter(name) for name in self.frozen_tower_names}
+        for module in self.modules():
+            for parameter in module.parameters(recurse=False):
+                if parameter not in frozen_towers and not isinstance(module, Float32Router):
+                    parameter.data = parameter.data.to(dtype)
+        self.requires_grad_(False)
+
+    def add_adapters(self, settings: LoRASettings) -> Adapters:
+        self.adapters = Adapters(self.model, self.decoder, settings, self.device)
+        self.train()
+        return self.adapters
 
     def frozen_copy(self) -> Policy:
         """The reference policy. It shares whatever is not trained."""
@@ -151,14 +171,34 @@ class Policy(nn.Module):
     def _engine_state(self) -> list[tuple[str, Tensor]]:
         """Towers reach an engine as features where it takes them."""
         left_out = self._tower_names if self.family.engine_takes_features else ()
-        return [(name, tensor) for name, tensor in self.model.state_dict().items() if name not in left_out]
+        state = self.model.state_dict(keep_vars=True).items()
+        return [(base_name(name), tensor) for name, tensor in state if name not in left_out and not is_adapter(name)]
 
-    def _gathered(self, name: str, tensor: Tensor) -> Tensor:
-        """A sharded weight, whole, in the dtype in which the trainer computes with it."""
-        if not isinstance(tensor, DTensor):
-            return tensor
-        is_router = isinstance(self.model.get_submodule(name.rpartition(".")[0]), Float32Router)
-        return tensor.to(self.device, torch.float32 if is_router else self.compute_dtype).full_tensor()  # type: ignore[attr-defined]
+    def _merged(self, name: str, tensor: Tensor) -> Tensor:
+        """A weight, whole and with its adapter. Shards travel in the dtype in which the trainer computes."""
+        if isinstance(tensor, DTensor):
+            is_router = isinstance(self.model.get_submodule(name.rpartition(".")[0]), Float32Router)
+            dtype = torch.float32 if is_router else self.compute_dtype
+            tensor = tensor.detach().to(self.device, dtype).full_tensor()  # type: ignore[attr-defined]
+        with partitions_gathered([tensor]):
+            whole = tensor.detach().clone() if is_partitioned(tensor) else tensor.detach()
+        if self.adapters and name in self.adapters.layers:
+            return (whole + self.adapters.delta(name)).to(whole.dtype)
+        return whole
+
+
+class WithoutAdapters(nn.Module):
+    """The reference of a policy with adapters: that policy, with them switched off."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        assert policy.adapters is not None
+        self.settings, self.lockstep, self.filler = policy.settings, policy.lockstep, policy.filler
+        self._switched_off, self._run = policy.adapters.switched_off, policy.__call__
+
+    def forward(self, batch: MicroBatch, temperature: float = 1.0) -> Tensor:
+        with self._switched_off():
+            return self._run(batch, temperature)
 
 
 def _freeze_routers(decoder: nn.Module) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import importlib
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 from transformers.distributed.tensor_parallel import apply_expert_parallelism
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.models.nemotron_h.modeling_nemotron_h import (
     NemotronHExperts,
@@ -58,6 +60,9 @@ def match_engine_numerics(model: nn.Module) -> None:
             module.time_step_limit = (0.0, float("inf"))
         if type(module) is NemotronHTopkRouter:
             module.__class__ = Float32Router
+        if type(module) is NemotronHExperts:
+            module.__class__ = AdaptableExperts
+            module.low_rank_changes = {}
 
 
 class Float32Router(NemotronHTopkRouter):
@@ -66,6 +71,25 @@ class Float32Router(NemotronHTopkRouter):
     def forward(self, hidden_states: Tensor) -> Any:
         with torch.autocast(hidden_states.device.type, enabled=False):
             return super().forward(hidden_states)
+
+
+class AdaptableExperts(NemotronHExperts):
+    """Adds adapters to the weights at the last moment, when those are gathered and are this rank's experts alone."""
+
+    low_rank_changes: dict[str, Callable[[], tuple[Tensor, Tensor, float]]]  # by weight: all experts' factors, a scale
+    first_expert = 0
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        weights = {name: self._parameters[name] for name in self.low_rank_changes}
+        try:
+            for name, weight in weights.items():
+                left, right, scale = self.low_rank_changes[name]()
+                own = slice(self.first_expert, self.first_expert + len(weight))
+                with torch.autocast(weight.device.type, enabled=False):
+                    self._parameters[name] = torch.baddbmm(weight, left[own], right[own], alpha=scale)
+            return super().forward(*args, **kwargs)
+        finally:
+            self._parameters.update(weights)
 
 
 def missing_mamba_kernels() -> list[str]:
@@ -86,18 +110,37 @@ def checkpoint_tensors(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str
 
 def load_into(model: Any, files: Sequence[Path], device: torch.device) -> set[str]:
     """The second half of `from_pretrained`, which reads only its own slice of a sharded weight. Returns the missing."""
+    return load_by_layer(model, files, device, after_layer=None)
+
+
+def load_by_layer(
+    model: Any, files: Sequence[Path], device: torch.device, after_layer: Callable[[], None] | None
+) -> set[str]:
     config = LoadStateDictConfig(
         pretrained_model_name_or_path=str(files[0].parent),
         device_map={"": device},
         dtype=torch.float32,
         weight_mapping=get_model_conversion_mapping(model),
     )
+    missing = set(model.state_dict())
     with ExitStack() as stack:
-        opened = [stack.enter_context(safe_open(file, "pt")) for file in files]
-        slices = {name: file.get_slice(name) for file in opened for name in file.keys()}  # noqa: SIM118
-        report, _ = convert_and_load_state_dict_in_model(model, slices, config)
+        layers: dict[str, dict[str, Any]] = defaultdict(dict)
+        for file in (stack.enter_context(safe_open(file, "pt")) for file in files):
+            for name in file.keys():  # noqa: SIM118 (not a dict)
+                layers[layer_of(name) if after_layer else ""][name] = file.get_slice(name)
+        for slices in layers.values():
+            report, _ = convert_and_load_state_dict_in_model(model, slices, config)
+            missing &= report.missing_keys
+            if after_layer:
+                after_layer()
+    report.missing_keys = missing
     _check_sliceable(model)
     return set(model._finalize_model_loading(model, config, report).missing_keys)
+
+
+def layer_of(name: str) -> str:
+    """A tensor's name up to its first number. Only tensors of one layer are ever fused or split on disk."""
+    return re.match(r".*?\.\d+\.|", name)[0]  # type: ignore[index]
 
 
 def _check_sliceable(model: Any) -> None:
@@ -113,6 +156,12 @@ def _check_sliceable(model: Any) -> None:
             )
 
 
+def decoder_blocks(decoder: Any) -> list[nn.Module]:
+    """Remote code names its blocks, but predates their common base class."""
+    names = decoder._no_split_modules or ()
+    return [m for m in decoder.modules() if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in names]
+
+
 def expert_modules(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, NemotronHExperts)]
 
@@ -125,6 +174,8 @@ def spread_experts(decoder: nn.Module, mesh: Any) -> None:
         f"{experts}.up_proj": "grouped_gemm",
         f"{experts}.down_proj": "grouped_gemm",
     }
+    for module in expert_modules(decoder):
+        module.first_expert = mesh.get_local_rank() * module.num_experts // mesh.size()
     apply_expert_parallelism(decoder, mesh, None, plan)
 
 

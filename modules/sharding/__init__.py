@@ -1,1 +1,1 @@
-"""One model spread over all ranks, with FSDP2."""
+"""One model spread over all ranks, with FSDP2 or ZeRO."""

@@ -1,5 +1,7 @@
 """Builds a policy whose trained weights are spread over all ranks. No rank ever holds the whole model."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -7,15 +9,21 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from omni.modules.errors import require
 from omni.modules.policy.family import Family
-from omni.modules.policy.loading import empty_model, fill_model
+from omni.modules.policy.loading import _check_complete, empty_model, fill_model, model_folder, weight_files
 from omni.modules.policy.policy import Policy
-from omni.modules.policy.transformers_compat import Float32Router, expert_modules, spread_experts
+from omni.modules.policy.transformers_compat import (
+    Float32Router,
+    decoder_blocks,
+    expert_modules,
+    load_by_layer,
+    spread_experts,
+)
 from omni.modules.ranks import Lockstep
 from omni.modules.settings.training import ShardingSettings
+from omni.modules.sharding import deepspeed_compat
 
 
 class Sharder:
@@ -32,39 +40,22 @@ class Sharder:
             shape = (ranks // expert_ranks, expert_ranks)
             self.expert_mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicas", "experts"))
 
-    def load(self, family: Family, reference_of: Policy | None = None) -> Policy:
+    def load(self, family: Family, frozen: bool, towers_of: Policy | None = None) -> Policy:
         """Build on the meta device, shard the blocks, and only then read this rank's slices of them."""
         policy = Policy(family, empty_model(family), self.compute_dtype)
         policy.lockstep = Lockstep(self.device)
-        frozen = [name for name, parameter in policy.named_parameters() if not parameter.requires_grad]
-        if reference_of is not None:
-            self._store_as_computed(policy)
+        if frozen:
+            policy.freeze(self.compute_dtype)
         self._shard_blocks(policy)
-        # The little that lies outside the blocks is read whole: a tower's fused tensors cannot be cut by rows.
-        fill_model(policy.model, family, torch.device("cpu") if self.settings.cpu_offload else self.device)
+        with _keeping_frozen(policy):
+            # The little that lies outside the blocks is read whole: a tower's fused tensors cannot be cut by rows.
+            fill_model(policy.model, family, torch.device("cpu") if self.settings.cpu_offload else self.device)
         if self.settings.cpu_offload:
             policy.cpu()  # a loaded slice lands on its mesh's device, whatever was asked for
-        policy.requires_grad_(reference_of is None)
-        # Frozen towers stay whole on every rank: ranks run them for different images, or not at all.
-        for name in frozen:
-            owner, _, attribute = name.rpartition(".")
-            weight = (reference_of or policy).get_parameter(name).detach().to(self.device)
-            setattr(policy.get_submodule(owner), attribute, nn.Parameter(weight, requires_grad=False))
-        for module in policy.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(self.device))
-        fully_shard(policy, ignored_params={policy.get_parameter(name) for name in frozen}, **self._options())
+        fully_shard(policy, ignored_params=_place_whole_parts(policy, towers_of, self.device), **self._options())
         with torch.no_grad():  # FSDP takes the first unit that is called for the root
             policy(policy.filler())
         return policy
-
-    def _store_as_computed(self, reference: Policy) -> None:
-        """A reference needs no master weights."""
-        for module in reference.modules():
-            for parameter in module.parameters(recurse=False):
-                if parameter.requires_grad and not isinstance(module, Float32Router):
-                    parameter.data = parameter.data.to(self.compute_dtype)
-        reference.requires_grad_(False)
 
     def _shard_blocks(self, policy: Policy) -> None:
         ranks = self.mesh.size()
@@ -78,11 +69,10 @@ class Sharder:
             spread_experts(policy.decoder, self.expert_mesh["experts"])
             for module in experts:
                 fully_shard(module, **self._options(mesh=self.expert_mesh["replicas"]))
-        modules = list(policy.decoder.modules())
         if self.compute_dtype != torch.float32:
-            for router in (module for module in modules if isinstance(module, Float32Router)):
+            for router in (module for module in policy.decoder.modules() if isinstance(module, Float32Router)):
                 fully_shard(router, **self._options(dtype=torch.float32))
-        for block in (module for module in modules if isinstance(module, GradientCheckpointingLayer)):
+        for block in decoder_blocks(policy.decoder):
             fully_shard(block, **self._options())
 
     def _options(self, mesh: Any = None, dtype: torch.dtype | None = None) -> dict[str, Any]:
@@ -93,6 +83,51 @@ class Sharder:
             # Pinned blocks are rounded up to powers of two, which would add some 200 GB per node at full size.
             "offload_policy": CPUOffloadPolicy(pin_memory=False) if self.settings.cpu_offload else OffloadPolicy(),
         }
+
+
+def load_partitioned(
+    family: Family, device: torch.device, compute_dtype: torch.dtype, frozen: bool, towers_of: Policy | None = None
+) -> Policy:
+    """For ZeRO-3, whose pieces are not slices of a tensor: each block is read whole, and partitioned at once."""
+    policy = Policy(family, empty_model(family), compute_dtype)
+    policy.lockstep = Lockstep(device)
+    if frozen:
+        policy.freeze(torch.float32)
+    waiting = decoder_blocks(policy.decoder)
+
+    def partition_loaded() -> None:
+        for block in [block for block in waiting if not any(weight.is_meta for weight in block.parameters())]:
+            deepspeed_compat.partition(block)
+            waiting.remove(block)
+
+    with _keeping_frozen(policy):
+        files = weight_files(model_folder(family.path))
+        _check_complete(policy.model, load_by_layer(policy.model, files, device, partition_loaded), family)
+    _place_whole_parts(policy, towers_of, device)
+    if towers_of is not None:  # the policy's own engine comes with the optimizer
+        deepspeed_compat.start_engine(3, decoder_blocks(policy.decoder), optimizer=None)
+    return policy
+
+
+@contextmanager
+def _keeping_frozen(policy: Policy) -> Iterator[None]:
+    """Loading replaces the parameters."""
+    trained = {name for name, parameter in policy.named_parameters() if parameter.requires_grad}
+    yield
+    for name, parameter in policy.named_parameters():
+        parameter.requires_grad_(name in trained)
+
+
+def _place_whole_parts(policy: Policy, towers_of: Policy | None, device: torch.device) -> set[nn.Parameter]:
+    """Buffers, and the frozen towers, which are returned: ranks run them for different media, or not at all."""
+    for name in policy.frozen_tower_names:
+        owner, _, attribute = name.rpartition(".")
+        weight = (towers_of or policy).model.get_parameter(name).detach().to(device)
+        setattr(policy.model.get_submodule(owner), attribute, nn.Parameter(weight, requires_grad=False))
+    for module in policy.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
+    return {policy.model.get_parameter(name) for name in policy.frozen_tower_names}
 
 
 def expert_ranks(parameter: torch.Tensor) -> int:

@@ -4,10 +4,12 @@ A sharded checkpoint is a folder. `trainer.pt` is the Lightning checkpoint with 
 sharded one. The ranks' rows of those are in `*.safetensors`, under keys of the form `PATH@FIRST_ROW`.
 """
 
+import itertools
 import os
 import pickle
 import zipfile
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from omni.modules.errors import OmniError, require
+from omni.modules.ranks import Ranks
 
 _OUTLINE = "trainer.pt"
 _FILE_BYTES = 2 << 30  # a file's tensors are in host memory together
@@ -29,30 +32,49 @@ def own_rows(tensor: DTensor) -> range:
     return range(offset[0], offset[0] + shape[0])
 
 
-def write_shards(checkpoint: dict[str, Any], folder: Path, rank: int) -> None:
+@dataclass(frozen=True)
+class Gatherable:
+    """A float32 tensor that all ranks assemble together, when its turn to be written comes."""
+
+    shape: torch.Size
+    gather: Callable[[], Tensor]
+
+
+def write_shards(checkpoint: dict[str, Any], folder: Path, ranks: Ranks) -> None:
     pending: dict[str, Tensor] = {}
-    files = 0
+    files, failures = itertools.count(), []
 
     def flush() -> None:
-        nonlocal files
-        path = folder / f"rank-{rank:05d}-{files:03d}.safetensors"
-        save_file(pending, path)
-        sync_to_disk(path)
+        path = folder / f"rank-{ranks.index:05d}-{next(files):03d}.safetensors"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            save_file(pending, path)
+            sync_to_disk(path)
+        except (OSError, SafetensorError) as error:  # raised last: the other ranks need this one to go on gathering
+            failures.append(error)
         pending.clear()
-        files += 1
 
-    def store(path: str, tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, DTensor):
+    def store(path: str, tensor: Tensor | Gatherable) -> Tensor:
+        if isinstance(tensor, DTensor):
+            start, piece = own_rows(tensor).start, tensor.to_local()
+        elif isinstance(tensor, Tensor):
             return tensor
-        if rows := own_rows(tensor):
-            pending[f"{path}@{rows.start}"] = tensor.to_local().detach().to("cpu", copy=True)
-        if sum(piece.nbytes for piece in pending.values()) >= _FILE_BYTES:
+        elif tensor.shape:
+            start, stop = (tensor.shape[0] * index // ranks.count for index in (ranks.index, ranks.index + 1))
+            piece = tensor.gather()[start:stop]
+        else:
+            return tensor.gather().cpu()
+        if len(piece):
+            pending[f"{path}@{start}"] = piece.detach().to("cpu", copy=True)
+        if sum(held.nbytes for held in pending.values()) >= _FILE_BYTES:
             flush()
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        return torch.empty(tensor.shape, dtype=piece.dtype, device="meta")
 
     outline = _map_tensors(store, checkpoint)
     flush()
-    if rank == 0:
+    if failures:
+        raise failures[0]
+    if ranks.index == 0:
         torch.save(outline, folder / _OUTLINE)
         sync_to_disk(folder / _OUTLINE)
 
@@ -78,8 +100,13 @@ class StoredCheckpoint:
             cause = "it holds pickled objects" if isinstance(error, pickle.UnpicklingError) else error
             raise OmniError(f"{path} is not a usable checkpoint, such as checkpoints/step-N.ckpt ({cause}).") from error
 
-    def weight(self, name: str) -> Tensor:
-        return self.read(f"state_dict/{name}", self.outline["state_dict"][name])
+    def weight(self, name: str, rows: range | None = None) -> Tensor:
+        return self.read(f"state_dict/{name}", self.outline["state_dict"][name], rows)
+
+    def moment(self, index: int, name: str, rows: range | None = None) -> Tensor:
+        """Of the optimizer's state for the trained weight of that index."""
+        outline = self.outline["optimizer_states"][0]["state"][index][name]
+        return self.read(f"optimizer_states/0/state/{index}/{name}", outline, rows)
 
     def read(self, path: str, outline: Tensor, rows: range | None = None) -> Tensor:
         """The tensor that stands at `path` of the outline, or some of its rows."""
@@ -112,7 +139,7 @@ class StoredCheckpoint:
         return outline
 
 
-def _map_tensors(function: Callable[[str, Tensor], Tensor], value: Any, path: str = "") -> Any:
+def _map_tensors(function: Callable[[str, Any], Tensor], value: Any, path: str = "") -> Any:
     def children(items: Any) -> Iterator[tuple[Any, Any]]:
         return ((key, _map_tensors(function, item, f"{path}/{key}".lstrip("/"))) for key, item in items)
 
@@ -120,4 +147,4 @@ def _map_tensors(function: Callable[[str, Tensor], Tensor], value: Any, path: st
         return dict(children(value.items()))
     if isinstance(value, list):
         return [item for _, item in children(enumerate(value))]
-    return function(path, value) if isinstance(value, Tensor) else value
+    return function(path, value) if isinstance(value, Tensor | Gatherable) else value

@@ -1,13 +1,14 @@
 """The Lightning strategy behind `--trainer.strategy fsdp`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -20,7 +21,27 @@ from omni.modules.sharding.store import StoredCheckpoint, own_rows, sync_to_disk
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 
-class FSDP2Strategy(ModelParallelStrategy):
+class RowCheckpoints(Strategy):
+    """Each rank writes its rows of every tensor, and reads only what it needs."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        folder = Path(self.broadcast(str(filepath)))
+        ranks = Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
+
+        def write() -> None:
+            try:
+                write_shards(checkpoint, folder, ranks)
+            except (OSError, RuntimeError, SafetensorError) as error:
+                raise OmniError(f"rank {ranks.index}: {error}") from error
+
+        ranks.gather(write)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        self.stored = StoredCheckpoint(Path(self.broadcast(str(checkpoint_path))))
+        return self.stored.outline
+
+
+class FSDP2Strategy(RowCheckpoints, ModelParallelStrategy):
     """FSDP2 over all ranks. The module shards itself; this adds checkpoints that load on any number of ranks.
 
     Lightning's own would be `torch.distributed.checkpoint` folders, whose index is a pickle.
@@ -47,29 +68,11 @@ class FSDP2Strategy(ModelParallelStrategy):
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         return optimizer.state_dict()
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        folder = Path(self.broadcast(str(filepath)))
-
-        def write() -> None:
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                write_shards(checkpoint, folder, self.global_rank)
-            except (OSError, RuntimeError, SafetensorError) as error:
-                raise OmniError(f"rank {self.global_rank}: {error}") from error
-
-        Ranks(self.global_rank, self.world_size).gather(write)
-
-    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        self._stored = StoredCheckpoint(Path(self.broadcast(str(checkpoint_path))))
-        return self._stored.outline
-
     @torch.no_grad()
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
-        for name, outline in checkpoint["state_dict"].items():
-            parameter = self.lightning_module.get_parameter(name)
-            assert isinstance(parameter, DTensor)
-            parameter.to_local().copy_(self._stored.read(f"state_dict/{name}", outline, own_rows(parameter)))
+        for name in checkpoint["state_dict"]:
+            _fill(self.lightning_module.get_parameter(name), partial(self.stored.weight, name))
 
     @torch.no_grad()
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -79,18 +82,21 @@ class FSDP2Strategy(ModelParallelStrategy):
         def restored(index: int, name: str, outline: Tensor) -> Tensor:
             if outline.ndim == 0:
                 return outline.clone()
-            state = torch.empty_like(parameters[index])
-            assert isinstance(state, DTensor)
-            state.to_local().copy_(
-                self._stored.read(f"optimizer_states/0/state/{index}/{name}", outline, own_rows(state))
-            )
-            return state
+            return _fill(torch.empty_like(parameters[index]), partial(self.stored.moment, index, name))
 
         state = {
             index: {name: restored(index, name, outline) for name, outline in entries.items()}
             for index, entries in stored["state"].items()
         }
         optimizer.load_state_dict({"state": state, "param_groups": stored["param_groups"]})
+
+
+def _fill(tensor: Tensor, read: Callable[[range | None], Tensor]) -> Tensor:
+    if isinstance(tensor, DTensor):
+        tensor.to_local().copy_(read(own_rows(tensor)))
+    else:  # an adapter
+        tensor.copy_(read(None))
+    return tensor
 
 
 class PlainCheckpointIO(TorchCheckpointIO):

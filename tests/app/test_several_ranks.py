@@ -1,6 +1,5 @@
 """The command on two ranks: engines, sharded checkpoints, and killed runs."""
 
-import os
 import shutil
 import signal
 import subprocess
@@ -14,6 +13,7 @@ import torch
 from omni.app.checkpoints import latest_whole_checkpoint
 from omni.app.commands import run
 from omni.modules.sharding.store import StoredCheckpoint
+from tests import processes
 from tests.helpers import OMNI, read_jsonl
 
 TWO = "fit --config tiny.yaml --trainer.devices 2 --data.prompts_per_step 3 --data.max_val_prompts 1"
@@ -23,7 +23,11 @@ SHARDED += " --checkpoint.every_n_steps 1 --checkpoint.keep null"
 
 
 def command(options, folder):
-    return [OMNI, *options.split(), "--trainer.default_root_dir", str(folder)]
+    return [*options.split(), "--trainer.default_root_dir", str(folder)]
+
+
+def fit(options, folder, ranks=2):
+    return processes.finish(processes.start(run, command(options, folder), ranks=ranks))
 
 
 def steps(folder):
@@ -39,7 +43,7 @@ def stored(folder, step):
 def sharded_run(tmp_path_factory):
     """With the torch engine, and a validation in which one rank has no prompt."""
     folder = tmp_path_factory.mktemp("sharded")
-    subprocess.run(command(SHARDED, folder), check=True, timeout=600)
+    assert fit(SHARDED, folder) == 0
     return folder
 
 
@@ -47,7 +51,7 @@ def sharded_run(tmp_path_factory):
 @pytest.mark.parametrize(
     ("options", "bound"),
     [
-        ("--trainer.strategy ddp", 1.001),
+        ("--trainer.strategy deepspeed_stage_3", 1.001),
         ("--trainer.strategy fsdp --model.sharding.expert_parallel_size 2 --model.vllm.tensor_parallel_size 2", 1.001),
         (
             "--trainer.strategy fsdp --trainer.precision bf16-mixed --model.loss.kl_coefficient 0.1"
@@ -55,12 +59,10 @@ def sharded_run(tmp_path_factory):
             1.05,
         ),
     ],
-    ids=["ddp", "expert and tensor parallel", "fsdp in bf16"],
+    ids=["zero 3", "expert and tensor parallel", "fsdp in bf16"],
 )
 def test_vllm_on_each_rank_agrees_after_updates(options, bound):
-    subprocess.run(
-        command(f"{TWO} {options} --model.engine vllm --trainer.max_steps 3", "run"), check=True, timeout=600
-    )
+    assert fit(f"{TWO} {options} --model.engine vllm --trainer.max_steps 3", "run") == 0
     assert [record["step"] for record in steps("run")] == [1, 2, 3]
     assert all(
         record["train/grad_norm"] > 0 and record["train/token_mult_prob_error"] < bound for record in steps("run")
@@ -75,12 +77,13 @@ def test_the_torch_engine_samples_from_a_sharded_model(sharded_run):
 
 def test_a_run_killed_during_a_save_ends_as_if_it_had_not_been(sharded_run):
     """Field reports 27 and 28: the tower's video weights are trained, but never get a gradient."""
-    process = subprocess.Popen(command(SHARDED, "run"), start_new_session=True)
-    while process.poll() is None and not Path("run/checkpoints/step-000003.partial").exists():
+    ranks = processes.start(run, command(SHARDED, "run"), ranks=2)
+    while ranks[0].is_alive() and not Path("run/checkpoints/step-000003.partial").exists():
         time.sleep(0.001)
-    os.killpg(process.pid, signal.SIGKILL)
-    assert process.wait() == -signal.SIGKILL
-    subprocess.run(command(SHARDED, "run"), check=True, timeout=600)
+    for rank in ranks:
+        rank.kill()
+    assert processes.finish(ranks) == -signal.SIGKILL
+    assert fit(SHARDED, "run") == 0
     torch.testing.assert_close(stored("run", 4), stored(sharded_run, 4), atol=0, rtol=0)
     assert [record["train/reward"] for record in steps("run")] == [
         record["train/reward"] for record in steps(sharded_run)
@@ -88,13 +91,24 @@ def test_a_run_killed_during_a_save_ends_as_if_it_had_not_been(sharded_run):
     assert not list(Path("run/checkpoints").glob("*.partial"))
 
 
-def test_a_sharded_checkpoint_resumes_on_one_device(sharded_run):
+def test_a_checkpoint_passes_through_other_strategies_and_rank_counts(sharded_run):
+    """With a learning rate of 0 and a first moment that never moves, what comes out is what was loaded."""
     shutil.copytree(sharded_run, "run")
-    single = "--trainer.devices 1 --trainer.strategy auto --model.sharding.expert_parallel_size 1 --trainer.max_steps 5"
-    assert run(command(f"{SHARDED} {single} --model.optimizer.learning_rate 0", "run")[1:]) == 0
-    (weights, moments), (before, _) = stored("run", 5), stored(sharded_run, 4)
-    torch.testing.assert_close(weights, before, atol=0, rtol=0)
-    assert {float(state["step"]) for state in moments.values()} == {10}
+    options = f"{SHARDED} --model.sharding.expert_parallel_size 1 --model.optimizer.learning_rate 0"
+    options += " --model.optimizer.betas [0.99999999,0.99999999] --model.rollout.max_new_tokens 4"
+    weights, moments = stored(sharded_run, 4)
+    for step, (strategy, ranks) in enumerate([("deepspeed_stage_3", 3), ("auto", 1), ("fsdp", 4)], 5):
+        more = f"--trainer.strategy {strategy} --trainer.devices {ranks} --trainer.max_steps {step}"
+        assert fit(f"{options} {more}", "run", ranks) == 0
+        for state in moments.values():
+            state["step"] = state["step"] * 0 + 2 * step
+        torch.testing.assert_close(stored("run", step)[0], weights, atol=0, rtol=0)
+        torch.testing.assert_close(stored("run", step)[1], moments, atol=1e-8, rtol=1e-5)
+
+
+def test_the_command_starts_its_own_ranks():
+    subprocess.run([OMNI, *command(f"{TWO} --trainer.max_steps 1", "run")], check=True, timeout=600)
+    assert steps("run")[0]["train/grad_norm"] > 0
 
 
 def test_a_checkpoint_that_lacks_a_ranks_file_is_passed_over(sharded_run, caplog):

@@ -1,15 +1,16 @@
-"""Real ranks give the gradients and weights of one process. The ranks run this file as a script."""
+"""Real ranks give the gradients and weights of one process."""
 
 import os
-import subprocess
-import sys
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 
 import pytest
 import torch
 
-from omni.modules import FSDP2Strategy, LossSettings, OptimizerSettings, PolicySettings, ShardingSettings
-from tests.helpers import ROOT, assert_same_gradients, fit_given_rollouts, question, whole
+from omni.modules import FSDP2Strategy, LoRASettings, LossSettings, OptimizerSettings, PolicySettings, ShardingSettings
+from omni.modules.sharding.zero import ZeROStrategy
+from tests import processes
+from tests.helpers import assert_same_gradients, fit_given_rollouts, question, whole
 
 LENGTHS = (question(1), [(1, 1.0), (3, 0.0), (50, 0.2), (200, 1.0)])
 TEXT = (question(0), [(40, 0.0), (90, 1.0), (120, 0.0)])
@@ -38,32 +39,57 @@ CASES = {
     # Field report 11
     "a trained tower and a rank without images": ([LENGTHS, TEXT], {"policy": PolicySettings(train_vision=True)}),
     # Field report 24
-    SINGLETON: ([TEXT, (question(2), [(7, 1.0)]), LENGTHS], {}),
+    SINGLETON: ([TEXT, (question(2), [(7, 1.0)]), LENGTHS], {"policy": PolicySettings(freeze_router=True)}),
+    # In the first update an adapter's first factor has no gradient, and the reference equals the policy.
+    "adapters, two updates, KL term": (
+        [LENGTHS, TEXT],
+        {
+            "lora": LoRASettings(rank=3),
+            "loss": LossSettings(kl_coefficient=0.1),
+            "optimizer": OptimizerSettings(**OPTIMIZER, rollouts_per_update=4),
+            "policy": PolicySettings(activation_checkpointing=True),
+        },
+    ),
 }
+EXPERTS_OVER_2 = ShardingSettings(expert_parallel_size=2)
 STRATEGIES = {
     2: {
-        "ddp": None,
-        "fsdp": ShardingSettings(),
-        "fsdp, experts over 2, offloaded": ShardingSettings(expert_parallel_size=2, cpu_offload=True),
+        "ddp": (lambda: "ddp", ShardingSettings()),
+        "fsdp": (FSDP2Strategy, ShardingSettings()),
+        "fsdp, experts over 2, offloaded": (FSDP2Strategy, replace(EXPERTS_OVER_2, cpu_offload=True)),
+        **{f"zero {stage}": (partial(ZeROStrategy, stage), ShardingSettings()) for stage in (1, 2, 3)},
     },
-    4: {"fsdp, experts over 2": ShardingSettings(expert_parallel_size=2)},
+    4: {"fsdp, experts over 2": (FSDP2Strategy, EXPERTS_OVER_2)},
 }
 
 
-def run_case(path, name, count=1, sharding=None):
+def run_case(path, name, count=1, strategy=lambda: "auto", sharding=None):
     specs, settings = CASES[name]
-    trainer = {"devices": count, "strategy": FSDP2Strategy() if sharding else "ddp" if count > 1 else "auto"}
     settings = {"optimizer": OptimizerSettings(**OPTIMIZER), "sharding": sharding or ShardingSettings(), **settings}
-    module = fit_given_rollouts(path, specs, trainer=trainer, **settings)
+    module = fit_given_rollouts(path, specs, trainer={"devices": count, "strategy": strategy()}, **settings)
     trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+    blocks = module.policy.decoder.layers.named_parameters()
     return {
         "gradients": module.gradients,
         "weights": {name: whole(parameter) for name, parameter in trained.items()},
         "engine weights": dict(module.policy.engine_weights()),
-        "held": sum((p.to_local() if sharding else p).numel() for p in trained.values()),
+        "held": sum(own_part(parameter).numel() for name, parameter in blocks if "lora" not in name),
         "metrics": {name: value for name, value in module.latest_metrics.items() if name.startswith("train/")},
         "trained": module.rollouts_seen("policy", with_gradient=True),
     }
+
+
+def run_all_cases(path, folder):
+    count = int(os.environ["WORLD_SIZE"])
+    found = {
+        strategy: {name: run_case(path, name, count, *arguments) for name in CASES}
+        for strategy, arguments in STRATEGIES[count].items()
+    }
+    torch.save(found, folder / f"{os.environ['LOCAL_RANK']}.pt")
+
+
+def own_part(parameter):
+    return parameter.to_local() if hasattr(parameter, "to_local") else getattr(parameter, "ds_tensor", parameter)
 
 
 @pytest.fixture(scope="module")
@@ -75,9 +101,7 @@ def results(checkpoint, tmp_path_factory):
         if count == 1:
             return {name: run_case(checkpoint("omni"), name) for name in CASES}
         folder = tmp_path_factory.mktemp("ranks")
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}", "--rdzv-backend=c10d"]
-        command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", __name__, checkpoint("omni"), folder]
-        status = subprocess.run(command, cwd=ROOT, timeout=600).returncode
+        status = processes.finish(processes.start(run_all_cases, checkpoint("omni"), folder, ranks=count))
         return [torch.load(folder / f"{rank}.pt") for rank in range(count)] if status == 0 else None
 
     return launch
@@ -98,13 +122,4 @@ def test_ranks_equal_one_process(results, count, strategy, name):
             assert_same_gradients(actual, wanted)
         for kind in ("weights", "engine weights"):
             torch.testing.assert_close(rank[kind], expected[kind], atol=1e-6, rtol=1e-5)
-        assert strategy == "ddp" or rank["held"] < expected["held"] * (1 / count + 0.15)
-
-
-if __name__ == "__main__":
-    count = int(os.environ["WORLD_SIZE"])
-    found = {
-        strategy: {name: run_case(sys.argv[1], name, count, sharding) for name in CASES}
-        for strategy, sharding in STRATEGIES[count].items()
-    }
-    torch.save(found, f"{sys.argv[2]}/{os.environ['RANK']}.pt")
+        assert strategy in ("ddp", "zero 1", "zero 2") or rank["held"] < expected["held"] * (1 / count + 0.01)

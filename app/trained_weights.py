@@ -1,0 +1,86 @@
+"""What a run's checkpoints make of the source model's tensors, under the names on disk, one layer at a time."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from omni.modules.base import check_checkpoint_format
+from omni.modules.errors import require
+from omni.modules.policy.family import Family
+from omni.modules.policy.loading import empty_model
+from omni.modules.policy.policy import Policy
+from omni.modules.policy.transformers_compat import checkpoint_tensors, layer_of
+from omni.modules.settings.training import LoRASettings
+from omni.modules.sharding.store import StoredCheckpoint
+
+_PREFIX = "policy.model."
+
+
+class TrainedWeights:
+    """The mean of the checkpoints' weights."""
+
+    def __init__(self, family: Family, checkpoints: Sequence[StoredCheckpoint]) -> None:
+        self._policy, self._checkpoints = Policy(family, empty_model(family)), checkpoints
+        self._model = self._policy.model
+        for checkpoint in checkpoints:
+            check_checkpoint_format(checkpoint.outline)
+        weights = dict(self._model.named_parameters())
+        # A source may store a tied weight under both names. Left stale, the second would come untied on loading.
+        tied = self._model.all_tied_weights_keys
+        self._aliases = {self._stored_name(alias): self._stored_name(name) for alias, name in tied.items()}
+        # A layer is converted whole, since one tensor on disk may be fused from several.
+        layers: dict[str, dict[str, Tensor]] = {}
+        for name in self._changed():
+            require(name in weights, f"{family.path} has no weight {name}. Has it changed since the run began?")
+            layers.setdefault(layer_of(name) or name, {})[name] = weights[name]
+        self._members = {
+            stored: tuple(layer) for layer in layers.values() for stored in checkpoint_tensors(self._model, layer)
+        }
+        self._current: dict[str, Tensor] = {}
+
+    def names(self) -> set[str]:
+        return set(self._members)
+
+    def replace(self, stored: str, original: Tensor) -> Tensor | None:
+        """What stands in the place of that tensor of the source, or None if it was not trained."""
+        stored = self._aliases.get(stored, stored)
+        if stored in self._members and stored not in self._current:
+            self._current.clear()
+            self._current = checkpoint_tensors(self._model, {name: self._mean(name) for name in self._members[stored]})
+        return self._current.get(stored)
+
+    def _changed(self) -> list[str]:
+        return [name.removeprefix(_PREFIX) for name in self._checkpoints[0].outline["state_dict"]]
+
+    def _read(self, checkpoint: StoredCheckpoint, name: str) -> Tensor:
+        return checkpoint.weight(_PREFIX + name)
+
+    def _mean(self, name: str) -> Tensor:
+        first, *others = (self._read(checkpoint, name) for checkpoint in self._checkpoints)
+        return sum(others, first) / len(self._checkpoints) if others else first
+
+    def _stored_name(self, name: str) -> str:
+        return next(iter(checkpoint_tensors(self._model, {name: self._model.get_parameter(name)})))
+
+
+class MergedAdapters(TrainedWeights):
+    """The source's weights plus the mean of the adapters' products, which is not the product of their means."""
+
+    def __init__(self, family: Family, checkpoints: Sequence[StoredCheckpoint], settings: LoRASettings) -> None:
+        self._settings = settings
+        super().__init__(family, checkpoints)
+
+    def replace(self, stored: str, original: Tensor) -> Tensor | None:
+        delta = super().replace(stored, original)
+        return None if delta is None else original.float() + delta
+
+    def _changed(self) -> list[str]:
+        self._adapters = self._policy.add_adapters(self._settings)
+        return list(self._adapters.layers)
+
+    def _read(self, checkpoint: StoredCheckpoint, name: str) -> Tensor:
+        factors = set(self._adapters.factors(name))
+        for path, parameter in self._model.named_parameters():
+            if parameter in factors:
+                parameter.data = checkpoint.weight(_PREFIX + path)
+        return self._adapters.delta(name)

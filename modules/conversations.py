@@ -1,0 +1,77 @@
+"""A conversation to samples whose loss covers the assistant's turns, as the model's own chat template writes them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from omni.modules.errors import require
+from omni.modules.policy.encoding import Encoder
+from omni.modules.types import Encoded, Message, Prompt, Sample
+
+# A generation prompt may end differently from the start of a finished turn, as with an opened <think>.
+_MAX_OPENING_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class _Turn:
+    messages: Sequence[Message]  # up to and including this turn
+    ids: list[int]  # theirs, media not expanded, up to the turn's stop token
+    length: int  # how many of those the assistant wrote
+
+
+def conversation_samples(encoder: Encoder, prompt: Prompt) -> list[Sample] | None:
+    """None if the conversation fills the context.
+
+    Usually one sample holds all turns. A template that rewrites history, say by dropping earlier reasoning, gives
+    several, so that each turn is learnt after the very tokens that would precede it in generation.
+    """
+    response = prompt.answer if prompt.response is None else prompt.response
+    messages = (*prompt.messages, Message("assistant", (response,)))
+    ends = [end for end in range(2, len(messages) + 1) if messages[end - 1].role == "assistant"]
+    chains: list[list[_Turn]] = []
+    for turn in (_turn(encoder, prompt, messages[:end]) for end in ends):
+        if chains and turn.ids[: len(chains[-1][-1].ids)] == chains[-1][-1].ids:
+            chains[-1].append(turn)
+        else:
+            chains.append([turn])
+    samples = []
+    for chain in chains:
+        encoded = encoder.encode(chain[-1].messages, prompt.template_kwargs)
+        if encoded is None:
+            return None
+        samples.append(_sample(encoded, chain, encoder.policy.stop_ids))
+    return samples
+
+
+def _turn(encoder: Encoder, prompt: Prompt, messages: Sequence[Message]) -> _Turn:
+    family = encoder.family
+    asked, ids = (family.tokenize(family.render(part, prompt.template_kwargs)) for part in (messages[:-1], messages))
+    start = next((index for index, pair in enumerate(zip(asked, ids, strict=False)) if len(set(pair)) > 1), len(asked))
+    require(
+        len(asked) - start <= _MAX_OPENING_TOKENS,
+        f"the chat template of {family.path} rewrites the prompt once it is answered, so the assistant's tokens "
+        "cannot be told apart. Change its chat_template.jinja, or model.policy.chat_template_kwargs.",
+    )
+    stops = [index for index in range(start, len(ids)) if ids[index] in encoder.policy.stop_ids]
+    require(
+        stops,
+        f"the chat template of {family.path} ends the assistant's turn without a stop token, so the model would "
+        "never learn to stop. Add the turn's last token to eos_token_id in its generation_config.json.",
+    )
+    return _Turn(messages, ids[: stops[-1] + 1], stops[-1] + 1 - start)
+
+
+def _sample(encoded: Encoded, turns: Sequence[_Turn], stop_ids: Sequence[int]) -> Sample:
+    """Media move every position, but leave the number of stop tokens before a turn's end as it is."""
+    stops = torch.isin(encoded.ids, torch.tensor(stop_ids)).nonzero()[:, 0]
+    spans = []
+    for turn in turns:
+        end = int(stops[sum(token in stop_ids for token in turn.ids) - 1]) + 1
+        spans.append(torch.arange(end - turn.length, end))
+        require(
+            encoded.ids[spans[-1]].tolist() == turn.ids[-turn.length :],
+            "an assistant turn holds media. Put media in user turns only.",
+        )
+    within = torch.cat(spans)
+    return Sample(encoded, encoded.ids[within], torch.zeros(len(within)), within=within)

@@ -1,0 +1,113 @@
+"""LoRA, through peft: where the adapters go, and what they add to each weight."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora.layer import LoraLayer, ParamWrapper
+from torch import Tensor, nn
+
+from omni.modules.errors import require
+from omni.modules.policy.transformers_compat import AdaptableExperts, decoder_blocks
+from omni.modules.settings.training import LoRASettings
+from omni.modules.sharding.pieces import full_shape, partitions_gathered
+
+_NAME = "default"
+# Mamba's fused kernel reads these weights directly, so on a GPU an adapter there would silently do nothing.
+_READ_BY_KERNEL = ("out_proj", "conv1d")
+
+
+class Adapters:
+    def __init__(self, model: nn.Module, decoder: nn.Module, settings: LoRASettings, device: torch.device) -> None:
+        """Puts adapters into `decoder`, a part of `model`. They stay whole and in float32, whatever the weights do."""
+        linears, stacks = _targets(decoder, settings.targets)
+        config = LoraConfig(
+            r=settings.rank, lora_alpha=settings.alpha, target_modules=linears, target_parameters=stacks or None
+        )
+        with torch.random.fork_rng(devices=[]):  # all ranks must start alike
+            torch.default_generator.manual_seed(int(os.environ.get("PL_GLOBAL_SEED", 0)))
+            inject_adapter_in_model(config, decoder, _NAME)
+        self.layers: dict[str, Any] = {}  # by the name of the weight that they adapt
+        for name, layer in model.named_modules():
+            if isinstance(layer, LoraLayer):
+                self.layers[f"{base_name(name)}.{getattr(layer, 'parameter_name', 'weight')}"] = layer
+                for factor in (layer.lora_A, layer.lora_B):
+                    if factor[_NAME].weight.is_meta:  # for a plan or an export
+                        factor.to_empty(device=device)
+                    factor.to(device, torch.float32).requires_grad_(True)
+                if isinstance(layer.get_base_layer(), AdaptableExperts):
+                    layer.__class__ = _ExpertsWrapper
+
+    def factors(self, name: str) -> list[nn.Parameter]:
+        return [self.layers[name].lora_A[_NAME].weight, self.layers[name].lora_B[_NAME].weight]
+
+    @torch.no_grad()
+    def delta(self, name: str) -> Tensor:
+        """What merging adds to that weight."""
+        layer = self.layers[name]
+        with partitions_gathered(self.factors(name)):
+            if not isinstance(layer, ParamWrapper):
+                return layer.get_delta_weight(_NAME)
+            left, right, scale = layer.get_delta_factors(_NAME)
+            return (left @ right).mul_(scale)
+
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        # Not `enable_adapters`, which also changes what requires a gradient.
+        for layer in self.layers.values():
+            layer._disable_adapters = True
+        try:
+            yield
+        finally:
+            for layer in self.layers.values():
+                layer._disable_adapters = False
+
+
+def base_name(name: str) -> str:
+    """The name that a module or weight had before peft wrapped it."""
+    return name.replace(".base_layer", "")
+
+
+def is_adapter(name: str) -> bool:
+    return ".lora_" in name
+
+
+class _ExpertsWrapper(ParamWrapper):
+    """peft adapts a weight before the module is called, when spread experts have not been gathered yet."""
+
+    @contextmanager
+    def _activate_lora(self, active_adapters: list[str]) -> Iterator[None]:
+        changes = self.get_base_layer().low_rank_changes
+        changes[self.parameter_name] = lambda: self.get_delta_factors(_NAME)
+        try:
+            yield
+        finally:
+            del changes[self.parameter_name]
+
+
+def _targets(decoder: nn.Module, wanted: list[str] | None) -> tuple[list[str], list[str]]:
+    """The linear layers, and the weights that stack several experts."""
+    in_blocks = {module for block in decoder_blocks(decoder) for module in block.modules()}
+    linears, stacks, refused = {}, {}, set()
+    for name, module in decoder.named_modules():
+        parent, _, kind = name.rpartition(".")
+        if kind in _READ_BY_KERNEL and hasattr(decoder.get_submodule(parent), "conv1d"):
+            refused.add(kind)
+        elif module in in_blocks and isinstance(module, nn.Linear):
+            linears[name] = kind
+        elif kind == "experts":
+            own = module.named_parameters(name, recurse=False)
+            stacks |= {path: kind for path, weight in own if len(full_shape(weight)) == 3}
+    known = {*linears.values(), *stacks.values()}
+    for kind in wanted or ():
+        require(
+            kind not in refused,
+            f"model.lora.targets has `{kind}`, but Mamba's fused kernel reads that weight directly and would skip "
+            "the adapter. Remove it; `in_proj` can be adapted.",
+        )
+        require(kind in known, f"model.lora.targets has `{kind}`, but this model has: {', '.join(sorted(known))}.")
+    chosen = wanted or known
+    return [name for name in linears if linears[name] in chosen], [name for name in stacks if stacks[name] in chosen]

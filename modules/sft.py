@@ -1,0 +1,102 @@
+"""Supervised fine-tuning: conversations in, optimizer updates out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from omni.modules.base import PolicyModule
+from omni.modules.conversations import conversation_samples
+from omni.modules.drawing import draw, too_long_message
+from omni.modules.errors import OmniError
+from omni.modules.metrics import Means, prefixed
+from omni.modules.parallel import outer_weights_gathered
+from omni.modules.policy.encoding import Encoder
+from omni.modules.scoring import Scorer
+from omni.modules.settings.policy import PolicySettings
+from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
+from omni.modules.types import Prompt, Sample, Step
+
+_Row = tuple[Prompt, list[Sample]]
+
+
+class SFT(PolicyModule):
+    def __init__(
+        self,
+        name_or_path: str,
+        *,
+        policy: PolicySettings = PolicySettings(),
+        lora: LoRASettings = LoRASettings(),
+        sharding: ShardingSettings = ShardingSettings(),
+        optimizer: OptimizerSettings = OptimizerSettings(),
+    ) -> None:
+        """The model, trained on the mean negative log-likelihood of all assistant tokens.
+
+        Args:
+            name_or_path: A Hugging Face model name or folder, or `builtin:tiny-omni`.
+            policy: How the model is loaded and run.
+            lora: Low-rank adapters, trained in place of the weights.
+            sharding: How the model is spread over the ranks under FSDP.
+            optimizer: AdamW and its schedule. `rollouts_per_update` counts rows.
+        """
+        super().__init__(name_or_path, replace(policy, share_prompts="never"), lora, sharding, optimizer)
+
+    def configure_model(self) -> None:
+        super().configure_model()
+        self.encoder = Encoder(self.policy, self.policy_settings.context_length, max_new_tokens=1)
+        self.scorer = Scorer(self.policy, 1.0, self.ranks, self.warn)
+
+    def training_step(self, step: Step, batch_idx: int) -> None:
+        rows = self._draw(step)
+        size = self.optimizer_settings.rollouts_per_update or len(rows)
+        means = Means()
+        with step.timed("update"):
+            for start in range(0, len(rows), size):
+                losses = self._losses(_samples(rows[start : start + size]))
+                for name, value in self.update(losses, ends_step=start + size >= len(rows)).items():
+                    means.add(name, [value])
+        means.add("response_length", [sum(len(sample.ids) for sample in samples) for _, samples in rows])
+        metrics = means.compute() | step.metrics | {"dropped_prompts": float(len(step.dropped))}
+        self.report(prefixed("train", metrics) | prefixed("time", {"step": step.elapsed(), **step.seconds}))
+
+    def on_validation_epoch_start(self) -> None:
+        self._val_means, self._val_seconds = Means(), 0.0
+        self._val_dropped: list[str] = []
+
+    def validation_step(self, step: Step, batch_idx: int) -> None:
+        rows = self._draw(step)
+        logprobs = self.scorer.logprobs(self.policy, _samples(rows))
+        for prompt, samples in rows:
+            for name in ("loss", f"{prompt.source}/loss"):
+                self._val_means.add(name, -torch.cat([logprobs[sample] for sample in samples]))
+        self._val_dropped += step.dropped
+        self._val_seconds += step.elapsed()
+
+    def on_validation_epoch_end(self) -> None:
+        metrics = self._val_means.compute()
+        if not metrics:
+            raise OmniError(f"data.val: {too_long_message(self._val_dropped, self.policy_settings.context_length)}")
+        if not self.trainer.sanity_checking or self.trainer.num_sanity_val_batches == self.trainer.num_val_batches:
+            metrics["dropped_prompts"] = float(len(self._val_dropped))
+            self.report(prefixed("val", metrics) | {"time/validation": self._val_seconds})
+
+    @torch.inference_mode(False)  # the cached features outlive a validation
+    @torch.no_grad()
+    def _draw(self, step: Step) -> list[_Row]:
+        step.start_clock()
+        with step.timed("encode"), outer_weights_gathered(self.policy):
+            encode = partial(conversation_samples, self.encoder)
+            return draw(step, step.size, encode, self.policy_settings.context_length, self.ranks)
+
+    def _losses(self, samples: Sequence[Sample]) -> Iterator[Tensor]:
+        """This rank's micro-batch losses, each already divided by the whole update's token count."""
+        tokens = sum(len(sample.ids) for sample in samples)
+        for logprobs in self.scorer.own_passes(self.policy, samples):
+            is_idle = next(iter(logprobs)).masked
+            yield torch.cat(list(logprobs.values())).sum() * (0 if is_idle else -1 / tokens)
+
+
+def _samples(rows: Sequence[_Row]) -> list[Sample]:
+    return [sample for _, samples in rows for sample in samples]

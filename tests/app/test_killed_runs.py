@@ -1,0 +1,76 @@
+"""Field report 27: a run that is killed, at whatever moment, goes on as if it had not been."""
+
+import os
+import pkgutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from omni.app.checkpoints import latest_whole_checkpoint
+from omni.app.commands import run
+from tests import processes
+from tests.helpers import read_jsonl
+
+# An epoch is four steps, and a step two updates.
+RUN = "fit --config tiny.yaml --data.train rows.csv --data.val rows.csv --data.prompts_per_step 2 --trainer.max_steps 8"
+RUN += " --model.optimizer.rollouts_per_update 8 --model.optimizer.schedule cosine --model.rollout.max_new_tokens 4"
+RUN += " --checkpoint.every_n_steps 1 --trainer.val_check_interval 6 --log.train_groups 2"
+RUN += ' --data.rewards [{"name":"first_match"}] --trainer.default_root_dir'
+# The process dies once this function has returned that often, and leaves that step as its latest.
+MOMENTS = [
+    ("omni.modules.rollout.torch_engine:TorchEngine", "generate", 5, 3),  # after the first validation and three steps
+    ("omni.modules.grpo:GRPO", "update", 3, 4),  # between two updates, right after an epoch's end
+    ("torch", "save", 2, 5),  # with the file written, but not yet renamed
+    ("omni.modules.grpo:GRPO", "validation_step", 1, 5),
+    ("omni.app.checkpoints", "_remove", 4, 7),  # while an old checkpoint is being deleted
+]
+
+
+@pytest.fixture(autouse=True)
+def _rows():
+    Path("rows.csv").write_text("id,question,answer\n" + "".join(f"{n},Say {n}.,{n % 5 + 1}\n" for n in range(8)))
+
+
+def run_until_killed(options, owner, name, calls):
+    owner, returns = pkgutil.resolve_name(owner), iter(range(calls - 1, -1, -1))
+    function = getattr(owner, name)
+
+    def fatal(*args, **kwargs):
+        result = function(*args, **kwargs)
+        if next(returns) == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    setattr(owner, name, fatal)
+    return run(options.split())
+
+
+def history(folder):
+    records = [record for record in read_jsonl(f"{folder}/metrics.jsonl") if "train/loss" in record]
+    prompts = [[group["id"] for group in read_jsonl(file)] for file in sorted(Path(folder).glob("rollouts/train-*"))]
+    return [(record["step"], record["train/learning_rate"]) for record in records], prompts
+
+
+def test_killed_at_five_moments_a_run_ends_on_the_same_weights():
+    assert processes.omni(f"{RUN} whole") == 0
+    for *moment, saved_step in MOMENTS:
+        assert processes.finish(processes.start(run_until_killed, f"{RUN} run", *moment)) == -signal.SIGKILL
+        assert latest_whole_checkpoint(Path("run")) == saved_step, moment
+    assert processes.omni(f"{RUN} run") == 0
+    assert history("run") == history("whole")
+    whole, resumed = (torch.load(f"{name}/checkpoints/step-000008.ckpt") for name in ("whole", "run"))
+    torch.testing.assert_close(resumed["state_dict"], whole["state_dict"], atol=0, rtol=0)
+    assert sum(record.get("train/grad_norm", 0) > 0 for record in read_jsonl("run/metrics.jsonl")) > 4
+
+
+@pytest.mark.vllm
+def test_with_vllm_a_killed_run_sees_the_same_prompts_and_the_restored_weights():
+    options = f"{RUN} run --model.engine vllm --model.optimizer.learning_rate 0.01"
+    assert run(f"{RUN} whole --model.optimizer.learning_rate 0.01".split()) == 0
+    killed = processes.start(run_until_killed, options, "omni.modules.grpo:GRPO", "update", 9)
+    assert processes.finish(killed) == -signal.SIGKILL
+    assert run(options.split()) == 0
+    assert history("run") == history("whole")
+    assert max(record.get("train/token_mult_prob_error", 1) for record in read_jsonl("run/metrics.jsonl")) < 1.001

@@ -1,0 +1,129 @@
+"""Supervised fine-tuning: which tokens are taught, with which gradient, and through the command."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from omni.app.commands import run
+from omni.datamodules.datamodule import Steps
+from omni.modules import OmniError, OptimizerSettings, PolicySettings
+from omni.modules.conversations import conversation_samples
+from omni.modules.policy.encoding import Encoder
+from omni.modules.sft import SFT
+from omni.modules.types import Message, Step
+from tests import processes
+from tests.helpers import (
+    assert_same_gradients,
+    gradients_of,
+    load_policy,
+    picture,
+    prompt,
+    question,
+    quiet_trainer,
+    read_jsonl,
+    write_jsonl,
+)
+
+# The user says the very words that the assistant does.
+CHAT = (
+    Message("system", ("Be brief.",)),
+    Message("user", (picture(1), "red")),
+    Message("assistant", ("red",)),
+    Message("user", ("And", picture(2, (128, 64)))),
+)
+
+
+def taught(policy, row, context=2048):
+    samples = conversation_samples(Encoder(policy, context, 1), row)
+    return samples and [policy.family.tokenizer.decode(sample.ids) for sample in samples]
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [("omni", "red<|im_end|>a blue one<|im_end|>"), ("smolvlm", " red<end_of_utterance> a blue one<end_of_utterance>")],
+)
+def test_the_assistants_turns_are_taught_with_their_stop_tokens_and_nothing_else(checkpoint, kind, expected):
+    settings = {"processor_kwargs": {"do_image_splitting": False}} if kind == "smolvlm" else {}
+    row = replace(prompt(CHAT), response="a blue one")
+    assert taught(load_policy(checkpoint(kind), **settings), row) == [expected]
+
+
+def test_a_template_that_drops_earlier_reasoning_gives_a_sample_per_turn(checkpoint):
+    policy = load_policy(checkpoint("omni"))
+    policy.family.tokenizer.chat_template = policy.family.tokenizer.chat_template.replace(
+        "{{ message.content }}", "{{ message.content if loop.last else message.content.split('</think>')[-1] }}"
+    )
+    messages = (*question(), Message("assistant", ("<think>a</think>b",)), *question())
+    assert taught(policy, prompt(messages, answer="<think>c</think>d")) == [
+        "a</think>b<|im_end|>",  # the generation prompt opens the tag
+        "c</think>d<|im_end|>",
+    ]
+
+
+def test_a_conversation_is_never_cut_and_must_teach_the_model_to_stop(checkpoint):
+    policy = load_policy(checkpoint("omni"))
+    assert taught(policy, prompt(question(), answer="x" * 50), context=60) is None
+    policy.family.tokenizer.chat_template = policy.family.tokenizer.chat_template.replace("<|im_end|>", "")
+    with pytest.raises(OmniError, match="never learn to stop"):
+        taught(policy, prompt(question()))
+
+
+class Given(list):
+    def take(self, count):
+        return self[:count]
+
+
+@pytest.mark.parametrize("budget", [1, 4096])
+def test_the_gradient_is_that_of_transformers_own_loss(checkpoint, monkeypatch, budget):
+    rows = Given([prompt(CHAT, answer="blue"), prompt(question(1), answer="a much longer answer")])
+    settings = PolicySettings(micro_batch_tokens=budget)
+    module, seen = SFT(checkpoint("omni"), policy=settings, optimizer=OptimizerSettings(max_grad_norm=None)), {}
+    monkeypatch.setattr(SFT, "on_before_optimizer_step", lambda self, _: seen.update(gradients_of(self.policy)))
+    quiet_trainer(max_steps=1).fit(module, Steps(1, lambda _: Step(rows, 2)))
+
+    policy = load_policy(checkpoint("omni"))
+    losses = []
+    for row in rows:
+        (sample,) = conversation_samples(Encoder(policy, 2048, 1), row)
+        embeddings = policy.decoder.get_input_embeddings()(sample.prompt.ids)
+        embeddings[sample.prompt.is_media] = torch.cat([media.features for media in sample.prompt.media])
+        logits = policy.model.language_model(inputs_embeds=embeddings[None], use_cache=False).logits[0]
+        logits = logits.index_fill(-1, torch.tensor(policy.banned_ids), -torch.inf)
+        losses.append(torch.nn.functional.cross_entropy(logits[sample.within - 1], sample.ids, reduction="none"))
+    loss = torch.cat(losses).mean()
+    loss.backward()
+    assert module.latest_metrics["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert_same_gradients(seen, gradients_of(policy))
+
+
+def losses(folder):
+    return [record.get("train/loss") or record["val/loss"] for record in read_jsonl(f"{folder}/metrics.jsonl")]
+
+
+def test_it_learns_from_images_alike_on_two_ranks_and_its_export_starts_grpo(capsys):
+    options = "fit --config tiny.yaml --method sft --data.prompts_per_step 5 --data.max_val_prompts 5"
+    options += " --model.optimizer.eps 1e-3 --model.optimizer.learning_rate 3e-3 --trainer.default_root_dir"
+    assert run(f"{options} run --trainer.max_steps 4".split()) == 0
+    assert "Held-out loss" in capsys.readouterr().out
+    assert losses("run")[-1] < 0.7 * losses("run")[0]
+    for steps, strategy in ((2, "fsdp"), (4, "deepspeed_stage_2")):
+        more = f"two --trainer.max_steps {steps} --trainer.devices 2 --trainer.strategy {strategy}"
+        assert processes.omni(f"{options} {more}", ranks=2) == 0
+    two = losses("two")
+    assert two[:3] + two[4:] == pytest.approx(losses("run"), rel=1e-4)  # without the validation at its first end
+
+    assert run(["export", "two", "out"]) == 0
+    grpo = "fit --config tiny.yaml --model.name_or_path out --trainer.max_steps 1 --data.val_fraction 0"
+    assert run(grpo.split()) == 0
+
+
+def test_the_tulu_recipe_runs_under_tiny(capsys):
+    turns = [{"role": role, "content": role} for role in ("system", "user", "assistant", "user", "assistant")]
+    rows = write_jsonl(Path("rows.jsonl"), [{"id": n, "messages": turns, "source": "made up"} for n in range(40)])
+    options = f"fit --config tulu3.yaml --config tiny.yaml --data.train {rows} --trainer.max_steps 2"
+    assert run([*options.split(), "--trainer.default_root_dir", "run"]) == 0
+    assert [record["step"] for record in read_jsonl("run/metrics.jsonl")] == [0, 1, 2, 2]
+    assert run([*options.split(), "--model.loss.kl_coefficient", "0.1"]) == 1
+    assert "no effect with method sft" in capsys.readouterr().err

@@ -1,0 +1,53 @@
+"""New processes that have the libraries imported already, which saves a quarter of a minute each."""
+
+import multiprocessing
+import os
+import socket
+import sys
+import time
+from multiprocessing.connection import wait
+
+import torch
+
+from omni.app.commands import run
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["omni.app.commands"])
+
+
+def start(function, *arguments, ranks=1):
+    """As a cluster would: each rank by itself, told of the others by its environment."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        shared = {"MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks), "NODE_RANK": "0"}
+    inherited = {name: value for name, value in os.environ.items() if name not in ("RANK", "LOCAL_RANK", *shared)}
+    own = [shared | {"LOCAL_RANK": str(rank)} if ranks > 1 else {} for rank in range(ranks)]
+    processes = [_CONTEXT.Process(target=_enter, args=(inherited | extra, function, arguments)) for extra in own]
+    for process in processes:
+        process.start()
+    return processes
+
+
+def finish(processes, seconds=600):
+    """The first exit status that is not 0, if any. The other processes are then ended."""
+    deadline = time.monotonic() + seconds
+    try:
+        while running := [process.sentinel for process in processes if process.exitcode is None]:
+            assert wait(running, deadline - time.monotonic()), "the processes hang"
+            if any(process.exitcode for process in processes):
+                break
+        return next((process.exitcode for process in processes if process.exitcode), 0)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def omni(options, *more, ranks=1):
+    return finish(start(run, [*options.split(), *map(str, more)], ranks=ranks))
+
+
+def _enter(environment, function, arguments):
+    os.environ.clear()
+    os.environ |= environment
+    torch.set_num_threads(1)
+    sys.exit(function(*arguments))
