@@ -24,7 +24,7 @@ from omni.app.recipes import resolve_recipes
 from omni.app.rollout_log import LogSettings, RolloutLog
 from omni.app.stopping import Stopped
 from omni.datamodules import PromptDataModule
-from omni.modules import GRPO, AdvantageSettings, LossSettings
+from omni.modules import GRPO, AdvantageSettings, LossSettings, ShapingSettings
 from omni.modules.base import PolicyModule
 from omni.modules.errors import OmniError, require
 from omni.modules.sft import SFT
@@ -248,9 +248,10 @@ def _for_method(method: str, grpo: GRPO) -> PolicyModule:
     """Both methods read the same `model` options, so that one overlay serves either."""
     if method == "grpo":
         return grpo
+    objective = (grpo.shaping_settings, grpo.objective.advantage_settings, grpo.loss_settings)
     require(
-        (grpo.advantage_settings, grpo.loss_settings) == (AdvantageSettings(), LossSettings()),
-        "model.advantage and model.loss have no effect with method sft. Remove them, or set method to grpo.",
+        objective == (ShapingSettings(), AdvantageSettings(), LossSettings()),
+        "model.shaping, model.advantage and model.loss have no effect with method sft. Remove them, or use grpo.",
     )
     return SFT(
         grpo.name_or_path,

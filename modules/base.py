@@ -146,7 +146,11 @@ class PolicyModule(LightningModule):
         if self.lora_settings.rank:
             checkpoint["lora_alpha"] = self.lora_settings.alpha
         # The whole run is one Lightning epoch. Marked as over, it could not be continued for more steps.
-        checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["is_last_batch"] = False
+        progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+        progress["is_last_batch"] = False
+        # A step that has only been announced would be counted twice, which shifts every later validation.
+        for counts in (progress["total"], progress["current"]):
+            counts["ready"] = counts["started"] = counts["processed"]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_checkpoint_format(checkpoint)

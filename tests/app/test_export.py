@@ -17,28 +17,7 @@ from omni.modules.batching import plain_batch
 from omni.modules.rollout.engine import Request
 from omni.modules.rollout.torch_engine import TorchEngine
 from omni.modules.types import Sample
-from tests.helpers import encode, load_policy, question
-
-# In a new process that knows nothing of Omni: the log-probs of given tokens, by transformers and by vLLM.
-PLAIN = """
-import json, sys, torch, transformers, PIL.Image
-from vllm import LLM, SamplingParams
-folder, text, response = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
-image = PIL.Image.open("picture.png")
-inputs = transformers.AutoProcessor.from_pretrained(folder)(text=text, images=[image], return_tensors="pt")
-prompt = inputs.pop("input_ids")[0].tolist()
-del inputs["attention_mask"]
-model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
-logits = model(input_ids=torch.tensor([prompt + response]), **inputs).logits[0, len(prompt) - 1 : -1]
-own = logits.log_softmax(-1)[range(len(response)), response].tolist()
-llm = LLM(folder, dtype="float32", max_model_len=512, enforce_eager=True, kv_cache_memory_bytes=64 << 20)
-greedy = SamplingParams(temperature=0, max_tokens=6, logprobs=0)
-(output,) = llm.generate({"prompt": text, "multi_modal_data": {"image": image}}, greedy)
-(served,) = output.outputs
-values = [step[token].logprob for token, step in zip(served.token_ids, served.logprobs)]
-with open("plain.json", "w") as file:
-    json.dump({"prompt": output.prompt_token_ids, "own": own, "ids": list(served.token_ids), "served": values}, file)
-"""
+from tests.helpers import ROOT, encode, load_policy, question
 
 
 def train(source, options="", steps=1):
@@ -114,29 +93,39 @@ def test_a_tied_head_that_the_source_stores_twice_stays_tied(checkpoint):
 
 
 @pytest.mark.vllm
-@torch.no_grad()
-def test_plain_transformers_and_vllm_reproduce_the_trainer(checkpoint, monkeypatch):
-    with torch.enable_grad():
-        train(checkpoint("idefics"), '--model.policy.processor_kwargs {"do_image_splitting":false}')
-    assert run(["export", "run", "out"]) == 0
-    policy = trained_policy(checkpoint("idefics"), 1, processor_kwargs={"do_image_splitting": False})
+def test_plain_transformers_and_vllm_reproduce_the_trainer(checkpoint, tmp_path):
+    omni = build_tiny_omni(tmp_path / "source", layers="M-M*-")
+    cases = {
+        "idefics": trained_and_exported(checkpoint("idefics"), "idefics", question(1), do_image_splitting=False),
+        # vLLM cannot take Omni's pixels in float32, and looks for one field under a name that transformers replaces.
+        "omni": trained_and_exported(omni, "omni", question(0))
+        | {"engine": {"hf_overrides": {"vit_hidden_size": 64}, "limit_mm_per_prompt": {"image": 0, "video": 0}}},
+    }
+    assert_plain_libraries_agree(cases)
+
+
+def trained_and_exported(source, out, messages, **processor):
+    shutil.rmtree("run", ignore_errors=True)
+    train(source, f"--model.policy.processor_kwargs {json.dumps(processor, separators=',:')}")
+    assert run(["export", "run", out, "--float32"]) == 0
+    policy = trained_policy(source, 1, processor_kwargs=processor)
     policy.banned_ids, policy._banned = [], policy._banned[:0]  # a plain server bans nothing
-    messages = question(1)
-    messages[0].parts[1].load().save("picture.png")
     encoded = encode(policy, messages)
     ((rollout,),) = TorchEngine(policy).generate([Request(encoded, 1, 6)], 0, seed=0)
+    case = {"text": encoded.text, "prompt": encoded.ids.tolist(), "ids": rollout.ids.tolist()}
+    if encoded.media:
+        messages[0].parts[1].load().save(case.setdefault("image", f"{out}.png"))
+    return case | {"logprobs": policy(plain_batch([Sample(encoded, rollout.ids, rollout.logprobs)])).tolist()}
 
-    for name, value in (("VLLM_NO_USAGE_STATS", "1"), ("VLLM_HOST_IP", "127.0.0.1"), ("TORCH_COMPILE_DISABLE", "1")):
-        monkeypatch.setenv(name, value)
-    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-    subprocess.run(
-        [sys.executable, "-c", PLAIN, "out", encoded.text, str(rollout.ids.tolist())], check=True, timeout=600
-    )
-    plain = json.loads(Path("plain.json").read_text())
-    assert (plain["prompt"], plain["ids"]) == (encoded.ids.tolist(), rollout.ids.tolist())
-    expected = policy(plain_batch([Sample(encoded, rollout.ids, rollout.logprobs)])).tolist()
-    assert plain["own"] == pytest.approx(expected, abs=1e-4)
-    assert plain["served"] == pytest.approx(expected, abs=1e-4)
+
+def assert_plain_libraries_agree(cases):
+    Path("cases.json").write_text(json.dumps(cases))
+    subprocess.run([sys.executable, ROOT / "tests/app/plain_libraries.py"], check=True, timeout=600)
+    for folder, case in cases.items():
+        plain = json.loads(Path(f"{folder}.json").read_text())
+        assert (plain["prompt"], plain["ids"]) == (case["prompt"], case["ids"])
+        assert plain["transformers"] == pytest.approx(case["logprobs"], abs=1e-4)
+        assert plain["vllm"] == pytest.approx(case["logprobs"], abs=1e-4)
 
 
 def test_average_takes_exactly_the_named_steps(checkpoint, capsys):

@@ -24,7 +24,7 @@ MOMENTS = [
     ("omni.modules.grpo:GRPO", "update", 3, 4),  # between two updates, right after an epoch's end
     ("torch", "save", 2, 5),  # with the file written, but not yet renamed
     ("omni.modules.grpo:GRPO", "validation_step", 1, 5),
-    ("omni.app.checkpoints", "_remove", 4, 7),  # while an old checkpoint is being deleted
+    ("omni.app.checkpoints", "_remove", 3, 6),  # in the clearing of old checkpoints
 ]
 
 
@@ -48,9 +48,9 @@ def run_until_killed(options, owner, name, calls):
 
 
 def history(folder):
-    records = [record for record in read_jsonl(f"{folder}/metrics.jsonl") if "train/loss" in record]
+    records = read_jsonl(f"{folder}/metrics.jsonl")
     prompts = [[group["id"] for group in read_jsonl(file)] for file in sorted(Path(folder).glob("rollouts/train-*"))]
-    return [(record["step"], record["train/learning_rate"]) for record in records], prompts
+    return [(record["step"], record.get("train/learning_rate")) for record in records], prompts
 
 
 def test_killed_at_five_moments_a_run_ends_on_the_same_weights():

@@ -30,7 +30,10 @@ MailProg=/bin/true
 MpiDefault=none
 KillWait=5
 NodeName=node[1-2] NodeHostname={host},{host} NodeAddr=127.0.0.1,127.0.0.1 Port=17001-17002 CPUs=1
-PartitionName=work Nodes=ALL Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=work Nodes=ALL Default=YES State=UP PriorityTier=1 GraceTime=120
+PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
 """
 
 
@@ -73,26 +76,33 @@ def slurm(tmp_path_factory, monkeypatch):
             daemon.wait(30)
 
 
-def test_a_job_is_warned_saves_requeues_resumes_and_exports(slurm, capsys):
+def test_a_job_that_is_preempted_and_then_runs_out_of_time_resumes_twice_and_exports(slurm, capsys):
     Path("cluster.yaml").write_text("partition: work\ntime: 1:00:00\nenvironment: {OMP_NUM_THREADS: 1}")
     folder = Path("it's my run")
     options = "--config tiny.yaml --cluster cluster.yaml --export out --trainer.accelerator cpu --trainer.num_nodes 2"
-    options += " --trainer.strategy fsdp --trainer.max_steps 12 --checkpoint.every_n_steps 100"
+    options += " --trainer.strategy fsdp --trainer.max_steps 20 --checkpoint.every_n_steps 100"
     assert run(["slurm", *options.split(), "--trainer.default_root_dir", str(folder)]) == 0
     job, log = re.search(r"job (\d+)\. Its log is (.*)", capsys.readouterr().out).groups()
 
     def state():
         return re.search(r"JobState=(\w+)", output("scontrol", "show", "job", job))[1]
 
-    wait_for(lambda: (folder / "rollouts/train-000002.jsonl").exists() or state() == "FAILED", "the second step")
+    def reach_step(step):
+        wait_for(lambda: (folder / f"rollouts/train-{step:06d}.jsonl").exists() or state() == "FAILED", f"step {step}")
+
+    reach_step(2)
+    subprocess.run(["sbatch", "--partition=urgent", "--nodes=2", "--output=urgent.out", "--wrap=true"], check=True)
+    preempted = wait_for(lambda: re.search(r"Stopped at step (\d+) for SIGTERM", Path(log).read_text()), "a save")[1]
+    reach_step(int(preempted) + 1)
     subprocess.run(["scancel", "--signal=USR1", job], check=True)  # as SLURM does ahead of the time limit
     wait_for(lambda: state() in ("COMPLETED", "FAILED"), "the job's end")
 
     text = Path(log).read_text()
     assert state() == "COMPLETED", text
-    assert "Restarts=1" in output("scontrol", "show", "job", job)
+    assert "Restarts=2" in output("scontrol", "show", "job", job)
     stopped = re.search(r"Stopped at step (\d+) for SIGUSR1", text)[1]
-    assert f"from step {stopped}\n" in text
-    assert [r["step"] for r in read_jsonl(folder / "metrics.jsonl") if "train/loss" in r] == list(range(1, 13))
+    assert all(f"from step {step}\n" in text for step in (preempted, stopped))
+    assert Path("urgent.out").exists()
+    assert [r["step"] for r in read_jsonl(folder / "metrics.jsonl") if "train/loss" in r] == list(range(1, 21))
     assert not (folder / "metrics.superseded.jsonl").exists()
     assert Path("out/model.safetensors").exists()
