@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from omni.modules.types import Branches, Encoded, MicroBatch, Sample, Tokens
+from omni.modules.types import Branches, Encoded, MicroBatch, Routes, Sample, Tokens
 
 
 def split_over_ranks(samples: Sequence[Sample], ranks: int) -> list[list[Sample]]:
@@ -59,6 +60,7 @@ def plain_batch(samples: Sequence[Sample]) -> MicroBatch:
         positions=torch.stack(positions, dim=1),
         is_media=torch.stack(is_media),
         media=tuple(media for sample in samples for media in sample.prompt.media),
+        routes=_joined_routes([[sample] for sample in samples], packed=False),
     )
     return MicroBatch(tuple(samples), tokens, torch.cat(predictors), branches=None)
 
@@ -89,8 +91,36 @@ def shared_batch(samples: Sequence[Sample]) -> MicroBatch:
         positions=torch.cat(positions, dim=1)[:, None],
         is_media=torch.cat(is_media)[None],
         media=tuple(media for prompt in prompts for media in prompt.media),
+        routes=_joined_routes(_by_prompt(samples), packed=True),
     )
     return MicroBatch(tuple(samples), tokens, torch.cat(predictors), tuple(branches))
+
+
+def split_routes(batch: MicroBatch, routes: Tensor) -> dict[Sample, Routes]:
+    """Each sample's part of the routes [B * L, layers, experts per token] of a pass. Padding is left behind."""
+    found, prompts = {}, {}
+    routes = routes.cpu()
+    for sample, places in zip(batch.samples, batch.predictors.split([len(s.ids) for s in batch.samples]), strict=True):
+        end = int(places[0]) + 1  # the prompt's last token predicts the response's first
+        if sample.prompt not in prompts:
+            prompts[sample.prompt] = routes[end - len(sample.prompt) : end].clone()
+        found[sample] = Routes(prompts[sample.prompt], routes[places[1:]])
+    return found
+
+
+def sharing_prompt(routes: Sequence[Routes]) -> list[Routes]:
+    """A group's routes with one set for the prompt. Passes of other shapes may have rounded it differently."""
+    return [Routes(routes[0].prompt, own.response) for own in routes]
+
+
+def _joined_routes(groups: Sequence[Sequence[Sample]], packed: bool) -> Tensor | None:
+    """Each group's prompt, then its responses: all in one row, or a row for each group."""
+    routes = [[sample.routes for sample in group if sample.routes is not None] for group in groups]
+    if not any(routes):
+        return None
+    assert list(map(len, routes)) == list(map(len, groups)), "a pass replays the routes of all its samples or of none"
+    rows = [torch.cat([group[0].prompt, *(own.response for own in group)]) for group in routes]
+    return torch.cat(rows)[None] if packed else pad_sequence(rows, batch_first=True)
 
 
 def _by_prompt(samples: Sequence[Sample]) -> list[list[Sample]]:

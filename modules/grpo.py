@@ -6,14 +6,15 @@ from lightning.pytorch import Callback
 
 from omni.modules.base import PolicyModule
 from omni.modules.drawing import too_long_message
-from omni.modules.errors import OmniError
+from omni.modules.errors import OmniError, require
 from omni.modules.guards import Guard
 from omni.modules.learner import Learner
 from omni.modules.metrics import Means, add_rollouts, prefixed
 from omni.modules.objective import Objective
 from omni.modules.policy.policy import Policy
+from omni.modules.policy.routing import enable_replay, moe_layers
 from omni.modules.rollout.callback import RolloutCallback
-from omni.modules.rollout.choice import EngineName, choose_engine
+from omni.modules.rollout.choice import EngineName, check_vllm_routes, choose_engine
 from omni.modules.rollout.engine import Engine
 from omni.modules.rollout.torch_engine import TorchEngine
 from omni.modules.rollout.vllm_engine import VLLMEngine
@@ -21,7 +22,7 @@ from omni.modules.scoring import Scorer
 from omni.modules.settings.combinations import check_combination
 from omni.modules.settings.objective import AdvantageSettings, LossSettings, ShapingSettings
 from omni.modules.settings.policy import PolicySettings
-from omni.modules.settings.rollout import GuardSettings, RolloutSettings, VLLMSettings
+from omni.modules.settings.rollout import GuardSettings, RolloutSettings, RouteSource, VLLMSettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
 from omni.modules.shaping import is_clamped, shaped_reward, trained_groups
 from omni.modules.types import Group, Rollout, Sample, Step
@@ -61,7 +62,7 @@ class GRPO(PolicyModule):
             guard: When a run stops because engine and trainer disagree.
         """
         super().__init__(name_or_path, policy, lora, sharding, optimizer)
-        check_combination(advantage, loss, optimizer)
+        check_combination(rollout, advantage, loss, optimizer)
         self.engine_name, self.rollout_settings, self.vllm_settings = engine, rollout, vllm
         self.loss_settings, self.guard_settings = loss, guard
         self.shaping_settings, self.objective = shaping, Objective(advantage, loss, rollout.max_new_tokens)
@@ -71,23 +72,32 @@ class GRPO(PolicyModule):
         return RolloutCallback(self.start_engine, self.rollout_settings)
 
     def setup(self, stage: str) -> None:
-        self._engine = choose_engine(
-            self.engine_name, self.trainer.strategy.root_device, self.vllm_settings, self.ranks
-        )
+        device, replay = self.trainer.strategy.root_device, self._replay
+        self._engine = choose_engine(self.engine_name, device, self.vllm_settings, self.ranks)
+        if replay == "engine" and self._engine == "vllm":
+            check_vllm_routes(device, self.vllm_settings)
         super().setup(stage)
+        require(
+            replay is None or moe_layers(self.family.config),
+            f"model.rollout.routing_replay needs a Nemotron model with experts, which {self.name_or_path} is not. "
+            "Set it to null.",
+        )
 
     def configure_model(self) -> None:
         super().configure_model()
         # Lightning restores a checkpoint after this hook, so the copy is of the initial weights.
         if self.loss_settings.kl_coefficient and self.reference is None and self.trainer.state.fn == "fit":
             self.reference = self.parallel.load_reference(self.policy)
+        if self._replay:
+            enable_replay(self.policy)
         self.scorer = Scorer(self.policy, self.rollout_settings.temperature, self.ranks, self.warn)
         self.guard = Guard(self.guard_settings)
 
     def start_engine(self) -> Engine:
         if self._engine == "torch":
             return TorchEngine(self.policy)
-        return VLLMEngine(self.policy, self.vllm_settings, self.policy_settings.context_length, self.ranks)
+        context_length, routes = self.policy_settings.context_length, self._replay == "engine"
+        return VLLMEngine(self.policy, self.vllm_settings, context_length, self.ranks, routes)
 
     def training_step(self, step: Step, batch_idx: int) -> dict[str, Any]:
         """For callbacks, returns `credits`: the shaped reward and the sample of each rollout that was kept."""
@@ -97,7 +107,7 @@ class GRPO(PolicyModule):
         ordered = list(samples.values())
         size = self.optimizer_settings.rollouts_per_update or len(ordered) or 1
         updates = [ordered[start : start + size] for start in range(0, len(ordered), size)] or [[]]
-        learner = Learner(self.objective, self.scorer, self.reference)
+        learner = Learner(self.objective, self.scorer, self.reference, keeps_old_routes=self._replay == "old_policy")
         with step.timed("score"):
             spare = [] if groups else [self._sample(step.groups[0], rollout) for rollout in step.groups[0].rollouts]
             learner.prepare(rewards, size, spare)
@@ -139,6 +149,10 @@ class GRPO(PolicyModule):
             metrics["dropped_prompts"] = float(len(self._val_dropped))
             self.report(prefixed("val", metrics) | {"time/validation": self._val_seconds})
 
+    @property
+    def _replay(self) -> RouteSource | None:
+        return self.rollout_settings.routing_replay if self.trainer.state.fn == "fit" else None
+
     def _trained_groups(self, step: Step) -> list[Group]:
         key = self.rollout_settings.dynamic_sampling
         groups = trained_groups(step.groups, key, step.size)
@@ -160,7 +174,7 @@ class GRPO(PolicyModule):
 
     def _sample(self, group: Group, rollout: Rollout) -> Sample:
         masked = rollout.score.error is not None or (rollout.truncated and self.loss_settings.mask_truncated)
-        sample = Sample(group.encoded, rollout.ids, rollout.logprobs, masked=masked)
+        sample = Sample(group.encoded, rollout.ids, rollout.logprobs, masked=masked, routes=rollout.routes)
         if self.scorer.has_banned_token(sample):
             self.warn(f"{group.prompt.id}: the engine sampled a banned media token. That rollout is not trained on.")
             sample.masked = True

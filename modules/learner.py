@@ -1,6 +1,7 @@
 """The forward passes of one step: those that score its samples, then those of each update. None lacks a purpose."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,19 +9,22 @@ from torch import Tensor
 from omni.modules.metrics import Means
 from omni.modules.objective import Objective, Rewards
 from omni.modules.policy.policy import Policy
+from omni.modules.policy.routing import expert_counts, load_metrics, routers_of
 from omni.modules.scoring import Scorer
-from omni.modules.types import Metrics, Sample
+from omni.modules.types import Metrics, MicroBatch, Sample
 
 _AGREEMENT_PROBES = 2
 
 
 class Learner:
-    """Lives for one step. Every rank holds all samples and all their log-probs, so metrics need no reduction."""
+    """Lives for one step. Every rank holds all samples and all their log-probs."""
 
-    def __init__(self, objective: Objective, scorer: Scorer, reference: Policy | None) -> None:
+    def __init__(self, objective: Objective, scorer: Scorer, reference: Policy | None, keeps_old_routes: bool) -> None:
         self.objective, self.scorer, self.policy, self.reference = objective, scorer, scorer.policy, reference
         self.scored: list[Sample] = []  # all on which engine and trainer may have been compared
-        self._means = Means()
+        self._means, self._keeps_old_routes = Means(), keeps_old_routes
+        routers = routers_of(self.policy.decoder)
+        self._load = torch.zeros(len(routers), routers[0].num_experts, dtype=torch.long) if routers else None
 
     def prepare(self, groups: Sequence[Rewards], first_update: int, spare: Sequence[Sample]) -> None:
         """Mask, assign advantages and score. The first update has that many samples; `spare` stand in for none."""
@@ -48,7 +52,7 @@ class Learner:
         """This rank's micro-batch losses, each already divided by the whole update's count."""
         contributing = self.objective.contributing(update)
         seen: dict[Sample, Tensor] = {}
-        for current in self.scorer.own_passes(self.policy, contributing):
+        for current in self.scorer.own_passes(self.policy, contributing, None if self._load is None else self._count):
             if next(iter(current)).masked:
                 yield 0 * torch.cat(list(current.values())).sum()
                 continue
@@ -59,14 +63,27 @@ class Learner:
     def metrics(self) -> Metrics:
         """Once, after the last update."""
         self.objective.add_step(self._means, self.scored)
-        return self._means.compute()
+        if self._load is None:
+            return self._means.compute()
+        load = self._load
+        return self._means.compute() | load_metrics(torch.stack(self.scorer.ranks.gather(lambda: load)).sum(0))
+
+    def _count(self, batch: MicroBatch, routes: Tensor) -> None:
+        """Only positions that predict a response token. How often a prompt runs depends on the micro-batches."""
+        assert self._load is not None
+        self._load += expert_counts(routes[batch.predictors.to(routes.device)], self._load.shape[1]).cpu()
 
     def _score_old(self, samples: Sequence[Sample]) -> None:
         needed = [sample for sample in samples if sample.old_logprobs is None]
-        for sample, logprobs in self.scorer.logprobs(self.policy, needed).items():
-            sample.old_logprobs = logprobs
+        if self._keeps_old_routes:
+            logprobs, routes = self.scorer.logprobs_and_routes(needed)
+        else:
+            logprobs, routes = self.scorer.logprobs(self.policy, needed), {}
+        for sample in needed:
+            sample.old_logprobs, sample.routes = logprobs[sample], routes.get(sample, sample.routes)
 
     def _score_reference(self, samples: Sequence[Sample]) -> None:
         assert self.reference is not None
-        for sample, logprobs in self.scorer.logprobs(self.reference, samples).items():
+        unrouted = [replace(sample, routes=None) for sample in samples]  # the reference chooses its own experts
+        for sample, logprobs in zip(samples, self.scorer.logprobs(self.reference, unrouted).values(), strict=True):
             sample.reference_logprobs = logprobs

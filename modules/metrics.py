@@ -11,34 +11,26 @@ from omni.modules.types import Group, Metrics, Sample
 
 
 class Means:
-    """Running means by name. One that saw no value is left out, never reported as 0."""
+    """Running means by name, of this rank's values. One that saw no value is left out, never reported as 0."""
 
-    def __init__(self, names: Iterable[str] = (), device: torch.device | None = None, over_ranks: bool = False) -> None:
-        """Means `over_ranks` must all be named here, so that every rank joins the same reductions."""
-        self._device, self._over_ranks = device, over_ranks
+    def __init__(self) -> None:
         self._means: dict[str, MeanMetric] = {}
         self._extremes: dict[str, MinMetric | MaxMetric] = {}
-        for name in names:
-            self.add(name, [])
 
     def add(self, name: str, values: Tensor | Sequence[float]) -> None:
         if name not in self._means:
-            mean = MeanMetric(nan_strategy="disable", sync_on_compute=False)
-            self._means[name] = mean.set_dtype(torch.float64).to(self._device)
-        self._means[name].update(torch.as_tensor(values, dtype=torch.float64, device=self._device))
+            self._means[name] = MeanMetric(nan_strategy="disable", sync_on_compute=False)
+            self._means[name].set_dtype(torch.float64)
+        self._means[name].update(torch.as_tensor(values, dtype=torch.float64, device="cpu"))
 
     def add_extremes(self, name: str, values: Tensor) -> None:
-        """Reported as NAME_min and NAME_max, of this rank's values."""
+        """Reported as NAME_min and NAME_max."""
         for key, kind in ((f"{name}_min", MinMetric), (f"{name}_max", MaxMetric)):
             self._extremes.setdefault(key, kind(nan_strategy="disable", sync_on_compute=False)).update(values)
 
     def compute(self) -> Metrics:
-        results = {name: float(extreme.compute()) for name, extreme in self._extremes.items()}
-        for name, mean in self._means.items():
-            with mean.sync_context(should_sync=self._over_ranks):
-                if mean.weight > 0:
-                    results[name] = float(mean.mean_value / mean.weight)
-        return results
+        means = {name: float(mean.mean_value / mean.weight) for name, mean in self._means.items() if mean.weight > 0}
+        return means | {name: float(extreme.compute()) for name, extreme in self._extremes.items()}
 
 
 def add_rollouts(means: Means, groups: Iterable[Group], by_source: bool) -> None:

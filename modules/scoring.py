@@ -4,15 +4,20 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, groupby
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from omni.modules.batching import micro_batches, split_over_ranks
+from omni.modules.batching import micro_batches, sharing_prompt, split_over_ranks, split_routes
 from omni.modules.policy.checks import min_sharing_saving, shared_prompt_fault
 from omni.modules.policy.policy import Policy
+from omni.modules.policy.routing import routers_of, with_routes
 from omni.modules.ranks import Ranks
-from omni.modules.types import MicroBatch, Sample
+from omni.modules.types import MicroBatch, Routes, Sample
+
+Value = TypeVar("Value")
+RouteObserver = Callable[[MicroBatch, Tensor], None]  # gets a pass and its routes [B * L, layers, experts per token]
 
 _COMPARED_ROLLOUTS = 2
 _COMPARED_TOKENS = 256
@@ -34,7 +39,7 @@ class Scorer:
         first_group = next((list(group) for _, group in groupby(usable, key=lambda s: id(s.prompt))), None)
         if first_group is None:
             return
-        probes = [replace(s, ids=s.ids[:_COMPARED_TOKENS]) for s in first_group[:_COMPARED_ROLLOUTS]]
+        probes = [replace(s, ids=s.ids[:_COMPARED_TOKENS], routes=None) for s in first_group[:_COMPARED_ROLLOUTS]]
         faults = [fault for fault in self.ranks.gather(lambda: shared_prompt_fault(self.policy, probes)) if fault]
         self._compared = True
         if faults:
@@ -44,31 +49,51 @@ class Scorer:
     def has_banned_token(self, sample: Sample) -> bool:
         return bool(torch.isin(sample.ids, torch.tensor(self.policy.banned_ids, dtype=torch.long)).any())
 
-    def own_passes(self, policy: Policy, samples: Sequence[Sample]) -> Iterator[dict[Sample, Tensor]]:
+    def own_passes(
+        self, policy: Policy, samples: Sequence[Sample], observe: RouteObserver | None = None
+    ) -> Iterator[dict[Sample, Tensor]]:
         """This rank's forward passes over its share of `samples`: the log-probs of each sample in the pass.
 
-        A pass that only keeps step with other ranks holds a single masked sample.
+        A pass that only keeps step with other ranks holds a single masked sample, and is not observed.
         """
         for batch in micro_batches(self._own(samples), policy.settings.micro_batch_tokens, self._min_saving):
             policy.lockstep.begin_pass()
-            yield self._run(policy, batch)
+            yield self._run(policy, batch, observe)
         for _ in policy.lockstep.idle_passes():
             yield self._run(policy, policy.filler())
 
     @torch.no_grad()
-    def logprobs(self, policy: Policy, samples: Sequence[Sample]) -> dict[Sample, Tensor]:
+    def logprobs(
+        self, policy: Policy, samples: Sequence[Sample], observe: RouteObserver | None = None
+    ) -> dict[Sample, Tensor]:
         """The log-probs of all `samples`, on every rank."""
-        own = {sample: values for found in self.own_passes(policy, samples) for sample, values in found.items()}
-        return self.exchange(samples, own)
+        passes = self.own_passes(policy, samples, observe)
+        return self.exchange(samples, {sample: values for found in passes for sample, values in found.items()})
+
+    def logprobs_and_routes(self, samples: Sequence[Sample]) -> tuple[dict[Sample, Tensor], dict[Sample, Routes]]:
+        """Those of the policy, on every rank."""
+        own: dict[Sample, Routes] = {}
+        logprobs = self.logprobs(self.policy, samples, lambda batch, routes: own.update(split_routes(batch, routes)))
+        found = self._gathered(samples, own.__getitem__)
+        groups = (list(group) for _, group in groupby(found.items(), key=lambda item: id(item[0].prompt)))
+        shared = chain.from_iterable(sharing_prompt([routes for _, routes in group]) for group in groups)
+        return logprobs, dict(zip(samples, shared, strict=True))
 
     def exchange(self, samples: Sequence[Sample], own: dict[Sample, Tensor]) -> dict[Sample, Tensor]:
         """From each rank's values for its share of `samples` to everyone's, in host memory."""
-        shares = self.ranks.gather(lambda: [own[sample].to("cpu", copy=True) for sample in self._own(samples)])
+        return self._gathered(samples, lambda sample: own[sample].to("cpu", copy=True))
+
+    def _gathered(self, samples: Sequence[Sample], value: Callable[[Sample], Value]) -> dict[Sample, Value]:
+        shares = self.ranks.gather(lambda: [value(sample) for sample in self._own(samples)])
         return dict(zip(samples, chain.from_iterable(shares), strict=True))
 
-    def _run(self, policy: Policy, batch: MicroBatch) -> dict[Sample, Tensor]:
-        logprobs = policy(batch, self.temperature).split([len(sample.ids) for sample in batch.samples])
-        return dict(zip(batch.samples, logprobs, strict=True))
+    def _run(self, policy: Policy, batch: MicroBatch, observe: RouteObserver | None = None) -> dict[Sample, Tensor]:
+        if observe is None:
+            logprobs = policy(batch, self.temperature)
+        else:
+            logprobs, routes = with_routes(routers_of(policy.decoder), lambda: policy(batch, self.temperature))
+            observe(batch, routes)
+        return dict(zip(batch.samples, logprobs.split([len(sample.ids) for sample in batch.samples]), strict=True))
 
     def _own(self, samples: Sequence[Sample]) -> list[Sample]:
         return split_over_ranks(samples, self.ranks.count)[self.ranks.index]

@@ -36,6 +36,18 @@ def choose_engine(name: EngineName, device: torch.device, settings: VLLMSettings
     return name
 
 
+def check_vllm_routes(device: torch.device, settings: VLLMSettings) -> None:
+    problem = "model.rollout.routing_replay is `engine`, but vLLM does not return its routes"
+    remedy = "Replay those of `old_policy`, or use --model.engine torch"
+    require(device.type == "cuda", f"{problem} on a CPU. {remedy}.")
+    # In 0.32 only a team's first rank captures them, while each rank's own scheduler demands them.
+    require(
+        settings.tensor_parallel_size == 1,
+        f"{problem} under tensor parallelism in the trainer's processes. {remedy}, or set "
+        "model.vllm.tensor_parallel_size to 1.",
+    )
+
+
 def _installed(distribution: str) -> str | None:
     try:
         return metadata.version(distribution)

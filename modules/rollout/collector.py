@@ -23,13 +23,15 @@ class Collector:
     def __init__(self, encoder: Encoder, engine: Engine, settings: RolloutSettings, ranks: Ranks) -> None:
         self.encoder, self.engine, self.settings, self.ranks = encoder, engine, settings, ranks
 
-    def fill(self, step: Step, group_size: int, temperature: float, seed: int, policy_version: int) -> None:
+    def fill(
+        self, step: Step, group_size: int, temperature: float, seed: int, policy_version: int, routes: bool = False
+    ) -> None:
         """Add one draw of `step.size` groups to the step."""
         with step.timed("encode"):
             drawn = draw(step, step.size, self._encode, self.encoder.context_length, self.ranks)
         with step.timed("generate"):
             team_seed = (seed + self.ranks.index // self.engine.team_size) % 2**32
-            requests = [self._request(encoded, group_size) for _, encoded in drawn]
+            requests = [Request(encoded, group_size, self._room(encoded), routes) for _, encoded in drawn]
             results = self.ranks.map(
                 lambda own: self._generate(own, temperature, team_seed), requests, self.engine.team_size
             )
@@ -43,12 +45,15 @@ class Collector:
     def fill_for_training(self, step: Step, seed: int, policy_version: int) -> None:
         """Under dynamic sampling, draws until enough groups are informative. The step keeps the others too."""
         settings, key = self.settings, self.settings.dynamic_sampling
-        self.fill(step, settings.group_size, settings.temperature, seed, policy_version)
+        routes = settings.routing_replay == "engine"
+        self.fill(step, settings.group_size, settings.temperature, seed, policy_version, routes)
         if key is None:
             return
         draws = 1
         while draws < settings.max_draws and sum(is_informative(group, key) for group in step.groups) < step.size:
-            self.fill(step, settings.group_size, settings.temperature, derived_seed(seed, draws), policy_version)
+            self.fill(
+                step, settings.group_size, settings.temperature, derived_seed(seed, draws), policy_version, routes
+            )
             # The first group stays whole: a step with nothing to train on measures agreement on it.
             step.groups[1:] = [
                 group if is_informative(group, key) else _for_reports(group) for group in step.groups[1:]
@@ -59,8 +64,8 @@ class Collector:
     def _encode(self, prompt: Prompt) -> Encoded | None:
         return self.encoder.encode(prompt.messages, prompt.template_kwargs)
 
-    def _request(self, prompt: Encoded, count: int) -> Request:
-        return Request(prompt, count, self.settings.token_limit(len(prompt), self.encoder.context_length))
+    def _room(self, prompt: Encoded) -> int:
+        return self.settings.token_limit(len(prompt), self.encoder.context_length)
 
     def _generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
         results = self.engine.generate(requests, temperature, seed)  # even for none: a sharded model needs all ranks

@@ -15,6 +15,7 @@ class Request:
     prompt: Encoded
     count: int
     max_new_tokens: int
+    routes: bool = False  # return each rollout's routes too
 
 
 class Engine(Protocol):
@@ -51,3 +52,9 @@ def check_rollouts(request: Request, rollouts: Sequence[Rollout]) -> None:
             "The engine returned log-probs that are not finite, so the weights have probably diverged. "
             "Resume from an earlier checkpoint with a lower model.optimizer.learning_rate.",
         )
+        if request.routes:
+            lengths = rollout.routes and (len(rollout.routes.prompt), len(rollout.routes.response))
+            require(
+                lengths == (len(request.prompt), tokens - 1),
+                f"model.rollout.routing_replay needs the routes of every input token, and some are missing. {advice}",
+            )

@@ -1,15 +1,19 @@
 """Sampling from the policy itself: no second copy of the weights, and nothing to install."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
+from omni.modules.batching import sharing_prompt
 from omni.modules.policy.policy import Policy
+from omni.modules.policy.routing import routers_of, with_routes
 from omni.modules.rollout.engine import Request
-from omni.modules.types import Rollout, Tokens
+from omni.modules.types import Rollout, Routes, Tokens
 
 # A cached token costs far less memory than one kept for a backward pass, so a decoding batch holds this many
 # times the tokens of a micro-batch.
@@ -46,7 +50,7 @@ class TorchEngine:
                 self.policy.hidden_states(self.policy.filler().tokens, use_cache=False)
         finally:
             self.policy.train(was_training)
-        return results
+        return list(map(_with_one_prompt_route, results))
 
     def _decode(
         self, requests: Sequence[Request], owners: list[int], temperature: float, generator: torch.Generator
@@ -73,8 +77,8 @@ class TorchEngine:
 
         rows = zip(ids.cpu(), logprobs.cpu(), lengths.tolist(), strict=True)
         return [
-            Rollout(row[:n].clone(), values[:n].clone(), truncated=int(row[n - 1]) not in self.policy.stop_ids)
-            for row, values, n in rows
+            Rollout(row[:n].clone(), values[:n].clone(), int(row[n - 1]) not in self.policy.stop_ids, routes=routes)
+            for (row, values, n), routes in zip(rows, batch.routes(), strict=True)
         ]
 
 
@@ -100,9 +104,12 @@ class _RunningBatch:
         self.positions = torch.stack([prompt.response_positions(1) for prompt in prompts], dim=1).to(policy.device)
         self.cache = DynamicCache(config=policy.decoder.config)
         fan_out = torch.tensor([distinct.index(owner) for owner in owners], device=policy.device)
+        self._routers = routers_of(policy.decoder) if any(requests[owner].routes for owner in distinct) else []
+        self._passes: list[tuple[Tensor, Tensor]] = []  # of each pass: the rollouts in it, and its routes [B, L, ...]
+        self._prompt_rows = [(distinct.index(owner), len(requests[owner].prompt)) for owner in owners]
+        self.rows = torch.arange(len(owners), device=policy.device)
         self.hidden = self._run(tokens)[fan_out]
         self._select(fan_out)
-        self.rows = torch.arange(len(owners), device=policy.device)
 
     def advance(self, chosen: Tensor, keep: Tensor) -> None:
         if not keep.all():
@@ -113,6 +120,16 @@ class _RunningBatch:
         self.hidden = self._run(Tokens(ids, self.positions, torch.zeros_like(ids, dtype=torch.bool), ()))
         self.positions = self.positions + 1
 
+    def routes(self) -> Sequence[Routes | None]:
+        """Of every rollout, finished or not, if they were asked for."""
+        if not self._passes:
+            return [None] * len(self._prompt_rows)
+        (rows, prefill), *steps = self._passes
+        owners = torch.cat([rows[:0], *(running for running, _ in steps)]).cpu()
+        decoded = torch.cat([prefill[:0, 0], *(routes[:, 0] for _, routes in steps)]).cpu()
+        prompts = {row: prefill[row, -length:].to("cpu", copy=True) for row, length in set(self._prompt_rows)}
+        return [Routes(prompts[row], decoded[owners == index]) for index, (row, _) in enumerate(self._prompt_rows)]
+
     def _select(self, rows: Tensor) -> None:
         self.cache.reorder_cache(rows)
         self.mask, self.positions = self.mask[rows], self.positions[:, rows]
@@ -120,7 +137,18 @@ class _RunningBatch:
     def _run(self, tokens: Tokens) -> Tensor:
         self.policy.lockstep.begin_pass()
         arguments = {"attention_mask": self.mask, "past_key_values": self.cache, "use_cache": True}
-        return self.policy.hidden_states(tokens, reuse_features=True, **arguments)[:, -1]
+        run = partial(self.policy.hidden_states, tokens, reuse_features=True, **arguments)
+        if not self._routers:
+            return run()[:, -1]
+        hidden, routes = with_routes(self._routers, run)
+        self._passes.append((self.rows, routes.unflatten(0, tokens.ids.shape)))
+        return hidden[:, -1]
+
+
+def _with_one_prompt_route(rollouts: list[Rollout]) -> list[Rollout]:
+    """A group may have been decoded in several batches, each of which ran its prompt."""
+    routes = sharing_prompt([rollout.routes for rollout in rollouts if rollout.routes])
+    return [replace(rollout, routes=own) for rollout, own in zip(rollouts, routes, strict=True)] if routes else rollouts
 
 
 def _choose(logprobs: Tensor, generator: torch.Generator) -> Tensor:

@@ -4,6 +4,7 @@ import math
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,22 @@ from torch import Tensor
 
 from omni.modules.errors import require
 from omni.modules.policy.policy import Policy
+from omni.modules.policy.routing import moe_layers, routes_dtype
 from omni.modules.policy.transformers_compat import expert_modules
 from omni.modules.ranks import Ranks
 from omni.modules.rollout import vllm_compat
 from omni.modules.rollout.engine import Request
 from omni.modules.settings.rollout import VLLMSettings
-from omni.modules.types import Encoded, Options, Rollout
+from omni.modules.types import Encoded, Options, Rollout, Routes
 
 
 class VLLMEngine:
     """Starts without weights, so that whatever a refit left out could not pass for the initial model."""
 
-    def __init__(self, policy: Policy, settings: VLLMSettings, context_length: int, ranks: Ranks) -> None:
+    def __init__(
+        self, policy: Policy, settings: VLLMSettings, context_length: int, ranks: Ranks, routes: bool = False
+    ) -> None:
+        """Only with `routes` can requests ask for them."""
         self.policy, self.team_size = policy, settings.tensor_parallel_size
         self._on_gpu = policy.device.type == "cuda"
         self._shapes = policy.engine_shapes()
@@ -35,6 +40,8 @@ class VLLMEngine:
         vllm_compat.prepare_environment(on_cpu=not self._on_gpu, one_machine=ranks.nodes == 1)
         path, arguments = vllm_compat.model_arguments(policy.family, Path(self._scratch.name))
         arguments |= engine_arguments(policy, settings, context_length, self._on_gpu)
+        if routes:  # vLLM files them under the prefix cache's block hashes
+            arguments |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
         if ranks.count > 1:
             arguments["distributed_executor_backend"] = "external_launcher"
             os.environ |= {"RANK": str(ranks.index), "WORLD_SIZE": str(ranks.count)}
@@ -104,7 +111,8 @@ class VLLMEngine:
             outputs = self.llm.generate([self._input(r.prompt) for r in requests], parameters, use_tqdm=False)
         for request, output in zip(requests, outputs, strict=True):
             _check_prompt_ids(request.prompt, list(output.prompt_token_ids or ()))
-        return [[_rollout(completion) for completion in output.outputs] for output in outputs]
+        config = self.policy.family.config
+        return [to_rollouts(request, output.outputs, config) for request, output in zip(requests, outputs, strict=True)]
 
     def sleep(self) -> bool:
         if self._on_gpu and not self._asleep:
@@ -175,6 +183,31 @@ def _check_prompt_ids(prompt: Encoded, engine_ids: list[int]) -> None:
         f"vLLM built another prompt ({len(engine_ids)} tokens) than the trainer ({len(prompt)} tokens), so the two "
         "would see different images. Check model.policy.processor_kwargs, or use --model.engine torch.",
     )
+
+
+def to_rollouts(request: Request, completions: Sequence[Any], config: Any) -> list[Rollout]:
+    rollouts = list(map(_rollout, completions))
+    if not request.routes:
+        return rollouts
+    # Each completion repeats the prompt's rows, and a layer without experts has a column of zeros.
+    text, layers, length = config.get_text_config(), moe_layers(config), len(request.prompt)
+    for completion in completions:
+        shape = getattr(completion.routed_experts, "shape", None)
+        expected = (length + len(completion.token_ids) - 1, len(text.layers_block_type), text.num_experts_per_tok)
+        require(
+            shape == expected,
+            f"vLLM returned routes of shape {shape} instead of {expected}. Check that it has the version of "
+            "constraints.txt, or set model.rollout.routing_replay to `old_policy`.",
+        )
+
+    def converted(rows: numpy.ndarray) -> Tensor:
+        return torch.from_numpy(rows[:, layers].astype(numpy.int16)).to(routes_dtype(text.n_routed_experts))
+
+    prompt = converted(completions[0].routed_experts[:length])
+    return [
+        replace(rollout, routes=Routes(prompt, converted(completion.routed_experts[length:])))
+        for rollout, completion in zip(rollouts, completions, strict=True)
+    ]
 
 
 def _rollout(completion: Any) -> Rollout:

@@ -2,10 +2,13 @@
 
 from omni.modules.errors import require
 from omni.modules.settings.objective import AdvantageSettings, LossSettings
+from omni.modules.settings.rollout import RolloutSettings
 from omni.modules.settings.training import OptimizerSettings
 
 
-def check_combination(advantage: AdvantageSettings, loss: LossSettings, optimizer: OptimizerSettings) -> None:
+def check_combination(
+    rollout: RolloutSettings, advantage: AdvantageSettings, loss: LossSettings, optimizer: OptimizerSettings
+) -> None:
     require(
         loss.kl_coefficient or not advantage.kl_in_reward,
         "model.advantage.kl_in_reward needs a model.loss.kl_coefficient above 0. Set one, or turn it off.",
@@ -14,4 +17,9 @@ def check_combination(advantage: AdvantageSettings, loss: LossSettings, optimize
         not loss.force_on_policy or loss.importance_correction or optimizer.rollouts_per_update is None,
         "With model.loss.force_on_policy, nothing corrects a step's later updates for the weights having moved. "
         "Set model.optimizer.rollouts_per_update to null, or model.loss.importance_correction to true.",
+    )
+    require(
+        rollout.routing_replay != "old_policy" or (optimizer.rollouts_per_update and not loss.force_on_policy),
+        "model.rollout.routing_replay `old_policy` takes its routes from the old-policy pass of a step's later "
+        "updates. Set model.optimizer.rollouts_per_update and leave model.loss.force_on_policy off, or use `engine`.",
     )

@@ -22,7 +22,7 @@ class ShapingSettings:
     overlong_buffer: float = 0.2
     """The last share of the token limit, rounded down to whole tokens, in which the penalty applies."""
     truncated_factor: float | None = None
-    """Multiply the reward of a rollout that ran out of tokens by this, in place of the penalty."""
+    """If a rollout ran out of tokens, multiply a positive reward by this, in place of the penalty."""
 
     def __post_init__(self) -> None:
         at_least(0, "shaping", overlong_penalty=self.overlong_penalty, truncated_factor=self.truncated_factor)
@@ -41,11 +41,6 @@ class ShapingSettings:
             require(
                 not self.overlong_penalty,
                 "model.shaping.truncated_factor replaces model.shaping.overlong_penalty. Set only one of them.",
-            )
-            require(
-                self.target_range is None or self.target_range[0] >= 0,
-                "model.shaping.truncated_factor would raise the negative rewards of model.shaping.target_range, and "
-                "so favour truncation. Use model.shaping.overlong_penalty instead.",
             )
 
 

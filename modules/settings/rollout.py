@@ -7,6 +7,7 @@ from omni.modules.errors import require
 from omni.modules.settings.bounds import at_least
 
 DynamicSampling = Literal["reward", "correctness"]
+RouteSource = Literal["engine", "old_policy"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,8 @@ class RolloutSettings:
     """Train only on groups whose rollouts differ in this, and draw more prompts until the step is full."""
     max_draws: int = 10
     """Limit on a step's draws under dynamic sampling. If it is still short, it trains on the groups that it has."""
+    routing_replay: RouteSource | None = None
+    """Nemotron: updates use the experts that the engine chose, or that the trainer chose before the step's first."""
 
     def __post_init__(self) -> None:
         at_least(2, "rollout", group_size=self.group_size)

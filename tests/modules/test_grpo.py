@@ -1,5 +1,7 @@
 """From given rollouts to gradients, through the real module and trainer."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -21,6 +23,7 @@ from tests.helpers import (
 MIXED = (question(1), [(1, 1.0), (3, 0.0), (50, 0.2), (200, 1.0)])
 TEXT = (question(0), [(4, 0.0), (9, 1.0), (2, 0.0)])
 FLAT = (question(1, seed=1), [(6, 1.0), (11, 1.0)])
+REINFORCE = AdvantageSettings(estimator="reinforce_plus_plus")
 
 
 def textbook_gradient(path, module, aggregation):
@@ -74,6 +77,23 @@ def test_no_pass_without_a_purpose(checkpoint, loss, per_update, old, reference,
     assert module.rollouts_seen("reference", with_gradient=False) == reference
     assert module.rollouts_seen("policy", with_gradient=True) == trained
     assert (module.reference is not None) == bool(reference)
+
+
+@pytest.mark.parametrize(
+    ("settings", "old", "reference", "trained"),
+    [
+        ({"loss": LossSettings(importance_correction=True, force_on_policy=True)}, 0, 0, 7),
+        ({"advantage": REINFORCE}, 5, 0, 9),  # whitening moves the flat group off 0
+        ({"advantage": replace(REINFORCE, kl_in_reward=True), "loss": LossSettings(kl_coefficient=0.1)}, 9, 9, 9),
+    ],
+)
+def test_other_objectives_make_just_the_passes_that_they_need(checkpoint, settings, old, reference, trained):
+    policy, optimizer = PolicySettings(share_prompts="never"), OptimizerSettings(rollouts_per_update=4)
+    short = (question(0), [(1, 1.0), (3, 0.0), (5, 0.2), (8, 1.0)])
+    module = fit_given_rollouts(checkpoint("omni"), [short, FLAT, TEXT], policy=policy, optimizer=optimizer, **settings)
+    passes = (("policy", False), ("reference", False), ("policy", True))
+    assert [module.rollouts_seen(*kind) for kind in passes] == [old, reference, trained]
+    assert ("train/kl" in module.latest_metrics) == bool(reference)
 
 
 def test_two_images_under_one_question_stay_two_groups(checkpoint):

@@ -26,8 +26,8 @@ from omni.modules.rollout.vllm_engine import VLLMEngine
 from tests.helpers import Recorder, quiet_trainer
 
 
-def fit(path, steps, group_size=8, data=None, trainer=None, **settings):
-    rollout = RolloutSettings(group_size=group_size, max_new_tokens=4, val_temperature=0)
+def fit(path, steps, group_size=8, data=None, trainer=None, rollout=None, **settings):
+    rollout = RolloutSettings(group_size=group_size, max_new_tokens=4, val_temperature=0, **rollout or {})
     settings.setdefault("optimizer", OptimizerSettings(learning_rate=1e-3))
     module, recorder = GRPO(path, rollout=rollout, **settings), Recorder()
     datamodule = PromptDataModule("builtin:colors", **{"max_val_prompts": 4} | (data or {}))
