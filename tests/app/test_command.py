@@ -55,7 +55,7 @@ def test_tiny_keeps_a_recipes_data_and_algorithm(capsys, name):
 
 @pytest.mark.parametrize("name", OVERLAYS)
 def test_an_overlay_trains_and_replaces_a_recipes_algorithm(name):
-    """Beneath it lies a recipe that sets every defining key otherwise than the defaults do."""
+    """Beneath it lies a recipe with another baseline, ratio, clipping and KL term."""
     Path("other.yaml").write_text(
         "model: {advantage: {leave_one_out: true, normalize_by_std: false}, loss: {ratio_level: sequence, "
         "aggregation: sequence, clip_low: 0.5, clip_high: 0.5, dual_clip: 2, kl_coefficient: 1}}"
