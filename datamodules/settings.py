@@ -1,8 +1,9 @@
 """The option groups under `data:`. Each field's docstring is its help text."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from omni.datamodules.grading.settings import RewardSettings
+from omni.modules.errors import require
 
 
 @dataclass(frozen=True)
@@ -25,3 +26,11 @@ class DatasetSettings:
     """A function from row to row, as `module.name` or `file.py:name`. It returns None to leave a row out."""
     columns: dict[str, str] = field(default_factory=dict)
     """The data set's names for Omni's columns, such as `question: problem` or `answer: label.text`."""
+
+    def __post_init__(self) -> None:
+        # What the parser cannot read as a mapping on the command line, it passes on as a text.
+        require(
+            not self.path.startswith("{"),
+            f"{self.path} has a wrong key or value. Write {{NAME: {{path: ...}}}}, with the keys "
+            f"{', '.join(option.name for option in fields(self))}, and quote a name that looks like a number.",
+        )

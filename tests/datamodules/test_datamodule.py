@@ -75,7 +75,12 @@ def test_generated_clips_and_sounds_mix_with_pictures():
 
 @pytest.mark.parametrize(
     ("path", "complaint"),
-    [("data/train.jsonl", "does not exist"), ("builtin:cats", "builtin:counting"), (".", "no data file")],
+    [
+        ("data/train.jsonl", "does not exist"),
+        ("builtin:cats", "builtin:counting"),
+        (".", "no data file"),
+        ("{a: {pth: a.csv}}", "wrong key or value.*path, split"),
+    ],
 )
 def test_a_wrong_path_is_explained(path, complaint):
     with pytest.raises(OmniError, match=complaint):
