@@ -14,6 +14,7 @@ from omni.app.metrics_log import MetricsLog
 from omni.app.stopping import Stopped, StopRequests, parse_duration
 from omni.modules.errors import OmniError, require
 from omni.modules.ranks import Ranks
+from omni.modules.rollout.server.client import ServerLost
 from omni.modules.sharding.store import StoredCheckpoint
 
 log = logging.getLogger(__name__)
@@ -70,14 +71,14 @@ class Checkpoints(Callback):
     def __init__(self, run_folder: Path, settings: CheckpointSettings, metrics: MetricsLog) -> None:
         self.run_folder, self.settings, self.metrics = run_folder, settings, metrics
         self.stop_requests = StopRequests(parse_duration(settings.must_save_by, "checkpoint.must_save_by"))
-        self._saved_step = 0
+        self._saved_step, self._has_started = 0, False
         self._checked_monitor = settings.monitor is None
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.stop_requests.listen()  # Lightning has just installed its own handlers
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._saved_step = trainer.global_step
+        self._saved_step, self._has_started = trainer.global_step, True
         validates = trainer.enable_validation and sum(trainer.num_val_batches) > 0
         require(
             validates or not (self.settings.monitor or "").startswith("val/"),
@@ -109,6 +110,8 @@ class Checkpoints(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.stop_requests.stop_listening()
+        if isinstance(exception, ServerLost) and self._has_started:  # all ranks raise it, between two steps
+            self._save_if_due(trainer, is_last=True)
 
     def _save_if_due(self, trainer: Trainer, is_last: bool = False) -> None:
         step = trainer.global_step

@@ -27,6 +27,7 @@ from omni.datamodules import PromptDataModule
 from omni.modules import GRPO, AdvantageSettings, LossSettings, ShapingSettings
 from omni.modules.base import PolicyModule
 from omni.modules.errors import OmniError, require
+from omni.modules.rollout.server.client import ServerLost
 from omni.modules.sft import SFT
 from omni.modules.sharding.store import StoredCheckpoint
 from omni.modules.sharding.strategy import COLLECTIVE_TIMEOUT, FSDP2Strategy, PlainCheckpointIO, RowCheckpoints
@@ -192,6 +193,11 @@ class OmniCLI(LightningCLI):
                 self._prepare_folder(step)
             try:
                 self.trainer.fit(**kwargs, ckpt_path=latest or ckpt_path, weights_only=True)
+            except ServerLost as error:
+                remedy = (
+                    f"Start the servers with `omni serve`; the same command then continues the run in {self.folder}"
+                )
+                raise OmniError(f"{error}. {remedy}") from error
             except Stopped as stop:
                 if not is_first_rank:  # Lightning would kill the first rank on seeing another one fail
                     return

@@ -1,16 +1,13 @@
-"""The cluster file, and the batch script made from it."""
+"""The cluster file."""
 
 import difflib
 import re
-import shlex
-import sys
-from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 import yaml
 
-from omni.app.stopping import OUT_OF_TIME, parse_duration
+from omni.app.stopping import parse_duration
 from omni.modules.errors import OmniError, require
 
 _MOVING_TAGS = ("latest", "nightly", "main", "master", "dev", "stable", "edge")
@@ -71,63 +68,6 @@ def read_cluster(path: Path) -> Cluster:
         return Cluster(**values)
     except (OSError, yaml.YAMLError, OmniError) as error:
         raise OmniError(f"--cluster {path}: {error}") from error
-
-
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    run_folder: Path
-    submission: Path  # holds the configuration and the code as they were submitted
-    nodes: int
-    tasks_per_node: int
-    uses_gpus: bool
-    afterwards: Sequence[Sequence[str]] = ()  # `omni` commands for one task, once training has finished
-
-
-def batch_script(cluster: Cluster, job: Job) -> str:
-    directives = {
-        "job-name": f"omni-{job.run_folder.name}",
-        "account": cluster.account,
-        "partition": cluster.partition,
-        "time": cluster.time,
-        "nodes": job.nodes,
-        "ntasks-per-node": job.tasks_per_node,
-        "gpus-per-node": job.tasks_per_node if job.uses_gpus else "",
-        "cpus-per-task": cluster.cpus_per_task,
-        "signal": f"USR1@{cluster.lead_seconds}",
-        "output": str(job.submission).replace("%", "%%") + "/%j.log",
-        "open-mode": "append",
-    }
-    options = [
-        *(f"--{name}={value}" for name, value in directives.items() if value),
-        "--requeue",
-        *cluster.sbatch_options,
-    ]
-    require(not any("\n" in option for option in options), "A SLURM option holds a line break. Remove it.")
-
-    srun = ["srun", "--wait=120"]  # once a rank has ended, the others get this long
-    srun += [f"--cpus-per-task={cluster.cpus_per_task}"] if cluster.cpus_per_task else []  # srun does not inherit it
-    if cluster.container_image:
-        mounts = dict.fromkeys([*(f"{folder}:{folder}" for folder in (Path.cwd(), job.run_folder)), *cluster.mounts])
-        srun += [f"--container-image={cluster.container_image}", f"--container-mounts={','.join(mounts)}"]
-        srun += [f"--container-workdir={Path.cwd()}"]
-    # Set inside the container, where it wins over the image's own value and over any Omni installed there.
-    search_path = ":".join(filter(None, [str(job.submission / "code"), cluster.environment.get("PYTHONPATH")]))
-    python = cluster.python or ("python" if cluster.container_image else sys.executable)
-    omni = ["env", f"PYTHONPATH={search_path}", python, "-u", "-m", "omni.app.main"]
-    lines = [
-        "#!/bin/bash",
-        *(f"#SBATCH {shlex.quote(option)}" for option in options),
-        "set -euo pipefail",
-        f"cd {shlex.quote(str(Path.cwd()))}",
-        *(f"export {name}={shlex.quote(value)}" for name, value in cluster.environment.items()),
-        "status=0",
-        shlex.join([*srun, *omni, "fit", "--config", str(job.submission / "config.yaml")]) + " || status=$?",
-        # Here and not in the job's tasks, since a container has no scontrol.
-        f'if [ "$status" = {OUT_OF_TIME} ]; then scontrol requeue "$SLURM_JOB_ID"; fi',
-        'if [ "$status" != 0 ]; then exit "$status"; fi',
-        *(shlex.join([*srun, "--nodes=1", "--ntasks=1", *omni, *command]) for command in job.afterwards),
-    ]
-    return "\n".join(lines) + "\n"
 
 
 def _slurm_seconds(text: str) -> int:

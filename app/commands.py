@@ -10,7 +10,7 @@ import torch
 import transformers
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from omni.app import export, plan, slurm
+from omni.app import export, plan, serve, slurm
 from omni.app.cli import OmniCLI
 from omni.app.stopping import Stopped
 from omni.modules.errors import OmniError
@@ -26,6 +26,8 @@ def run(arguments: Sequence[str]) -> int:
             plan.main(rest)
         elif command == "slurm":
             slurm.main(rest)
+        elif command == "serve":
+            serve.main(rest)
         else:
             OmniCLI(arguments)
     except (OmniError, MisconfigurationException) as error:

@@ -11,6 +11,7 @@ COMMANDS = {
     "export": "Write a run's checkpoint as a Hugging Face folder.",
     "average": "Write the mean of several checkpoints as a Hugging Face folder.",
     "plan": "Work out the memory and disk that `omni fit` would need.",
+    "serve": "Start a vLLM server for `--model.engine server`.",
     "slurm": "Submit `omni fit` as a SLURM job that requeues itself.",
 }
 
@@ -59,7 +60,7 @@ def main() -> int:
 
 
 def _table(rows: dict[str, str]) -> str:
-    return "\n".join(f"  {name:<18} {text}" for name, text in rows.items())
+    return "\n".join(f"  {name:<{max(map(len, rows))}}  {text}" for name, text in rows.items())
 
 
 if __name__ == "__main__":

@@ -9,8 +9,9 @@ from datetime import datetime
 from importlib import resources
 from pathlib import Path
 
+from omni.app.batch_script import Job, batch_script
 from omni.app.cli import ResolvedOptions
-from omni.app.cluster import Job, batch_script, read_cluster
+from omni.app.cluster import read_cluster
 from omni.app.export import check_target, step_numbers
 from omni.modules.errors import OmniError, require
 
@@ -23,6 +24,13 @@ def main(arguments: Sequence[str]) -> None:
     fit = ResolvedOptions(fit_arguments, run=False)
     trainer, run_folder = fit.options.trainer, fit.folder.absolute()
     require(isinstance(trainer.devices, int) and trainer.devices > 0, "Under SLURM, trainer.devices must be a count.")
+    model = fit.options.model
+    server_nodes = model.server.nodes if (fit.options.method, model.engine) == ("grpo", "server") else 0
+    require(
+        not server_nodes or trainer.devices % model.vllm.tensor_parallel_size == 0,
+        f"Servers of {model.vllm.tensor_parallel_size} GPUs cannot share out nodes of {trainer.devices}. Change "
+        "model.vllm.tensor_parallel_size or trainer.devices.",
+    )
     job = Job(
         run_folder=run_folder,
         submission=run_folder / "slurm" / f"{datetime.now():%Y%m%d-%H%M%S-%f}",
@@ -30,6 +38,8 @@ def main(arguments: Sequence[str]) -> None:
         tasks_per_node=trainer.devices,
         uses_gpus=trainer.accelerator != "cpu",
         afterwards=_afterwards(options, run_folder),
+        server_nodes=server_nodes,
+        devices_per_server=model.vllm.tensor_parallel_size,
     )
     script = batch_script(cluster, job)
     if cluster.has_moving_image():

@@ -5,13 +5,16 @@ from omni.modules.grpo import GRPO
 from omni.modules.policy.tiny import build_tiny_omni
 from omni.modules.settings.objective import AdvantageSettings, LossSettings, ShapingSettings
 from omni.modules.settings.policy import PolicySettings
-from omni.modules.settings.rollout import GuardSettings, RolloutSettings, VLLMSettings
+from omni.modules.settings.rollout import GuardSettings, RolloutSettings, ServerSettings, VLLMSettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
+from omni.modules.sft import SFT
 from omni.modules.sharding.strategy import FSDP2Strategy
+from omni.modules.sharding.zero import ZeROStrategy
 from omni.modules.types import Score
 
 __all__ = [
     "GRPO",
+    "SFT",
     "AdvantageSettings",
     "FSDP2Strategy",
     "GuardSettings",
@@ -22,8 +25,10 @@ __all__ = [
     "PolicySettings",
     "RolloutSettings",
     "Score",
+    "ServerSettings",
     "ShapingSettings",
     "ShardingSettings",
     "VLLMSettings",
+    "ZeROStrategy",
     "build_tiny_omni",
 ]

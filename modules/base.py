@@ -13,7 +13,7 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
 from omni.modules.errors import require
-from omni.modules.parallel import outer_weights_gathered, parallel_for
+from omni.modules.parallel import parallel_for
 from omni.modules.policy.checks import check_against_own_forward
 from omni.modules.policy.family import Family
 from omni.modules.policy.loading import load_family
@@ -23,7 +23,7 @@ from omni.modules.ranks import Ranks
 from omni.modules.schedule import learning_rate
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
-from omni.modules.sharding.pieces import full_shape
+from omni.modules.sharding.pieces import full_shape, outer_weights_gathered
 from omni.modules.types import Metrics
 
 log = logging.getLogger(__name__)

@@ -1,5 +1,6 @@
 """GRPO: groups of rollouts in, optimizer updates out."""
 
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -14,15 +15,16 @@ from omni.modules.objective import Objective
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import enable_replay, moe_layers
 from omni.modules.rollout.callback import RolloutCallback
-from omni.modules.rollout.choice import EngineName, check_vllm_routes, choose_engine
+from omni.modules.rollout.choice import EngineName, check_server_family, check_vllm_routes, choose_engine
 from omni.modules.rollout.engine import Engine
+from omni.modules.rollout.server.engine import ServerEngine
 from omni.modules.rollout.torch_engine import TorchEngine
 from omni.modules.rollout.vllm_engine import VLLMEngine
 from omni.modules.scoring import Scorer
-from omni.modules.settings.combinations import check_combination
+from omni.modules.settings.combinations import check_combination, check_engine
 from omni.modules.settings.objective import AdvantageSettings, LossSettings, ShapingSettings
 from omni.modules.settings.policy import PolicySettings
-from omni.modules.settings.rollout import GuardSettings, RolloutSettings, RouteSource, VLLMSettings
+from omni.modules.settings.rollout import GuardSettings, RolloutSettings, RouteSource, ServerSettings, VLLMSettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
 from omni.modules.shaping import is_clamped, shaped_reward, trained_groups
 from omni.modules.types import Group, Rollout, Sample, Step
@@ -39,6 +41,7 @@ class GRPO(PolicyModule):
         sharding: ShardingSettings = ShardingSettings(),
         rollout: RolloutSettings = RolloutSettings(),
         vllm: VLLMSettings = VLLMSettings(),
+        server: ServerSettings = ServerSettings(),
         shaping: ShapingSettings = ShapingSettings(),
         advantage: AdvantageSettings = AdvantageSettings(),
         loss: LossSettings = LossSettings(),
@@ -54,7 +57,8 @@ class GRPO(PolicyModule):
             lora: Low-rank adapters, trained in place of the weights.
             sharding: How the model is spread over the ranks under FSDP.
             rollout: How responses are sampled.
-            vllm: The colocated vLLM engine.
+            vllm: vLLM, in the trainer's processes or as a server.
+            server: The servers of `engine: server`.
             shaping: How rewards are scaled, and lowered for long responses.
             advantage: How rewards become advantages.
             loss: The clipped objective.
@@ -63,6 +67,8 @@ class GRPO(PolicyModule):
         """
         super().__init__(name_or_path, policy, lora, sharding, optimizer)
         check_combination(rollout, advantage, loss, optimizer)
+        check_engine(engine, rollout, server, loss)
+        self.server_settings = server
         self.engine_name, self.rollout_settings, self.vllm_settings = engine, rollout, vllm
         self.loss_settings, self.guard_settings = loss, guard
         self.shaping_settings, self.objective = shaping, Objective(advantage, loss, rollout.max_new_tokens)
@@ -77,6 +83,8 @@ class GRPO(PolicyModule):
         if replay == "engine" and self._engine == "vllm":
             check_vllm_routes(device, self.vllm_settings)
         super().setup(stage)
+        if self._engine == "server":
+            check_server_family(self.family)
         require(
             replay is None or moe_layers(self.family.config),
             f"model.rollout.routing_replay needs a Nemotron model with experts, which {self.name_or_path} is not. "
@@ -96,6 +104,9 @@ class GRPO(PolicyModule):
     def start_engine(self) -> Engine:
         if self._engine == "torch":
             return TorchEngine(self.policy)
+        if self._engine == "server":
+            folder = Path(self.trainer.default_root_dir, "server-weights")
+            return ServerEngine(self.policy, self.server_settings, self.ranks, folder)
         context_length, routes = self.policy_settings.context_length, self._replay == "engine"
         return VLLMEngine(self.policy, self.vllm_settings, context_length, self.ranks, routes)
 

@@ -1,15 +1,14 @@
 """All that differs between Lightning's strategies."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, cast
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from omni.modules.errors import require
@@ -158,19 +157,6 @@ class _ZeRO(Parallel):
     ) -> float:
         step()
         return self.strategy.gradient_norm()
-
-
-@contextmanager
-def outer_weights_gathered(policy: Policy) -> Iterator[None]:
-    """Embeddings, head and trained towers, for use outside `Policy.forward`. Blocks gather themselves."""
-    if not isinstance(policy, FSDPModule):
-        yield
-        return
-    policy.unshard()
-    try:
-        yield
-    finally:
-        policy.reshard()
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -12,11 +12,11 @@ from omni.modules.conversations import conversation_samples
 from omni.modules.drawing import draw, too_long_message
 from omni.modules.errors import OmniError
 from omni.modules.metrics import Means, prefixed
-from omni.modules.parallel import outer_weights_gathered
 from omni.modules.policy.encoding import Encoder
 from omni.modules.scoring import Scorer
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
+from omni.modules.sharding.pieces import outer_weights_gathered
 from omni.modules.types import Prompt, Sample, Step
 
 _Row = tuple[Prompt, list[Sample]]

@@ -9,6 +9,7 @@ from tests.helpers import ROOT
 
 FOLDERS = ("app", "configs", "datamodules", "modules")
 WITHOUT_LIGHTNING = ("advantages", "batching", "losses", "schedule", "scoring", "rollout/collector", "policy/policy")
+WITHOUT_LIGHTNING += ("conversations", "learner", "objective", "rollout/lookahead", "shaping")
 
 
 def imports(path):
@@ -41,10 +42,10 @@ def test_the_algorithm_does_not_need_lightning(name):
     assert not [module for module in imports(ROOT / f"modules/{name}.py") if module.startswith("lightning")]
 
 
-def test_two_files_know_vllm():
+def test_three_files_know_vllm():
     sources = [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")]
     importers = {path.name for path in sources if any(name.split(".")[0] == "vllm" for name in imports(path))}
-    assert importers == {"vllm_engine.py", "vllm_compat.py"}
+    assert importers == {"vllm_engine.py", "vllm_compat.py", "transfer.py"}
 
 
 def test_every_package_is_shipped():

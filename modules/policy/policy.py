@@ -135,9 +135,9 @@ class Policy(nn.Module):
             yield from checkpoint_tensors(self.model, {name: self._merged(name, tensor)}).items()
 
     def engine_shapes(self) -> dict[str, torch.Size]:
-        """Those of `engine_weights`, without gathering any."""
-        empty = {name: torch.empty(full_shape(tensor), device="meta") for name, tensor in self._engine_state()}
-        return {name: tensor.shape for name, tensor in checkpoint_tensors(self.model, empty).items()}
+        """Those of `engine_weights`, in their order, without gathering any."""
+        empty = ({name: torch.empty(full_shape(tensor), device="meta")} for name, tensor in self._engine_state())
+        return {name: tensor.shape for one in empty for name, tensor in checkpoint_tensors(self.model, one).items()}
 
     def freeze(self, dtype: torch.dtype) -> None:
         """Weights that are not trained need no more precision than they are computed in."""

@@ -9,10 +9,11 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from omni.modules.base import PolicyModule
-from omni.modules.parallel import outer_weights_gathered
 from omni.modules.policy.encoding import Encoder
 from omni.modules.rollout.collector import Collector, derived_seed
 from omni.modules.rollout.engine import Engine
+from omni.modules.rollout.lookahead import Lookahead
+from omni.modules.rollout.server.engine import ServerEngine
 from omni.modules.settings.rollout import RolloutSettings
 from omni.modules.types import Step
 
@@ -24,10 +25,31 @@ class RolloutCallback(Callback):
         self.start_engine, self.settings = start_engine, settings
         self.collector: Collector | None = None
         self._engine_version: int | None = None
+        self._lookahead: Lookahead | None = None
+        self._untrained_from: int | None = None  # the data's position before the prompts that no step has had yet
+
+    def state_dict(self) -> dict[str, Any]:
+        """Rollouts on their way are not stored. A resumed run draws their prompts again."""
+        return {} if self._untrained_from is None else {"position": self._untrained_from}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._untrained_from = state_dict["position"]
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Step, batch_idx: int) -> None:
+        source: Any = batch.source
+        if self._lookahead is None:
+            if self._untrained_from is not None:  # a checkpoint's
+                source.position = self._untrained_from
+            self._untrained_from = source.position
+        step = pl_module.global_step
         with self._collecting(pl_module, batch) as collector:
-            collector.fill_for_training(batch, _seed(pl_module, stream=0), pl_module.global_step)
+            if self.settings.max_age:
+                assert isinstance(collector.engine, ServerEngine)
+                self._lookahead = self._lookahead or Lookahead(collector, collector.engine)
+                self._lookahead.fill(batch, step, steps_left=int(trainer.num_training_batches) - step)
+            else:
+                collector.fill_for_training(batch, _seed(pl_module, stream=0), step)
+        self._untrained_from = self._lookahead.position if self._lookahead else None
         with batch.timed("refit"):
             if collector.engine.sleep():
                 self._engine_version = None
@@ -61,11 +83,10 @@ class RolloutCallback(Callback):
                 if self._engine_version != module.global_step:
                     self.collector.engine.refit(module.policy.engine_weights())
                     self._engine_version = module.global_step
-            with outer_weights_gathered(module.policy):
-                yield self.collector
+            yield self.collector
 
     def _close(self) -> None:
-        collector, self.collector, self._engine_version = self.collector, None, None
+        collector, self.collector, self._engine_version, self._lookahead = self.collector, None, None, None
         if collector is not None:
             collector.engine.close()
 

@@ -14,9 +14,12 @@ from omni.modules.ranks import Ranks
 from omni.modules.rollout.engine import Engine, Request, check_rollouts
 from omni.modules.settings.rollout import RolloutSettings
 from omni.modules.shaping import is_informative
+from omni.modules.sharding.pieces import outer_weights_gathered
 from omni.modules.types import Encoded, Group, Prompt, Rollout, Score, Step
 
 log = logging.getLogger(__name__)
+
+Drawn = list[tuple[Prompt, Encoded]]
 
 
 class Collector:
@@ -27,14 +30,23 @@ class Collector:
         self, step: Step, group_size: int, temperature: float, seed: int, policy_version: int, routes: bool = False
     ) -> None:
         """Add one draw of `step.size` groups to the step."""
-        with step.timed("encode"):
-            drawn = draw(step, step.size, self._encode, self.encoder.context_length, self.ranks)
+        drawn = self.draw(step)
         with step.timed("generate"):
             team_seed = (seed + self.ranks.index // self.engine.team_size) % 2**32
-            requests = [Request(encoded, group_size, self._room(encoded), routes) for _, encoded in drawn]
+            requests = self.requests(drawn, group_size, routes)
             results = self.ranks.map(
                 lambda own: self._generate(own, temperature, team_seed), requests, self.engine.team_size
             )
+        self.grade(step, drawn, results, policy_version)
+
+    def draw(self, step: Step) -> Drawn:
+        with step.timed("encode"), outer_weights_gathered(self.encoder.policy):
+            return draw(step, step.size, self._encode, self.encoder.context_length, self.ranks)
+
+    def requests(self, drawn: Drawn, group_size: int, routes: bool = False) -> list[Request]:
+        return [Request(encoded, group_size, self._room(encoded), routes) for _, encoded in drawn]
+
+    def grade(self, step: Step, drawn: Drawn, results: Sequence[Sequence[Rollout]], policy_version: int) -> None:
         with step.timed("grade"):
             groups = [Group(*pair, tuple(rollouts)) for pair, rollouts in zip(drawn, results, strict=True)]
             grades = self.ranks.map(lambda own: [self._grade(group) for group in own], groups)

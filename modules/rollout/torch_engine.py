@@ -13,6 +13,7 @@ from omni.modules.batching import sharing_prompt
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import routers_of, with_routes
 from omni.modules.rollout.engine import Request
+from omni.modules.sharding.pieces import outer_weights_gathered
 from omni.modules.types import Rollout, Routes, Tokens
 
 # A cached token costs far less memory than one kept for a backward pass, so a decoding batch holds this many
@@ -42,12 +43,13 @@ class TorchEngine:
         was_training = self.policy.training
         self.policy.eval()  # in training mode, activation checkpointing would drop the cache
         try:
-            for owners in _batches(requests, self.policy.settings.micro_batch_tokens):
-                rollouts = self._decode(requests, owners, temperature, generator)
-                for owner, rollout in zip(owners, rollouts, strict=True):
-                    results[owner].append(rollout)
-            for _ in self.policy.lockstep.idle_passes():
-                self.policy.hidden_states(self.policy.filler().tokens, use_cache=False)
+            with outer_weights_gathered(self.policy):
+                for owners in _batches(requests, self.policy.settings.micro_batch_tokens):
+                    rollouts = self._decode(requests, owners, temperature, generator)
+                    for owner, rollout in zip(owners, rollouts, strict=True):
+                        results[owner].append(rollout)
+                for _ in self.policy.lockstep.idle_passes():
+                    self.policy.hidden_states(self.policy.filler().tokens, use_cache=False)
         finally:
             self.policy.train(was_training)
         return list(map(_with_one_prompt_route, results))

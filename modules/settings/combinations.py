@@ -2,7 +2,7 @@
 
 from omni.modules.errors import require
 from omni.modules.settings.objective import AdvantageSettings, LossSettings
-from omni.modules.settings.rollout import RolloutSettings
+from omni.modules.settings.rollout import RolloutSettings, ServerSettings
 from omni.modules.settings.training import OptimizerSettings
 
 
@@ -22,4 +22,23 @@ def check_combination(
         rollout.routing_replay != "old_policy" or (optimizer.rollouts_per_update and not loss.force_on_policy),
         "model.rollout.routing_replay `old_policy` takes its routes from the old-policy pass of a step's later "
         "updates. Set model.optimizer.rollouts_per_update and leave model.loss.force_on_policy off, or use `engine`.",
+    )
+
+
+def check_engine(engine: str, rollout: RolloutSettings, server: ServerSettings, loss: LossSettings) -> None:
+    require(
+        engine != "server" or rollout.routing_replay != "engine",
+        "Servers do not return their routes. Set model.rollout.routing_replay to `old_policy`.",
+    )
+    if not rollout.max_age:
+        require(not server.in_flight_updates, "model.server.in_flight_updates needs a model.rollout.max_age above 0.")
+        return
+    require(engine == "server", "A model.rollout.max_age above 0 needs model.engine `server`. Set that, or 0.")
+    require(
+        loss.importance_correction,
+        "With model.rollout.max_age above 0, rollouts come from older weights. Set model.loss.importance_correction.",
+    )
+    require(
+        rollout.dynamic_sampling is None,
+        "Dynamic sampling waits for each draw, so it cannot run ahead. Set it to null, or model.rollout.max_age to 0.",
     )

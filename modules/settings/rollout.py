@@ -30,12 +30,14 @@ class RolloutSettings:
     """Limit on a step's draws under dynamic sampling. If it is still short, it trains on the groups that it has."""
     routing_replay: RouteSource | None = None
     """Nemotron: updates use the experts that the engine chose, or that the trainer chose before the step's first."""
+    max_age: int = 0
+    """Above 0, servers generate while the trainer works, and rollouts may come from weights this many steps old."""
 
     def __post_init__(self) -> None:
         at_least(2, "rollout", group_size=self.group_size)
         at_least(1, "rollout", max_new_tokens=self.max_new_tokens, max_draws=self.max_draws)
         at_least(0.01, "rollout", temperature=self.temperature)
-        at_least(0, "rollout", val_temperature=self.val_temperature)
+        at_least(0, "rollout", val_temperature=self.val_temperature, max_age=self.max_age)
         require(
             self.top_p == 1,
             f"model.rollout.top_p is {self.top_p}, but the engine would then sample from another distribution than "
@@ -48,10 +50,10 @@ class RolloutSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class VLLMSettings:
-    """The colocated vLLM engine."""
+    """vLLM, in the trainer's processes or as a server."""
 
     tensor_parallel_size: int = 1
-    """Ranks that share one copy of the model."""
+    """GPUs that share one copy of the model."""
     gpu_memory_utilization: float = 0.5
     """Share of each GPU that the engine holds while it is awake."""
     enforce_eager: bool = True
@@ -62,6 +64,32 @@ class VLLMSettings:
     def __post_init__(self) -> None:
         at_least(1, "vllm", tensor_parallel_size=self.tensor_parallel_size)
         require(0 < self.gpu_memory_utilization <= 1, "model.vllm.gpu_memory_utilization must lie between 0 and 1.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    """The servers of `engine: server`, which `omni serve` starts."""
+
+    urls: list[str] = field(default_factory=lambda: ["http://127.0.0.1:8000"])
+    """Their addresses."""
+    nodes: int = 0
+    """Further nodes on which `omni slurm` starts servers. It then sets `urls` itself."""
+    weight_transfer: Literal["auto", "nccl", "folder"] = "auto"
+    """`folder` goes through the run folder, which the servers must see. `auto` is `nccl` where all have GPUs."""
+    in_flight_updates: bool = False
+    """Refit without waiting for running rollouts, which then go on under the new weights."""
+    start_timeout: float = 1200
+    """Seconds to wait for a server to start or to come back. Then the run saves and stops."""
+    request_timeout: float = 3600
+    """Seconds that one prompt's rollouts, or a refit, may take."""
+
+    def __post_init__(self) -> None:
+        at_least(0, "server", nodes=self.nodes, start_timeout=self.start_timeout)
+        at_least(1, "server", request_timeout=self.request_timeout)
+        require(
+            self.urls and all(url.startswith(("http://", "https://")) for url in self.urls),
+            f"model.server.urls is {self.urls}. Give a list such as [http://127.0.0.1:8000].",
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

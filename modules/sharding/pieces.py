@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 
 def is_partitioned(tensor: Tensor) -> bool:
@@ -27,3 +28,16 @@ def partitions_gathered(tensors: Iterable[Tensor], to_modify: bool = False) -> I
 
     with deepspeed.zero.GatheredParameters(absent, modifier_rank=0 if to_modify else None):
         yield
+
+
+@contextmanager
+def outer_weights_gathered(policy: nn.Module) -> Iterator[None]:
+    """Embeddings, head and trained towers, for use outside `Policy.forward`. Blocks gather themselves."""
+    if not isinstance(policy, FSDPModule):
+        yield
+        return
+    policy.unshard()
+    try:
+        yield
+    finally:
+        policy.reshard()

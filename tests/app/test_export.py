@@ -99,7 +99,12 @@ def test_plain_transformers_and_vllm_reproduce_the_trainer(checkpoint, tmp_path)
         "idefics": trained_and_exported(checkpoint("idefics"), "idefics", question(1), do_image_splitting=False),
         # vLLM cannot take Omni's pixels in float32, and looks for one field under a name that transformers replaces.
         "omni": trained_and_exported(omni, "omni", question(0))
-        | {"engine": {"hf_overrides": {"vit_hidden_size": 64}, "limit_mm_per_prompt": {"image": 0, "video": 0}}},
+        | {
+            "engine": {
+                "hf_overrides": {"vit_hidden_size": 64},
+                "limit_mm_per_prompt": {"image": 0, "video": 0, "audio": 0},
+            }
+        },
     }
     assert_plain_libraries_agree(cases)
 

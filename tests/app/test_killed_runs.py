@@ -15,9 +15,9 @@ from tests.helpers import read_jsonl
 
 # An epoch is four steps, and a step two updates.
 RUN = "fit --config tiny.yaml --data.train rows.csv --data.val rows.csv --data.prompts_per_step 2 --trainer.max_steps 8"
-RUN += " --model.optimizer.rollouts_per_update 8 --model.optimizer.schedule cosine --model.rollout.max_new_tokens 4"
+RUN += " --model.optimizer.rollouts_per_update 8 --model.optimizer.schedule cosine --model.rollout.max_new_tokens 8"
 RUN += " --checkpoint.every_n_steps 1 --trainer.val_check_interval 6 --log.train_groups 2"
-RUN += ' --data.rewards [{"name":"first_match"}] --trainer.default_root_dir'
+RUN += ' --data.rewards [{"name":"first_match","options":{"pattern":"[12]"}}] --trainer.default_root_dir'
 # The process dies once this function has returned that often, and leaves that step as its latest.
 MOMENTS = [
     ("omni.modules.rollout.torch_engine:TorchEngine", "generate", 5, 3),  # after the first validation and three steps
@@ -30,7 +30,7 @@ MOMENTS = [
 
 @pytest.fixture(autouse=True)
 def _rows():
-    Path("rows.csv").write_text("id,question,answer\n" + "".join(f"{n},Say {n}.,{n % 5 + 1}\n" for n in range(8)))
+    Path("rows.csv").write_text("id,question,answer\n" + "".join(f"{n},Say {n}.,{n % 2 + 1}\n" for n in range(8)))
 
 
 def run_until_killed(options, owner, name, calls):

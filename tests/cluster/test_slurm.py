@@ -1,5 +1,6 @@
 """Real SLURM, with two nodes on loopback. `make test-cluster` runs this in a network namespace of its own."""
 
+import os
 import re
 import socket
 import subprocess
@@ -50,8 +51,8 @@ def wait_for(condition, what, seconds=420):
     return result
 
 
-@pytest.fixture
-def slurm(tmp_path_factory, monkeypatch):
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
     assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en"))] == [], (
         "use `make test-cluster`"
     )
@@ -59,7 +60,7 @@ def slurm(tmp_path_factory, monkeypatch):
     subprocess.run(["ip", "address", "add", "127.0.0.2/8", "dev", "lo"], check=True)  # else the resolver sees no IPv4
     state = tmp_path_factory.mktemp("slurm")
     (state / "slurm.conf").write_text(CONFIGURATION.format(host=socket.gethostname().split(".")[0], state=state))
-    monkeypatch.setenv("SLURM_CONF", str(state / "slurm.conf"))
+    os.environ["SLURM_CONF"] = str(state / "slurm.conf")
     subprocess.run(["mungekey", "--create", "--keyfile", state / "munge.key"], check=True)
     munge = ["munged", "--foreground", "--force", f"--socket={state}/munge.socket"]
     daemons = [subprocess.Popen([*munge, *(f"--{kind}-file={state}/munge.{kind}" for kind in ("key", "pid", "seed"))])]
@@ -106,3 +107,17 @@ def test_a_job_that_is_preempted_and_then_runs_out_of_time_resumes_twice_and_exp
     assert [r["step"] for r in read_jsonl(folder / "metrics.jsonl") if "train/loss" in r] == list(range(1, 21))
     assert not (folder / "metrics.superseded.jsonl").exists()
     assert Path("out/model.safetensors").exists()
+
+
+def test_a_job_splits_its_nodes_between_a_server_and_the_trainer(slurm, capsys):
+    Path("cluster.yaml").write_text("environment: {OMP_NUM_THREADS: 1}")
+    options = "--config tiny.yaml --cluster cluster.yaml --trainer.accelerator cpu --trainer.default_root_dir run"
+    options += " --model.engine server --model.server.nodes 1 --trainer.max_steps 2 --data.val_fraction 0"
+    assert run(["slurm", *options.split()]) == 0
+    job, log = re.search(r"job (\d+)\. Its log is (.*)", capsys.readouterr().out).groups()
+    ended = wait_for(
+        lambda: re.search(r"JobState=(COMPLETED|FAILED)", output("scontrol", "show", "job", job)), "the end"
+    )
+    assert ended[1] == "COMPLETED", Path(log).read_text()
+    errors = [record["train/token_mult_prob_error"] for record in read_jsonl("run/metrics.jsonl")]
+    assert len(errors) == 2 and max(errors) < 1.001

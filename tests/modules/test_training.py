@@ -138,7 +138,7 @@ def fragile_reward(response, answer, fails_on):
 def test_grader_failures_are_counted_and_stop_the_run_if_most_fail(checkpoint, caplog):
     def rewards(*words):
         return {
-            "rewards": [RewardSettings(f"{__name__}.fragile_reward", options={"fails_on": words})],
+            "rewards": [RewardSettings(f"{__name__}.fragile_reward", options={"fails_on": words}, workers=0)],
             "val_fraction": 0,
         }
 

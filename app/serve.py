@@ -1,0 +1,101 @@
+"""`omni serve`: becomes `vllm serve`, with the options that a recipe's rollouts need."""
+
+import argparse
+import ipaddress
+import json
+import os
+import shlex
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from omni.app.cli import ResolvedOptions
+from omni.app.token_guard import TokenGuard
+from omni.modules.errors import OmniError, require
+from omni.modules.grpo import GRPO
+from omni.modules.policy.loading import empty_model, load_family
+from omni.modules.policy.policy import Policy
+from omni.modules.rollout import vllm_compat
+from omni.modules.rollout.choice import check_server_family, is_vllm_installed
+from omni.modules.rollout.server.client import TOKEN_VARIABLE
+from omni.modules.rollout.vllm_engine import engine_arguments
+from omni.modules.types import Options
+
+# What `vllm serve` runs. That command itself fails where vLLM is installed under another name, as CPU builds are.
+_VLLM_SERVE = "vllm.entrypoints.launchers.api_server.entry"
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "omni serve", description="All other arguments, such as --config, are those of `omni fit`.", allow_abbrev=False
+    )
+    parser.add_argument("--host", default="127.0.0.1", help=f"Any but loopback needs {TOKEN_VARIABLE} to be set.")
+    parser.add_argument("--port", type=int, default=8000, help="Default: 8000.")
+    parser.add_argument("--dry-run", action="store_true", help="Print the vLLM command instead.")
+    options, fit_arguments = parser.parse_known_args(arguments)
+    has_token = bool(os.environ.get(TOKEN_VARIABLE))
+    require(
+        has_token or _is_loopback(options.host),
+        f"Whoever reaches {options.host} could replace the server's weights. Set {TOKEN_VARIABLE} to a secret, here "
+        "and for the trainer.",
+    )
+    model, flags = _server_arguments(ResolvedOptions(fit_arguments, run=False))
+    flags |= {"host": options.host, "port": options.port}
+    if has_token:
+        flags["middleware"] = f"{TokenGuard.__module__}.{TokenGuard.__name__}"
+    if options.dry_run:
+        print("VLLM_SERVER_DEV_MODE=1", shlex.join(["vllm", "serve", model, *_flags(flags)]))
+        return
+    vllm_compat.prepare_environment(on_cpu=not torch.cuda.is_available())
+    del os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"]  # which is for an engine in the trainer's process
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # SLURM's warning is for the trainer, which still needs its servers
+    print(f"Starting vLLM at http://{options.host}:{options.port}", flush=True)
+    environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}
+    os.execve(sys.executable, [sys.executable, "-m", _VLLM_SERVE, f"--model={model}", *_flags(flags)], environment)
+
+
+def _server_arguments(resolved: ResolvedOptions) -> tuple[str, Options]:
+    module, on_gpu = resolved.module, torch.cuda.is_available()
+    if not isinstance(module, GRPO):
+        raise OmniError("Supervised fine-tuning makes no rollouts, so it needs no server.")
+    require(
+        is_vllm_installed(torch.device("cuda" if on_gpu else "cpu")),
+        "No vLLM for this machine is installed. Install omni-grpo[vllm], on a machine with a GPU.",
+    )
+    family = load_family(module.name_or_path, module.policy_settings)
+    check_server_family(family)
+    dtype = torch.bfloat16 if "bf16" in str(resolved.options.trainer.precision) else torch.float32
+    policy = Policy(family, empty_model(family), dtype)
+    model, flags = vllm_compat.model_arguments(family, Path(tempfile.mkdtemp(prefix="omni-serve-")))
+    if "hf_overrides" in flags:  # a command line takes no function, and a server has no towers to configure
+        flags["hf_overrides"] = {"vit_hidden_size": family.config.vision_hidden_size}
+    flags |= engine_arguments(policy, module.vllm_settings, module.policy_settings.context_length, on_gpu)
+    flags |= {
+        "worker_extension_cls": "omni.modules.rollout.server.worker.Extension",
+        "disable_uvicorn_access_log": True,
+    }
+    if on_gpu:
+        flags |= {"enable_sleep_mode": False, "weight_transfer_config": {"backend": "nccl"}}
+    elif module.vllm_settings.tensor_parallel_size == 1:
+        flags["distributed_executor_backend"] = "uni"  # one process less
+    return model, flags | module.vllm_settings.engine_kwargs
+
+
+def _flags(values: Options) -> Iterator[str]:
+    for key, value in values.items():
+        name = key.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{name}" if value else f"--no-{name}"
+        else:
+            yield f"--{name}={value if isinstance(value, str) else json.dumps(value)}"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,1 @@
+"""Rollouts from `vllm serve` instances on other GPUs."""

@@ -1,0 +1,58 @@
+"""A request as vLLM's completions route takes it, and its reply as rollouts. Text is never tokenised again."""
+
+import base64
+import io
+from typing import Any
+
+import torch
+
+from omni.modules.errors import require
+from omni.modules.policy.policy import Policy
+from omni.modules.rollout.engine import Request, check_rollouts
+from omni.modules.rollout.server.client import ServerLost
+from omni.modules.types import Encoded, Options, Rollout
+
+_BAN = -100  # the lowest logit bias that the route takes
+
+
+def completion_body(policy: Policy, request: Request, temperature: float) -> Options:
+    prompt = request.prompt
+    # No route takes ids together with features, so a prompt with media is embedded whole.
+    given = {"prompt_embeds": _embedded(policy, prompt)} if prompt.media else {"prompt": prompt.ids.tolist()}
+    return given | {
+        "n": request.count,
+        "max_tokens": request.max_new_tokens,
+        "temperature": temperature,
+        "logit_bias": dict.fromkeys(map(str, policy.banned_ids), _BAN) or None,
+        "stop_token_ids": policy.stop_ids,
+        "ignore_eos": True,  # `stop_ids` is the whole list, as for the torch engine
+        "logprobs": 0,
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+    }
+
+
+def read_rollouts(request: Request, reply: Any, url: str) -> list[Rollout]:
+    rollouts = []
+    for choice in reply["choices"]:
+        if choice["finish_reason"] not in ("stop", "length"):
+            raise ServerLost(f"{url} ended a rollout with `{choice['finish_reason']}`")
+        seen = choice["prompt_token_ids"]  # zeros, for embeddings
+        require(
+            len(seen) == len(request.prompt) and (request.prompt.media or seen == request.prompt.ids.tolist()),
+            f"{url} built another prompt ({len(seen)} tokens) than the trainer ({len(request.prompt)} tokens). "
+            "Start it with `omni serve` and the run's own configuration.",
+        )
+        ids, logprobs = torch.tensor(choice["token_ids"]), torch.tensor(choice["logprobs"]["token_logprobs"])
+        rollouts.append(Rollout(ids, logprobs, truncated=choice["finish_reason"] == "length"))
+    check_rollouts(request, rollouts)
+    return rollouts
+
+
+def _embedded(policy: Policy, prompt: Encoded) -> str:
+    embeddings = policy.decoder.get_input_embeddings()(prompt.ids.to(policy.device)).to("cpu", policy.compute_dtype)
+    features = [media.features for media in prompt.media if media.features is not None]
+    embeddings[prompt.is_media] = torch.cat(features).to(embeddings.dtype)
+    stored = io.BytesIO()
+    torch.save(embeddings.detach(), stored)
+    return base64.b64encode(stored.getbuffer()).decode()

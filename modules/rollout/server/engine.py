@@ -1,0 +1,100 @@
+"""The engine on servers. Only the first rank talks to them; the others lend their shards and get the results."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from torch import Tensor
+
+from omni.modules.policy.policy import Policy
+from omni.modules.ranks import Ranks
+from omni.modules.rollout.engine import Request
+from omni.modules.rollout.server.client import ServerLost
+from omni.modules.rollout.server.servers import Job, Servers
+from omni.modules.rollout.server.transfer import travel_dtype
+from omni.modules.settings.rollout import ServerSettings
+from omni.modules.sharding.pieces import outer_weights_gathered
+from omni.modules.types import Rollout
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_RECOVERIES = 3  # within one refit or one wait
+
+
+class ServerEngine:
+    def __init__(self, policy: Policy, settings: ServerSettings, ranks: Ranks, folder: Path) -> None:
+        """`folder` is for the weights on their way, and is removed at the end."""
+        self.policy, self.settings, self.ranks, self.team_size = policy, settings, ranks, ranks.count
+        self._servers = Servers(policy, settings, folder) if ranks.index == 0 else None
+        self._connected = False
+
+    def refit(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """The weights are taken from the policy, since a recovery may need them again."""
+        if self._connected and not self.settings.in_flight_updates:
+            self._recovering(lambda: self._on_first_rank(Servers.wait))
+        if self._connected:
+            self._recovering(self._send_weights)
+        else:
+            self._recovering(lambda: None)
+
+    def submit(self, requests: Sequence[Request], temperature: float) -> list[Job]:
+        """Returns at once."""
+        with outer_weights_gathered(self.policy):
+            return [self._servers.submit(request, temperature) for request in requests] if self._servers else []
+
+    def collect(self, jobs: list[Job]) -> list[list[Rollout]]:
+        return self._recovering(lambda: self._on_first_rank(lambda servers: servers.take(jobs)))
+
+    def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
+        """Not seeded: what a server samples depends on how requests happen to be batched."""
+        return self.collect(self.submit(requests, temperature))
+
+    def take_idle_seconds(self) -> float:
+        return self._on_first_rank(Servers.take_idle_seconds)
+
+    def sleep(self) -> bool:
+        return False
+
+    def close(self) -> None:
+        if self._servers:
+            self._servers.close()
+
+    def _recovering(self, work: Callable[[], Result]) -> Result:
+        """After a failure: wait for the servers, refit them, send the unfinished requests again, and retry."""
+        failures = 0
+        while True:
+            is_new = not self._connected
+            if is_new:
+                self._on_first_rank(Servers.connect)
+            try:
+                if is_new:
+                    self._send_weights()
+                    self._connected = True
+                return work()
+            except ServerLost as error:
+                self._connected, failures = False, failures + 1
+                if failures > _RECOVERIES:
+                    raise ServerLost(f"{error}, after {_RECOVERIES} recoveries") from error
+                if self._servers:
+                    log.warning("%s. The servers will be refitted, and asked again.", error)
+                    self._servers.recall_unfinished()
+
+    def _send_weights(self) -> None:
+        dtype = self.policy.compute_dtype
+        weights = ((name, t.to(travel_dtype(t.shape, dtype))) for name, t in self.policy.engine_weights())
+
+        def send() -> None:
+            try:
+                if self._servers:
+                    self._servers.refit(weights)
+            finally:
+                for _ in weights:  # each is gathered by all ranks, also when the first has given up
+                    pass
+
+        self.ranks.gather(send)
+
+    def _on_first_rank(self, work: Callable[[Servers], Result]) -> Result:
+        return self.ranks.gather(lambda: self._servers and work(self._servers))[0]  # type: ignore[return-value]

@@ -1,0 +1,164 @@
+"""The first rank's view of the servers: what they hold, and the requests that are with them."""
+
+import concurrent.futures
+import itertools
+import logging
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from omni.modules.errors import require
+from omni.modules.policy.policy import Policy
+from omni.modules.rollout.engine import Request
+from omni.modules.rollout.server.client import Client, ServerLost
+from omni.modules.rollout.server.completions import completion_body, read_rollouts
+from omni.modules.rollout.server.transfer import FolderTransfer, NCCLTransfer, Weights
+from omni.modules.settings.rollout import ServerSettings
+from omni.modules.types import Options, Rollout
+
+log = logging.getLogger(__name__)
+
+_HEALTH_SECONDS = 30.0  # between two checks during a wait, and for an answer to one
+
+
+@dataclass(eq=False)
+class Job:
+    """One request, kept until its rollouts are taken, so that it can be sent again."""
+
+    request: Request
+    body: Options
+    result: "concurrent.futures.Future[list[Rollout]] | None" = None
+
+
+class Servers:
+    def __init__(self, policy: Policy, settings: ServerSettings, folder: Path) -> None:
+        self.policy, self.settings, self.folder = policy, settings, folder
+        self.urls = [url.rstrip("/") for url in settings.urls]
+        self.client = Client(settings.request_timeout)
+        self._jobs: list[Job] = []
+        self._turns = itertools.cycle(self.urls)
+        self._transfer: FolderTransfer | NCCLTransfer | None = None
+        self._run, self._refits = uuid.uuid4().hex, 0
+        self._running, self._idle_since, self._idle_seconds = 0, time.perf_counter(), 0.0
+
+    def connect(self) -> None:
+        """Wait until all are up, and check that they serve this run's model in this run's way."""
+        deadline = time.monotonic() + self.settings.start_timeout
+        for attempt in itertools.count():
+            try:
+                self._check_health()
+                break
+            except ServerLost as error:
+                if time.monotonic() > deadline:
+                    raise ServerLost(f"{error}, for {self.settings.start_timeout:g} s") from error
+                if not attempt:
+                    log.info("Waiting up to %g s for the servers: %s.", self.settings.start_timeout, error)
+                time.sleep(1)
+        found = {url: self._describe(url) for url in self.urls}
+        if self._transfer is not None:
+            self._transfer.close()
+        can_broadcast = self.policy.device.type == "cuda" and all(server["takes_nccl"] for server in found.values())
+        require(
+            can_broadcast or self.settings.weight_transfer != "nccl",
+            "model.server.weight_transfer `nccl` needs GPUs for the trainer and all servers. Use `folder`.",
+        )
+        if can_broadcast and self.settings.weight_transfer != "folder":
+            workers = {url: server["workers"] for url, server in found.items()}
+            self._transfer = NCCLTransfer(self.client, workers, self.policy.engine_shapes(), self.policy.compute_dtype)
+        else:
+            self._transfer = FolderTransfer(self.client, self.urls, self.folder)
+
+    def refit(self, weights: Weights) -> None:
+        """Running requests are frozen, and go on under the new weights. Failed ones are sent again."""
+        assert self._transfer is not None
+        self.client.on_all(self.urls, "pause?mode=keep", {})
+        self._transfer.send(weights)
+        self._refits += 1
+        self.client.on_all(self.urls, "update_weight_version", {"new_version": f"{self._run}-{self._refits}"})
+        self.client.on_all(self.urls, "resume", {})
+        for job in self._jobs:
+            if job.result is None:
+                self._send(job)
+
+    def submit(self, request: Request, temperature: float) -> Job:
+        self._jobs.append(Job(request, completion_body(self.policy, request, temperature)))
+        self._send(self._jobs[-1])
+        return self._jobs[-1]
+
+    def wait(self, jobs: list[Job] | None = None) -> None:
+        """For these jobs, or all. A machine that vanishes closes no connection, so health is checked meanwhile."""
+        waiting = {job.result for job in (self._jobs if jobs is None else jobs) if job.result}
+        while waiting:
+            done, waiting = concurrent.futures.wait(waiting, _HEALTH_SECONDS, concurrent.futures.FIRST_EXCEPTION)
+            for result in done:
+                result.result()
+            if waiting:
+                self._check_health()
+
+    def take(self, jobs: list[Job]) -> list[list[Rollout]]:
+        self.wait(jobs)
+        self._jobs = [job for job in self._jobs if job not in jobs]
+        return [job.result.result() for job in jobs if job.result]
+
+    def recall_unfinished(self) -> None:
+        for job in self._jobs:
+            if job.result and (job.result.cancel() or job.result.exception()):
+                job.result = None
+
+    def take_idle_seconds(self) -> float:
+        """For how long no request was with a server, since the last call."""
+
+        async def take() -> float:  # on the client's thread, which alone counts
+            self._count(0)
+            seconds, self._idle_seconds = self._idle_seconds, 0.0
+            return seconds
+
+        return self.client.start(take()).result()
+
+    def close(self) -> None:
+        self.client.close()
+        if self._transfer is not None:
+            self._transfer.close()
+
+    def _send(self, job: Job) -> None:
+        # The salt keeps a prompt from being served out of the prefix cache of earlier weights.
+        body = job.body | {"cache_salt": f"{self._run}-{self._refits}"}
+        job.result = self.client.start(self._complete(next(self._turns), job.request, body))
+
+    async def _complete(self, url: str, request: Request, body: Options) -> list[Rollout]:
+        self._count(1)
+        try:
+            reply = await self.client.call(url, "v1/completions", body)
+        finally:
+            self._count(-1)
+        # A server that came back unnoticed answers as well, but from random weights.
+        held = (await self.client.call(url, "weight_info"))["weight_version"]
+        if not str(held).startswith(self._run):
+            raise ServerLost(f"{url} has lost this run's weights, to a restart or to another run")
+        return read_rollouts(request, reply, url)
+
+    def _count(self, change: int) -> None:
+        now = time.perf_counter()
+        self._idle_seconds += 0 if self._running else now - self._idle_since
+        self._running, self._idle_since = self._running + change, now
+
+    def _check_health(self) -> None:
+        self.client.on_all(self.urls, "health", timeout=_HEALTH_SECONDS)
+
+    def _describe(self, url: str) -> Options:
+        (reply,) = self.client.on_all([url], "collective_rpc", {"method": "omni_describe"})
+        found, head = reply["results"][0], self.policy.head
+        wanted = {
+            "dtype": str(self.policy.compute_dtype),
+            "context_length": max(self.policy.settings.context_length, found["context_length"]),
+            "logprobs_mode": "processed_logprobs",
+            "shape": [head.out_features, head.in_features],
+        }
+        for name, value in wanted.items():
+            require(
+                found[name] == value,
+                f"{url} has the {name} {found[name]}, but this run needs {value}. Start it with `omni serve` and the "
+                "run's own configuration.",
+            )
+        return found

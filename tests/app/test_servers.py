@@ -1,0 +1,149 @@
+"""Rollouts from a real `vllm serve` on loopback: in step, ahead of the trainer, and with the server killed."""
+
+import os
+import signal
+import socket
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from omni.app.checkpoints import saved_checkpoints
+from omni.app.commands import run
+from omni.modules import GRPO
+from tests import processes
+from tests.helpers import read_jsonl
+
+pytestmark = pytest.mark.vllm
+
+TOKEN = "made up for this test"
+SMALL = "--config tiny.yaml --model.rollout.max_new_tokens 4 --model.policy.context_length 256"
+AHEAD = "--model.rollout.max_age 1 --model.loss.importance_correction true"
+
+
+def serve(port):
+    os.setsid()
+    return run(f"serve {SMALL} --port {port}".split())
+
+
+class Server:
+    def __init__(self):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.start()
+
+    def start(self):
+        (self.process,) = processes.start(serve, self.port)
+
+    def kill(self):
+        if self.process.is_alive():
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.join()
+
+    def options(self, more, folder="run"):
+        return (
+            f"fit {SMALL} --model.engine server --model.server.urls [{self.url}] --model.server.start_timeout 400 "
+            f"--data.max_val_prompts 4 --log.train_groups 8 --trainer.default_root_dir {folder} {more}"
+        )
+
+    def fit(self, *arguments):
+        return run(self.options(*arguments).split())
+
+
+@pytest.fixture(scope="module")
+def server():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMNI_SERVER_TOKEN", TOKEN)
+        started = Server()
+        yield started
+        started.kill()
+
+
+def steps(folder="run"):
+    return [record for record in read_jsonl(f"{folder}/metrics.jsonl") if "train/loss" in record]
+
+
+def groups(folder="run"):
+    return [group for file in sorted(Path(folder).glob("rollouts/train-*")) for group in read_jsonl(file)]
+
+
+def prompts_of_a_plain_run(count):
+    options = f"fit {SMALL} --data.max_val_prompts 4 --log.train_groups 8 --model.rollout.group_size 2"
+    assert run(f"{options} --trainer.max_steps {count} --trainer.default_root_dir plain".split()) == 0
+    return [group["id"] for group in groups("plain")]
+
+
+def test_a_server_agrees_with_two_sharded_ranks_after_updates(server):
+    more = "--trainer.max_steps 3 --model.optimizer.learning_rate 0.01 --trainer.devices 2 --trainer.strategy fsdp"
+    assert processes.omni(server.options(more), ranks=2) == 0
+    assert [record["step"] for record in steps()] == [1, 2, 3]
+    assert all(r["train/grad_norm"] > 0 and r["train/token_mult_prob_error"] < 1.001 for r in steps())
+    assert not Path("run/server-weights").exists()
+
+
+@pytest.mark.parametrize("route", ["collective_rpc", "pause", "update_weights", "v1/completions"])
+@pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer another"}], ids=["no token", "wrong token"])
+def test_a_request_without_the_token_is_refused(server, route, headers):
+    assert route != "collective_rpc" or server.fit("--trainer.max_steps 1") == 0  # so it is up, and takes the token
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        direct.open(urllib.request.Request(f"{server.url}/{route}", b"{}", headers), timeout=60)
+
+
+def test_a_server_of_another_kind_is_refused(server, capsys, checkpoint):
+    assert server.fit("--trainer.precision bf16-mixed") == 1
+    assert "has the dtype torch.float32, but this run needs torch.bfloat16" in capsys.readouterr().err
+
+
+def test_an_asynchronous_run_learns_within_the_age_limit_and_outlives_its_server(server, monkeypatch, capsys):
+    training_step = GRPO.training_step
+
+    def with_a_restart(module, step, index):
+        if module.global_step == 10:
+            server.kill()
+            server.start()
+        return training_step(module, step, index)
+
+    monkeypatch.setattr(GRPO, "training_step", with_a_restart)
+    assert server.fit(f"{AHEAD} --trainer.max_steps 40 --data.max_val_prompts 64 --trainer.val_check_interval 40") == 0
+    assert "will be refitted" in capsys.readouterr().err
+    before, *_, after = read_jsonl("run/metrics.jsonl")
+    assert before["val/accuracy"] < 0.35 and after["val/accuracy"] > 0.6  # chance is 0.25
+    ages = {group["step"] - 1 - rollout["policy_version"] for group in groups() for rollout in group["rollouts"]}
+    assert ages == {0, 1}
+    assert [record["train/rollout_age"] for record in steps()] == [0] + [1] * 39
+    assert all(record["time/engine_idle"] >= 0 and record["time/trainer_idle"] > 0 for record in steps())
+    assert len({group["id"] for group in groups()}) == 40 * 8
+
+
+def test_with_updates_in_flight_a_resumed_run_loses_and_repeats_no_prompt(server, monkeypatch, capsys):
+    """Field report 27. Its end is a server that stays away: the run saves and says what to do."""
+    more = f"{AHEAD} --model.rollout.max_age 2 --model.server.in_flight_updates true --trainer.max_steps 9"
+    training_step = GRPO.training_step
+
+    def interrupted(module, step, index):
+        if module.global_step == 1:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        if module.global_step == 5:
+            server.kill()
+        return training_step(module, step, index)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(GRPO, "training_step", interrupted)
+        assert server.fit(more) == 75
+        assert server.fit(f"{more} --model.server.start_timeout 2") == 1
+    assert "Start the servers with `omni serve`; the same command then continues" in capsys.readouterr().err
+    assert list(saved_checkpoints(Path("run"))) == [2, 6]
+    assert [record["train/rollout_age"] for record in steps()] == [0, 1, 0, 1, 2, 2]
+    assert server.fit("--trainer.max_steps 9 --model.engine torch") == 0
+    assert [group["id"] for group in groups()] == prompts_of_a_plain_run(9)
+
+
+def test_a_server_without_a_token_stays_on_loopback(monkeypatch, capsys):
+    monkeypatch.delenv("OMNI_SERVER_TOKEN", raising=False)
+    assert run(f"serve {SMALL} --host node7 --dry-run".split()) == 1
+    assert "Set OMNI_SERVER_TOKEN" in capsys.readouterr().err
+    assert run(f"serve {SMALL} --dry-run".split()) == 0
+    assert "--host=127.0.0.1" in capsys.readouterr().out
