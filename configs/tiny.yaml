@@ -14,6 +14,8 @@ model:
   vllm:
     tensor_parallel_size: 1
     gpu_memory_utilization: 0.2
+  server:
+    nodes: 0
   optimizer:
     learning_rate: 1.0e-3  # a rate for 30B parameters would not move these
     rollouts_per_update: 32

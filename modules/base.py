@@ -12,7 +12,9 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
-from omni.modules.errors import require
+from omni.modules.drawing import too_long_message
+from omni.modules.errors import OmniError, require
+from omni.modules.metrics import Means, prefixed
 from omni.modules.parallel import parallel_for
 from omni.modules.policy.checks import check_against_own_forward
 from omni.modules.policy.family import Family
@@ -24,7 +26,7 @@ from omni.modules.schedule import learning_rate
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
 from omni.modules.sharding.pieces import full_shape, outer_weights_gathered
-from omni.modules.types import Metrics
+from omni.modules.types import Metrics, Step
 
 log = logging.getLogger(__name__)
 
@@ -135,6 +137,27 @@ class PolicyModule(LightningModule):
         if is_fitting:
             for logger in self.trainer.loggers:
                 logger.log_metrics(metrics, step=self.global_step)
+
+    def on_validation_epoch_start(self) -> None:
+        self.val_means, self._val_seconds = Means(), 0.0
+        self._val_dropped: list[str] = []
+
+    def on_validation_batch_end(self, outputs: Any, batch: Step, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._val_dropped += batch.dropped
+        self._val_seconds += batch.elapsed()
+
+    def on_validation_epoch_end(self) -> None:
+        metrics = self.val_means.compute()
+        if not metrics:
+            raise OmniError(f"data.val: {too_long_message(self._val_dropped, self.policy_settings.context_length)}")
+        # The sanity check serves as the validation before training, but only if it saw every prompt.
+        if not self.trainer.sanity_checking or self.trainer.num_sanity_val_batches == self.trainer.num_val_batches:
+            metrics["dropped_prompts"] = float(len(self._val_dropped))
+            self.report(prefixed("val", metrics) | {"time/validation": self._val_seconds})
+
+    def report_step(self, step: Step, metrics: Metrics) -> None:
+        metrics = metrics | step.metrics | {"dropped_prompts": float(len(step.dropped))}
+        self.report(prefixed("train", metrics) | prefixed("time", {"step": step.elapsed(), **step.seconds}))
 
     def warn(self, message: str) -> None:
         if self.trainer.is_global_zero:

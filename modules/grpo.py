@@ -6,11 +6,10 @@ from typing import Any
 from lightning.pytorch import Callback
 
 from omni.modules.base import PolicyModule
-from omni.modules.drawing import too_long_message
-from omni.modules.errors import OmniError, require
+from omni.modules.errors import require
 from omni.modules.guards import Guard
 from omni.modules.learner import Learner
-from omni.modules.metrics import Means, add_rollouts, prefixed
+from omni.modules.metrics import Means, add_rollouts
 from omni.modules.objective import Objective
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import enable_replay, moe_layers
@@ -135,30 +134,14 @@ class GRPO(PolicyModule):
         means.add("masked_fraction", [sample.masked for sample in ordered])
         if self.shaping_settings != ShapingSettings():
             means.add("shaped_reward", [self._reward(g, rollout) for g in step.groups for rollout in g.rollouts])
-        metrics = means.compute() | learner.metrics() | step.metrics | {"dropped_prompts": float(len(step.dropped))}
-        self.report(prefixed("train", metrics) | prefixed("time", {"step": step.elapsed(), **step.seconds}))
+        self.report_step(step, means.compute() | learner.metrics())
         self.guard.check_agreement(learner.scored)
         if warning := self.guard.flat_warning(ordered):
             self.warn(warning)
         return {"credits": {rollout: (shaped[sample], sample) for rollout, sample in samples.items()}}
 
-    def on_validation_epoch_start(self) -> None:
-        self._val_means, self._val_seconds = Means(), 0.0
-        self._val_dropped: list[str] = []
-
     def validation_step(self, step: Step, batch_idx: int) -> None:
-        add_rollouts(self._val_means, step.groups, by_source=True)
-        self._val_dropped += step.dropped
-        self._val_seconds += step.elapsed()
-
-    def on_validation_epoch_end(self) -> None:
-        metrics = self._val_means.compute()
-        if not metrics:
-            raise OmniError(f"data.val: {too_long_message(self._val_dropped, self.policy_settings.context_length)}")
-        # The sanity check serves as the validation before training, but only if it saw every prompt.
-        if not self.trainer.sanity_checking or self.trainer.num_sanity_val_batches == self.trainer.num_val_batches:
-            metrics["dropped_prompts"] = float(len(self._val_dropped))
-            self.report(prefixed("val", metrics) | {"time/validation": self._val_seconds})
+        add_rollouts(self.val_means, step.groups, by_source=True)
 
     @property
     def _replay(self) -> RouteSource | None:

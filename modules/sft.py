@@ -9,9 +9,8 @@ from torch import Tensor
 
 from omni.modules.base import PolicyModule
 from omni.modules.conversations import conversation_samples
-from omni.modules.drawing import draw, too_long_message
-from omni.modules.errors import OmniError
-from omni.modules.metrics import Means, prefixed
+from omni.modules.drawing import draw
+from omni.modules.metrics import Means
 from omni.modules.policy.encoding import Encoder
 from omni.modules.scoring import Scorer
 from omni.modules.settings.policy import PolicySettings
@@ -58,29 +57,14 @@ class SFT(PolicyModule):
                 for name, value in self.update(losses, ends_step=start + size >= len(rows)).items():
                     means.add(name, [value])
         means.add("response_length", [sum(len(sample.ids) for sample in samples) for _, samples in rows])
-        metrics = means.compute() | step.metrics | {"dropped_prompts": float(len(step.dropped))}
-        self.report(prefixed("train", metrics) | prefixed("time", {"step": step.elapsed(), **step.seconds}))
-
-    def on_validation_epoch_start(self) -> None:
-        self._val_means, self._val_seconds = Means(), 0.0
-        self._val_dropped: list[str] = []
+        self.report_step(step, means.compute())
 
     def validation_step(self, step: Step, batch_idx: int) -> None:
         rows = self._draw(step)
         logprobs = self.scorer.logprobs(self.policy, _samples(rows))
         for prompt, samples in rows:
             for name in ("loss", f"{prompt.source}/loss"):
-                self._val_means.add(name, -torch.cat([logprobs[sample] for sample in samples]))
-        self._val_dropped += step.dropped
-        self._val_seconds += step.elapsed()
-
-    def on_validation_epoch_end(self) -> None:
-        metrics = self._val_means.compute()
-        if not metrics:
-            raise OmniError(f"data.val: {too_long_message(self._val_dropped, self.policy_settings.context_length)}")
-        if not self.trainer.sanity_checking or self.trainer.num_sanity_val_batches == self.trainer.num_val_batches:
-            metrics["dropped_prompts"] = float(len(self._val_dropped))
-            self.report(prefixed("val", metrics) | {"time/validation": self._val_seconds})
+                self.val_means.add(name, -torch.cat([logprobs[sample] for sample in samples]))
 
     @torch.inference_mode(False)  # the cached features outlive a validation
     @torch.no_grad()
