@@ -1,6 +1,7 @@
 """The batch script of a job."""
 
 import shlex
+import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from omni.modules.errors import require
 from omni.modules.rollout.server.client import TOKEN_VARIABLE
 
 _SERVER_STARTS = 3
+_TERMINATED = 128 + signal.SIGTERM
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +49,10 @@ def batch_script(cluster: Cluster, job: Job) -> str:
         f"{fit} || status=$?",
         # Here and not in the job's tasks, since a container has no scontrol.
         f'if [ "$status" = {OUT_OF_TIME} ]; then scontrol requeue "$SLURM_JOB_ID"; fi',
+        # SLURM takes a preempted job that ends within its grace time for failed. `scancel` sends SIGTERM too.
+        f'if [ "$status" = {_TERMINATED} ] && [[ "$(scontrol show job "$SLURM_JOB_ID")" = *PreemptTime=[0-9]* ]]; then',
+        '  scontrol requeue "$SLURM_JOB_ID"',
+        "fi",
         'if [ "$status" != 0 ]; then exit "$status"; fi',
         *(shlex.join([*srun, "--nodes=1", "--ntasks=1", *omni, *command]) for command in job.afterwards),
     ]
