@@ -6,20 +6,22 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from lightning.pytorch import LightningDataModule
 
+from omni.datamodules.bad_rows import MAX_BAD_FRACTION
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.settings import DatasetSettings
-from omni.datamodules.sources import Source, open_source
+from omni.datamodules.sources import Source, UnreadablePrompt, open_source
 from omni.datamodules.stream import Concatenation, Slice, Stream
 from omni.modules.errors import require
-from omni.modules.types import Step
+from omni.modules.types import Prompt, Step
 
 log = logging.getLogger(__name__)
 
 Datasets = str | dict[str, str | DatasetSettings]
+Split = Literal["train", "validation"]
 
 _VAL_PROMPTS_PER_BATCH = 512  # enough to keep an engine busy, and a bound on the features held at once
 
@@ -35,6 +37,7 @@ class PromptDataModule(LightningDataModule):
         rewards: list[RewardSettings] | None = None,
         val_fraction: float = 0.05,
         max_val_prompts: int | None = 256,
+        max_bad_fraction: float = MAX_BAD_FRACTION,
         shuffle: bool = True,
         media_roots: list[str] | None = None,
         allow_media_urls: bool = False,
@@ -50,6 +53,7 @@ class PromptDataModule(LightningDataModule):
             rewards: The parts of the reward, each a `name`, a `weight` and `options`. Unset, each layout has its own.
             val_fraction: Share of the training rows to hold out if `val` is unset. 0 turns validation off.
             max_val_prompts: Limit on each validation set. The same random rows are used every time.
+            max_bad_fraction: Share of a data set's rows that may be unusable, and are skipped. More stop the run.
             shuffle: Draw the training rows in a new random order in each epoch.
             media_roots: Folders that rows may take media from, besides the data file's own.
             allow_media_urls: Download media that rows name by http or https. Rows then choose which hosts are asked.
@@ -58,22 +62,22 @@ class PromptDataModule(LightningDataModule):
         require(prompts_per_step >= 1, f"data.prompts_per_step is {prompts_per_step}; it must be at least 1.")
         require(0 <= val_fraction < 1, f"data.val_fraction is {val_fraction}; it must be at least 0 and below 1.")
         require(max_val_prompts is None or max_val_prompts >= 1, "data.max_val_prompts must be at least 1, or null.")
+        require(0 <= max_bad_fraction < 1, "data.max_bad_fraction must be at least 0 and below 1.")
         require(train, "data.train is empty. Give a file, a folder or a hub name.")
         _check_weights(train)
         self.train, self.val, self.prompts_per_step = train, val, prompts_per_step
         self.prompt_template, self.rewards, self.media_roots = prompt_template, rewards, media_roots or []
         self.val_fraction, self.max_val_prompts, self.shuffle = val_fraction, max_val_prompts, shuffle
-        self.allow_media_urls = allow_media_urls
+        self.allow_media_urls, self.max_bad_fraction = allow_media_urls, max_bad_fraction
 
     def setup(self, stage: str) -> None:
         if self.val == self.train:
             log.warning("data.val equals data.train. Unless that has a validation split, nothing is held out.")
-        train = self._open(self.train, "train") if stage == "fit" or not self.val else []
+        train = self._open("train") if stage == "fit" or not self.val else []
         if self.val:
-            val = [source.split_off(self._val_size(len(source)))[0] for source in self._open(self.val, "validation")]
+            val = [source.split_off(self._val_size(len(source)))[0] for source in self._open("validation")]
         else:
-            sizes = [min(round(self.val_fraction * len(source)), len(source) - 1) for source in train]
-            pairs = [source.split_off(self._val_size(size)) for source, size in zip(train, sizes, strict=True)]
+            pairs = [self.hold_out(source) for source in train]
             val, train = [held for held, _ in pairs if len(held)], [rest for _, rest in pairs]
         require(val or stage == "fit", "There is nothing to validate on. Set data.val, or raise data.val_fraction.")
         self.val_rows = Concatenation(val)
@@ -84,6 +88,34 @@ class PromptDataModule(LightningDataModule):
             held_out = " (held out)" if val and not self.val else ""
             training = f"Training rows: {_describe(train)}. " if stage == "fit" else ""
             log.info("%sValidation rows%s: %s.", training, held_out, _describe(val))
+
+    def prompts(self, split: Split = "train") -> Iterator[Prompt]:
+        """The usable rows of a split, once and in order, to look at. It does not move a run's place in the data."""
+        require(split in ("train", "validation"), f"The split is `train` or `validation`, not `{split}`.")
+        if not hasattr(self, "stream"):
+            self.setup("fit")
+        sources = self.stream.sources if split == "train" else self.val_rows.sources
+        prompts = (source.draw(index) for source in sources for index in range(len(source)))
+        return (prompt for prompt in prompts if not isinstance(prompt, UnreadablePrompt))
+
+    def datasets(self, split: Split) -> dict[str, DatasetSettings]:
+        """By name, with the settings that they inherit."""
+        entries = (self.train if split == "train" else self.val) or {}
+        if not isinstance(entries, dict):
+            entries = {Path(str(entries).removeprefix("builtin:").replace("\\", "/")).stem or "data": str(entries)}
+        found = {}
+        for name, entry in entries.items():
+            settings = entry if isinstance(entry, DatasetSettings) else DatasetSettings(str(entry))
+            found[name] = replace(
+                settings,
+                prompt_template=settings.prompt_template or self.prompt_template,
+                rewards=self.rewards if settings.rewards is None else settings.rewards,
+            )
+        return found
+
+    def hold_out(self, source: Source) -> tuple[Source, Source]:
+        """Its rows for validation, if `val` is unset, and those for training."""
+        return source.split_off(self._val_size(min(round(self.val_fraction * len(source)), len(source) - 1)))
 
     def train_dataloader(self) -> "Steps":
         several = len(self.stream.sources) > 1
@@ -118,19 +150,11 @@ class PromptDataModule(LightningDataModule):
     def _val_size(self, available: int) -> int:
         return min(available, self.max_val_prompts or available)
 
-    def _open(self, datasets: Datasets, default_split: str) -> list[Source]:
-        if not isinstance(datasets, dict):
-            datasets = {Path(str(datasets).removeprefix("builtin:")).stem or "data": str(datasets)}
-        sources = []
-        for name, entry in datasets.items():
-            settings = entry if isinstance(entry, DatasetSettings) else DatasetSettings(str(entry))
-            settings = replace(
-                settings,
-                prompt_template=settings.prompt_template or self.prompt_template,
-                rewards=self.rewards if settings.rewards is None else settings.rewards,
-            )
-            sources.append(open_source(name, settings, default_split, self.media_roots, self.allow_media_urls))
-        return sources
+    def _open(self, split: Split) -> list[Source]:
+        return [
+            open_source(name, settings, split, self.media_roots, self.allow_media_urls, self.max_bad_fraction)
+            for name, settings in self.datasets(split).items()
+        ]
 
 
 class Steps:

@@ -4,7 +4,6 @@ import logging
 import mimetypes
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -25,19 +24,13 @@ _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "state.json")
 _BySplit = dict[str, list[PurePosixPath]]
 
 
-@dataclass(frozen=True)
-class DataFiles:
-    paths: list[Path]
-    is_published: bool = False  # from the hub, so not the user's to mend
-
-
-def data_files(path: str, subset: str | None, split: str | None, default_split: str) -> DataFiles:
+def data_files(path: str, subset: str | None, split: str | None, default_split: str) -> list[Path]:
     """The file, or the shards of one split. Nothing is guessed, lest held-out rows be trained on."""
-    local = Path(path).expanduser()
+    local = Path(path if Path(path).exists() else path.replace("\\", "/")).expanduser()  # as Windows writes it
     if local.is_file():
         require(suffix(local) in SUFFIXES, f"{local}: a data file ends in one of {', '.join(SUFFIXES)}.")
         require(subset is None, f"{local} is one file, so it has no subset `{subset}`. Give the folder, or no subset.")
-        return DataFiles([local])
+        return [local]
     is_hub_name = suffix(local) not in SUFFIXES and re.fullmatch(r"\w[\w.-]*/[\w.-]+", path)
     require(local.exists() or is_hub_name, f"{path} does not exist (looked for {local.absolute()}). Check the path.")
     folder = Folder(local) if local.exists() else HubRepository(path)
@@ -52,7 +45,7 @@ def data_files(path: str, subset: str | None, split: str | None, default_split: 
     if (total := re.search(r"\d-of-(\d+)", names[0].name)) and len(names) < int(total[1]):
         log.warning("%s holds only %d of %d shards.", folder, len(names), int(total[1]))
     folder.fetch(names, beside=_is_media)
-    return DataFiles([folder.root / name for name in names], folder.is_published)
+    return [folder.root / name for name in names]
 
 
 def _one_split(folder: Folder, by_split: _BySplit, split: str | None, default_split: str) -> list[PurePosixPath]:

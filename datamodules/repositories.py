@@ -17,7 +17,6 @@ CARD = "README.md"
 class Folder:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.is_published = (root / ".cache/huggingface").is_dir()  # as `hf download --local-dir` leaves it
 
     def __str__(self) -> str:
         return str(self.root)
@@ -36,7 +35,6 @@ class HubRepository(Folder):
     def __init__(self, name: str) -> None:
         self.name = name
         super().__init__(self._download([CARD]))
-        self.is_published = True
         try:
             tree = huggingface_hub.get_cached_repo_tree(name, repo_type="dataset", revision=self.root.name)
             self._names = [PurePosixPath(file.path) for file in tree]
@@ -66,6 +64,6 @@ class HubRepository(Folder):
         except (OSError, ValueError) as error:
             raise OmniError(
                 f"{self.name} is neither a local path nor a data set that the Hugging Face hub serves to this machine. "
-                f"Offline, fetch it elsewhere with `hf download --repo-type dataset {self.name} --local-dir DIR` and "
-                f"give DIR.\n({first_line(error)})"
+                f"Offline, first run `omni prepare` on a machine that is online, or fetch it with `hf download "
+                f"--repo-type dataset {self.name} --local-dir DIR` and give DIR.\n({first_line(error)})"
             ) from error

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from omni.datamodules import rewards
+from omni.datamodules.bad_rows import MAX_BAD_FRACTION, BadRows
 from omni.datamodules.files import data_files
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts import clips, scenes
-from omni.datamodules.layouts.base import Layout, TableLayout
+from omni.datamodules.layouts.base import Example, Layout, TableLayout
 from omni.datamodules.layouts.clevr import Clevr
 from omni.datamodules.layouts.geometry3k import Geometry3k
 from omni.datamodules.layouts.gym import Gym
@@ -60,6 +61,7 @@ class Source:
     layout: Layout
     rows: Sequence[int]  # the rows of the layout that are in use
     template: str
+    bad_rows: BadRows  # of the whole layout, so held-out rows count with the rest
     rewards: Sequence[RewardSettings] | None = None  # None: what the layout asks for, row by row
     weight: float | None = None
     environments: dict[str, Environment] = field(default_factory=dict)  # one for each choice of rewards
@@ -81,6 +83,9 @@ class Source:
         except OmniError as error:
             environment = self._environment(self.rewards or self.layout.rewards)
             return UnreadablePrompt(str(error), id=where, source=self.name, environment=environment)
+
+    def rewards_of(self, prompt: Prompt) -> Sequence[RewardSettings]:
+        return self.rewards or self.layout.rewards_for(Example((), (), prompt.answer, row=prompt.row))
 
     def split_off(self, count: int) -> tuple["Source", "Source"]:
         """`count` random rows, and the rest. The choice is the same in every run, whatever its seed."""
@@ -123,8 +128,14 @@ class Source:
 
 
 def open_source(
-    name: str, settings: DatasetSettings, default_split: str, media_roots: Sequence[str] = (), allow_urls: bool = False
+    name: str,
+    settings: DatasetSettings,
+    default_split: str,
+    media_roots: Sequence[str] = (),
+    allow_urls: bool = False,
+    max_bad_fraction: float | None = MAX_BAD_FRACTION,
 ) -> Source:
+    """With `max_bad_fraction` None, no row is read yet and any number may be bad."""
     template = settings.prompt_template
     require(
         template is None or QUESTION in template,
@@ -134,12 +145,16 @@ def open_source(
     if settings.rewards is not None:  # a mistake in them shows before a download
         environments[repr(settings.rewards)] = WeightedRewards(settings.rewards)
     if settings.path.startswith("builtin:"):
-        layout, is_published = _builtin(settings, default_split), False
+        layout = _builtin(settings, default_split)
     else:
-        layout, is_published = _stored(settings, default_split, media_roots, allow_urls)
+        layout = _stored(settings, default_split, media_roots, allow_urls)
     template = template or layout.prompt_template
-    source = Source(name, layout, range(len(layout)), template, settings.rewards, settings.weight, environments)
-    return _checked(source, is_published or layout.skips_bad_rows) if layout.check_at_start else source
+    bad_rows = BadRows(name, len(layout), 1 if max_bad_fraction is None else max_bad_fraction)
+    rows = range(len(layout))
+    source = Source(name, layout, rows, template, bad_rows, settings.rewards, settings.weight, environments)
+    if layout.check_at_start and max_bad_fraction is not None:
+        _read_every_row(source)
+    return source
 
 
 def _needs_answers(parts: Sequence[RewardSettings]) -> bool:
@@ -156,38 +171,26 @@ def _builtin(settings: DatasetSettings, default_split: str) -> Layout:
     return BUILTIN[settings.path](settings.split or default_split)
 
 
-def _stored(
-    settings: DatasetSettings, default_split: str, media_roots: Sequence[str], allow_urls: bool
-) -> tuple[Layout, bool]:
-    """The layout, and whether its files are published ones."""
+def _stored(settings: DatasetSettings, default_split: str, media_roots: Sequence[str], allow_urls: bool) -> Layout:
     check_mapping(settings.columns)
     processor = load_processor(settings.processor) if settings.processor else None
     files = data_files(settings.path, settings.subset, settings.split, default_split)
     is_plain = not (processor or settings.columns)
-    table = Table(files.paths) if is_plain else ProcessedTable(files.paths, processor, settings.columns)
+    table = Table(files) if is_plain else ProcessedTable(files, processor, settings.columns)
     says_own = {"question", "messages"} & set(settings.columns)
     for layout in (OwnRows,) if says_own else _LAYOUTS:
         if layout.fits(table):
-            return layout(table, MediaReader(files.paths[0].parent, media_roots, allow_urls)), files.is_published
+            return layout(table, MediaReader(files[0].parent, media_roots, allow_urls))
     raise OmniError(
-        f"{files.paths[0]} has the columns {', '.join(table.columns)}, which fit no known layout. Rows need `question` "
+        f"{files[0]} has the columns {', '.join(table.columns)}, which fit no known layout. Rows need `question` "
         "(or `messages`) and `answer`. Rename the columns, or map them: "
         f"{{NAME: {{path: {settings.path}, columns: {{question: ..., answer: ...}}}}}}."
     )
 
 
-def _checked(source: Source, skips_bad_rows: bool) -> Source:
-    """Find a bad row now, not at step 400. Media files are looked for, but not decoded."""
-    faults: dict[int, str] = {}
-    for row in source.rows:
-        try:
-            source.prompt(row)
-        except OmniError as error:
-            faults[row] = str(error)
-    if not faults:
-        return source
-    listing = "\n".join(f"  {fault}" for fault in list(faults.values())[:5])
-    summary = f"{len(faults)} of the {len(source)} rows of `{source.name}` cannot be used:\n{listing}"
-    require(skips_bad_rows and len(faults) <= len(source) // 20, summary)
-    log.warning("%s\nThey are left out.", summary)
-    return replace(source, rows=[row for row in source.rows if row not in faults])
+def _read_every_row(source: Source) -> None:
+    """Find bad rows now, not at step 400. Media files are looked for, but not decoded."""
+    prompts = map(source.draw, range(len(source)))
+    if faults := {prompt.id: prompt.fault for prompt in prompts if isinstance(prompt, UnreadablePrompt)}:
+        source.bad_rows.add_from_all(faults)
+        log.warning("%s\nThey will be skipped.", source.bad_rows.summary(len(source)))

@@ -1,6 +1,7 @@
 """The order in which prompts are drawn."""
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
 
@@ -35,6 +36,7 @@ class Stream:
         self.weights = [source.weight or len(source) for source in sources]
         self.position = 0
         self._orders: dict[int, tuple[int, numpy.ndarray]] = {}  # each data set's latest epoch
+        self._seen: Counter[str] = Counter()  # in this process: a resumed run counts its bad rows anew
 
     def __len__(self) -> int:
         return sum(map(len, self.sources))
@@ -43,7 +45,11 @@ class Stream:
         turns = islice(_turns(self.weights, self.position), count)
         prompts = [self.sources[which].draw(self._row_at(which, turn)) for which, turn in turns]
         self.position += count
+        self._seen.update(prompt.source for prompt in prompts)
         return prompts
+
+    def skip(self, prompt: Prompt, cause: str) -> None:
+        _source_of(prompt, self.sources).bad_rows.add({prompt.id: cause}, self._seen[prompt.source])
 
     def _row_at(self, which: int, turn: int) -> int:
         size = len(self.sources[which])
@@ -53,6 +59,10 @@ class Stream:
         if which not in self._orders or self._orders[which][0] != epoch:
             self._orders[which] = (epoch, numpy.random.default_rng([self.seed, epoch, which]).permutation(size))
         return int(self._orders[which][1][index])
+
+
+def _source_of(prompt: Prompt, sources: Sequence[Source]) -> Source:
+    return next(source for source in sources if source.name == prompt.source)
 
 
 def _turns(weights: Sequence[float], position: int) -> Iterator[tuple[int, int]]:
@@ -83,3 +93,7 @@ class Slice:
         indices = self._indices[self._taken : self._taken + count]
         self._taken += len(indices)
         return [self.rows.draw(index) for index in indices]
+
+    def skip(self, prompt: Prompt, cause: str) -> None:
+        source = _source_of(prompt, self.rows.sources)
+        source.bad_rows.add({prompt.id: cause}, len(source))

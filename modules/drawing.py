@@ -1,10 +1,13 @@
-"""Draws a step's prompts, and replaces those that do not fit. Ranks share the encoding, and each gets all of it."""
+"""Draws a step's prompts, and replaces those that cannot be used. Ranks share the encoding, and each gets all of it."""
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Protocol, TypeVar, runtime_checkable
 
-from omni.modules.errors import OmniError
+import jinja2
+
+from omni.modules.errors import OmniError, first_line, require
 from omni.modules.ranks import Ranks
 from omni.modules.types import Prompt, Step
 
@@ -12,44 +15,87 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
+SKIPPED = "skipped_prompts"  # the key in `Step.metrics`
+
 _MAX_DROPS_IN_A_ROW = 1000
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Why a row cannot be encoded. It travels between ranks as a result, so that none waits for another."""
+
+    cause: str
+
+
+@runtime_checkable
+class SkipsRows(Protocol):
+    """A source of prompts that puts up with some bad ones. With any other, the first stops the run."""
+
+    def skip(self, prompt: Prompt, cause: str) -> None:
+        """Raises if that makes too many."""
+
+
+def attempt(encode: Callable[[Prompt], Result], prompt: Prompt) -> Result | Fault:
+    try:
+        return encode(prompt)
+    except OmniError as error:
+        return Fault(str(error))
+    except jinja2.TemplateError as error:
+        return Fault(f"the chat template refuses it ({first_line(error)}). Change its turns or remove the row.")
+    except (ValueError, ZeroDivisionError) as error:  # how transformers' processors meet a thin strip
+        return Fault(f"the model's processor fails on it ({first_line(error)}). If an image is very thin, pad it.")
 
 
 def draw(
     step: Step, count: int, encode: Callable[[Prompt], Result | None], context_length: int, ranks: Ranks
 ) -> list[tuple[Prompt, Result]]:
     """`count` prompts of the step's source, fewer only if that ends. `encode` gives None for one that is too long."""
-
-    def encode_named(prompt: Prompt) -> Result | None:
-        try:
-            return encode(prompt)
-        except OmniError as error:
-            raise OmniError(f"{prompt.id}: {error}") from error
-
     drawn: list[tuple[Prompt, Result]] = []
     dropped: list[str] = []
+    skipped: list[str] = []
     in_a_row = 0
     while len(drawn) < count and (prompts := step.source.take(count - len(drawn))):
-        results = ranks.map(lambda own: [encode_named(prompt) for prompt in own], prompts)
+        results = ranks.map(lambda own: [attempt(encode, prompt) for prompt in own], prompts)
         for prompt, result in zip(prompts, results, strict=True):
-            if result is None:
+            if isinstance(result, Fault):
+                skipped.append(_skip(step, prompt, result))
+            elif result is None:
                 dropped.append(prompt.id)
             else:
                 drawn.append((prompt, result))
-            in_a_row = in_a_row + 1 if result is None else 0
+            in_a_row = in_a_row + 1 if result is None or isinstance(result, Fault) else 0
         # Twice its length spans a whole pass over a source, wherever it starts.
         if in_a_row >= min(2 * len(step.source), _MAX_DROPS_IN_A_ROW):
+            require(dropped, f"None of the last {in_a_row} prompts can be used, such as {''.join(skipped[-1:])}")
             raise OmniError(too_long_message(dropped, context_length))
-    if dropped and ranks.index == 0:
-        names = list(dict.fromkeys(dropped))
-        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-        log.warning("Dropped as too long for the context: %s%s.", ", ".join(names[:3]), more)
+    if ranks.index == 0:
+        _log(skipped, dropped)
     step.dropped += dropped
+    step.metrics[SKIPPED] = step.metrics.get(SKIPPED, 0.0) + len(skipped)
     return drawn
 
 
 def too_long_message(dropped: Sequence[str], context_length: int) -> str:
+    """Why a source gave no prompt at all."""
+    if not dropped:
+        return "All its rows were skipped, for the reasons above. `omni check` lists them."
     return (
         f"All of the {len(set(dropped))} prompts tried, such as {dropped[0]}, fill the context of "
         f"{context_length} tokens. Raise model.policy.context_length, or use smaller images or prompts."
     )
+
+
+def _skip(step: Step, prompt: Prompt, fault: Fault) -> str:
+    text = f"{prompt.id}: {fault.cause}"
+    if not isinstance(step.source, SkipsRows):
+        raise OmniError(text)
+    step.source.skip(prompt, fault.cause)
+    return text
+
+
+def _log(skipped: Sequence[str], dropped: Sequence[str]) -> None:
+    for text in dict.fromkeys(skipped):
+        log.warning("Skipped %s", text)
+    if names := list(dict.fromkeys(dropped)):
+        more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+        log.warning("Dropped as too long for the context: %s%s.", ", ".join(names[:3]), more)

@@ -34,7 +34,6 @@ class Layout(ABC):
     prompt_template: ClassVar[str] = "{question}"
     rewards: ClassVar[Sequence[RewardSettings]]
     check_at_start: ClassVar[bool] = False  # read every row before the model loads
-    skips_bad_rows: ClassVar[bool] = False  # for published data, which the user cannot mend
     marked: Collection[str] = ("image",)  # kinds of media whose marker is a mistake, not text, in a row without them
 
     @abstractmethod

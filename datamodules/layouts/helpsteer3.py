@@ -14,7 +14,6 @@ class HelpSteer3(TableLayout):
     rewards = (RewardSettings("code_jaccard"),)
     marked = ()
     check_at_start = True
-    skips_bad_rows = True
 
     def read(self, row: Row) -> Example:
         preference = row.get("overall_preference")

@@ -1,9 +1,11 @@
 """MMPR-Tiny, as in `OpenGVLab/MMPR-Tiny`: a Parquet file, with its images in `images.zip` or unpacked beside it."""
 
+import os
 import zipfile
 import zlib
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from omni.datamodules.cells import Row, items_of, optional_text
 from omni.datamodules.files import ARCHIVE
@@ -21,7 +23,6 @@ _REPOSITORY = "MMPR-Tiny/"  # the rows' paths begin with it, the archive's do no
 
 class Mmpr(Verl):
     rewards = (RewardSettings("geo3k"),)
-    skips_bad_rows = True
 
     def __init__(self, table: Table, media: MediaReader) -> None:
         super().__init__(table, _ArchiveReader(media))
@@ -49,6 +50,7 @@ class _ArchiveReader(MediaReader):
     def __init__(self, plain: MediaReader) -> None:
         super().__init__(plain.base, plain.other_roots, plain.allow_urls)
         self._archive: zipfile.ZipFile | None = None
+        self._process = os.getpid()
         if (archive := self.base / ARCHIVE).exists():
             try:
                 self._archive = zipfile.ZipFile(archive)
@@ -59,6 +61,8 @@ class _ArchiveReader(MediaReader):
         name = written.removeprefix(_REPOSITORY)
         if self._archive is None:
             return super().file(name)
+        if self._process != os.getpid():  # forked processes would share one position in the file
+            self._archive.fp, self._process = Path(str(self._archive.filename)).open("rb"), os.getpid()  # noqa: SIM115
         member = self._archive.NameToInfo.get(name) or self._archive.NameToInfo.get(written)
         if member is None:
             raise OmniError(f"{name} is not in {self._archive.filename}. Download the data set again.")

@@ -119,16 +119,6 @@ def test_a_cache_without_a_listing_serves_offline(hub, monkeypatch):
     assert len(opened("someone/Clevr_ValA", "validation")) == 3
 
 
-def test_a_few_bad_rows_are_left_out_only_where_the_user_cannot_mend_them(hub, caplog):
-    rows = [{"question": "?", "answer": "" if number == 4 else "1"} for number in range(20)]
-    write("hub/someone/sums/rows.json", json.dumps(rows))
-    huggingface_hub.snapshot_download("someone/sums", repo_type="dataset", local_dir="copy")
-    assert len(opened("someone/sums")) == len(opened("copy")) == 19
-    assert "row 5: `answer` is empty" in caplog.text
-    with pytest.raises(OmniError, match="1 of the 20 rows"):
-        opened("hub/someone/sums")
-
-
 def test_missing_shards_are_reported(caplog):
     write_parquet("set/train/part-00000-of-00027.parquet", [{"question": "?", "answer": "1"}])
     assert len(opened("set")) == 1

@@ -13,6 +13,7 @@ from tests.datamodules.samples import (
     contents,
     opened,
     preference,
+    ready,
     reward,
     turn,
     write_clevr,
@@ -86,7 +87,7 @@ def test_mmpr_unpacked_by_hand_stays_within_its_folder(tmp_path, caplog):
     (tmp_path / "private.png").write_bytes(picture()._data)
     zipfile.ZipFile(folder / "images.zip").extractall(folder)
     (folder / "images.zip").unlink()
-    assert len(opened(folder)) == 20
+    assert len(list(ready(str(folder), val_fraction=0).prompts())) == 20
     assert "row 21: ../private.png lies outside" in caplog.text
 
 
