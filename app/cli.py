@@ -15,7 +15,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 
-from omni.app import run_folder
+from omni.app import mistakes, run_folder
 from omni.app.checkpoints import Checkpoints, CheckpointSettings, latest_whole_checkpoint, saved_checkpoints
 from omni.app.hardware import Hardware
 from omni.app.metrics_log import MetricsLog
@@ -68,6 +68,26 @@ class Parser(LightningArgumentParser):
         if theclass is PromptDataModule:  # else the file after --data.train is read as a piece of configuration
             kwargs["sub_configs"] = False
         return super().add_class_arguments(theclass, nested_key, *args, **kwargs)
+
+    def parse_args(self, args: Any = None, *rest: Any, **kwargs: Any) -> Any:
+        if "--config" not in self._option_string_actions or not isinstance(args, list):  # it parses a single value
+            return super().parse_args(args, *rest, **kwargs)
+        commands = getattr(self._subcommands_action, "choices", {})
+        parser = commands.get(next(iter(args), None), self)
+        flags = (flag for flag in parser._option_string_actions if flag[:2] == "--" and not flag.endswith(".help"))
+        options = list(dict.fromkeys(flag[2:].rstrip("+") for flag in flags))
+        mistakes.check_recipes(args)
+        try:
+            config = super().parse_args(args, *rest, **kwargs)
+        except OmniError:
+            mistakes.check_keys(args, options)
+            raise
+        if any(str(config.get(key)).startswith("{") for key in ("data.train", "data.val")):
+            mistakes.check_keys(args, options)  # a flag's mapping that the parser cannot read passes as a path
+        for key in mistakes.PATH_OPTIONS:
+            if isinstance(path := config.get(key), str):
+                config[key] = path.replace("\\", "/")
+        return config
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Without the usage text, which fills several screens."""

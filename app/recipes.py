@@ -34,7 +34,7 @@ def resolve_recipes(arguments: Sequence[str]) -> tuple[list[str], list[Path]]:
 
 
 def _find(name: str) -> Path:
-    path = Path(name).expanduser()
+    path = Path(name if Path(name).exists() else name.replace("\\", "/")).expanduser()
     if path.exists() and not path.is_dir():
         return path
     shipped = shipped_recipes()

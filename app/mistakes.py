@@ -1,0 +1,144 @@
+"""Short explanations of what people get wrong in recipes and flags."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import fields
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from omni.datamodules import DatasetSettings, RewardSettings
+from omni.modules.errors import OmniError, require
+
+PATH_OPTIONS = ("model.name_or_path", "trainer.default_root_dir", "ckpt_path")
+
+_PATH_KEYS = ("train", "val", "path", "media_roots", *(option.rpartition(".")[2] for option in PATH_OPTIONS))
+_DATASETS = ("data.train", "data.val")
+_QUOTES = "In double quotes a backslash starts an escape. Write a path with / or in single quotes."
+
+_Key = tuple[str, ...]
+
+
+def check_recipes(arguments: Sequence[str]) -> None:
+    """Refuse what the parser would misread in silence, or describe in its own terms."""
+    for path in _recipes(arguments):
+        data = path.read_bytes()
+        try:
+            root = yaml.compose(text := data.decode("utf-8"), yaml.SafeLoader)
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise OmniError(f"{path} line {line} is not UTF-8. Save the file as UTF-8.") from error
+        except yaml.YAMLError as error:
+            raise OmniError(f"{path} {_invalid(error)}") from error
+        require(isinstance(root, yaml.MappingNode), f"{path} holds no settings. Write them as `key: value` lines.")
+        _check_node(root, "", path, text, set())
+
+
+def check_keys(arguments: Sequence[str], options: Collection[str]) -> None:
+    """Raise for the first key, in a recipe or a flag, that is none of the parser's `options` and lies within none."""
+    given = [(f"{path}: ", "", (), _loaded(path.read_text(encoding="utf-8"))) for path in _recipes(arguments)]
+    for argument, following in pairwise([*arguments, ""]):
+        if argument.startswith("--"):
+            name, equals, value = argument[2:].partition("=")
+            given.append(("", "--", tuple(name.split(".")), _loaded(value if equals else following)))
+    for place, dashes, start, content in given:
+        for key in _keys(start, content):
+            if unknown := _unknown(key, options):
+                wrong, candidates = unknown
+                raise OmniError(f"{place}`{dashes}{wrong}` is not an option. {_advice(wrong, candidates, dashes)}")
+
+
+def _recipes(arguments: Sequence[str]) -> list[Path]:
+    """Not a pipe, which only the parser may read."""
+    return [Path(value) for flag, value in pairwise(arguments) if flag in ("--config", "-c") and Path(value).is_file()]
+
+
+def _invalid(error: yaml.YAMLError) -> str:
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        return "is not a UTF-8 text of YAML. Save the file as UTF-8."
+    problem = str(error.problem)
+    remedy = "Check the indentation, quotes and brackets there and just above."
+    if "escape" in problem:
+        remedy = _QUOTES
+    elif "'\\t'" in problem:
+        remedy = "Indent with spaces, not tabs."
+    return f"line {error.problem_mark.line + 1} is not valid YAML: {problem}. {remedy}"
+
+
+def _check_node(node: Any, name: str, path: Path, text: str, seen: set[int]) -> None:
+    if id(node) in seen:  # an alias
+        return
+    seen.add(id(node))
+    if isinstance(node, yaml.MappingNode):
+        names = [str(key.value) for key, _ in node.value]
+        for index, (key, value) in enumerate(node.value):
+            require(
+                names[index] == "<<" or names[index] not in names[:index],
+                f"{path} line {key.start_mark.line + 1} repeats `{key.value}`, which would undo the first. Merge them.",
+            )
+            _check_node(value, names[index], path, text, seen)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _check_node(item, name, path, text, seen)
+    elif name in _PATH_KEYS and node.style == '"':
+        written = text[node.start_mark.index : node.end_mark.index]
+        require(
+            node.value.isprintable() or "\\" not in written,
+            f"{path} line {node.start_mark.line + 1} has the path {written}. {_QUOTES}",
+        )
+
+
+def _loaded(text: str) -> Any:
+    with suppress(yaml.YAMLError, ValueError):
+        return yaml.safe_load(text)
+    return None
+
+
+def _keys(key: _Key, value: Any, depth: int = 8) -> Iterator[_Key]:
+    """The whole path to each value. The items of a list add nothing to it, and an alias may lead in a circle."""
+    if depth and value and isinstance(value, dict):
+        is_named = ".".join(key) in _DATASETS  # a data set's name may hold a dot
+        for name, inner in value.items():
+            yield from _keys((*key, *([str(name)] if is_named else str(name).split("."))), inner, depth - 1)
+    elif depth and value and isinstance(value, list):
+        for item in value:
+            yield from _keys(key, item, depth - 1)
+    else:
+        yield tuple(part.rstrip("+") for part in key)
+
+
+def _unknown(key: _Key, options: Collection[str]) -> tuple[str, list[str]] | None:
+    """The key as far as it is wrong, and all that could stand in its place."""
+    name = ".".join(key)
+    settings: dict[int, Any] = {}  # for a position in the key, the class whose field stands there
+    if ".".join(key[:2]) in _DATASETS:
+        settings = {3: DatasetSettings} | ({4: RewardSettings} if key[3:4] == ("rewards",) else {})
+    elif key[:2] == ("data", "rewards"):
+        settings = {2: RewardSettings}
+    for position, kind in settings.items():
+        known = [".".join((*key[:position], field.name)) for field in fields(kind)]
+        if len(key) > position and (start := ".".join(key[: position + 1])) not in known:
+            return start, known
+    groups = {option.rpartition(".")[0] for option in options}
+    if name in groups or any(f"{name}.".startswith(f"{option}.") for option in options if option not in groups):
+        return None
+    return name, list(options)
+
+
+def _advice(wrong: str, candidates: Sequence[str], dashes: str) -> str:
+    """Last parts are compared first: the groups before them are alike for many options, or the very mistake."""
+    group, _, last = re.sub(r"[\s-]", "_", wrong.lower()).rpartition(".")
+    ends = {candidate: candidate.rpartition(".")[2] for candidate in candidates}
+    siblings = [candidate for candidate in candidates if candidate.rpartition(".")[0] == group]
+    near, nearer = (difflib.get_close_matches(last, set(ends.values()), cutoff=cutoff) for cutoff in (0.7, 0.8))
+    found = [name for name in candidates if ends[name] in (near if name in siblings else nearer)]
+    found = found or [name for name in siblings if last in ends[name]]
+    if best := difflib.get_close_matches(wrong, found, n=1, cutoff=0):
+        return f"Did you mean `{dashes}{best[0]}`?"
+    if group and 0 < len(siblings) <= 16:
+        return f"`{group}` has: {', '.join(ends[name] for name in siblings)}."
+    return "`omni fit --help` explains every option."

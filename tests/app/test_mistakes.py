@@ -1,0 +1,85 @@
+"""Recipes and flags as people write them."""
+
+from pathlib import Path
+
+import pytest
+
+from omni.app.cli import OmniCLI
+from omni.app.commands import run
+from omni.app.recipes import shipped_recipes
+from omni.modules import OmniError
+from tests.datamodules.samples import write
+
+
+@pytest.fixture(scope="module")
+def complaint():
+    parser = OmniCLI(["--config", "tiny.yaml"], run=False).parser
+
+    def complain(*arguments):
+        with pytest.raises(OmniError) as caught:
+            parser.parse_args(["--model.name_or_path", "some/model", *arguments])
+        return str(caught.value)
+
+    return complain
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "meant"),
+    [
+        ("model.rollout.groupsize", "4", "model.rollout.group_size"),
+        ("model.learning_rate", "1e-6", "model.optimizer.learning_rate"),
+        ("trianer.max_steps", "4", "trainer.max_steps"),
+        ("data.train", "{a: {pth: a.csv}}", "data.train.a.path"),
+        ("data.val", "{a: {path: a.csv, rewards: [{name: format, wieght: 1}]}}", "data.val.a.rewards.weight"),
+        ("data.rewards", "[{name: format}, {name: geo3k, option: {format_score: 0}}]", "data.rewards.options"),
+    ],
+)
+def test_a_mistyped_key_suggests_the_right_one(complaint, key, value, meant):
+    assert complaint(f"--{key}", value).endswith(f"Did you mean `--{meant}`?")
+    write("mine.yaml", "".join(f"{{{part}: " for part in key.split(".")) + value + "}" * len(key.split(".")))
+    line = complaint("--config", "mine.yaml")
+    assert line.startswith("mine.yaml: ")
+    assert line.endswith(f"Did you mean `{meant}`?")
+
+
+def test_a_key_like_no_other_gets_those_of_its_group(capsys):
+    assert run(["fit", "--config", "tiny.yaml", "--model.lora.dropout=0.1"]) == 1
+    assert capsys.readouterr().err == (
+        "error: `--model.lora.dropout` is not an option. `model.lora` has: rank, alpha, targets.\n"
+    )
+
+
+def test_a_wrong_value_is_not_taken_for_a_wrong_key(complaint):
+    recipes = [word for path in shipped_recipes().values() for word in ("--config", str(path))]
+    free = ["--model.vllm.engine_kwargs.seed", "1", "--data.rewards+", "{name: a, options: {any: 1}}"]
+    message = complaint("--model.rollout.group_size", "many", *recipes, *free)
+    assert "many" in message
+    assert "not an option" not in message
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("model:\n\tengine: torch", "line 2 is not valid YAML.*spaces"),
+        ("data:\n  train: a\n val: b", "line 3 is not valid YAML"),
+        ('data:\n  train: "C:\\Users\\a.csv"', "line 2 is not valid YAML.*single quotes"),
+        ('data:\n  train: "rows\\train.csv"', "line 2 has the path.*single quotes"),
+        ("data: {train: a}\ndata: {val: b}", "line 2 repeats `data`"),
+        ("data: {train: a}".encode("utf-16"), "line 1 is not UTF-8"),
+        ("data.train = a", "holds no settings"),
+    ],
+)
+def test_a_recipe_that_cannot_be_read_is_explained(complaint, content, expected):
+    start, _, end = expected.partition(".*")
+    line = complaint("--config", str(write("mine.yaml", content)))
+    assert line.startswith(f"mine.yaml {start}")
+    assert end in line
+
+
+def test_a_recipe_from_windows():
+    write("rows/train.csv", "question,answer\nOne?,1\n")
+    lines = ["data:", r"  train: rows\train.csv", "trainer:", r"  default_root_dir: runs\a", "model:"]
+    write("recipes/mine.yaml", "\ufeff" + "\r\n".join([*lines, "  optimizer: {learning_rate: 1e-6}", ""]))
+    cli = OmniCLI(["--config", "tiny.yaml", "--config", r"recipes\mine.yaml"], run=False)
+    assert (cli.folder, cli.model.optimizer_settings.learning_rate) == (Path("runs/a"), 1e-6)
+    assert [(prompt.source, prompt.answer) for prompt in cli.datamodule.prompts()] == [("train", "1")]
