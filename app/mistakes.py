@@ -40,6 +40,7 @@ def check_recipes(arguments: Sequence[str]) -> None:
 
 def check_keys(arguments: Sequence[str], options: Collection[str]) -> None:
     """Raise for the first key, in a recipe or a flag, that is none of the parser's `options` and lies within none."""
+    given: list[tuple[str, str, _Key, Any]]
     given = [(f"{path}: ", "", (), _loaded(path.read_text(encoding="utf-8"))) for path in _recipes(arguments)]
     for argument, following in pairwise([*arguments, ""]):
         if argument.startswith("--"):

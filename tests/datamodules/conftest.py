@@ -16,7 +16,7 @@ def hub(tmp_path, monkeypatch):
     downloaded, commit = [], "1" * 40
 
     def respond(request):
-        found = re.match(r"(?:/api)?/datasets/([^/]+/[^/?]+)/?(\w*)/?\w*/?([^?]*)", request.path)
+        found = re.match(r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/?]+)/?(\w*)/?\w*/?([^?]*)", request.path)
         folder = tmp_path / "hub" / found[1] if found else None
         if folder is None or not folder.is_dir():
             return request.reply(b"", 404, {"X-Error-Code": "RepoNotFound"})
@@ -27,7 +27,8 @@ def hub(tmp_path, monkeypatch):
             return request.reply(json.dumps(tree).encode())
         if found[2] != "resolve":
             return request.reply(json.dumps({"id": found[1], "sha": commit}).encode())
-        name = unquote(found[3])
+        if (name := unquote(found[3])) not in files:
+            return request.reply(b"", 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         downloaded.extend([name] * (request.command == "GET"))
         return request.reply(files[name], headers={"ETag": f'"{hashes[name]}"', "X-Repo-Commit": commit})
 

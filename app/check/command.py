@@ -1,0 +1,146 @@
+"""`omni check`."""
+
+import argparse
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from lightning.fabric.utilities.data import suggested_max_num_workers
+from lightning.pytorch.utilities import rank_zero_only
+from tqdm import tqdm
+
+from omni.app.check import caches, engine
+from omni.app.check.answers import AnswerCheck
+from omni.app.check.findings import Findings, Kind, histogram
+from omni.app.check.rows import Reader, Row, read_rows
+from omni.datamodules import PromptDataModule
+from omni.datamodules.datamodule import Split
+from omni.datamodules.sources import Source
+from omni.modules.base import PolicyModule
+from omni.modules.errors import OmniError, require
+from omni.modules.grpo import GRPO
+from omni.modules.policy.loading import load_family
+from omni.modules.policy.measuring import MeasuringEncoder
+
+
+def main(arguments: Sequence[str]) -> None:
+    options, rest = _parser().parse_known_args(arguments)
+    require(min(options.workers, options.show) >= 1, "--workers and --show must be at least 1.")
+    module, data = caches.read_recipe(rest)
+    require(isinstance(module, GRPO) or not options.engine, "method sft uses no engine. Leave out --engine.")
+    findings = Findings(options.show)
+    is_first_rank = getattr(rank_zero_only, "rank", 0) == 0  # with --engine, every rank runs this command
+    try:
+        if is_first_rank:
+            _check_data(module, data, findings, options.workers)
+        if options.engine:
+            _check_engine(rest, findings)
+    finally:  # what was found before a failure is worth as much
+        for line in findings.lines():
+            print(line, flush=True)
+    errors, warnings = findings.count(errors=True), findings.count(errors=False)
+    require(not errors, f"The check found {_counted(errors, 'error')} and {_counted(warnings, 'warning')}.")
+    if is_first_rank:
+        print(f"\nNo errors, {_counted(warnings, 'warning')}.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "omni check",
+        usage="omni check --config RECIPE.yaml [--KEY VALUE ...] [--engine] [--workers N] [--show N]",
+        description="Read every row and media file as `omni fit` with these options would, without loading weights.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--engine",
+        action="store_true",
+        help="Also load the model, generate, and compare the log-probs of engine decode, engine prefill and trainer.",
+    )
+    cores = min(suggested_max_num_workers(1) + 1, 16)  # Lightning's figure leaves one core out
+    parser.add_argument("--workers", type=int, default=cores, metavar="N", help=f"Processes that read rows ({cores}).")
+    parser.add_argument("--show", type=int, default=20, metavar="N", help="Findings to list of each sort (20).")
+    return parser
+
+
+def _check_data(module: PolicyModule, data: PromptDataModule, findings: Findings, workers: int) -> None:
+    train, val = (list(_sources(data, split, findings)) for split in caches.SPLITS)
+    if not data.val:
+        pairs = [data.hold_out(source) for source in train]
+        val, train = [held for held, _ in pairs if len(held)], [rest for _, rest in pairs]
+    for path in caches.reward_models(data) if isinstance(module, GRPO) else ():
+        caches.check_weights(path, findings)
+    try:
+        family = load_family(module.name_or_path, module.policy_settings)
+    except (OmniError, OSError) as error:
+        findings.add(Kind.UNAVAILABLE, "the model, without which no row was read", f"{error}")
+        return
+    caches.check_weights(family.path, findings)
+    context = module.policy_settings.context_length
+    new_tokens = module.rollout_settings.max_new_tokens if isinstance(module, GRPO) else 1
+    reader = Reader(MeasuringEncoder(family, context, new_tokens), not isinstance(module, GRPO))
+    survey = _Survey(findings, context, new_tokens, Kind.OVERLAP if data.val else Kind.HELD_OUT_TWICE)
+    total, pause = sum(map(len, [*val, *train])), 0.1 if sys.stderr.isatty() else 30
+    with tqdm(total=total, desc="Checking", unit=" rows", mininterval=pause, maxinterval=30, leave=False) as bar:
+        for source, split in [*((source, "validation") for source in val), *((source, "train") for source in train)]:
+            answers = AnswerCheck(findings)
+            for row in read_rows(reader, source, workers):
+                survey.add(row, f"{source.name} ({split})", is_training=split == "train")
+                answers.check(row)
+                bar.update()
+    print(*survey.lines(), sep="\n", flush=True)
+
+
+def _sources(data: PromptDataModule, split: Split, findings: Findings) -> Iterator[Source]:
+    for name in data.datasets(split):
+        try:
+            yield caches.open_dataset(data, split, name)
+        except OmniError as error:
+            findings.add(Kind.UNAVAILABLE, f"{name} ({split})", str(error))
+
+
+class _Survey:
+    """Validation rows come first, so only they need remembering."""
+
+    def __init__(self, findings: Findings, context_length: int, max_new_tokens: int, overlap: Kind) -> None:
+        self._findings, self._context, self._new_tokens = findings, context_length, max_new_tokens
+        self._overlap = overlap
+        self._validation: dict[bytes, str] = {}
+        self._rows: Counter[str] = Counter()
+        self._lengths: dict[str, Counter[int]] = {}
+
+    def add(self, row: Row, dataset: str, is_training: bool) -> None:
+        self._rows[dataset] += 1
+        lengths = self._lengths.setdefault(dataset, Counter())
+        if row.fault:
+            self._findings.add(row.fault[0], row.where, row.fault[1])
+            return
+        lengths[row.length] += 1
+        if row.length >= self._context:
+            remedy = "Shorten it, or raise model.policy.context_length."
+            self._findings.add(Kind.TOO_LONG, row.where, f"it has {row.length} tokens, and would be dropped. {remedy}")
+        if not is_training:
+            self._validation.setdefault(row.fingerprint, row.where)
+        elif twin := self._validation.get(row.fingerprint):
+            self._findings.add(self._overlap, row.where, f"it has the prompt of {twin}. Remove one of the two.")
+
+    def lines(self) -> Iterator[str]:
+        for dataset, lengths in self._lengths.items():
+            yield f"\n{dataset}: {_counted(self._rows[dataset], 'row')}. Tokens, in a context of {self._context}:"
+            yield from histogram(lengths, self._context)
+            if tight := sum(count for n, count in lengths.items() if 0 < self._context - n < self._new_tokens):
+                yield f"  Of those that fit, {tight:,} leave less than the {self._new_tokens} tokens of max_new_tokens."
+
+
+def _check_engine(arguments: Sequence[str], findings: Findings) -> None:
+    checked = engine.EngineCheck(arguments)
+    if not checked.trainer.is_global_zero:
+        return
+    print("\nDifferences of log-probs:")
+    for name, comparison in checked.comparisons.items():
+        print(f"  {name:<18} {comparison}")
+    if fault := engine.fault(checked.comparisons):
+        findings.add(Kind.ENGINE, "model.engine", fault)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,39 @@
+"""Prompts as training encodes them, without the weights."""
+
+from dataclasses import replace
+
+import torch
+from cachetools import LRUCache
+
+from omni.modules.policy.encoding import Encoder
+from omni.modules.policy.family import Family
+from omni.modules.policy.loading import empty_model
+from omni.modules.policy.policy import Policy
+from omni.modules.types import Audio, Media, MediaPart, Video
+
+_ENDLESS = 1 << 40
+
+
+class MeasuringEncoder(Encoder):
+    """It decodes all media and gives training's tokens, but features of width 0. It drops no prompt, however long."""
+
+    def __init__(self, family: Family, context_length: int, max_new_tokens: int) -> None:
+        super().__init__(Policy(family, empty_model(family)), context_length, max_new_tokens)
+        # Both grow alike, so images shrink as they would in the real context.
+        self.context_length += _ENDLESS
+        self._answer_room += _ENDLESS
+        self._by_size: LRUCache[tuple[tuple[int, int], int | None], Media] = LRUCache(1024)
+
+    def _process(self, part: MediaPart, limit: int | None) -> Media:
+        if isinstance(part, Video | Audio):
+            return self._hollow(super()._process(part, limit))
+        pixels = part.load()
+        # An image's tokens follow from its size alone, and processing it takes longer than all else.
+        if (key := (pixels.size, limit)) not in self._by_size:
+            self._by_size[key] = self._hollow(self.family.process_image(pixels, limit))
+        return self._by_size[key]
+
+    def _hollow(self, media: Media) -> Media:
+        count = int(self.family.is_media(torch.tensor(self.family.tokenize(media.text))).sum())
+        grids = {name: value for name, value in media.inputs.items() if "grid" in name}
+        return replace(media, inputs=grids, features=torch.empty(count, 0))
