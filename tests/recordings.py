@@ -69,6 +69,11 @@ def everything():
     return (Message("user", parts),)
 
 
+def as_vllm_takes(clip, indices):
+    frames = numpy.stack([numpy.asarray(frame) for frame in clip.frames(indices)])
+    return frames, {"fps": clip.timing()[1], "frames_indices": indices}
+
+
 def _write_sound(file, codec, channels, rate):
     layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(channels)]
     stream = file.add_stream(codec, rate, layout=layout)

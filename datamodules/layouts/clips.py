@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 from collections.abc import Sequence
 
 import av
@@ -10,21 +11,23 @@ import PIL.Image
 from PIL import ImageDraw
 
 from omni.datamodules.audio import AudioFile
+from omni.datamodules.grading.answers import split_reasoning
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example
 from omni.datamodules.layouts.scenes import COLORS, _Scenes
 from omni.datamodules.video import VideoFile
 
 RATE = 16000
-_FPS, _FRAMES, _SIDE = 1, 4, 128
+_FPS, _FRAMES, _SIDE = 4, 8, 128
+_BANDS = {"1": (50, 900), "2": (3000, 7500)}  # in Hz
 
 
 class Blinks(_Scenes):
-    """A ball that shows in one to four of four frames. From any one frame, the best guess is right 7 times in 16."""
+    """A ball that blinks from one colour to another. Any one frame leaves three answers open."""
 
     name = "builtin:blinks"
-    question = "In how many frames is there a ball? Answer with a number."
-    rewards = (RewardSettings("first_match"),)
+    question = "Which two colors appear? Answer with two words."
+    rewards = (RewardSettings(f"{__name__}.both_colors", workers=0),)
 
     def example(self, index: int) -> Example:
         frames, answer = blinks(self._random(index))
@@ -32,10 +35,10 @@ class Blinks(_Scenes):
 
 
 class Beeps(_Scenes):
-    """One to three beeps of any pitch. Every sound lasts one second, so its length gives nothing away."""
+    """Rough beeps, low or high. Every sound lasts a second, so its length gives nothing away."""
 
     name = "builtin:beeps"
-    question = "How many beeps?"
+    question = "Low (1) or high (2)?"
     rewards = (RewardSettings("first_match"),)
 
     def example(self, index: int) -> Example:
@@ -46,22 +49,32 @@ class Beeps(_Scenes):
 BUILTIN = {clips.name: clips for clips in (Blinks, Beeps)}
 
 
+def both_colors(response: str, answer: str) -> dict[str, float]:
+    """The overlap of the colours named after any thinking with the answer's. Correct if they are the same."""
+    named, shown = (set(re.findall("|".join(COLORS), split_reasoning(text)[1].lower())) for text in (response, answer))
+    return {"reward": len(named & shown) / len(named | shown), "correct": named == shown}
+
+
 def blinks(rng: random.Random) -> tuple[list[PIL.Image.Image], str]:
-    """The frames, and in how many of them the ball shows."""
+    """The frames, and their two colours."""
+    colors, turn, radius = rng.sample(list(COLORS), 2), rng.randint(2, _FRAMES - 2), rng.randint(46, 54)
+    start, end = ([rng.randint(54, 74), rng.randint(54, 74)] for _ in range(2))
     frames = [PIL.Image.new("RGB", (_SIDE, _SIDE), (145, 145, 145)) for _ in range(_FRAMES)]
-    count, color, radius = rng.randint(1, _FRAMES), rng.choice(list(COLORS.values())), rng.randint(38, 48)
-    for frame in rng.sample(frames, count):
-        ImageDraw.Draw(frame).circle((rng.randint(50, 78), rng.randint(50, 78)), radius, fill=color)
-    return frames, str(count)
+    for number, centre in enumerate(numpy.linspace(start, end, _FRAMES)):
+        ImageDraw.Draw(frames[number]).circle(tuple(centre), radius, fill=COLORS[colors[number >= turn]])
+    return frames, " and ".join(colors)
 
 
 def beeps(rng: random.Random) -> tuple[numpy.ndarray, str]:
-    """The samples, and the number of beeps."""
-    count, pitch = rng.randint(1, 3), rng.uniform(300, 900)
-    time = numpy.arange(RATE) / RATE
-    tone = sum(numpy.sin(2 * numpy.pi * pitch * overtone * time) for overtone in range(1, 9)) / 10
-    is_on = (time * 3 < count) & (time * 3 % 1 < 0.6)
-    return tone * is_on + numpy.random.default_rng(rng.getrandbits(32)).normal(0, 0.003, RATE), str(count)
+    """The samples, and their band. Omni's spectra would lose a steady tone."""
+    answer, bursts, phase = rng.choice(list(_BANDS)), rng.randint(2, 4), rng.random()
+    loud, faint = numpy.random.default_rng(rng.getrandbits(32)).normal(size=(2, RATE))
+    spectrum = numpy.fft.rfft(loud)  # of one second, so a bin is a hertz
+    low, high = _BANDS[answer]
+    spectrum[:low] = spectrum[high:] = 0
+    band = numpy.fft.irfft(spectrum)
+    swell = numpy.sin(2 * numpy.pi * (bursts * numpy.arange(RATE) / RATE + phase)).clip(0)
+    return 0.15 * band / band.std() * swell + 0.002 * faint, answer
 
 
 def mp4(frames: Sequence[PIL.Image.Image], sound: numpy.ndarray | None = None) -> bytes:

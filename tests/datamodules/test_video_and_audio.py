@@ -1,8 +1,9 @@
 """Decoding: the right frames and samples, or a clear error."""
 
 import io
+import math
 import random
-from collections import Counter
+from collections import defaultdict
 from fractions import Fraction
 from pathlib import Path
 
@@ -12,7 +13,8 @@ import pytest
 
 from omni.datamodules import containers, video
 from omni.datamodules.audio import AudioFile
-from omni.datamodules.layouts.clips import blinks, mp4
+from omni.datamodules.layouts.clips import blinks, both_colors, mp4
+from omni.datamodules.layouts.scenes import COLORS
 from omni.datamodules.video import VideoFile, VideoFrames
 from omni.modules import OmniError
 from tests.helpers import picture
@@ -143,12 +145,20 @@ def test_a_playlist_does_not_open_the_files_that_it_names():
 
 
 def test_no_single_frame_answers_the_generated_video_task():
-    seen = Counter()
-    for seed in range(400):
+    answers = defaultdict(set)
+    for seed in range(100):
         frames, answer = blinks(random.Random(seed))
-        frames = VideoFile("clip", mp4(frames)).frames(range(4)) if seed < 10 else frames
-        shows = [numpy.ptp(numpy.asarray(frame)) > 50 for frame in frames]
-        assert sum(shows) == int(answer)
-        seen.update((place, show, answer) for place, show in enumerate(shows))
-    for place in range(4):
-        assert sum(max(seen[place, show, answer] for answer in "1234") for show in (False, True)) < 400 / 2
+        frames = VideoFile("clip", mp4(frames)).frames(range(8)) if seed < 10 else frames
+        colors = [min(COLORS, key=lambda name: math.dist(COLORS[name], frame.getpixel((64, 64)))) for frame in frames]
+        assert f"{colors[0]} and {colors[-1]}" == answer
+        for place, color in enumerate(colors):
+            answers[place, color].add(frozenset(colors))
+    assert {len(open_answers) for open_answers in answers.values()} == {3}
+
+
+@pytest.mark.parametrize(
+    ("response", "reward"),
+    [("Blue, red.", 1), ("red", 1 / 2), ("red green blue", 2 / 3), ("green</think>red blue", 1), ("no idea", 0)],
+)
+def test_only_both_colours_and_no_other_are_correct(response, reward):
+    assert both_colors(response, "red and blue") == {"reward": reward, "correct": reward == 1}

@@ -2,11 +2,11 @@
 
 import json
 import re
+import shutil
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy
 import pytest
 import torch
 from transformers import PreTrainedConfig
@@ -18,11 +18,11 @@ from omni.modules import OmniError, PolicySettings
 from omni.modules.batching import plain_batch
 from omni.modules.policy.encoding import Encoder
 from omni.modules.policy.frames import frame_indices
-from omni.modules.policy.loading import load_family
+from omni.modules.policy.loading import empty_model, fill_model, load_family, load_model
 from omni.modules.rollout import vllm_compat
 from omni.modules.types import Message
 from tests.helpers import encode, gradients_of, load_policy, picture, sample
-from tests.recordings import everything, movie, number_of, recording, sound, tone, video
+from tests.recordings import as_vllm_takes, everything, movie, number_of, recording, sound, tone, video
 
 
 def turn(*parts):
@@ -41,11 +41,6 @@ def vllm_processor(folder):
     tokenizer = load_family(str(folder), PolicySettings()).tokenizer
     process = NanoNemotronVLProcessor(SimpleNamespace(**fields), tokenizer, max_model_len=8192, video_token="<image>")
     return torch.compiler.set_stance("force_eager")(process.__call__)
-
-
-def as_vllm_takes(clip, indices):
-    frames = numpy.stack([numpy.asarray(frame) for frame in clip.frames(indices)])
-    return frames, {"fps": clip.timing()[1], "frames_indices": indices}
 
 
 @pytest.mark.parametrize(
@@ -122,12 +117,11 @@ def test_v2_images_equal_those_of_vllms_own_processor(checkpoint, kind, size):
 def test_an_export_is_served_frames_of_the_size_it_was_trained_on(checkpoint):
     options = {"video_target_num_patches": 64, "video_maintain_aspect_ratio": False}
     policy = load_policy(checkpoint("omni"), processor_kwargs=options)
-    for file in Path(checkpoint("omni")).iterdir():
-        Path(file.name).write_bytes(file.read_bytes())
-    policy.family.save_processor(Path())
+    shutil.copytree(checkpoint("omni"), "out")
+    policy.family.save_processor(Path("out"))
     encoded = encode(policy, turn(video(2)))
     assert int(encoded.is_media.sum()) == 16
-    theirs = vllm_processor(Path.cwd())(encoded.text, videos=[as_vllm_takes(video(2), [0, 1])])
+    theirs = vllm_processor("out")(encoded.text, videos=[as_vllm_takes(video(2), [0, 1])])
     assert encoded.ids.tolist() == theirs["input_ids"][0]
 
 
@@ -147,6 +141,16 @@ def test_smolvlm2_equals_its_own_processor_and_forward_pass(checkpoint):
     assert "Frame from 00:09:" in encoded.media[0].text
     hidden = policy.hidden_states(plain_batch([sample(encoded, 1)]).tokens)
     torch.testing.assert_close(policy.head(hidden)[0, len(encoded) - 1], policy.model(**inputs).logits[0, -1])
+
+
+def test_a_smolvlm2_export_keeps_its_frame_size(checkpoint):
+    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 32}, "image_seq_len": 1}
+    family = load_family(checkpoint("smolvlm2"), PolicySettings(processor_kwargs=sizes))
+    shutil.copytree(checkpoint("smolvlm2"), "out")
+    family.save_processor(Path("out"))
+    for each in (family, load_family("out", PolicySettings())):
+        media = each.process_video(video(2))
+        assert (media.inputs["pixel_values"].shape, media.text.count("<image>")) == ((1, 2, 3, 32, 32), 2)
 
 
 def test_every_kind_mixes_in_one_row_and_is_encoded_once(checkpoint, monkeypatch):
@@ -202,6 +206,14 @@ def test_a_causal_mask_of_four_axes_leaves_the_features_in_place(checkpoint):
     for mask in (torch.ones_like(tokens.ids), causal):
         policy.hidden_states(tokens, attention_mask=mask)
         assert torch.equal(seen[-1][tokens.is_media], torch.cat([media.features for media in tokens.media]))
+
+
+@pytest.mark.parametrize("kind", ["v2-moe", "v2-dense"])
+def test_a_v2_checkpoint_loads_the_sharded_way_too(checkpoint, kind):
+    family = load_family(checkpoint(kind), PolicySettings())
+    model = empty_model(family)
+    fill_model(model, family, torch.device("cpu"))
+    torch.testing.assert_close(model.state_dict(), load_model(family).state_dict(), atol=0, rtol=0)
 
 
 def test_pruning_is_switched_off_with_one_notice(checkpoint, caplog):

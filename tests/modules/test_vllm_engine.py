@@ -9,14 +9,17 @@ from functools import cache
 import pytest
 import torch
 
+from omni.datamodules.video import VideoFrames
 from omni.modules import OmniError, VLLMSettings
 from omni.modules.batching import plain_batch
+from omni.modules.policy.frames import frame_indices
 from omni.modules.ranks import Ranks
 from omni.modules.rollout import vllm_compat
 from omni.modules.rollout.engine import Request
 from omni.modules.rollout.vllm_engine import VLLMEngine, engine_arguments
-from omni.modules.types import Message, Sample
+from omni.modules.types import Audio, Message, Sample, Video
 from tests.helpers import disagreement, encode, load_policy, perturb, picture, question
+from tests.recordings import as_vllm_takes, everything, sound, video
 
 pytestmark = pytest.mark.vllm
 
@@ -60,6 +63,14 @@ def test_engine_and_trainer_agree_after_a_refit_and_only_then(running, kind, ima
     perturb(policy.decoder, 0.1)
     assert disagreement(policy, engine, encoded).median() > 100 * AGREES
     engine.refit(policy.engine_weights())
+    assert disagreement(policy, engine, encoded).median() < AGREES
+
+
+@pytest.mark.parametrize("kind", ["omni", "v2-dense"])
+def test_engine_and_trainer_agree_on_video_and_sound(running, kind):
+    """Field reports 7, 8 and 9."""
+    policy, engine = running(kind)
+    encoded = encode(policy, everything() if kind == "omni" else (Message("user", (video(3), picture(), "Which?")),))
     assert disagreement(policy, engine, encoded).median() < AGREES
 
 
@@ -209,29 +220,39 @@ def served(policy, source, folder):
         enforce_eager=True,
         enable_prefix_caching=False,
         logprobs_mode="processed_logprobs",
-        limit_mm_per_prompt={"image": 3, "video": 0, "audio": 0},
+        limit_mm_per_prompt={"image": 3, "video": 1, "audio": 1},
         **SMALL.engine_kwargs,
     )
-    yield llm
+    with torch.compiler.set_stance("force_eager"):  # its processor would compile itself
+        yield llm
     vllm_compat.shut_down(llm)
 
 
+def as_raw(part):
+    if isinstance(part, Video):
+        return "video", as_vllm_takes(part, frame_indices(part.timing()[0], 32, 2))
+    return ("audio", (part.samples(16000), 16000)) if isinstance(part, Audio) else ("image", part.load())
+
+
 @torch.no_grad()
-def test_vllm_given_raw_images_agrees_in_bf16(checkpoint, tmp_path):
+def test_vllm_given_raw_media_agrees_in_bf16(checkpoint, tmp_path):
     """The yardstick is the trainer's own bf16 error. vLLM also rounds the residual stream and the experts."""
     policy = load_policy(checkpoint("omni-native"), torch.bfloat16)
     perturb(policy.decoder, 0.1)
     perturb(policy.model.multi_modal_projector, 0.1)
+    policy.model.embed_audio.linear_2.weight *= 256  # as loud as the tokens, so that it matters
     policy.bfloat16().float()  # as an export rounds them, so that both sides have the same weights
+    cases = [(question(count), question(count, seed=5)) for count in (1, 3)]
+    for first, other in ((video(5), VideoFrames("other", [picture()] * 5, fps=30)), (sound(2), sound(2, pitch=3000))):
+        cases.append(([Message("user", (first, "Which?"))], [Message("user", (other, "Which?"))]))
     with served(policy, checkpoint("omni-native"), tmp_path / "export") as llm:
         from vllm import SamplingParams
 
         sampling = SamplingParams(n=16, max_tokens=12, logprobs=0, logit_bias=dict.fromkeys(policy.banned_ids, -100))
-        for count in (1, 3):
-            messages = question(count)
+        for messages, other_messages in cases:
             encoded = encode(policy, messages)
-            images = [part.load() for part in messages[0].parts if not isinstance(part, str)]
-            (output,) = llm.generate({"prompt": encoded.text, "multi_modal_data": {"image": images}}, sampling)
+            kinds, items = zip(*(as_raw(part) for part in messages[0].parts if not isinstance(part, str)), strict=True)
+            (output,) = llm.generate({"prompt": encoded.text, "multi_modal_data": {kinds[0]: list(items)}}, sampling)
             assert output.prompt_token_ids == encoded.ids.tolist()
             theirs = torch.tensor(
                 [
@@ -249,8 +270,8 @@ def test_vllm_given_raw_images_agrees_in_bf16(checkpoint, tmp_path):
             exact = ours(messages, torch.float32)
             rounding = (ours(messages, torch.bfloat16) - exact).abs().median()
             difference = (theirs - exact).abs().median()
-            other_images = (theirs - ours(question(count, seed=5), torch.float32)).abs().median()
-            assert difference < 3 * rounding < other_images
+            other_media = (theirs - ours(other_messages, torch.float32)).abs().median()
+            assert difference < 3 * rounding < other_media, kinds
 
 
 def test_closing_an_engine_leaves_the_process_group_and_the_random_state(running):
