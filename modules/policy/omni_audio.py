@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 from transformers.audio_utils import mel_filter_bank
 
-from omni.modules.types import Audio, Media, Options
+from omni.modules.types import Audio, Media
 
 _CLIP_SECONDS, _SHORTEST_SECONDS = 30, 0.1
-_DEFAULTS: Options = {"sampling_rate": 16000, "hop_length": 160, "win_length": 400, "n_fft": 512, "preemphasis": 0.97}
 
 
 class AudioInput:
     def __init__(self, config: Any) -> None:
         self._config = config
-        self._rate, self._hop, window, self._fft, self._preemphasis = (
-            getattr(config, name, default) for name, default in _DEFAULTS.items()
-        )
-        self._window = torch.hann_window(window, periodic=False, device="cpu")
+        self._rate: int = getattr(config, "sampling_rate", 16000)
+        self._hop: int = getattr(config, "hop_length", 160)
+        self._fft: int = getattr(config, "n_fft", 512)
+        self._preemphasis: float = getattr(config, "preemphasis", 0.97)
+        self._window = torch.hann_window(getattr(config, "win_length", 400), periodic=False)
         filters = mel_filter_bank(
             self._fft // 2 + 1, config.num_mel_bins, 0, self._rate / 2, self._rate, norm="slaney", mel_scale="slaney"
         )

@@ -16,7 +16,9 @@ from omni.modules import OmniError
 from omni.modules.batching import plain_batch
 from omni.modules.policy.omni_v2 import OmniV2, TiledV2
 from tests.app.test_export import tensors, train, trained_policy
-from tests.helpers import OMNI, encode, load_policy, question, read_jsonl, sample
+from tests.helpers import OMNI, encode, load_policy, question, read_jsonl, sample, write_jsonl
+
+ANY_ANSWER = ["--data.rewards", "[{name: first_match, options: {pattern: 'red|green|blue|yellow|[0-9]'}}]"]
 
 
 def options(text):
@@ -34,13 +36,12 @@ def test_a_file_that_mixes_every_kind_trains_with_vllm(ranks):
     rows = write_samples(Path("samples"), rounds=2)
     text = f"fit --config tiny.yaml --data.train {rows} --data.val_fraction 0 --data.prompts_per_step 5"
     text += " --data.shuffle false --model.rollout.group_size 16 --model.engine vllm --trainer.max_steps 2"
-    rewards = ["--data.rewards", "[{name: first_match, options: {pattern: 'red|green|blue|yellow|[0-9]'}}]"]
     if ranks == 1:
-        assert run([*options(text), *rewards]) == 0
+        assert run([*options(text), *ANY_ANSWER]) == 0
     else:
         text += " --trainer.devices 2 --trainer.strategy fsdp"
         text += " --model.policy.train_vision true --model.policy.train_audio true"
-        subprocess.run([OMNI, *options(text), *rewards], check=True, timeout=600)
+        subprocess.run([OMNI, *options(text), *ANY_ANSWER], check=True, timeout=600)
     assert [(record["step"], record["train/dropped_prompts"]) for record in steps()] == [(1, 0), (2, 0)]
     assert all(record["train/grad_norm"] > 0 and record["train/token_mult_prob_error"] < 1.001 for record in steps())
 
@@ -62,16 +63,16 @@ def test_a_recipe_runs_under_tiny(recipe):
 def test_a_run_on_images_resumes_with_videos():
     """Field report 28: the video embedder is trained, but has had no gradient when the run is saved."""
     name = "policy.model.vision_model.embeddings.video_patch_projection.weight"
-    rows = read_jsonl(write_samples(Path("samples"), rounds=1))
-    Path("samples/rows.jsonl").write_text("".join(json.dumps(rows[index]) + "\n" for index in (1, 1, 2, 2)))
+    _, images, video, *_ = read_jsonl(write_samples(Path("samples"), rounds=1))
+    write_jsonl("samples/rows.jsonl", [row | {"answer": "red"} for row in (images, images, video, video)])
     text = (
         "fit --config tiny.yaml --model.policy.train_vision true --model.engine torch --data.train samples/rows.jsonl"
     )
     text += " --data.shuffle false --data.val_fraction 0 --data.prompts_per_step 2"
-    text += " --model.rollout.group_size 64 --model.rollout.max_new_tokens 1 --checkpoint.keep null"
+    text += " --model.rollout.group_size 32 --checkpoint.keep null"
     moments = []
     for step in (1, 2):
-        assert run(options(f"{text} --trainer.max_steps {step}")) == 0
+        assert run([*options(f"{text} --trainer.max_steps {step}"), *ANY_ANSWER]) == 0
         saved = torch.load(f"run/checkpoints/step-{step:06d}.ckpt")
         shape = saved["state_dict"][name].shape
         moments += [s["exp_avg"] for s in saved["optimizer_states"][0]["state"].values() if s["exp_avg"].shape == shape]
