@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
+from omni.app.previews import Previews
 from omni.modules.errors import require
 from omni.modules.grpo import GRPO
 from omni.modules.types import Group, Rollout, Sample, Step
@@ -25,14 +26,18 @@ class LogSettings:
     """Prompts of each training step that are saved with all their rollouts."""
     val_groups: int = 32
     """Prompts of each validation that are saved with their rollout."""
+    preview_mib: float = 256
+    """Room for small copies of those prompts' media, which `omni report` shows. 0 stores none."""
 
     def __post_init__(self) -> None:
         require(min(self.train_groups, self.val_groups) >= 0, "log.train_groups and log.val_groups must be 0 or more.")
+        require(self.preview_mib >= 0, "log.preview_mib must be 0 or more.")
 
 
 class RolloutLog(Callback):
     def __init__(self, run_folder: Path, settings: LogSettings) -> None:
         self.folder, self.settings = run_folder / "rollouts", settings
+        self.previews = Previews(self.folder / "media", settings.preview_mib)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Step, batch_idx: int) -> None:
         credits: Credits = (outputs or {}).get("credits", {})
@@ -48,12 +53,13 @@ class RolloutLog(Callback):
     def _write(self, module: GRPO, kind: str, groups: list[Group], credits: Credits) -> None:
         if groups and module.trainer.is_global_zero:
             self.folder.mkdir(exist_ok=True)
-            lines = (json.dumps(_record(module, group, credits), ensure_ascii=False) + "\n" for group in groups)
+            records = (_record(module, group, credits, self.previews) for group in groups)
+            lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
             path = self.folder / f"{kind}-{module.global_step:06d}.jsonl"
             path.write_text("".join(lines), encoding="utf-8")
 
 
-def _record(module: GRPO, group: Group, credits: Credits) -> dict[str, Any]:
+def _record(module: GRPO, group: Group, credits: Credits, previews: Previews) -> dict[str, Any]:
     return {
         "format_version": ROLLOUTS_FORMAT,
         "step": module.global_step,
@@ -62,21 +68,24 @@ def _record(module: GRPO, group: Group, credits: Credits) -> dict[str, Any]:
         "prompt": group.encoded.text,
         "prompt_tokens": len(group.encoded),
         "images": [image.name for image in group.prompt.images],
+        "media": previews.describe(group.prompt),
         "answer": group.prompt.answer,
         "rollouts": [
-            {
-                "text": rollout.text,
-                "tokens": len(rollout.ids),
-                "truncated": rollout.truncated,
-                "policy_version": rollout.policy_version,
-                "reward": rollout.score.reward,
-                "reward_parts": dict(rollout.score.parts),
-                "correct": rollout.score.correct,
-                "grader_error": rollout.score.error,
-                **_credit(credits.get(rollout)),
-            }
+            {**rollout_record(rollout), "policy_version": rollout.policy_version, **_credit(credits.get(rollout))}
             for rollout in group.rollouts
         ],
+    }
+
+
+def rollout_record(rollout: Rollout) -> dict[str, Any]:
+    return {
+        "text": rollout.text,
+        "tokens": len(rollout.ids),
+        "truncated": rollout.truncated,
+        "reward": rollout.score.reward,
+        "reward_parts": dict(rollout.score.parts),
+        "correct": rollout.score.correct,
+        "grader_error": rollout.score.error,
     }
 
 

@@ -1,0 +1,120 @@
+"""Small copies of the media of logged groups, for `omni report` to show."""
+
+import io
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy
+import PIL.Image
+from PIL import ImageDraw
+
+from omni.modules.errors import first_line
+from omni.modules.types import Audio, Image, MediaPart, Prompt, Video
+
+log = logging.getLogger(__name__)
+
+_SIDE = 512  # of an image, and of a video's sheet of two by two frames
+_FRAMES, _GAP = 4, 4
+_SECONDS, _RATE = 15, 16000
+
+
+class Previews:
+    """One file per content digest, until the folder is full. No failure here reaches the run."""
+
+    def __init__(self, folder: Path, max_mib: float) -> None:
+        self.folder, self._limit = folder, max_mib * 2**20
+        self._used: int | None = None
+        self._warned: set[str] = set()
+
+    def describe(self, prompt: Prompt) -> list[dict[str, Any]]:
+        """The prompt's media in order, each with the name of its preview, or None."""
+        return [
+            {"kind": kind, "name": part.name, "preview": self._store(part, kind, suffix, render)}
+            for part, kind, suffix, render in _parts(prompt)
+        ]
+
+    def _store(self, part: MediaPart, kind: str, suffix: str, render: Callable[[Any], bytes]) -> str | None:
+        if not self._limit:
+            return None
+        try:
+            path = self.folder / f"{kind}-{part.digest()}.{suffix}"
+            return path.name if path.exists() or self._write(path, lambda: render(part)) else None
+        except Exception as error:  # whatever a decoder or a full disk raises
+            self._warn_once("failure", f"No preview of {part.name} ({first_line(error)}). The run goes on.")
+            return None
+
+    def _write(self, path: Path, render: Callable[[], bytes]) -> bool:
+        if self._used is None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._used = sum(file.stat().st_size for file in self.folder.iterdir())
+        data = render() if self._used < self._limit else b""
+        self._used += len(data)
+        if not data or self._used > self._limit:
+            self._warn_once("full", f"{self.folder} has reached log.preview_mib, so new media get no preview.")
+            return False
+        partial = self.folder / "partial"  # a report may be reading
+        partial.write_bytes(data)
+        partial.replace(path)
+        return True
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning(message)
+
+
+def _parts(prompt: Prompt) -> Iterator[tuple[MediaPart, str, str, Callable[[Any], bytes]]]:
+    for part in (part for message in prompt.messages for part in message.parts):
+        if isinstance(part, Video):
+            yield part, "video", "jpg", _sheet
+            if part.sound is not None:
+                yield part.sound, "audio", "mp3", _excerpt
+        elif isinstance(part, Audio):
+            yield part, "audio", "mp3", _excerpt
+        elif not isinstance(part, str):
+            yield part, "image", "jpg", _thumbnail
+
+
+def _thumbnail(image: Image) -> bytes:
+    return _jpeg(_shrunk(image.load(), _SIDE))
+
+
+def _sheet(video: Video) -> bytes:
+    """Evenly spaced frames in reading order, each above its time."""
+    count, fps = video.timing()
+    indices = sorted({round(place * (count - 1) / (_FRAMES - 1)) for place in range(_FRAMES)})
+    frames = [_shrunk(frame, _SIDE // 2 - 2 * _GAP) for frame in video.frames(indices)]
+    width = max(48, *(frame.width for frame in frames)) + _GAP
+    height = max(frame.height for frame in frames) + 4 * _GAP
+    sheet = PIL.Image.new("RGB", (min(len(frames), 2) * width + _GAP, (len(frames) + 1) // 2 * height + _GAP))
+    for place, (index, frame) in enumerate(zip(indices, frames, strict=True)):
+        left, top = _GAP + place % 2 * width, _GAP + place // 2 * height
+        sheet.paste(frame, (left, top))
+        ImageDraw.Draw(sheet).text((left, top + frame.height + 1), f"{index / fps:.2f} s", fill="white")
+    return _jpeg(sheet)
+
+
+def _excerpt(sound: Audio) -> bytes:
+    samples = numpy.ascontiguousarray(sound.samples(_RATE)[None, : _SECONDS * _RATE].clip(-1, 1))
+    frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout="mono")
+    frame.sample_rate = _RATE
+    data = io.BytesIO()
+    with av.open(data, "w", format="mp3") as file:
+        stream = file.add_stream("mp3", rate=_RATE, layout="mono", bit_rate=32000)
+        assert isinstance(stream, av.AudioStream)
+        file.mux([*stream.encode(frame), *stream.encode(None)])
+    return data.getvalue()
+
+
+def _shrunk(image: PIL.Image.Image, side: int) -> PIL.Image.Image:
+    scale = min(side / max(image.size), 1)
+    return image.resize((max(round(scale * image.width), 1), max(round(scale * image.height), 1)), reducing_gap=2)
+
+
+def _jpeg(image: PIL.Image.Image) -> bytes:
+    data = io.BytesIO()
+    image.save(data, "JPEG", quality=80, subsampling=0)
+    return data.getvalue()
