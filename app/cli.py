@@ -16,6 +16,7 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 
 from omni.app import mistakes, run_folder
+from omni.app.acceptance import Threshold
 from omni.app.checkpoints import Checkpoints, CheckpointSettings, latest_whole_checkpoint, saved_checkpoints
 from omni.app.hardware import Hardware
 from omni.app.metrics_log import MetricsLog
@@ -129,6 +130,9 @@ class OmniCLI(LightningCLI):
         parser.add_class_arguments(CheckpointSettings, "checkpoint")
         parser.add_class_arguments(LogSettings, "log")
         parser.add_class_arguments(Hardware, "hardware")
+        parser.add_argument(
+            "--acceptance", type=list[Threshold], default=[], help="What `omni accept` demands of the run's metrics."
+        )
         parser.add_argument(
             "--format_version", type=int, default=run_folder.CONFIG_FORMAT, help="Version of the configuration format."
         )

@@ -12,6 +12,8 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from omni.app import export, plan, serve, slurm
 from omni.app.cli import OmniCLI
+from omni.app.evaluation import command as evaluation
+from omni.app.records import InputError
 from omni.app.stopping import Stopped
 from omni.modules.errors import OmniError
 
@@ -22,6 +24,8 @@ def run(arguments: Sequence[str]) -> int:
     try:
         if command in ("export", "average"):
             export.main(command, rest)
+        elif command == "eval":
+            evaluation.main(rest)
         elif command == "plan":
             plan.main(rest)
         elif command == "slurm":
@@ -30,7 +34,7 @@ def run(arguments: Sequence[str]) -> int:
             serve.main(rest)
         else:
             OmniCLI(arguments)
-    except (OmniError, MisconfigurationException) as error:
+    except (OmniError, InputError, MisconfigurationException) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except Stopped as stop:

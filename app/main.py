@@ -3,20 +3,29 @@
 import sys
 from importlib import metadata
 
+from omni.app import acceptance
 from omni.app.recipes import describe_recipes
+from omni.app.records import InputError
+from omni.app.report import page
 
 COMMANDS = {
     "fit": "Train a model with GRPO, or by supervised fine-tuning.",
     "validate": "Measure reward and accuracy on the validation data.",
+    "eval": "Evaluate a model or a run, with confidence intervals and pass@k, or compare two.",
+    "report": "Write one HTML page about runs: curves, warnings and rollouts.",
+    "accept": "Check a run against its recipe's acceptance thresholds.",
     "export": "Write a run's checkpoint as a Hugging Face folder.",
     "average": "Write the mean of several checkpoints as a Hugging Face folder.",
     "plan": "Work out the memory and disk that `omni fit` would need.",
     "serve": "Start a vLLM server for `--model.engine server`.",
     "slurm": "Submit `omni fit` as a SLURM job that requeues itself.",
 }
+_WITHOUT_TORCH = {"report": page.main, "accept": acceptance.main}
 
 HELP = """\
 usage: omni fit --config RECIPE.yaml [--config OVERLAY.yaml ...] [--KEY VALUE ...]
+       omni report RUN ...
+       omni eval RUN|MODEL [--data.val PATH] [--against MODEL]
        omni export RUN OUT
 
 Reinforcement learning for multimodal models.
@@ -53,6 +62,13 @@ def main() -> int:
     if first not in COMMANDS:
         print(f"error: `{first}` is not a command. Start with one of: {', '.join(COMMANDS)}.", file=sys.stderr)
         return 2
+
+    try:
+        if first in _WITHOUT_TORCH:
+            return _WITHOUT_TORCH[first](sys.argv[2:])
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
 
     from omni.app.commands import run
 

@@ -55,6 +55,8 @@ checkpoint:  # about 380 GB each
   every_n_steps: 10
   keep: 2
   monitor: val/accuracy
+acceptance:  # `omni accept RUN` checks it
+  - {metric: train/reward, above: 0.5, within_steps: 10}
 hardware:
   gpus: 8
   gpu_memory_gb: 80

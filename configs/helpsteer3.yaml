@@ -60,6 +60,8 @@ checkpoint:  # about 600 GB each
   every_n_steps: 10
   keep: 2
   monitor: val/reward
+acceptance:  # `omni accept RUN` checks it
+  - {metric: train/token_mult_prob_error, below: 1.1}
 hardware:
   gpus: 64
   gpu_memory_gb: 80

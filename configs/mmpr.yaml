@@ -55,6 +55,8 @@ checkpoint:  # about 380 GB each
   keep: 2
   monitor: val/accuracy
   must_save_by: 3h45m
+acceptance:  # `omni accept RUN` checks it
+  - {metric: train/reward, above: 0.5, within_steps: 10}
 hardware:
   gpus: 32
   gpu_memory_gb: 80

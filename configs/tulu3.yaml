@@ -36,6 +36,9 @@ checkpoint:  # about 600 GB each
   keep: 2
   monitor: val/loss
   mode: min
+acceptance:  # `omni accept RUN` checks it
+  - {metric: train/loss, below: 2.0, at_step: 1}
+  - {metric: train/loss, below: 1.5, at_step: 50}
 hardware:
   gpus: 64
   gpu_memory_gb: 80

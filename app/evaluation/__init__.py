@@ -1,0 +1,1 @@
+"""`omni eval`: how good a model is, and whether another is better."""

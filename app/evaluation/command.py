@@ -1,0 +1,176 @@
+"""The command: which models, on which rows, and where the results go."""
+
+import argparse
+import gc
+import json
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightning.pytorch.utilities import rank_zero_only
+
+from omni.app.checkpoints import latest_whole_checkpoint, saved_checkpoints
+from omni.app.evaluation.predictions import PREDICTIONS, Evaluation, read_predictions, write_text
+from omni.app.evaluation.summary import compare, comparison_text, summarize, summary_text
+from omni.app.records import Record, read_config
+from omni.modules.errors import require
+
+SUMMARY_FORMAT = 1
+_MODEL = "A hub name, a model folder such as an export, a run folder, or the results of an earlier `omni eval`."
+_TRAINED = ("train_vision", "train_audio", "freeze_router")  # of model.policy: they decide what a checkpoint holds
+
+
+@dataclass(frozen=True)
+class _Target:
+    """Saved predictions, a run, or else a model's name or folder."""
+
+    name: str | None = None  # None: the recipe's model
+    predictions: Path | None = None
+    config: Record = field(default_factory=dict)  # a run's
+    checkpoint: Path | None = None
+
+
+def main(arguments: Sequence[str]) -> None:
+    # Only in first place can the model be told from the value of an option that this parser does not know.
+    model = arguments[0] if arguments and not arguments[0].startswith("-") else None
+    options, rest = _parser().parse_known_args(arguments[model is not None :])
+    require(options.samples >= 1, "--samples must be at least 1.")
+    targets = [_target(model, options.step, "--step")]
+    if options.against is not None or options.against_step is not None:
+        targets.append(_target(options.against or model, options.against_step, "--against-step"))
+    out = options.out or Path("evals", f"{Path(model or 'model').resolve().name}-{datetime.now():%Y%m%d-%H%M%S}")
+    is_saved = all(target.predictions for target in targets)
+    require(not (is_saved and rest), f"{' '.join(rest)} has no effect on saved predictions. Name a model instead.")
+    require(
+        not (out / PREDICTIONS).exists(),
+        f"{out} holds the predictions of an earlier evaluation. Choose another --out.",
+    )
+    require(
+        not (out / "metrics.jsonl").exists() and not (out / "config.json").exists(),
+        f"--out {out} holds a run or a model. Choose a new folder.",
+    )
+    first, *others = _predictions(targets, rest, options.samples, out)
+    _present(first, others[0] if others else None, out if options.out or not is_saved else None)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "omni eval",
+        usage="omni eval [MODEL] [--step N] [--samples N] [--against MODEL] [--against-step N] [--out DIR] ...",
+        description=f"MODEL comes first. {_MODEL} Without it, the recipe's model. All other arguments, such as "
+        "--config and --data.val, are those of `omni fit`.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--step", type=int, metavar="N", help="Of a run. 0 is its initial model. Default: the latest.")
+    parser.add_argument("--samples", type=int, default=1, metavar="N", help="Per prompt, for pass@k. Default: 1.")
+    parser.add_argument("--against", metavar="MODEL", help="A second model, to compare with on the same rows.")
+    parser.add_argument("--against-step", type=int, metavar="N", help="Its step. Without --against: of the same run.")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="For the results. Default: a new folder in evals/.")
+    return parser
+
+
+def _target(model: str | None, step: int | None, flag: str) -> _Target:
+    path = Path(model or "").expanduser()
+    saved = path if path.is_file() else path / PREDICTIONS
+    is_run = model and not saved.is_file() and (path / "config.yaml").is_file() and not (path / "config.json").exists()
+    if not is_run:
+        require(step is None, f"{flag} needs a run folder, which {model or 'the model of the recipe'} is not.")
+        return _Target(model, predictions=saved if model and saved.is_file() else None)
+    checkpoints = saved_checkpoints(path)
+    step = latest_whole_checkpoint(path) if step is None else step
+    require(step is not None, f"{model} has no checkpoint yet. `{flag} 0` evaluates its initial model.")
+    require(
+        step == 0 or step in checkpoints,
+        f"{model} has no checkpoint of step {step}. It has: {', '.join(map(str, [0, *checkpoints]))}.",
+    )
+    return _Target(f"{model} at step {step}", None, read_config(path / "config.yaml"), checkpoints.get(step or 0))
+
+
+def _predictions(targets: Sequence[_Target], rest: Sequence[str], samples: int, out: Path) -> list[list[Record]]:
+    with _base_config(targets) as base:
+        pending: list[list[Record] | Evaluation] = [
+            read_predictions(target.predictions)
+            if target.predictions
+            else Evaluation(_arguments(target, base, rest), samples, partial(_check_held_out, target))
+            for target in targets
+        ]
+    results = []
+    for target, folder in zip(targets, (out, out / "against"), strict=False):
+        found = pending.pop(0)
+        if isinstance(found, Evaluation):
+            found = found.predict(target.name or found.options.model.name_or_path, folder)
+            gc.collect()  # the model and its trainer refer to each other, and the next model needs their memory
+        results.append(found)
+    return results
+
+
+@contextmanager
+def _base_config(targets: Sequence[_Target]) -> Iterator[Path | None]:
+    """The first run's. It lies under both models, so that they get the same rows, rewards and sampling."""
+    config = next((target.config for target in targets if target.config), None)
+    if config is None:
+        yield None
+        return
+    trainer = config["trainer"] | {"logger": None, "callbacks": None}  # whose packages need not be installed here
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "config.yaml")).write_text(yaml.safe_dump(config | {"trainer": trainer}, sort_keys=False))
+        yield path
+
+
+def _arguments(target: _Target, base: Path | None, rest: Sequence[str]) -> list[str]:
+    """Later ones win: the run's configuration, then the user's arguments, then what makes the model this one."""
+
+    def is_given(pattern: str) -> bool:
+        return any(re.fullmatch(rf"({pattern})([.=].*)?", argument, re.DOTALL) for argument in rest)
+
+    require(
+        base or is_given("--config|-c|--data.val|--data.train"),
+        "There is no data to evaluate on. Name a run folder, or add --data.val ROWS or --config RECIPE.yaml.",
+    )
+    require(not is_given("--ckpt_path"), "To evaluate a checkpoint, name its run: omni eval RUN --step N.")
+    before, after = ["--config", str(base)] if base else [], []
+    if is_given("--data.val") and not is_given("--data.max_val_prompts"):  # a benchmark means all of its rows
+        after += ["--data.max_val_prompts", "null"]
+    if model := target.config.get("model"):
+        before += ["--model", json.dumps({"policy": model["policy"]})]
+        policy = {key: model["policy"][key] for key in _TRAINED}
+        after += [
+            "--model",
+            json.dumps({"name_or_path": model["name_or_path"], "lora": model["lora"], "policy": policy}),
+        ]
+    elif target.name:
+        after += ["--model.name_or_path", target.name, "--model.lora.rank", "0"]
+    return [*before, *rest, *after, *(["--ckpt_path", str(target.checkpoint)] if target.checkpoint else [])]
+
+
+def _check_held_out(target: _Target, options: Any) -> None:
+    """The rows that a run holds out follow from these settings. It has trained on all others."""
+    trained, data = target.config.get("data"), options.data
+    if trained and target.checkpoint and not data.val:
+        for key in ("val", "val_fraction", "max_val_prompts"):
+            require(
+                data[key] == trained[key],
+                f"data.{key} is {data[key]}, but the run had {trained[key]}, so this may pick rows that it trained on. "
+                "Keep the run's value, or give other rows as --data.val.",
+            )
+
+
+@rank_zero_only
+def _present(rows: list[Record], others: list[Record] | None, out: Path | None) -> None:
+    summary: Record = {"format_version": SUMMARY_FORMAT, **summarize(rows)}
+    print(summary_text(summary))
+    if others is not None:
+        summary["against"] = summarize(others)
+        print(f"\n{summary_text(summary['against'])}", flush=True)
+        summary["comparison"] = compare(rows, others)
+        print(f"\n{comparison_text(summary['comparison'])}")
+    if out is not None:
+        write_text(out / "summary.json", json.dumps(summary, indent=2) + "\n")
+        print(f"\nThe results are in {out}")

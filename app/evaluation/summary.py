@@ -1,0 +1,164 @@
+"""From predictions to figures: per data set, and for two models on the rows that both answered."""
+
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
+
+from omni.app.evaluation.estimates import Estimate, pass_at, share, share_difference, sign_test, unbounded_mean
+from omni.app.records import Record
+from omni.modules.errors import require
+
+
+def summarize(rows: Sequence[Record]) -> Record:
+    return {"model": rows[0]["model"], **_by_data_set(rows, _figures)}
+
+
+def compare(rows: Sequence[Record], others: Sequence[Record]) -> Record:
+    """Differences are the first model's figure less the other's."""
+    theirs = {(row["source"], row["id"]): row for row in others if row["rollouts"]}
+    pairs = [row | {"other": other} for row in rows if row["rollouts"] and (other := theirs.get(_key(row)))]
+    require(
+        pairs,
+        f"{rows[0]['model']} and {others[0]['model']} have answered no row in common: their first are "
+        f"{_key(rows[0])} and {_key(others[0])}. Evaluate both on the same data.val, written the same way.",
+    )
+    for pair in pairs:
+        require(
+            pair["answer"] == pair["other"]["answer"],
+            f"{pair['id']} has another answer in each set of predictions. Evaluate both models on the same data.",
+        )
+    unpaired = len({_key(row) for row in (*rows, *others)}) - len(pairs)
+    return {"unpaired": unpaired, **_by_data_set(pairs, _difference)}
+
+
+def summary_text(summary: Record) -> str:
+    parts = dict(_parts(summary))
+    ks = sorted({k for figures in parts.values() for k in figures["pass_at"]}, key=int)
+    head = ["data set", "prompts", "accuracy [95% CI]", *(f"pass@{k}" for k in ks), "reward"]
+    lines = [
+        [
+            name,
+            str(figures["prompts"]),
+            _interval(figures["accuracy"]),
+            *(_value(figures["pass_at"].get(k)) for k in ks),
+            _value(figures["reward"]) if figures["accuracy"] else _interval(figures["reward"]),
+            *(str(figures[count]) for count in ("dropped", "grader_errors", "truncated")),
+        ]
+        for name, figures in parts.items()
+    ]
+    text, total = [summary["model"], *_table([*head, "dropped", "grader errors", "cut off"], lines)], summary["all"]
+    if total["dropped"]:
+        text.append(
+            f"Left out of these figures: {total['dropped']} of {total['dropped'] + total['prompts']} prompts, which "
+            "were dropped. The predictions say why; for long ones, raise model.policy.context_length."
+        )
+    if total["grader_errors"]:
+        text.append(f"Counted as wrong: {total['grader_errors']} of {total['rollouts']} samples, whose grader failed.")
+    return "\n".join(text)
+
+
+def comparison_text(comparison: Record) -> str:
+    lines = [
+        [
+            name,
+            str(found["prompts"]),
+            found["metric"],
+            _interval(found["difference"], "+"),
+            *(str(found[count]) for count in ("better", "worse")),
+            f"{found['p_value']:.2g}",
+        ]
+        for name, found in _parts(comparison)
+    ]
+    head = ["data set", "prompts", "metric", "difference [95% CI]", "better", "worse", "sign test p"]
+    text = ["The first less the second, prompt by prompt", *_table(head, lines)]
+    if comparison["unpaired"]:
+        text.append(f"Left out of the comparison: {comparison['unpaired']} prompts that one or both did not answer.")
+    return "\n".join(text)
+
+
+def _by_data_set(rows: Sequence[Record], figures: Callable[[Sequence[Record]], Record]) -> Record:
+    names = dict.fromkeys(row["source"] for row in rows)
+    return {
+        "data_sets": {name: figures([row for row in rows if row["source"] == name]) for name in names},
+        "all": figures(rows),
+    }
+
+
+def _figures(rows: Sequence[Record]) -> Record:
+    answered = [row for row in rows if row["rollouts"]]
+    rollouts = [rollout for row in answered for rollout in row["rollouts"]]
+    verdicts = [_verdicts(row) for row in _judged(answered)]
+    samples = min(map(len, verdicts), default=1)
+    ks = sorted({*(2**power for power in range(samples.bit_length())), samples} - {1})
+    return {
+        "prompts": len(answered),
+        "rollouts": len(rollouts),
+        "accuracy": share([fmean(found) for found in verdicts]) if verdicts else None,
+        "pass_at": {str(k): share([pass_at(k, len(found), sum(found)) for found in verdicts]) for k in ks},
+        "reward": unbounded_mean([_reward(row) for row in answered]) if answered else None,
+        "dropped": len(rows) - len(answered),
+        "grader_errors": sum(rollout["grader_error"] is not None for rollout in rollouts),
+        "truncated": sum(rollout["truncated"] for rollout in rollouts),
+    }
+
+
+def _difference(pairs: Sequence[Record]) -> Record:
+    """In accuracy, or in reward where no grader judges correctness."""
+    theirs = {_key(row) for row in _judged([pair["other"] for pair in pairs])}
+    judged = [pair for pair in _judged(pairs) if _key(pair) in theirs]
+    if judged:
+        differences = [fmean(_verdicts(pair)) - fmean(_verdicts(pair["other"])) for pair in judged]
+    else:
+        differences = [_reward(pair) - _reward(pair["other"]) for pair in pairs]
+    better, worse = sum(value > 0 for value in differences), sum(value < 0 for value in differences)
+    return {
+        "prompts": len(differences),
+        "metric": "accuracy" if judged else "reward",
+        "difference": share_difference(differences) if judged else unbounded_mean(differences),
+        "better": better,
+        "worse": worse,
+        "p_value": sign_test(better, worse),
+    }
+
+
+def _judged(rows: Sequence[Record]) -> list[Record]:
+    """A failed grader says "wrong" even where it never judges correctness. That alone makes no accuracy."""
+    judging = {
+        row["source"]
+        for row in rows
+        if any(rollout["correct"] is not None and not rollout["grader_error"] for rollout in row["rollouts"])
+    }
+    return [row for row in rows if row["source"] in judging and any(r["correct"] is not None for r in row["rollouts"])]
+
+
+def _verdicts(row: Record) -> list[bool]:
+    return [bool(rollout["correct"]) for rollout in row["rollouts"]]
+
+
+def _reward(row: Record) -> float:
+    return fmean(rollout["reward"] for rollout in row["rollouts"])
+
+
+def _key(row: Record) -> tuple[str, str]:
+    return row["source"], row["id"]
+
+
+def _parts(result: Record) -> Iterator[tuple[str, Record]]:
+    yield from result["data_sets"].items()
+    if len(result["data_sets"]) > 1:
+        yield "(all)", result["all"]
+
+
+def _value(estimate: Estimate | None, sign: str = "") -> str:
+    return "-" if estimate is None else f"{estimate['value']:{sign}.3f}"
+
+
+def _interval(estimate: Estimate | None, sign: str = "") -> str:
+    if estimate is None or estimate["low"] is None:
+        return _value(estimate, sign)
+    return f"{_value(estimate, sign)} [{estimate['low']:{sign}.3f}, {estimate['high']:{sign}.3f}]"
+
+
+def _table(head: list[str], lines: list[list[str]]) -> Iterator[str]:
+    first, *widths = (max(map(len, column)) for column in zip(head, *lines, strict=True))
+    for name, *cells in (head, *lines):
+        yield "  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)])

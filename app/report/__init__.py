@@ -1,0 +1,1 @@
+"""`omni report`: one HTML page about runs. Nothing in this package imports torch."""

@@ -1,0 +1,60 @@
+"""Which of a run's logged groups fit on the page, with their previews."""
+
+import base64
+import re
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain, zip_longest
+from pathlib import Path
+
+from omni.app.records import Record, Run, read_records
+
+_MEDIA_TYPES = {"jpg": "image/jpeg", "mp3": "audio/mpeg"}
+
+
+def logged_groups(run: Run, budget: float, steps: Collection[int] = ()) -> Record:
+    """Those of `steps`, or else of steps spread over the run, until about `budget` bytes are taken."""
+    files = {kind: _files(run, kind) for kind in ("train", "val")}
+    turns = zip_longest(*([(kind, step) for step in _spread(list(found))] for kind, found in files.items()))
+    batches: list[Record] = []
+    previews: dict[str, str] = {}
+    for kind, step in filter(None, chain.from_iterable(turns)):
+        if (step not in steps) if steps else (budget <= 0):
+            continue
+        groups = [group for group in read_records(files[kind][step])[0] if group.get("rollouts")]
+        budget -= files[kind][step].stat().st_size
+        for name in {media["preview"] for group in groups for media in group.get("media", [])} - {None, *previews}:
+            if address := _inlined(run.folder / "rollouts" / "media", name):
+                previews[name] = address
+                budget -= len(address)
+        batches.append({"kind": kind, "step": step, "groups": groups})
+    return {
+        "batches": sorted((batch for batch in batches if batch["groups"]), key=lambda batch: batch["step"]),
+        "left_out": sum(map(len, files.values())) - len(batches),
+        "previews": previews,
+    }
+
+
+def _files(run: Run, kind: str) -> dict[int, Path]:
+    """Without those of later steps, which are from before a restart."""
+    found = ((re.fullmatch(rf"{kind}-(\d+)\.jsonl", path.name), path) for path in run.folder.glob("rollouts/*"))
+    return dict(sorted((int(match[1]), path) for match, path in found if match and int(match[1]) <= run.step))
+
+
+def _spread(steps: Sequence[int]) -> Iterator[int]:
+    """The last, the first, and then ever finer in between: wherever one stops, the whole run is covered."""
+    yield from dict.fromkeys([*steps[-1:], *steps[:1]])
+    gaps = deque([(0, len(steps) - 1)])
+    while gaps:
+        low, high = gaps.popleft()
+        if low < (middle := (low + high) // 2) < high:
+            yield steps[middle]
+            gaps += [(low, middle), (middle, high)]
+
+
+def _inlined(folder: Path, name: str) -> str | None:
+    """A page gets passed around, so a line of the log must not be able to put any other file into it."""
+    match = re.fullmatch(r"[\w-]+\.(jpg|mp3)", name)
+    if not match or (folder / name).is_symlink() or not (folder / name).is_file():
+        return None
+    return f"data:{_MEDIA_TYPES[match[1]]};base64,{base64.b64encode((folder / name).read_bytes()).decode()}"

@@ -1,0 +1,127 @@
+"""Gathers the runs' data, and puts it into one file with the scripts that draw it."""
+
+import argparse
+import base64
+import hashlib
+import json
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib import resources
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from omni.app.acceptance import judge, read_thresholds
+from omni.app.records import InputError, Record, Run, read_run
+from omni.app.report.findings import findings
+from omni.app.report.groups import logged_groups
+
+_SCRIPTS = ("dom.js", "charts.js", "groups.js", "page.js")
+_DEVICE_STATS = "DeviceStatsMonitor."
+_SECRET_KEY = re.compile(r"(^|[._-])(api_?key|key|token|secret|password|authorization)$", re.IGNORECASE)
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("omni report", description="Also while the runs go on.", allow_abbrev=False)
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="Run folders.")
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE", help="Default: RUN/report.html, or ./report.html for several runs."
+    )
+    parser.add_argument(
+        "--groups-mib", type=float, default=16, metavar="N", help="Room for groups and their media. Default: 16."
+    )
+    parser.add_argument(
+        "--step", type=int, action="append", default=[], metavar="N", help="Show only this step's groups. Repeatable."
+    )
+    options = parser.parse_args(arguments)
+    runs = [read_run(folder) for folder in dict.fromkeys(options.runs)]
+    out = options.out or (runs[0].folder if len(runs) == 1 else Path()) / "report.html"
+    data = page_data(runs, options.groups_mib * 2**20, options.step)
+    if absent := set(options.step) - {batch["step"] for run in data["runs"] for batch in run["batches"]}:
+        raise InputError(f"No groups of step {min(absent)} were logged. Choose a step that rollouts/ has.")
+    _write(out, render(data))
+    for run in data["runs"]:
+        for finding in run["findings"]:
+            print(f"{run['name']}: {finding['title']}. {finding['evidence']}")
+    print(f"Wrote {out}")
+    return 0
+
+
+def page_data(runs: Sequence[Run], budget: float, steps: Collection[int] = ()) -> Record:
+    folders = [run.folder.resolve() for run in runs]
+    names = [folder.name for folder in folders]
+    if len(set(names)) < len(names):
+        base = os.path.commonpath([folder.parent for folder in folders])
+        names = [str(folder.relative_to(base)) for folder in folders]
+    return {
+        "written": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        "runs": [
+            {"name": name, **_summary(run), **logged_groups(run, budget / len(runs), steps)}
+            for run, name in zip(runs, names, strict=True)
+        ],
+    }
+
+
+def render(data: Record) -> str:
+    """Data reaches the page as JSON without a `<`, and the page's policy lets only our script run and nothing load."""
+    script = "\n".join(map(_asset, _SCRIPTS))
+    return Template(_asset("page.html")).substitute(
+        style=_asset("page.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+    )
+
+
+def _summary(run: Run) -> Record:
+    thresholds = read_thresholds(run.setting("acceptance"), run.folder / "config.yaml")
+    return {
+        "step": run.step,
+        "planned_steps": run.planned_steps,
+        "settings": dict(_settings("", run.config)),
+        "metrics": dict(_curves(run)),
+        "findings": [asdict(finding) for finding in findings(run)],
+        "verdicts": [asdict(judge(run, threshold)) for threshold in thresholds],
+    }
+
+
+def _curves(run: Run) -> Iterator[tuple[str, list[tuple[int, float]]]]:
+    for name, series in run.metrics.items():
+        points = [(step, float(f"{value:.6g}")) for step, value in series.items() if value is not None]
+        hook, _, statistic = name.partition("/")
+        # On a GPU the monitor logs over a hundred figures at each of four hooks, and it counts steps from 0.
+        if hook == f"{_DEVICE_STATS}on_train_batch_end":
+            yield f"device/{statistic}", [(step + 1, value) for step, value in points]
+        elif points and not hook.startswith(_DEVICE_STATS):
+            yield name, points
+
+
+def _settings(key: str, value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if isinstance(value, dict) and value:
+        for name, inner in value.items():
+            yield from _settings(f"{key}.{name}".lstrip("."), inner)
+    elif isinstance(value, str):
+        yield key, "(hidden)" if _SECRET_KEY.search(key) else re.sub(r"://[^/\s]+@", "://(hidden)@", value)
+    elif key:
+        yield key, json.dumps(value, default=str)
+
+
+def _asset(name: str) -> str:
+    return resources.files("omni.app.report").joinpath(name).read_text(encoding="utf-8")
+
+
+def _write(out: Path, page: str) -> None:
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out {out} must be a file name that ends in .html.")
+    partial = out.with_name(f".{out.name}.{os.getpid()}")  # a browser may be reloading the page
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(page, encoding="utf-8")
+        partial.replace(out)
+    except OSError as error:
+        raise InputError(f"Cannot write {out} ({error.strerror}). Choose another place with --out.") from error

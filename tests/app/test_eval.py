@@ -1,0 +1,103 @@
+"""`omni eval` on the tiny model."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from omni.app.commands import run
+from tests.helpers import read_jsonl, write_jsonl
+
+FIT = "fit --config tiny.yaml --data.prompts_per_step 4 --trainer.max_steps 1 --model.optimizer.learning_rate 0.03"
+
+
+def omni(line):
+    return run(shlex.split(line))
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def texts(path):
+    return [[rollout["text"] for rollout in row["rollouts"]] for row in read_jsonl(path)]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    assert (
+        omni(f"{FIT} --data.max_val_prompts 8 --model.rollout.val_temperature 0 --trainer.default_root_dir {folder}")
+        == 0
+    )
+    return folder
+
+
+def test_a_run_against_its_initial_model_repeats_its_validations(trained, capsys):
+    files = set(trained.rglob("*"))
+    assert omni(f"eval {trained} --against-step 0 --out out") == 0
+    assert set(trained.rglob("*")) == files
+    assert texts("out/predictions.jsonl") == texts(trained / "rollouts/val-000001.jsonl")
+    assert texts("out/against/predictions.jsonl") == texts(trained / "rollouts/val-000000.jsonl")
+    assert texts("out/predictions.jsonl") != texts("out/against/predictions.jsonl")
+    before, *_, after = (record.get("val/accuracy") for record in read_jsonl(trained / "metrics.jsonl"))
+    found = summary("out")
+    assert (found["format_version"], found["all"]["accuracy"]["value"]) == (1, after)
+    assert found["comparison"]["all"]["difference"]["value"] == after - before
+    assert f"{trained} at step 1" in (printed := capsys.readouterr().out)
+
+    assert omni("eval out --against out/against/predictions.jsonl") == 0
+    assert capsys.readouterr().out.strip() in printed
+    assert omni(f"eval {trained} --out out") == 1
+    Path("torn.jsonl").write_text(Path("out/predictions.jsonl").read_text()[:-9])
+    assert omni("eval torn.jsonl") == 1
+    assert "1 lines of torn.jsonl cannot be read" in capsys.readouterr().err
+
+
+def test_an_export_answers_as_its_supervised_lora_run_does():
+    options = "--method sft --model.lora.rank 2 --data.max_val_prompts 4"
+    assert omni(f"{FIT} {options} --trainer.default_root_dir run") == 0
+    assert omni("export run model --float32") == 0
+    config = Path("run/config.yaml")
+    assert "\n  logger: null" in config.read_text()
+    config.write_text(config.read_text().replace("\n  logger: null", "\n  logger: {class_path: not_installed.Logger}"))
+    assert omni("eval model --against run --out out") == 0
+    assert omni("eval run --step 0 --model.engine server --out initial") == 0  # which leaves a run's servers alone
+    exported, checkpoint, initial = (texts(f"{name}/predictions.jsonl") for name in ("out", "out/against", "initial"))
+    assert exported == checkpoint != initial
+
+
+def test_own_data_sets_with_a_long_prompt_and_a_failing_grader(capsys):
+    Path("mine.py").write_text("def odd(response, answer):\n    return len(response) % int(answer) == 1\n")
+    write_jsonl("a.jsonl", [{"question": f"Row {number}?", "answer": "2"} for number in range(4)])
+    write_jsonl("b.jsonl", [{"question": "long " * 3000, "answer": "2"}, {"question": "Short?", "answer": "0"}])
+    Path("mine.yaml").write_text("data: {max_val_prompts: 1, rewards: [{name: 'mine.py:odd', workers: 0}]}")
+    assert omni("eval -c tiny.yaml -c mine.yaml --data.val '{a: a.jsonl, b: b.jsonl}' --samples 4") == 0
+    (out,) = Path("evals").iterdir()
+    rows, (a, b) = read_jsonl(out / "predictions.jsonl"), summary(out)["data_sets"].values()
+    assert [(row["dropped"], len(row["rollouts"])) for row in rows] == [(None, 4)] * 4 + [("too_long", 0), (None, 4)]
+    verdicts = [[len(text) % 2 for text in row] for row in texts(out / "predictions.jsonl")[:4]]
+    assert 0 < a["accuracy"]["value"] == sum(map(sum, verdicts)) / 16 < 1
+    assert a["pass_at"]["4"]["value"] == sum(map(any, verdicts)) / 4
+    assert (b["prompts"], b["dropped"], b["grader_errors"]) == (1, 1, 4)
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in ("pass@4", "1 of 6 prompts", "4 of 20 samples"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("builtin:tiny-omni", "no data to evaluate on"),
+        ("builtin:tiny-omni --step 3", "--step needs a run folder"),
+        ("RUN --against-step 5", "no checkpoint of step 5. It has: 0, 1"),
+        ("RUN --out RUN", "holds a run"),
+        ("RUN/metrics.jsonl", "holds no predictions"),
+        ("RUN --samples 2", "would be the same"),
+        ("RUN --data.max_val_prompts 50", "rows that it trained on"),
+    ],
+)
+def test_mistakes(trained, capsys, arguments, message):
+    assert omni(f"eval {arguments.replace('RUN', str(trained))}") == 1
+    assert message in capsys.readouterr().err
+    assert not Path("evals").exists()

@@ -1,0 +1,129 @@
+"""`omni report`: what it reads, and what it warns about."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy
+import pytest
+
+from omni.app.records import read_run
+from omni.app.report.findings import findings
+from tests.app.stored_runs import omni, store_group, stored_run
+from tests.helpers import OMNI
+
+
+def line(first, last):
+    return (numpy.linspace(first, last, 24) + [0.01 * last, -0.01 * last] * 12).tolist()
+
+
+HEALTHY = {
+    "train__reward": line(0.3, 0.7),
+    "train__accuracy": line(0.2, 0.6),
+    "val__accuracy": line(0.2, 0.6),
+    "train__entropy": line(1.0, 0.5),
+    "train__flat_group_fraction": line(0.2, 0.5),
+    "train__token_mult_prob_error": [1.03] * 23 + [40],
+    "train__response_length": line(200, 300),
+    "train__truncated_response_fraction": line(0.1, 0.1),
+    "train__grader_error_fraction": [0] * 24,
+    "train__dropped_prompts": [0] * 24,
+}
+
+
+def reported(*arguments):
+    assert omni("report", *arguments, "--out", "page.html") == 0
+    return json.loads(re.search(r'id="data">(.*?)</script>', Path("page.html").read_text())[1])["runs"]
+
+
+@pytest.mark.parametrize(
+    ("change", "title"),
+    [
+        ({}, None),
+        ({"train__entropy": line(1.0, 0.02)}, "Entropy is collapsing"),
+        ({"train__entropy": line(1.0, 0.02), "train__accuracy": line(0.8, 0.99)}, None),
+        ({"train__flat_group_fraction": line(0.5, 0.95)}, "Most groups are flat"),
+        ({"train__accuracy": line(0.2, 0.2)}, "Reward rises, but accuracy does not"),
+        ({"train__accuracy": line(0.2, 0.2), "train__reward": [0.1, 0.7] * 9 + [0.2, 0.8] * 3}, None),
+        ({"train__token_mult_prob_error": line(1.0, 1.3)}, "Engine and trainer disagree"),
+        ({"val__accuracy": line(0.6, 0.3)}, "Held-out accuracy has got worse"),
+        ({"val__loss": line(1.0, 1.4)}, "Held-out loss has got worse"),
+        ({"val__loss": line(1.4, 1.0)}, None),
+        ({"train__truncated_response_fraction": line(0.1, 0.6)}, "Many responses are cut off"),
+        ({"train__masked_fraction": line(0.1, 0.6)}, "Many rollouts are masked"),
+        ({"train__grader_error_fraction": [0.1] + [0] * 23}, "Graders failed in training"),
+        ({"val__dropped_prompts": [2] * 24}, "Prompts were dropped from validation"),
+        ({"train__kl": [0.1] * 23 + [None]}, "Some values are not finite"),
+    ],
+)
+def test_each_warning_appears_alone_and_only_with_its_cause(change, title):
+    found = findings(read_run(stored_run(**HEALTHY | change)))
+    assert [finding.title for finding in found] == ([title] if title else [])
+
+
+def test_it_imports_no_torch():
+    command = [sys.executable, "-X", "importtime", OMNI, "report", stored_run(**HEALTHY)]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "omni.app.report.page" in imported
+    assert not re.search("torch|numpy", imported)
+    assert Path("run/report.html").is_file()
+
+
+def test_a_run_that_is_being_written():
+    folder = stored_run(train__reward=[0.25, 0.5])
+    store_group(folder, 2, ["one\u2028line", "é"])
+    store_group(folder, 7)  # from before a restart
+    log = folder / "rollouts/train-000002.jsonl"
+    log.write_bytes(log.read_bytes() + log.read_bytes().partition("é".encode()[1:])[0])
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"format_version": 1, "step": 3, "train/reward": 0.')
+    (run,) = reported(folder)
+    assert (run["step"], run["metrics"]["train/reward"], run["findings"]) == (2, [[1, 0.25], [2, 0.5]], [])
+    ((group,),) = (batch["groups"] for batch in run["batches"])
+    assert [rollout["text"] for rollout in group["rollouts"]] == ["one\u2028line", "é"]
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write("\n")
+    assert reported(folder)[0]["findings"][0]["title"] == "metrics.jsonl is damaged"
+
+
+def test_a_long_runs_groups_are_spread_within_the_budget():
+    folder = stored_run(train__reward=[0.5] * 65)
+    for step in range(1, 66):
+        store_group(folder, step, ["x" * 2**16])
+    (run,) = reported(folder, "--groups-mib", 0.3)
+    assert ([batch["step"] for batch in run["batches"]], run["left_out"]) == ([1, 17, 33, 49, 65], 60)
+    assert [batch["step"] for batch in reported(folder, "--step", 8)[0]["batches"]] == [8]
+
+
+def test_a_page_to_pass_around_holds_no_secret_and_no_other_file():
+    options = {"url": "http://me:hunter2@grader/", "api_key": "hunter2", "max_new_tokens": 5}
+    folder = stored_run(config={"data": {"rewards": [{"options": options}]}}, train__reward=[0.5])
+    Path("private.jpg").write_text("hunter2")
+    (folder / "rollouts/media").mkdir()
+    store_group(folder, 1, media=[{"kind": "image", "name": "a", "preview": "../../../private.jpg"}])
+    (run,) = reported(folder)
+    assert (run["previews"], run["settings"]["data.rewards.0.options.max_new_tokens"]) == ({}, "5")
+    assert "hunter2" not in Path("page.html").read_text()
+
+
+def test_runs_of_one_name_are_told_apart():
+    assert [run["name"] for run in reported(stored_run("a/run"), stored_run("b/run"))] == ["a/run", "b/run"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("runs", "such as runs/new"),
+        ("runs/new", "format version 2"),
+        ("run --step 3", "No groups of step 3"),
+        ("run --out run/config.yaml", "ends in .html"),
+        ("run --out run/config.yaml/page.html", "Cannot write"),
+    ],
+)
+def test_mistakes(capsys, arguments, message):
+    stored_run()
+    stored_run("runs/new", {"format_version": 2})
+    assert omni("report", *arguments.split()) == 1
+    assert message in capsys.readouterr().err
