@@ -14,7 +14,7 @@ from omni.app.rollout_log import rollout_record
 from omni.modules.errors import OmniError, require
 from omni.modules.grpo import GRPO
 from omni.modules.rollout.callback import RolloutCallback, _seed
-from omni.modules.types import Group, Prompt, PromptSource, Step
+from omni.modules.types import Group, Prompt, Step
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class _Sampling(RolloutCallback):
 class _Taken:
     """Remembers the prompts, so that those which get no rollouts are accounted for."""
 
-    def __init__(self, source: PromptSource) -> None:
+    def __init__(self, source: Any) -> None:
         self._source = source
         self.prompts: list[Prompt] = []
 
@@ -112,6 +112,9 @@ class _Taken:
     def take(self, count: int) -> list[Prompt]:
         self.prompts += (prompts := self._source.take(count))
         return prompts
+
+    def skip(self, prompt: Prompt, cause: str) -> None:
+        self._source.skip(prompt, cause)
 
 
 def read_predictions(path: Path) -> list[Record]:

@@ -108,6 +108,9 @@ def _losses(run: Run) -> Iterator[Finding]:
                 f"{count:,.0f} did not fit the context.",
                 "Raise model.policy.context_length, or use smaller media.",
             )
+    if count := sum(run.values("train/skipped_prompts")):
+        evidence = f"{count:,.0f} could not be read in training."
+        yield Finding("Bad rows were skipped", evidence, "The run's log names them, as does `omni check`.")
     if (masked := _late(run, "train/masked_fraction")) and fmean(masked) > 0.25:
         yield Finding(
             "Many rollouts are masked",

@@ -68,21 +68,26 @@ def test_an_export_answers_as_its_supervised_lora_run_does():
     assert exported == checkpoint != initial
 
 
-def test_own_data_sets_with_a_long_prompt_and_a_failing_grader(capsys):
+def test_own_data_sets_with_a_long_prompt_a_torn_image_and_a_failing_grader(capsys):
     Path("mine.py").write_text("def odd(response, answer):\n    return len(response) % int(answer) == 1\n")
     write_jsonl("a.jsonl", [{"question": f"Row {number}?", "answer": "2"} for number in range(4)])
-    write_jsonl("b.jsonl", [{"question": "long " * 3000, "answer": "2"}, {"question": "Short?", "answer": "0"}])
-    Path("mine.yaml").write_text("data: {max_val_prompts: 1, rewards: [{name: 'mine.py:odd', workers: 0}]}")
+    Path("torn.png").write_text("not a picture")
+    faulty = [{"question": "long " * 3000}, {"question": "Short?"}, {"question": "This?", "images": ["torn.png"]}]
+    write_jsonl("b.jsonl", [row | {"answer": "0"} for row in faulty])
+    Path("mine.yaml").write_text(
+        "data: {max_val_prompts: 1, max_bad_fraction: 0.5, rewards: [{name: 'mine.py:odd', workers: 0}]}"
+    )
     assert omni("eval -c tiny.yaml -c mine.yaml --data.val '{a: a.jsonl, b: b.jsonl}' --samples 4") == 0
     (out,) = Path("evals").iterdir()
     rows, (a, b) = read_jsonl(out / "predictions.jsonl"), summary(out)["data_sets"].values()
-    assert [(row["dropped"], len(row["rollouts"])) for row in rows] == [(None, 4)] * 4 + [("too_long", 0), (None, 4)]
+    assert [row["dropped"] for row in rows] == [None] * 4 + ["too_long", None, "unreadable"]
+    assert [len(row["rollouts"]) for row in rows] == [4, 4, 4, 4, 0, 4, 0]
     verdicts = [[len(text) % 2 for text in row] for row in texts(out / "predictions.jsonl")[:4]]
     assert 0 < a["accuracy"]["value"] == sum(map(sum, verdicts)) / 16 < 1
     assert a["pass_at"]["4"]["value"] == sum(map(any, verdicts)) / 4
-    assert (b["prompts"], b["dropped"], b["grader_errors"]) == (1, 1, 4)
+    assert (b["prompts"], b["dropped"], b["grader_errors"]) == (1, 2, 4)
     printed = capsys.readouterr().out
-    assert all(part in printed for part in ("pass@4", "1 of 6 prompts", "4 of 20 samples"))
+    assert all(part in printed for part in ("pass@4", "2 of 7 prompts", "4 of 20 samples"))
 
 
 @pytest.mark.parametrize(

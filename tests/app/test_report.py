@@ -55,6 +55,7 @@ def reported(*arguments):
         ({"train__masked_fraction": line(0.1, 0.6)}, "Many rollouts are masked"),
         ({"train__grader_error_fraction": [0.1] + [0] * 23}, "Graders failed in training"),
         ({"val__dropped_prompts": [2] * 24}, "Prompts were dropped from validation"),
+        ({"train__skipped_prompts": [1] + [0] * 23}, "Bad rows were skipped"),
         ({"train__kl": [0.1] * 23 + [None]}, "Some values are not finite"),
     ],
 )
