@@ -24,6 +24,7 @@ class Job:
     tasks_per_node: int
     uses_gpus: bool
     afterwards: Sequence[Sequence[str]] = ()  # `omni` commands for one task, once training has finished
+    outputs: Sequence[Path] = ()  # the folders in which those write
     server_nodes: int = 0  # besides the trainer's `nodes`
     devices_per_server: int = 1
 
@@ -87,7 +88,9 @@ def _launchers(cluster: Cluster, job: Job) -> tuple[list[str], list[str]]:
     srun = ["srun", "--wait=120"]  # once a rank has ended, the others get this long
     srun += [f"--cpus-per-task={cluster.cpus_per_task}"] if cluster.cpus_per_task else []  # srun does not inherit it
     if cluster.container_image:
-        mounts = dict.fromkeys([*(f"{folder}:{folder}" for folder in (Path.cwd(), job.run_folder)), *cluster.mounts])
+        mounts = dict.fromkeys(
+            [*(f"{folder}:{folder}" for folder in (Path.cwd(), job.run_folder, *job.outputs)), *cluster.mounts]
+        )
         srun += [f"--container-image={cluster.container_image}", f"--container-mounts={','.join(mounts)}"]
         srun += [f"--container-workdir={Path.cwd()}"]
     # Set inside the container, where it wins over the image's own value and over any Omni installed there.
@@ -100,7 +103,8 @@ def _launchers(cluster: Cluster, job: Job) -> tuple[list[str], list[str]]:
 def _start_servers(job: Job, srun: list[str], serve: str) -> list[str]:
     """Each is a job step of its own, so that one that fails can start again. They end with the job."""
     size = job.devices_per_server
-    step = f'{shlex.join(srun)} --overlap --nodes=1 --ntasks=1 --nodelist="$node"'
+    srun = [option for option in srun if not option.startswith("--cpus-per-task")]  # which is a trainer rank's share
+    step = f'{shlex.join(srun)} --overlap --whole --nodes=1 --ntasks=1 --nodelist="$node"'
     devices = f' env CUDA_VISIBLE_DEVICES="$(seq -s, "$first" $((first + {size - 1})))"' if job.uses_gpus else ""
     return [
         f'export {TOKEN_VARIABLE}="$(head -c 24 /dev/urandom | base64)"',

@@ -77,7 +77,7 @@ class Checkpoints(Callback):
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.stop_requests.listen()  # Lightning has just installed its own handlers
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._saved_step, self._has_started = trainer.global_step, True
         validates = trainer.enable_validation and sum(trainer.num_val_batches) > 0
         require(
@@ -85,7 +85,12 @@ class Checkpoints(Callback):
             f"checkpoint.monitor is {self.settings.monitor}, but this run has no validation. Set data.val, or set "
             "checkpoint.monitor to null.",
         )
+        if validates and (monitor := self.settings.monitor or "").startswith("val/"):
+            sources = ["", *(f"{source.name}/" for source in trainer.datamodule.val_rows.sources)]  # type: ignore[attr-defined]
+            known = [f"val/{source}{name}" for source in sources for name in pl_module.val_metrics]
+            require(monitor in known, f"checkpoint.monitor is {monitor}, but the run reports: {', '.join(known)}.")
         self.stop_requests.listen()
+        pl_module.is_asked_to_stop = lambda: self.stop_requests.received is not None
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
         # This comes before the rollout callback, which the module appends, draws the next prompts.
@@ -112,6 +117,9 @@ class Checkpoints(Callback):
         self.stop_requests.stop_listening()
         if isinstance(exception, ServerLost) and self._has_started:  # all ranks raise it, between two steps
             self._save_if_due(trainer, is_last=True)
+            signals = Ranks(trainer.global_rank, trainer.world_size).gather(lambda: self.stop_requests.received)
+            if any(signals):  # preemption ends the servers too
+                exception.__cause__ = Stopped(next(filter(None, signals)), trainer.global_step)
 
     def _save_if_due(self, trainer: Trainer, is_last: bool = False) -> None:
         step = trainer.global_step

@@ -216,12 +216,7 @@ class OmniCLI(LightningCLI):
             if is_first_rank:
                 self._prepare_folder(step)
             try:
-                self.trainer.fit(**kwargs, ckpt_path=latest or ckpt_path, weights_only=True)
-            except ServerLost as error:
-                remedy = (
-                    f"Start the servers with `omni serve`; the same command then continues the run in {self.folder}"
-                )
-                raise OmniError(f"{error}. {remedy}") from error
+                self._fit(**kwargs, ckpt_path=latest or ckpt_path)
             except Stopped as stop:
                 if not is_first_rank:  # Lightning would kill the first rank on seeing another one fail
                     return
@@ -239,6 +234,15 @@ class OmniCLI(LightningCLI):
                 ckpt_path or f"{self.options.model.name_or_path} as it is; --ckpt_path picks a checkpoint",
             )
         self.trainer.validate(**kwargs, ckpt_path=ckpt_path, weights_only=True)
+
+    def _fit(self, **kwargs: Any) -> None:
+        try:
+            self.trainer.fit(**kwargs, weights_only=True)
+        except ServerLost as error:
+            if isinstance(error.__cause__, Stopped):
+                raise error.__cause__ from None
+            remedy = f"Start the servers with `omni serve`; the same command then continues the run in {self.folder}"
+            raise OmniError(f"{error}. {remedy}") from error
 
     def _prepare_folder(self, resumed_step: int | None) -> None:
         config_text = self.config_text()

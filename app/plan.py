@@ -99,7 +99,7 @@ def _state(module: PolicyModule, strategy: str, ranks: int, width: int, trained:
         "deepspeed_stage_1": (4, 4, 12 / ranks),
         "deepspeed_stage_2": (4, 4 / ranks, 12 / ranks),
         "deepspeed_stage_3": (4 / ranks, 4 / ranks, 12 / ranks),
-    }.get(strategy, (4, 4, 8))
+    }.get(strategy, (4, 8 if ranks > 1 else 4, 8))  # DDP reduces a copy of the gradients
     untrained = {"fsdp": width / ranks, "deepspeed_stage_3": 4 / ranks}.get(strategy, width if has_adapters else 4)
     has_copy = isinstance(module, GRPO) and module.loss_settings.kl_coefficient > 0 and not has_adapters
     return {

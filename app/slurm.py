@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from omni.app.batch_script import Job, batch_script
 from omni.app.cli import ResolvedOptions
@@ -37,7 +38,8 @@ def main(arguments: Sequence[str]) -> None:
         nodes=trainer.num_nodes,
         tasks_per_node=trainer.devices,
         uses_gpus=trainer.accelerator != "cpu",
-        afterwards=_afterwards(options, run_folder),
+        afterwards=_afterwards(options, run_folder, fit.options),
+        outputs=[options.export.absolute().parent] if options.export else [],
         server_nodes=server_nodes,
         devices_per_server=model.vllm.tensor_parallel_size,
     )
@@ -49,6 +51,8 @@ def main(arguments: Sequence[str]) -> None:
         return
     require(shutil.which("sbatch"), "sbatch is not on PATH. Submit from a login node, or add --dry-run.")
     try:
+        for folder in job.outputs:  # a container can mount only what exists
+            folder.mkdir(parents=True, exist_ok=True)
         _copy_code(job.submission / "code" / "omni")
         (job.submission / "config.yaml").write_text(fit.config_text(), encoding="utf-8")
         (job.submission / "job.sh").write_text(script, encoding="utf-8")
@@ -75,13 +79,29 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _afterwards(options: argparse.Namespace, run_folder: Path) -> list[list[str]]:
+def _afterwards(options: argparse.Namespace, run_folder: Path, fit: Any) -> list[list[str]]:
     if options.export is None:
         require(not options.average, "--average needs --export, which names the folder to write.")
         return []
     check_target(options.export, overwrite=False)
+    if options.average:
+        _check_kept(options.average, fit.checkpoint, fit.trainer.max_steps)
     command = ["average", "--steps", ",".join(map(str, options.average))] if options.average else ["export"]
     return [[*command, str(run_folder), str(options.export.absolute())]]
+
+
+def _check_kept(steps: Sequence[int], checkpoint: Any, last: int) -> None:
+    """Now, and not after the run has deleted them."""
+    period = checkpoint.every_n_steps
+    for step in steps:
+        require(
+            step == last or (step > 0 and step % period == 0 and not 0 <= last < step),
+            f"--average names step {step}, which will not be saved. Check checkpoint.every_n_steps and "
+            "trainer.max_steps.",
+        )
+    require(
+        checkpoint.keep is None, "--average needs its checkpoints to be there at the end. Add --checkpoint.keep null."
+    )
 
 
 def _copy_code(target: Path) -> None:

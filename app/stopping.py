@@ -44,7 +44,7 @@ class StopRequests:
     def __init__(self, deadline: int | None) -> None:
         started = float(os.environ.get("SLURM_JOB_START_TIME") or psutil.Process().create_time())
         self._deadline = None if deadline is None else started + deadline
-        self._received: str | None = None
+        self.received: str | None = None
         self._previous_handlers: dict[int, Any] = {}
         self._last_boundary: float | None = None
         self._longest_step = 0.0
@@ -67,7 +67,7 @@ class StopRequests:
         # An untimed save is allowed as long as a step. One step always runs, or a job could requeue for ever.
         needed = self._longest_step + (self._longest_step if self._longest_save is None else self._longest_save)
         is_late = self._deadline is not None and not is_first and now + needed >= self._deadline
-        return self._received or (DEADLINE if is_late else None)
+        return self.received or (DEADLINE if is_late else None)
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -78,7 +78,7 @@ class StopRequests:
     def _note(self, number: int, frame: Any) -> None:
         name = signal.Signals(number).name
         if number == signal.SIGINT:
-            if self._received == name:
+            if self.received == name:
                 raise KeyboardInterrupt
             os.write(sys.__stderr__.fileno(), b"\nSaving after this step. Ctrl-C again quits at once.\n")  # type: ignore[union-attr]
-        self._received = self._received or name
+        self.received = self.received or name

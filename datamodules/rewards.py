@@ -56,7 +56,7 @@ def geo3k(response: str, answer: str, format_score: float = 0.1) -> dict[str, An
 
 def final_answer(response: str, answer: str) -> float:
     """Like `exact_alnum` but minding operators, on the last answer block, else the last box, else the whole reply."""
-    reply = response.rpartition("</think>")[2]
+    reply = split_reasoning(response)[1]
     candidates = (last_block(reply, "answer"), last_box(reply), reply)
     given = next(text for text in candidates if text is not None)
     return float(same_text(given, answer) and same_operators(given, answer))

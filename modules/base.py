@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -38,6 +38,7 @@ class PolicyModule(LightningModule):
 
     family: Family
     policy: Policy
+    val_metrics: tuple[str, ...]  # those by which checkpoints can be ranked
 
     def __init__(
         self,
@@ -57,6 +58,7 @@ class PolicyModule(LightningModule):
         self.automatic_optimization = False
         self.strict_loading = False  # checkpoints hold the trained weights only
         self.latest_metrics: Metrics = {}
+        self.is_asked_to_stop: Callable[[], bool] = lambda: False  # for whoever handles signals to replace
 
     @property
     def ranks(self) -> Ranks:

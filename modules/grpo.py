@@ -30,6 +30,8 @@ from omni.modules.types import Group, Rollout, Sample, Step
 
 
 class GRPO(PolicyModule):
+    val_metrics = ("reward", "accuracy", "response_length", "truncated_response_fraction", "grader_error_fraction")
+
     def __init__(
         self,
         name_or_path: str,
@@ -105,7 +107,7 @@ class GRPO(PolicyModule):
             return TorchEngine(self.policy)
         if self._engine == "server":
             folder = Path(self.trainer.default_root_dir, "server-weights")
-            return ServerEngine(self.policy, self.server_settings, self.ranks, folder)
+            return ServerEngine(self.policy, self.server_settings, self.ranks, folder, lambda: self.is_asked_to_stop())
         context_length, routes = self.policy_settings.context_length, self._replay == "engine"
         return VLLMEngine(self.policy, self.vllm_settings, context_length, self.ranks, routes)
 
@@ -133,7 +135,8 @@ class GRPO(PolicyModule):
         add_rollouts(means, step.groups, by_source=step.has_several_sources)
         means.add("masked_fraction", [sample.masked for sample in ordered])
         if self.shaping_settings != ShapingSettings():
-            means.add("shaped_reward", [self._reward(g, rollout) for g in step.groups for rollout in g.rollouts])
+            sampled = (self._reward(group, rollout) for group in step.groups for rollout in group.rollouts)
+            means.add("shaped_reward", [reward for reward in sampled if reward is not None])
         self.report_step(step, means.compute() | learner.metrics())
         self.guard.check_agreement(learner.scored)
         if warning := self.guard.flat_warning(ordered):
@@ -162,7 +165,9 @@ class GRPO(PolicyModule):
             self.warn(f"Rewards such as {clamped[0]:g} lie outside model.shaping.source_range, and are clamped to it.")
         return groups
 
-    def _reward(self, group: Group, rollout: Rollout) -> float:
+    def _reward(self, group: Group, rollout: Rollout) -> float | None:
+        if rollout.score.error is not None:
+            return None
         limit = self.rollout_settings.token_limit(len(group.encoded), self.policy_settings.context_length)
         return shaped_reward(rollout, limit, self.shaping_settings)
 

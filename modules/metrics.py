@@ -35,11 +35,11 @@ class Means:
 
 def add_rollouts(means: Means, groups: Iterable[Group], by_source: bool) -> None:
     for group in groups:
-        scores = [rollout.score for rollout in group.rollouts]
+        scores = [rollout.score for rollout in group.rollouts if rollout.score.error is None]
         for prefix in ("", f"{group.prompt.source}/") if by_source else ("",):
             means.add(f"{prefix}reward", [score.reward for score in scores])
             means.add(f"{prefix}accuracy", [score.correct for score in scores if score.correct is not None])
-        means.add("grader_error_fraction", [score.error is not None for score in scores])
+        means.add("grader_error_fraction", [rollout.score.error is not None for rollout in group.rollouts])
         means.add("response_length", [len(rollout.ids) for rollout in group.rollouts])
         means.add("truncated_response_fraction", [rollout.truncated for rollout in group.rollouts])
         if len(scores) > 1:

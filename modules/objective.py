@@ -13,7 +13,7 @@ from omni.modules.metrics import Means, sequence_error
 from omni.modules.settings.objective import AdvantageSettings, LossSettings
 from omni.modules.types import Sample
 
-Rewards = Mapping[Sample, float]  # of one whole group
+Rewards = Mapping[Sample, float | None]  # of one whole group; None where the grader failed
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,10 @@ class Objective:
     def assign_advantages(self, groups: Iterable[Rewards]) -> None:
         """For all groups of a step at once, after masking. KL in the reward needs old and reference log-probs."""
         settings = self.advantage_settings
+        graded = [{sample: reward for sample, reward in group.items() if reward is not None} for group in groups]
         rows = {
             sample: torch.tensor([advantage], dtype=torch.float64)
-            for group in groups
+            for group in graded
             for sample, advantage in zip(group, group_advantages(list(group.values()), settings), strict=True)
         }
         if settings.estimator == "reinforce_plus_plus":

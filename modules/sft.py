@@ -22,6 +22,8 @@ _Row = tuple[Prompt, list[Sample]]
 
 
 class SFT(PolicyModule):
+    val_metrics = ("loss",)
+
     def __init__(
         self,
         name_or_path: str,

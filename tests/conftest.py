@@ -4,14 +4,16 @@ import tempfile
 
 # Before the libraries are imported: nothing phones home, servers bind to loopback, and no user cache is touched.
 _CACHE = tempfile.TemporaryDirectory(prefix="omni-tests-")
+os.environ.setdefault("OMNI_TEST_CACHE", _CACHE.name)  # pytest's workers share that of their parent
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111
 os.environ |= {
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
-    "HF_DATASETS_CACHE": _CACHE.name,
+    "HF_DATASETS_CACHE": os.environ["OMNI_TEST_CACHE"],
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "MASTER_ADDR": "127.0.0.1",
-    "XDG_CACHE_HOME": _CACHE.name,
+    "OMP_NUM_THREADS": "1",  # the models are too small for more, and the tests run side by side
+    "XDG_CACHE_HOME": os.environ["OMNI_TEST_CACHE"],
 }
 
 # Where the CUDA kernels are installed, transformers would call them for CPU tensors too.

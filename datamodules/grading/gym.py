@@ -70,15 +70,20 @@ class GymGrader:
 def verify_request(task: Task, response: str) -> dict[str, Any]:
     """As Gym's simple agent posts it: the row, with the model's reply in the form of OpenAI's Responses API."""
     row = _without_nulls(task.row)
-    parameters = _without_nulls(row.get("responses_create_params") or {})
+    parameters = _without_nulls(_object(row.get("responses_create_params")))
     parameters["input"] = task.messages
-    if metadata := parameters.get("metadata"):  # Gym takes only texts here
+    if metadata := _object(parameters.get("metadata")):  # Gym takes only texts here
         parameters["metadata"] = {
             key: value if isinstance(value, str) else json.dumps(value) for key, value in metadata.items()
         }
     question = next((turn["content"] for turn in reversed(task.messages) if turn["role"] == "user"), "")
     usual = {"question": question, "expected_answer": task.answer}
     return usual | row | {"responses_create_params": parameters, "response": _response(response)}
+
+
+def _object(value: Any) -> dict[str, Any]:
+    """A table may hold one as JSON text."""
+    return (json.loads(value) if isinstance(value, str) and value.strip() else value) or {}
 
 
 def read_verdict(text: str) -> Outcome:

@@ -74,19 +74,23 @@ class Float32Router(NemotronHTopkRouter):
 
 
 class AdaptableExperts(NemotronHExperts):
-    """Adds adapters to the weights at the last moment, when those are gathered and are this rank's experts alone."""
+    """Casts and adapts the weights at the last moment, when they are gathered and are this rank's experts alone."""
 
     low_rank_changes: dict[str, Callable[[], tuple[Tensor, Tensor, float]]]  # by weight: all experts' factors, a scale
     first_expert = 0
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        weights = {name: self._parameters[name] for name in self.low_rank_changes}
+        weights = dict(self._parameters)
+        device = self.up_proj.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.up_proj.dtype
         try:
-            for name, weight in weights.items():
-                left, right, scale = self.low_rank_changes[name]()
-                own = slice(self.first_expert, self.first_expert + len(weight))
-                with torch.autocast(weight.device.type, enabled=False):
-                    self._parameters[name] = torch.baddbmm(weight, left[own], right[own], alpha=scale)
+            for name, stored in weights.items():
+                weight = stored.to(dtype)  # autocast does not reach grouped products
+                if name in self.low_rank_changes:
+                    left, right, scale = self.low_rank_changes[name]()
+                    own = slice(self.first_expert, self.first_expert + len(weight))
+                    weight = torch.baddbmm(weight, left[own], right[own], alpha=scale)
+                self._parameters[name] = weight
             return super().forward(*args, **kwargs)
         finally:
             self._parameters.update(weights)

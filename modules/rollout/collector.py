@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -19,12 +20,15 @@ from omni.modules.types import Encoded, Group, Prompt, Rollout, Score, Step
 
 log = logging.getLogger(__name__)
 
+_JUDGED_ROLLOUTS = 256
+
 Drawn = list[tuple[Prompt, Encoded]]
 
 
 class Collector:
     def __init__(self, encoder: Encoder, engine: Engine, settings: RolloutSettings, ranks: Ranks) -> None:
         self.encoder, self.engine, self.settings, self.ranks = encoder, engine, settings, ranks
+        self._latest_failed: dict[str, deque[bool]] = defaultdict(lambda: deque(maxlen=_JUDGED_ROLLOUTS))
 
     def fill(
         self, step: Step, group_size: int, temperature: float, seed: int, policy_version: int, routes: bool = False
@@ -94,14 +98,22 @@ class Collector:
         return list(zip(texts, group.prompt.environment.score(group.prompt, texts), strict=True))
 
     def _check_graders(self, groups: Sequence[Group]) -> None:
-        scores = [(group.prompt.id, rollout.score) for group in groups for rollout in group.rollouts]
-        failures = [f"{name}: {score.error}" for name, score in scores if score.error]
+        scores = [(group.prompt, rollout.score) for group in groups for rollout in group.rollouts]
+        for prompt, score in scores:
+            self._latest_failed[prompt.source].append(score.error is not None)
+        failures = [f"{prompt.id}: {score.error}" for prompt, score in scores if score.error]
         if not failures:
             return
         summary = f"Grading failed for {len(failures)} of {len(scores)} rollouts, first at {failures[0]}"
-        require(2 * len(failures) <= len(scores), f"{summary}\nMend the reward function or the rows' answers.")
+        remedy = "Mend the reward function or the rows' answers."
+        require(2 * len(failures) <= len(scores), f"{summary}\n{remedy}")
+        for name, failed in self._latest_failed.items():  # in a mixture, the others would hide a broken one
+            require(
+                2 * sum(failed) <= _JUDGED_ROLLOUTS,
+                f"{summary}\nIt has failed for most of the last {_JUDGED_ROLLOUTS} rollouts of `{name}`. {remedy}",
+            )
         if self.ranks.index == 0:
-            log.warning("%s. They score 0 and are not trained on.", summary)
+            log.warning("%s. They are left out of training and of the mean reward.", summary)
 
 
 def derived_seed(*entropy: int) -> int:

@@ -1,7 +1,6 @@
 """Builds a policy whose trained weights are spread over all ranks. No rank ever holds the whole model."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from omni.modules.errors import require
 from omni.modules.policy.family import Family
-from omni.modules.policy.loading import _check_complete, empty_model, fill_model, model_folder, weight_files
+from omni.modules.policy.loading import _check_complete, empty_model, model_folder, weight_files
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.transformers_compat import (
     Float32Router,
@@ -47,11 +46,11 @@ class Sharder:
         if frozen:
             policy.freeze(self.compute_dtype)
         self._shard_blocks(policy)
-        with _keeping_frozen(policy):
-            # The little that lies outside the blocks is read whole: a tower's fused tensors cannot be cut by rows.
-            fill_model(policy.model, family, torch.device("cpu") if self.settings.cpu_offload else self.device)
-        if self.settings.cpu_offload:
-            policy.cpu()  # a loaded slice lands on its mesh's device, whatever was asked for
+        # The little that lies outside the blocks is read whole: a tower's fused tensors cannot be cut by rows.
+        if self.settings.cpu_offload:  # a loaded slice lands on its mesh's device, whatever was asked for
+            _fill(policy, torch.device("cpu"), lambda block: block.cpu())
+        else:
+            _fill(policy, self.device, lambda block: None)
         fully_shard(policy, ignored_params=_place_whole_parts(policy, towers_of, self.device), **self._options())
         with torch.no_grad():  # FSDP takes the first unit that is called for the root
             policy(policy.filler())
@@ -93,28 +92,26 @@ def load_partitioned(
     policy.lockstep = Lockstep(device)
     if frozen:
         policy.freeze(torch.float32)
-    waiting = decoder_blocks(policy.decoder)
-
-    def partition_loaded() -> None:
-        for block in [block for block in waiting if not any(weight.is_meta for weight in block.parameters())]:
-            deepspeed_compat.partition(block)
-            waiting.remove(block)
-
-    with _keeping_frozen(policy):
-        files = weight_files(model_folder(family.path))
-        _check_complete(policy.model, load_by_layer(policy.model, files, device, partition_loaded), family)
+    _fill(policy, device, deepspeed_compat.partition)
     _place_whole_parts(policy, towers_of, device)
     if towers_of is not None:  # the policy's own engine comes with the optimizer
         deepspeed_compat.start_engine(3, decoder_blocks(policy.decoder), optimizer=None)
     return policy
 
 
-@contextmanager
-def _keeping_frozen(policy: Policy) -> Iterator[None]:
-    """Loading replaces the parameters."""
+def _fill(policy: Policy, device: torch.device, finish: Callable[[nn.Module], object]) -> None:
+    """Read the weights, and `finish` each block as soon as it has its own."""
     trained = {name for name, parameter in policy.named_parameters() if parameter.requires_grad}
-    yield
-    for name, parameter in policy.named_parameters():
+    waiting = decoder_blocks(policy.decoder)
+
+    def finish_loaded() -> None:
+        for block in [block for block in waiting if not any(weight.is_meta for weight in block.parameters())]:
+            finish(block)
+            waiting.remove(block)
+
+    files = weight_files(model_folder(policy.family.path))
+    _check_complete(policy.model, load_by_layer(policy.model, files, device, finish_loaded), policy.family)
+    for name, parameter in policy.named_parameters():  # loading has replaced them
         parameter.requires_grad_(name in trained)
 
 

@@ -17,7 +17,10 @@ def dry_run(cluster, *options):
 
 def test_the_script_for_a_full_recipe(capsys):
     cluster = "account: lab\npartition: batch\ntime: 4:00:00\ncontainer_image: team/omni:nightly\nmounts: [/data:/data]"
-    assert dry_run(cluster, "--export", "my model", "--average", "10,20", "--trainer.devices", "8") == 0
+    options = ["--export", "my model", "--average", "10,20", "--trainer.devices", "8"]
+    assert dry_run(cluster, *options) == 1
+    assert "--checkpoint.keep null" in capsys.readouterr().err
+    assert dry_run(cluster, *options, "--checkpoint.keep", "null") == 0
     script, warnings = capsys.readouterr()
     wanted = "account=lab time=4:00:00 nodes=4 ntasks-per-node=8 gpus-per-node=8 signal=USR1@1800 requeue"
     assert {f"#SBATCH --{option}" for option in wanted.split()} <= set(script.splitlines())

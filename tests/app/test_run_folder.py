@@ -130,6 +130,7 @@ def test_the_best_checkpoints_and_the_latest_are_kept():
     ("options", "complaint"),
     [
         ("--checkpoint.monitor val/acuracy", "the run reports: val/reward"),
+        ("--checkpoint.monitor val/colours/reward --trainer.num_sanity_val_steps 0", "val/colors/reward"),
         ("--checkpoint.monitor reward", "the run reports: train/loss"),
         ("--checkpoint.monitor val/accuracy --data.val_fraction 0", "no validation"),
         ("--model.policy.context_length 20", "fill the context of 20"),

@@ -18,7 +18,7 @@ from tests.helpers import read_jsonl
 pytestmark = pytest.mark.vllm
 
 TOKEN = "made up for this test"
-SMALL = "--config tiny.yaml --model.rollout.max_new_tokens 4 --model.policy.context_length 256"
+SMALL = "--config tiny.yaml --model.rollout.max_new_tokens 4"
 AHEAD = "--model.rollout.max_age 1 --model.loss.importance_correction true"
 
 
@@ -83,16 +83,23 @@ def test_a_server_agrees_with_two_sharded_ranks_after_updates(server):
     assert not Path("run/server-weights").exists()
 
 
-@pytest.mark.parametrize("route", ["collective_rpc", "pause", "update_weights", "v1/completions"])
-@pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer another"}], ids=["no token", "wrong token"])
-def test_a_request_without_the_token_is_refused(server, route, headers):
-    assert route != "collective_rpc" or server.fit("--trainer.max_steps 1") == 0  # so it is up, and takes the token
+def test_a_request_without_the_token_is_refused(server):
+    assert server.fit("--trainer.max_steps 1") == 0  # so it is up, and takes the token
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with pytest.raises(urllib.error.HTTPError, match="401"):
-        direct.open(urllib.request.Request(f"{server.url}/{route}", b"{}", headers), timeout=60)
+    for route in ("collective_rpc", "pause", "update_weights", "v1/completions"):
+        for headers in ({}, {"Authorization": "Bearer another"}):
+            with pytest.raises(urllib.error.HTTPError, match="401"):
+                direct.open(urllib.request.Request(f"{server.url}/{route}", b"{}", headers), timeout=60)
 
 
-def test_a_server_of_another_kind_is_refused(server, capsys, checkpoint):
+def test_the_asynchronous_video_recipe_runs_under_tiny(server):
+    options = server.options("--trainer.max_steps 2 --data.prompts_per_step 2 --data.val_fraction 0")
+    assert run(["fit", "--config", "video-async.yaml", *options.split()[1:]]) == 0
+    assert [record["train/rollout_age"] for record in steps()] == [0, 1]
+    assert steps()[0]["train/token_mult_prob_error"] < 1.001
+
+
+def test_a_server_of_another_kind_is_refused(server, capsys):
     assert server.fit("--trainer.precision bf16-mixed") == 1
     assert "has the dtype torch.float32, but this run needs torch.bfloat16" in capsys.readouterr().err
 

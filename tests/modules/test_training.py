@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from omni.datamodules import PromptDataModule, RewardSettings
+from omni.datamodules import DatasetSettings, PromptDataModule, RewardSettings
 from omni.datamodules.layouts.scenes import Colors
 from omni.datamodules.media import ImageFile
 from omni.modules import (
@@ -132,7 +132,7 @@ def test_a_step_survives_an_engine_that_emits_media_tokens(checkpoint, monkeypat
 def fragile_reward(response, answer, fails_on):
     if any(word in response for word in fails_on):
         raise ZeroDivisionError("bad luck")
-    return 0.0
+    return 0.5
 
 
 def test_grader_failures_are_counted_and_stop_the_run_if_most_fail(checkpoint, caplog):
@@ -145,9 +145,22 @@ def test_grader_failures_are_counted_and_stop_the_run_if_most_fail(checkpoint, c
     _, recorder = fit(checkpoint("omni"), 5, data=rewards("red"))
     assert 0 < recorder.metrics[0]["train/grader_error_fraction"] == recorder.metrics[0]["train/masked_fraction"]
     assert "ZeroDivisionError: bad luck" in caplog.text
-    assert "nothing to learn from" in caplog.text
+    assert "nothing to learn from" in caplog.text  # a failure is no 0 that the others would stand out from
+    assert recorder.metrics[0]["train/reward"] == 0.5
     with pytest.raises(OmniError, match=r"failed for 64 of 64 rollouts.*builtin:colors train row"):
         fit(checkpoint("omni"), 1, data=rewards(""))
+
+
+def test_a_data_set_whose_grader_keeps_failing_stops_a_mixed_run(checkpoint):
+    broken = [RewardSettings(f"{__name__}.fragile_reward", options={"fails_on": [""]}, workers=0)]
+    mixture = {
+        "a": DatasetSettings("builtin:colors", weight=3),
+        "b": DatasetSettings("builtin:colors", weight=1, rewards=broken),
+    }
+    module = GRPO(checkpoint("omni"), rollout=RolloutSettings(group_size=64, max_new_tokens=1))
+    with pytest.raises(OmniError, match="most of the last 256 rollouts of `b`"):
+        quiet_trainer(max_steps=5).fit(module, datamodule=PromptDataModule(mixture, prompts_per_step=4, val_fraction=0))
+    assert module.global_step == 2
 
 
 def test_a_text_only_model_trains(checkpoint, tmp_path):

@@ -25,11 +25,13 @@ _RECOVERIES = 3  # within one refit or one wait
 
 
 class ServerEngine:
-    def __init__(self, policy: Policy, settings: ServerSettings, ranks: Ranks, folder: Path) -> None:
-        """`folder` is for the weights on their way, and is removed at the end."""
+    def __init__(
+        self, policy: Policy, settings: ServerSettings, ranks: Ranks, folder: Path, gives_up: Callable[[], bool]
+    ) -> None:
+        """`folder` is for the weights on their way, and is removed at the end. `gives_up` ends a wait for servers."""
         self.policy, self.settings, self.ranks, self.team_size = policy, settings, ranks, ranks.count
         self._servers = Servers(policy, settings, folder) if ranks.index == 0 else None
-        self._connected = False
+        self._connected, self._gives_up = False, gives_up
 
     def refit(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """The weights are taken from the policy, since a recovery may need them again."""
@@ -68,7 +70,7 @@ class ServerEngine:
         while True:
             is_new = not self._connected
             if is_new:
-                self._on_first_rank(Servers.connect)
+                self._on_first_rank(lambda servers: servers.connect(self._gives_up))
             try:
                 if is_new:
                     self._send_weights()

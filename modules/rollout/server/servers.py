@@ -5,6 +5,7 @@ import itertools
 import logging
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,7 +43,7 @@ class Servers:
         self._run, self._refits = uuid.uuid4().hex, 0
         self._running, self._idle_since, self._idle_seconds = 0, time.perf_counter(), 0.0
 
-    def connect(self) -> None:
+    def connect(self, gives_up: Callable[[], bool]) -> None:
         """Wait until all are up, and check that they serve this run's model in this run's way."""
         deadline = time.monotonic() + self.settings.start_timeout
         for attempt in itertools.count():
@@ -50,6 +51,8 @@ class Servers:
                 self._check_health()
                 break
             except ServerLost as error:
+                if gives_up():
+                    raise
                 if time.monotonic() > deadline:
                     raise ServerLost(f"{error}, for {self.settings.start_timeout:g} s") from error
                 if not attempt:

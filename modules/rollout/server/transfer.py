@@ -3,6 +3,7 @@
 import shutil
 import socket
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from omni.modules.errors import OmniError, require
-from omni.modules.rollout.server.client import Client
+from omni.modules.rollout.server.client import Client, ServerLost
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -64,9 +65,13 @@ class NCCLTransfer:
 
         self._metadata = [ParamMeta(name, travel_dtype(shape, dtype), tuple(shape)) for name, shape in shapes.items()]
         servers = AllServers(client, workers)
+        for url in workers:  # one that was left in mid-update would refuse everything else
+            with suppress(ServerLost):
+                client.on_all([url], "finish_weight_update", {})
         servers.shutdown_weight_transfer_engine()  # that of an earlier run, or of before another server's restart
         address, port = _own_endpoint(next(iter(workers)))
-        group = NCCLTrainerInitInfo(address, port, world_size=1 + sum(workers.values()), rank=0)
+        # Packing pulls tensors on streams of its own, which would not wait for their gathering.
+        group = NCCLTrainerInitInfo(address, port, world_size=1 + sum(workers.values()), packed=False, rank=0)
         self._engine = NCCLTrainerWeightTransferEngine.trainer_init(group, client=servers, source=self)
 
     def send(self, weights: Weights) -> None:

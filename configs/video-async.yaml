@@ -1,0 +1,69 @@
+# video.yaml's task with asynchronous GRPO: 2 nodes train while 14 generate. Start it with `omni slurm`.
+model:
+  name_or_path: nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16
+  engine: server
+  policy:
+    context_length: 24576
+    freeze_router: true
+    activation_checkpointing: true
+    micro_batch_tokens: 24576
+    video_frames: 32
+    processor_kwargs:  # up to 256 tokens for each pair of frames
+      video_target_num_patches: 1024
+      video_maintain_aspect_ratio: true
+    chat_template_kwargs:
+      enable_thinking: true
+  sharding:
+    expert_parallel_size: 4
+  rollout:
+    group_size: 16
+    max_new_tokens: 24576
+    temperature: 1.0
+    max_age: 1
+  vllm:
+    tensor_parallel_size: 4
+    gpu_memory_utilization: 0.6
+    enforce_eager: true
+  server:
+    nodes: 14
+    in_flight_updates: true
+  advantage:
+    leave_one_out: true
+    normalize_by_std: true
+  loss:
+    ratio_level: token
+    aggregation: token
+    clip_low: 0.2
+    clip_high: 0.28
+    kl_coefficient: 0
+    importance_correction: true
+    mask_truncated: true
+  optimizer:
+    learning_rate: 3.0e-6
+    betas: [0.9, 0.999]
+    eps: 1.0e-8
+    weight_decay: 0
+    max_grad_norm: 1.0
+    rollouts_per_update: 64
+data:
+  train: builtin:blinks  # a stand-in. NeMo Gym rows with `options` are graded as multiple choice
+  prompts_per_step: 4
+  shuffle: false
+  max_val_prompts: null
+trainer:  # one epoch, unless max_steps or max_epochs is given
+  accelerator: gpu
+  strategy: fsdp
+  devices: 8
+  num_nodes: 2
+  precision: bf16-mixed
+  val_check_interval: 500
+  num_sanity_val_steps: 0  # no validation before the first step
+checkpoint:  # about 380 GB each
+  every_n_steps: 10
+  keep: 2
+  monitor: val/reward
+  must_save_by: 3h40m
+hardware:  # of the trainer
+  gpus: 16
+  gpu_memory_gb: 80
+seed_everything: 42
