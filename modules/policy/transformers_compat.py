@@ -138,6 +138,8 @@ def load_by_layer(
             if after_layer:
                 after_layer()
     report.missing_keys = missing
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        tensor._is_hf_initialized = name not in missing  # a move loses this mark, and the weight would be drawn anew
     _check_sliceable(model)
     return set(model._finalize_model_loading(model, config, report).missing_keys)
 
