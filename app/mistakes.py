@@ -33,7 +33,7 @@ def check_recipes(arguments: Sequence[str]) -> None:
             line = data.count(b"\n", 0, error.start) + 1
             raise OmniError(f"{path} line {line} is not UTF-8. Save the file as UTF-8.") from error
         except yaml.YAMLError as error:
-            raise OmniError(f"{path} {_invalid(error)}") from error
+            raise OmniError(f"{path} {_invalid(error, text)}") from error
         require(isinstance(root, yaml.MappingNode), f"{path} holds no settings. Write them as `key: value` lines.")
         _check_node(root, "", path, text, set())
 
@@ -58,7 +58,7 @@ def _recipes(arguments: Sequence[str]) -> list[Path]:
     return [Path(value) for flag, value in pairwise(arguments) if flag in ("--config", "-c") and Path(value).is_file()]
 
 
-def _invalid(error: yaml.YAMLError) -> str:
+def _invalid(error: yaml.YAMLError, text: str) -> str:
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return "is not a UTF-8 text of YAML. Save the file as UTF-8."
     problem = str(error.problem)
@@ -67,6 +67,9 @@ def _invalid(error: yaml.YAMLError) -> str:
         remedy = _QUOTES
     elif "'\\t'" in problem:
         remedy = "Indent with spaces, not tabs."
+    elif (at := text.find("\N{NO-BREAK SPACE}", 0, error.problem_mark.index)) >= 0:
+        line = text.count("\n", 0, at) + 1
+        remedy = f"Line {line} has a no-break space, as text from a web page does. Type it anew."
     return f"line {error.problem_mark.line + 1} is not valid YAML: {problem}. {remedy}"
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import io
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
 import numpy
@@ -37,6 +37,13 @@ class ImageFile:
     def load(self) -> PIL.Image.Image:
         with self._opened() as image:
             return _to_rgb(ImageOps.exif_transpose(image))
+
+    def is_intact(self) -> bool:
+        """True if checksums show that the file is as it was written. Of the usual formats, only PNG has them."""
+        with self._opened() as image, suppress(OSError, SyntaxError, IndexError):
+            image.verify()
+            return image.format == "PNG"
+        return False
 
     @cached_property
     def _data(self) -> bytes:

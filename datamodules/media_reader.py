@@ -31,7 +31,8 @@ class MediaReader:
 
     def __init__(self, base: Path, other_roots: Sequence[str] = (), allow_urls: bool = False) -> None:
         self.base, self.other_roots, self.allow_urls = base, other_roots, allow_urls
-        self._roots = [root.resolve() for root in (base, *(Path(root).expanduser() for root in other_roots))]
+        others = (Path(str(root).replace("\\", "/")).expanduser() for root in other_roots)
+        self._roots = [root.resolve() for root in (base, *others)]
         # A hub download is a tree of links into the `blobs` of its repository, or those of the whole cache.
         for parent in self._roots[0].parents:
             if parent.name == "snapshots" and parent.parent.name.startswith("datasets--"):

@@ -62,7 +62,7 @@ class AnswerCheck:
         elif name in self._confirmed:
             self._findings.add(Kind.UNPROVEN, where, f"{verdict}, unlike earlier rows. Check the answer.")
         else:
-            remedy = "Neither did a box or <answer> tags help. Unless it expects another form, mend the reward."
+            remedy = "The answer was tried bare, tagged and boxed. Unless the reward reads another form, mend it."
             self._findings.add(Kind.UNPROVEN, where, f"{verdict}. {remedy}")
             self._tried[name] = _SAMPLED_ROWS
 

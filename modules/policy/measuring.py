@@ -1,6 +1,7 @@
 """Prompts as training encodes them, without the weights."""
 
 from dataclasses import replace
+from typing import Protocol, runtime_checkable
 
 import torch
 from cachetools import LRUCache
@@ -14,8 +15,13 @@ from omni.modules.types import Audio, Media, MediaPart, Video
 _ENDLESS = 1 << 40
 
 
+@runtime_checkable
+class _Checksummed(Protocol):
+    def is_intact(self) -> bool: ...
+
+
 class MeasuringEncoder(Encoder):
-    """It decodes all media and gives training's tokens, but features of width 0. It drops no prompt, however long."""
+    """It reads all media and gives training's tokens, but features of width 0. It drops no prompt, however long."""
 
     def __init__(self, family: Family, context_length: int, max_new_tokens: int) -> None:
         super().__init__(Policy(family, empty_model(family)), context_length, max_new_tokens)
@@ -27,10 +33,11 @@ class MeasuringEncoder(Encoder):
     def _process(self, part: MediaPart, limit: int | None) -> Media:
         if isinstance(part, Video | Audio):
             return self._hollow(super()._process(part, limit))
-        pixels = part.load()
-        # An image's tokens follow from its size alone, and processing it takes longer than all else.
-        if (key := (pixels.size, limit)) not in self._by_size:
-            self._by_size[key] = self._hollow(self.family.process_image(pixels, limit))
+        # An image's tokens follow from its size alone, and its pixels take longer than all else.
+        if (key := (part.size(), limit)) not in self._by_size:
+            self._by_size[key] = self._hollow(self.family.process_image(part.load(), limit))
+        elif not (isinstance(part, _Checksummed) and part.is_intact()):
+            part.load()
         return self._by_size[key]
 
     def _hollow(self, media: Media) -> Media:

@@ -16,12 +16,15 @@ from omni.app.check.answers import AnswerCheck
 from omni.app.check.findings import Findings
 from omni.datamodules import RewardSettings, rewards
 from omni.datamodules.grading.grader import Task
-from omni.modules import OmniError
+from omni.datamodules.media import ImageFile
+from omni.modules import OmniError, PolicySettings
 from omni.modules.policy.encoding import Encoder
+from omni.modules.policy.loading import load_family
 from omni.modules.policy.measuring import MeasuringEncoder
+from omni.modules.types import Message
 from tests import recordings
 from tests.datamodules.conftest import hub  # noqa: F401
-from tests.datamodules.samples import turn, write, write_clevr
+from tests.datamodules.samples import serving, turn, write, write_clevr
 from tests.helpers import encoded_image, load_policy, picture, question, write_jsonl
 
 
@@ -108,6 +111,20 @@ def test_lengths_are_those_of_training(checkpoint, kind):
     assert len(lengths) == 1 + (kind == "omni")  # its images shrink to fit
 
 
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_damage_shows_in_an_image_of_a_size_that_is_already_measured(checkpoint, kind):
+    encoder = MeasuringEncoder(load_family(checkpoint("omni"), PolicySettings()), 2048, 16)
+
+    def measure(data):
+        return len(encoder.encode([Message("user", (ImageFile("a", lambda: data), "?"))]))
+
+    whole = encoded_image(picture().load(), kind)
+    assert measure(whole) == measure(whole) == measure(whole + b"more")
+    for damaged in [whole[:-200], *([whole[:200] + bytes(400) + whole[600:]] if kind == "PNG" else [])]:
+        with pytest.raises(OmniError, match="cannot read the image"):
+            measure(damaged)
+
+
 def answer_findings(part, *answers, row=None):
     findings = Findings(20)
     check = AnswerCheck(findings)
@@ -144,6 +161,18 @@ def test_an_own_reward_is_sampled_and_a_miss_is_a_warning():
     assert re.match("row 2: .*ValueError", finding)
     assert len(set(Path("calls").read_text().split())) == 50
     assert len(answer_findings(part, "one", "two")) == 2  # a form that is never met is reported once
+
+
+def test_a_gym_server_is_asked_about_a_sample_only():
+    asked = []
+
+    def respond(request):
+        asked.append(request.rfile.read(int(request.headers["Content-Length"])))
+        request.reply(b'{"reward": 1}', headers={"Content-Type": "application/json"})
+
+    with serving(respond) as address:
+        assert answer_findings(RewardSettings("gym", options={"url": address}), *map(str, range(200))) == []
+    assert len(asked) == 50
 
 
 def test_a_common_fault_does_not_hide_a_rare_one(capsys):

@@ -66,6 +66,7 @@ def test_a_wrong_value_is_not_taken_for_a_wrong_key(complaint):
         ('data:\n  train: "rows\\train.csv"', "line 2 has the path.*single quotes"),
         ("data: {train: a}\ndata: {val: b}", "line 2 repeats `data`"),
         ("data: {train: a}".encode("utf-16"), "line 1 is not UTF-8"),
+        ("data:\n  train:\xa0a\n  val: b", "line 3 is not valid YAML.*Line 2 has a no-break space"),
         ("data.train = a", "holds no settings"),
     ],
 )

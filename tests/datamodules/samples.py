@@ -128,7 +128,7 @@ def serving(respond):
     """The address of a server on loopback, which passes each request to `respond`."""
 
     class Handler(BaseHTTPRequestHandler):
-        do_GET = do_HEAD = respond
+        do_GET = do_HEAD = do_POST = respond
 
         def reply(self, body, status=200, headers=None):
             self.send_response(status)
@@ -136,7 +136,7 @@ def serving(respond):
                 if value is not None:
                     self.send_header(name, str(value))
             self.end_headers()
-            if self.command == "GET":
+            if self.command != "HEAD":
                 self.wfile.write(body)
 
         def log_message(self, *args):
