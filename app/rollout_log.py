@@ -37,7 +37,7 @@ class LogSettings:
 class RolloutLog(Callback):
     def __init__(self, run_folder: Path, settings: LogSettings) -> None:
         self.folder, self.settings = run_folder / "rollouts", settings
-        self.previews = Previews(self.folder / "media", settings.preview_mib)
+        self.previews = Previews(run_folder / "previews", settings.preview_mib)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Step, batch_idx: int) -> None:
         credits: Credits = (outputs or {}).get("credits", {})

@@ -24,7 +24,7 @@ def logged_groups(run: Run, budget: float, steps: Collection[int] = ()) -> Recor
         groups = [group for group in read_records(files[kind][step])[0] if group.get("rollouts")]
         budget -= files[kind][step].stat().st_size
         for name in {media["preview"] for group in groups for media in group.get("media", [])} - {None, *previews}:
-            if address := _inlined(run.folder / "rollouts" / "media", name):
+            if address := _inlined(run.folder / "previews", name):
                 previews[name] = address
                 budget -= len(address)
         batches.append({"kind": kind, "step": step, "groups": groups})

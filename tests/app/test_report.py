@@ -102,8 +102,8 @@ def test_a_page_to_pass_around_holds_no_secret_and_no_other_file():
     options = {"url": "http://me:hunter2@grader/", "api_key": "hunter2", "max_new_tokens": 5}
     folder = stored_run(config={"data": {"rewards": [{"options": options}]}}, train__reward=[0.5])
     Path("private.jpg").write_text("hunter2")
-    (folder / "rollouts/media").mkdir()
-    store_group(folder, 1, media=[{"kind": "image", "name": "a", "preview": "../../../private.jpg"}])
+    (folder / "previews").mkdir()
+    store_group(folder, 1, media=[{"kind": "image", "name": "a", "preview": "../../private.jpg"}])
     (run,) = reported(folder)
     assert (run["previews"], run["settings"]["data.rewards.0.options.max_new_tokens"]) == ({}, "5")
     assert "hunter2" not in Path("page.html").read_text()
