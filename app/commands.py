@@ -11,6 +11,8 @@ import transformers
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from omni.app import export, plan, serve, slurm
+from omni.app.check import caches
+from omni.app.check import command as check
 from omni.app.cli import OmniCLI
 from omni.app.evaluation import command as evaluation
 from omni.app.records import InputError
@@ -24,6 +26,10 @@ def run(arguments: Sequence[str]) -> int:
     try:
         if command in ("export", "average"):
             export.main(command, rest)
+        elif command == "check":
+            check.main(rest)
+        elif command == "prepare":
+            caches.prepare(rest)
         elif command == "eval":
             evaluation.main(rest)
         elif command == "plan":

@@ -9,6 +9,8 @@ from omni.app.records import InputError
 from omni.app.report import page
 
 COMMANDS = {
+    "check": "Find bad rows, media and rewards before a run, without loading weights.",
+    "prepare": "Download a recipe's models and data, for a cluster without a network.",
     "fit": "Train a model with GRPO, or by supervised fine-tuning.",
     "validate": "Measure reward and accuracy on the validation data.",
     "eval": "Evaluate a model or a run, with confidence intervals and pass@k, or compare two.",
