@@ -1,5 +1,6 @@
 """What differs between model families. The base class serves text-only causal models."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,11 @@ class Family:
     def render(self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None) -> str:
         """The text, with placeholders for the media. Unless the assistant has the last word, it asks for one."""
         turns = [{"role": message.role, "content": self.content(message)} for message in messages]
+        for name in template_kwargs or ():  # `chat_template` would let a row run a template of its own
+            require(
+                name not in inspect.signature(self.tokenizer.apply_chat_template).parameters,
+                f"its chat_template_kwargs has `{name}`, which is no variable of the template. Remove it.",
+            )
         options = {**self.settings.chat_template_kwargs, **(template_kwargs or {})}
         return self.apply_template(turns, add_generation_prompt=messages[-1].role != "assistant", **options)
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,12 @@ from omni.modules.errors import OmniError, first_line, require
 from omni.modules.policy.family import Family
 from omni.modules.policy.omni import Omni
 from omni.modules.policy.omni_v2 import V2_LABEL, load_v2
+from omni.modules.policy.remote_code import explained_imports, recompute_buffers
 from omni.modules.policy.tiny import TINY_OMNI, cached_tiny_omni
 from omni.modules.policy.transformers_compat import (
     NATIVE_OMNI_LABEL,
     RELEASED_OMNI_LABEL,
-    load_into,
+    load_by_layer,
     native_omni_config,
 )
 from omni.modules.policy.vision_language import MultiAxis, SmolVLM2, VisionLanguage
@@ -33,7 +35,8 @@ def load_family(name_or_path: str, settings: PolicySettings) -> Family:
     if fields.get("model_type") == V2_LABEL:
         return load_v2(path, fields, settings)
     try:
-        config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
+        with explained_imports(path):
+            config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
     except ValueError as error:
         remedy = (
             "It brings its own code: read that, then set model.policy.trust_remote_code to true."
@@ -52,36 +55,32 @@ def load_family(name_or_path: str, settings: PolicySettings) -> Family:
 def load_model(family: Family) -> Any:
     """The model in float32: small learning rates vanish in bf16 weights."""
     try:
-        model, report = family.model_class.from_pretrained(
-            family.path,
-            config=family.config,
-            dtype=torch.float32,
-            trust_remote_code=family.settings.trust_remote_code,
-            output_loading_info=True,
-        )
+        with explained_imports(family.path):
+            model, report = family.model_class.from_pretrained(
+                family.path,
+                config=family.config,
+                dtype=torch.float32,
+                trust_remote_code=family.settings.trust_remote_code,
+                output_loading_info=True,
+            )
     except OSError as error:
         raise OmniError(f"Cannot read the weights of {family.path}: {first_line(error)}") from error
-    _check_complete(model, set(report["missing_keys"]), family)
+    _finish(model, set(report["missing_keys"]), family)
     return model
 
 
 def empty_model(family: Family) -> Any:
     """The model on the meta device: shapes without memory."""
-    config = copy.deepcopy(family.config)
     with torch.device("meta"):
-        if hasattr(family.model_class, "from_config"):
-            remote = family.settings.trust_remote_code
-            model = family.model_class.from_config(config, dtype=torch.float32, trust_remote_code=remote)
-        else:
-            model = family.model_class._from_config(config, dtype=torch.float32)
+        model = _build(family)
     with suppress(OSError):  # it is optional
         model.generation_config = GenerationConfig.from_pretrained(family.path)
     return model
 
 
-def fill_model(model: Any, family: Family, device: torch.device) -> None:
+def fill_model(model: Any, family: Family, device: torch.device, after_layer: Callable[[], None]) -> None:
     """Give an `empty_model`, sharded or not, its weights."""
-    _check_complete(model, load_into(model, weight_files(model_folder(family.path)), device), family)
+    _finish(model, load_by_layer(model, weight_files(model_folder(family.path)), device, after_layer), family)
 
 
 def model_folder(path: str) -> Path:
@@ -102,13 +101,23 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names)]
 
 
-def _check_complete(model: Any, missing_keys: set[str], family: Family) -> None:
+def _build(family: Family) -> Any:
+    config, remote = copy.deepcopy(family.config), family.settings.trust_remote_code
+    if not hasattr(family.model_class, "from_config"):
+        return family.model_class._from_config(config, dtype=torch.float32)
+    with explained_imports(family.path):
+        return family.model_class.from_config(config, dtype=torch.float32, trust_remote_code=remote)
+
+
+def _finish(model: Any, missing_keys: set[str], family: Family) -> None:
     missing = sorted(missing_keys & set(dict(model.named_parameters())))
     require(
         not missing,
         f"{family.path} lacks {len(missing)} of the model's weights, such as {missing[:3]}, which would stay random. "
         "Download or export it again.",
     )
+    if model.is_custom_code() and family.settings.trust_remote_code:
+        recompute_buffers(model, lambda: _build(family))
 
 
 def _config_fields(path: str) -> dict[str, Any]:

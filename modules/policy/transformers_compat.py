@@ -112,14 +112,8 @@ def checkpoint_tensors(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str
     return revert_weight_conversion(model, tensors)
 
 
-def load_into(model: Any, files: Sequence[Path], device: torch.device) -> set[str]:
+def load_by_layer(model: Any, files: Sequence[Path], device: torch.device, after_layer: Callable[[], None]) -> set[str]:
     """The second half of `from_pretrained`, which reads only its own slice of a sharded weight. Returns the missing."""
-    return load_by_layer(model, files, device, after_layer=None)
-
-
-def load_by_layer(
-    model: Any, files: Sequence[Path], device: torch.device, after_layer: Callable[[], None] | None
-) -> set[str]:
     config = LoadStateDictConfig(
         pretrained_model_name_or_path=str(files[0].parent),
         device_map={"": device},
@@ -131,12 +125,11 @@ def load_by_layer(
         layers: dict[str, dict[str, Any]] = defaultdict(dict)
         for file in (stack.enter_context(safe_open(file, "pt")) for file in files):
             for name in file.keys():  # noqa: SIM118 (not a dict)
-                layers[layer_of(name) if after_layer else ""][name] = file.get_slice(name)
+                layers[layer_of(name)][name] = file.get_slice(name)
         for slices in layers.values():
             report, _ = convert_and_load_state_dict_in_model(model, slices, config)
             missing &= report.missing_keys
-            if after_layer:
-                after_layer()
+            after_layer()
     report.missing_keys = missing
     for name, tensor in model.state_dict(keep_vars=True).items():
         tensor._is_hf_initialized = name not in missing  # a move loses this mark, and the weight would be drawn anew

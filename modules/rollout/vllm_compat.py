@@ -32,18 +32,27 @@ def prepare_environment(on_cpu: bool, one_machine: bool = True) -> None:
 
 def start_llm(model: str, **arguments: Any) -> Any:
     from vllm import LLM
-    from vllm.platforms import current_platform
+    from vllm.model_executor.models import registry
 
+    # vLLM imports a model in a new process first, lest that start CUDA in this one. The trainer has done so already.
+    registry._run_in_subprocess = lambda function: function()
     _keep_process_groups()
-    _keep_buffers_of_empty_models()
-    if current_platform.is_cpu():
-        _add_cpu_relu2_experts()
+    patch_worker()
     # The CPU worker inspects every loaded module, and llvmlite (loaded by librosa) raises when inspected.
     hidden = {name: sys.modules.pop(name) for name in ["llvmlite.binding.ffi"] if name in sys.modules}
     try:
         return LLM(model, **arguments)
     finally:
         sys.modules.update(hidden)
+
+
+def patch_worker() -> None:
+    """In the process that holds the model, before it is built."""
+    from vllm.platforms import current_platform
+
+    _keep_buffers_of_empty_models()
+    if current_platform.is_cpu():
+        _add_cpu_relu2_experts()
 
 
 def shut_down(llm: Any) -> None:

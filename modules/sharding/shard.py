@@ -11,13 +11,12 @@ from torch.distributed.tensor import DTensor
 
 from omni.modules.errors import require
 from omni.modules.policy.family import Family
-from omni.modules.policy.loading import _check_complete, empty_model, model_folder, weight_files
+from omni.modules.policy.loading import empty_model, fill_model
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.transformers_compat import (
     Float32Router,
     decoder_blocks,
     expert_modules,
-    load_by_layer,
     spread_experts,
 )
 from omni.modules.ranks import Lockstep
@@ -109,8 +108,7 @@ def _fill(policy: Policy, device: torch.device, finish: Callable[[nn.Module], ob
             finish(block)
             waiting.remove(block)
 
-    files = weight_files(model_folder(policy.family.path))
-    _check_complete(policy.model, load_by_layer(policy.model, files, device, finish_loaded), policy.family)
+    fill_model(policy.model, policy.family, device, finish_loaded)
     for name, parameter in policy.named_parameters():  # loading has replaced them
         parameter.requires_grad_(name in trained)
 

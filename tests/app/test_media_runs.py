@@ -2,7 +2,6 @@
 
 import json
 import random
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,8 +14,9 @@ from omni.datamodules.samples import write_samples
 from omni.modules import OmniError
 from omni.modules.batching import plain_batch
 from omni.modules.policy.omni_v2 import OmniV2, TiledV2
+from tests import processes
 from tests.app.test_export import tensors, train, trained_policy
-from tests.helpers import OMNI, encode, load_policy, question, read_jsonl, sample, write_jsonl
+from tests.helpers import encode, load_policy, question, read_jsonl, sample, write_jsonl
 
 ANY_ANSWER = ["--data.rewards", "[{name: first_match, options: {pattern: 'red|green|blue|yellow|[0-9]'}}]"]
 
@@ -41,7 +41,7 @@ def test_a_file_that_mixes_every_kind_trains_with_vllm(ranks):
     else:
         text += " --trainer.devices 2 --trainer.strategy fsdp"
         text += " --model.policy.train_vision true --model.policy.train_audio true"
-        subprocess.run([OMNI, *options(text), *ANY_ANSWER], check=True, timeout=600)
+        assert processes.omni("", *options(text), *ANY_ANSWER, ranks=2) == 0
     assert [(record["step"], record["train/dropped_prompts"]) for record in steps()] == [(1, 0), (2, 0)]
     assert all(record["train/grad_norm"] > 0 and record["train/token_mult_prob_error"] < 1.001 for record in steps())
 

@@ -118,3 +118,10 @@ def test_new_tokens_are_capped_to_the_context_left(checkpoint):
 def test_a_row_that_the_model_cannot_take_is_named(checkpoint, kind, messages, complaint):
     with pytest.raises(OmniError, match=complaint):
         collect(load_policy(checkpoint(kind)), [prompt(messages, "row 3")], size=1)
+
+
+def test_a_row_sets_variables_of_the_chat_template_but_not_the_template(checkpoint):
+    family = load_policy(checkpoint("omni")).family
+    assert family.render(question(), {"enable_thinking": False}).endswith("</think>")
+    with pytest.raises(OmniError, match="`chat_template`, which is no variable"):
+        family.render(question(), {"chat_template": "mine"})

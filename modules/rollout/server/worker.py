@@ -8,7 +8,7 @@ from torch import Tensor
 
 from omni.modules.rollout import vllm_compat
 
-vllm_compat._add_cpu_relu2_experts()  # vLLM imports this file before it builds the model
+vllm_compat.patch_worker()  # vLLM imports this file before it builds the model
 
 
 class Extension:
