@@ -63,6 +63,7 @@ class VideoFile(Video):
         with self._file.open() as opened:
             self._file.require(opened.streams.video, "has no pictures")
             stream = opened.streams.video[0]
+            self._file.require(stream.codec_context, "has an unknown codec", "Convert it to H.264.")
             self._check_size(stream.width, stream.height)
             for number, packet in enumerate(_packets(opened)):
                 time = number if packet.pts is None else packet.pts

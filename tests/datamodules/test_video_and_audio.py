@@ -112,6 +112,7 @@ def test_a_sound_becomes_the_mean_of_its_channels_at_the_wanted_rate(form, codec
         (lambda: VideoFile("a.mp4", Path("a.mp4")).digest(), "cannot read the video a.mp4 .No such file"),
         (lambda: VideoFile("a.mp4", b"").timing(), "a.mp4 .it is damaged"),
         (lambda: VideoFile("a.mp4", movie(30)[:900]).timing(), "a.mp4 .it is damaged"),
+        (lambda: VideoFile("a.mp4", movie(2).replace(b"avc", b"zzz")).timing(), "a.mp4 has an unknown codec"),
         (lambda: VideoFile("a.wav", recording([tone(0.1)])).timing(), "a.wav has no pictures"),
         (lambda: VideoFile("a.mp4", movie(2), use_sound=True).sound.samples(16000), "a.mp4 has no sound track"),
         (lambda: VideoFile("a.mp4", movie(3, Fraction(1, 2000))).timing(), "limit of 3600 seconds"),

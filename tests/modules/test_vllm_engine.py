@@ -254,13 +254,8 @@ def test_vllm_given_raw_media_agrees_in_bf16(checkpoint, tmp_path):
             kinds, items = zip(*(as_raw(part) for part in messages[0].parts if not isinstance(part, str)), strict=True)
             (output,) = llm.generate({"prompt": encoded.text, "multi_modal_data": {kinds[0]: list(items)}}, sampling)
             assert output.prompt_token_ids == encoded.ids.tolist()
-            theirs = torch.tensor(
-                [
-                    step[token].logprob
-                    for c in output.outputs
-                    for token, step in zip(c.token_ids, c.logprobs, strict=True)
-                ]
-            )
+            sampled = (pair for c in output.outputs for pair in zip(c.token_ids, c.logprobs, strict=True))
+            theirs = torch.tensor([step[token].logprob for token, step in sampled])
 
             def ours(shown, dtype, output=output):
                 policy.compute_dtype = dtype
