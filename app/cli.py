@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import jsonargparse
 from lightning.pytorch import Callback, Trainer
@@ -15,11 +15,12 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 
-from omni.app import mistakes, run_folder
+from omni.app import run_folder
 from omni.app.acceptance import Threshold
 from omni.app.checkpoints import Checkpoints, CheckpointSettings, latest_whole_checkpoint, saved_checkpoints
 from omni.app.hardware import Hardware
 from omni.app.metrics_log import MetricsLog
+from omni.app.parser import Parser
 from omni.app.progress import Progress, before_and_after
 from omni.app.recipes import resolve_recipes
 from omni.app.rollout_log import LogSettings, RolloutLog
@@ -55,44 +56,6 @@ _REPLACED_TRAINER_KEYS = {
     "gradient_clip_val": (None, "model.optimizer.max_grad_norm"),
     "accumulate_grad_batches": (1, "model.optimizer.rollouts_per_update"),
 }
-
-
-class Parser(LightningArgumentParser):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # An abbreviation that works today would break, or change its meaning, with the next new option.
-        kwargs.update(prog="omni", allow_abbrev=False)
-        super().__init__(*args, **kwargs)
-
-    def add_class_arguments(
-        self, theclass: type, nested_key: str | None = None, *args: Any, **kwargs: Any
-    ) -> list[str]:
-        if theclass is PromptDataModule:  # else the file after --data.train is read as a piece of configuration
-            kwargs["sub_configs"] = False
-        return super().add_class_arguments(theclass, nested_key, *args, **kwargs)
-
-    def parse_args(self, args: Any = None, *rest: Any, **kwargs: Any) -> Any:
-        if "--config" not in self._option_string_actions or not isinstance(args, list):  # it parses a single value
-            return super().parse_args(args, *rest, **kwargs)
-        commands = getattr(self._subcommands_action, "choices", {})
-        parser = commands.get(next(iter(args), None), self)
-        flags = (flag for flag in parser._option_string_actions if flag[:2] == "--" and not flag.endswith(".help"))
-        options = list(dict.fromkeys(flag[2:].rstrip("+") for flag in flags))
-        mistakes.check_recipes(args)
-        try:
-            config = super().parse_args(args, *rest, **kwargs)
-        except OmniError:
-            mistakes.check_keys(args, options)
-            raise
-        if any(str(config.get(key)).startswith("{") for key in ("data.train", "data.val")):
-            mistakes.check_keys(args, options)  # a flag's mapping that the parser cannot read passes as a path
-        for key in mistakes.PATH_OPTIONS:
-            if isinstance(path := config.get(key), str):
-                config[key] = path.replace("\\", "/")
-        return config
-
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """Without the usage text, which fills several screens."""
-        raise OmniError(f"{message.strip()}\n`omni fit --help` explains every option.") from ex
 
 
 class OmniCLI(LightningCLI):

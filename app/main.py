@@ -26,6 +26,7 @@ _WITHOUT_TORCH = {"report": page.main, "accept": acceptance.main}
 
 HELP = """\
 usage: omni fit --config RECIPE.yaml [--config OVERLAY.yaml ...] [--KEY VALUE ...]
+       omni check --config RECIPE.yaml [--engine]
        omni report RUN ...
        omni eval RUN|MODEL [--data.val PATH] [--against MODEL]
        omni export RUN OUT

@@ -11,9 +11,10 @@ import PIL.Image
 import pytest
 import torch
 
-from omni.app.check import caches, command, rows
+from omni.app.check import caches, rows
 from omni.app.check.answers import AnswerCheck
 from omni.app.check.findings import Findings
+from omni.app.commands import run
 from omni.datamodules import RewardSettings, rewards
 from omni.datamodules.grading.grader import Task
 from omni.datamodules.media import ImageFile
@@ -30,12 +31,11 @@ from tests.helpers import encoded_image, load_policy, picture, question, write_j
 
 def checked(capsys, options, *more):
     """What it prints, and its error if it fails."""
-    error = None
-    try:
-        command.main(["--config", "tiny.yaml", "--workers", "2", *options.split(), *more])
-    except OmniError as failure:
-        error = str(failure)
-    return capsys.readouterr().out, error
+    status = run(["check", "--config", "tiny.yaml", "--workers", "2", *options.split(), *more])
+    out, log = capsys.readouterr()
+    error = log.partition("error: ")[2].strip() or None
+    assert status == (error is not None)
+    return out, error
 
 
 PLANTED = {
@@ -200,7 +200,7 @@ def test_prepare_fills_what_an_offline_check_misses(capsys, monkeypatch, checkpo
     assert "WARNING: Not in the cache" in checked(capsys, options)[0]
     assert "model.safetensors" not in hub
     assert re.search("ERROR.*\n  someone/model: the cache lacks its weights.*omni prepare", offline()[0])
-    caches.prepare(["--config", "tiny.yaml", *options.split()])
+    assert run(["prepare", "--config", "tiny.yaml", *options.split()]) == 0
     assert offline()[1] is None
 
 
