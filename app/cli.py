@@ -1,9 +1,8 @@
 """LightningCLI for Omni: recipes by name, a run folder, and errors without tracebacks."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,8 +11,6 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.plugins import CheckpointIO
-from lightning.pytorch.strategies import DDPStrategy
 
 from omni.app import run_folder
 from omni.app.acceptance import Threshold
@@ -25,6 +22,7 @@ from omni.app.progress import Progress, before_and_after
 from omni.app.recipes import resolve_recipes
 from omni.app.rollout_log import LogSettings, RolloutLog
 from omni.app.stopping import Stopped
+from omni.app.strategies import as_list, check_strategy, strategy_arguments
 from omni.datamodules import PromptDataModule
 from omni.modules import GRPO, AdvantageSettings, LossSettings, ShapingSettings
 from omni.modules.base import PolicyModule
@@ -32,8 +30,6 @@ from omni.modules.errors import OmniError, require
 from omni.modules.rollout.server.client import ServerLost
 from omni.modules.sft import SFT
 from omni.modules.sharding.store import StoredCheckpoint
-from omni.modules.sharding.strategy import COLLECTIVE_TIMEOUT, FSDP2Strategy, PlainCheckpointIO, RowCheckpoints
-from omni.modules.sharding.zero import ZeROStrategy
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +42,6 @@ TRAINER_DEFAULTS = {
     "inference_mode": False,
     "use_distributed_sampler": False,
     "enable_model_summary": False,
-}
-SHARDING_STRATEGIES: dict[str, Callable[[], RowCheckpoints]] = {
-    "fsdp": FSDP2Strategy,
-    **{f"deepspeed_stage_{stage}": partial(ZeROStrategy, stage) for stage in (1, 2, 3)},
 }
 # Lightning refuses these under manual optimization, without saying what to use instead.
 _REPLACED_TRAINER_KEYS = {
@@ -120,12 +112,7 @@ class OmniCLI(LightningCLI):
         self.check_hardware()
         if str(trainer.devices).isdigit():  # a flag's value arrives as text
             trainer.devices = int(trainer.devices)
-        strategy = str(trainer.strategy)
-        require(
-            strategy in SHARDING_STRATEGIES or not strategy.startswith(("deepspeed", "fsdp")),
-            f"trainer.strategy {strategy} is not supported. Use {', '.join(SHARDING_STRATEGIES)}; to offload, use fsdp "
-            "with model.sharding.cpu_offload.",
-        )
+        check_strategy(str(trainer.strategy))
         for key, (default, replacement) in _REPLACED_TRAINER_KEYS.items():
             require(trainer[key] == default, f"trainer.{key} has no effect here. Set {replacement} instead.")
         if checkpoint := options.get("ckpt_path"):
@@ -142,17 +129,17 @@ class OmniCLI(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         self.model = _for_method(self.options.method, self._get(self.config_init, "model"))
         built = self._get(self.config_init, "trainer")
-        callbacks = _as_list(built["callbacks"])
+        callbacks = as_list(built["callbacks"])
         if built["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
             callbacks.append(Progress())
-        loggers = _as_list(built["logger"])
+        loggers = as_list(built["logger"])
         if self.subcommand != "validate":  # which only prints
             callbacks += self._run_callbacks(saves=built["enable_checkpointing"] is not False)
             if built["logger"] is not False:
                 loggers.append(TensorBoardLogger(self.folder, name="tensorboard", version="", default_hp_metric=False))
             loggers.insert(0, self.metrics)
         overrides: dict[str, Any] = {"callbacks": callbacks, "logger": loggers or False, "enable_checkpointing": False}
-        overrides |= _strategy_arguments(built)
+        overrides |= strategy_arguments(built)
         if built["max_epochs"] is None and built["max_steps"] < 0:
             overrides["max_epochs"] = 1
         try:
@@ -257,25 +244,3 @@ def _for_method(method: str, grpo: GRPO) -> PolicyModule:
         sharding=grpo.sharding_settings,
         optimizer=grpo.optimizer_settings,
     )
-
-
-def _strategy_arguments(built: Any) -> dict[str, Any]:
-    """`fsdp` means FSDP2, and ranks wait for each other for as long as rollouts and saves can take."""
-    if built["strategy"] in SHARDING_STRATEGIES:
-        return {"strategy": SHARDING_STRATEGIES[built["strategy"]]()}
-    if isinstance(built["strategy"], RowCheckpoints):
-        return {}
-    plugins = _as_list(built["plugins"])
-    if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
-        plugins.append(PlainCheckpointIO())
-    is_ddp = built["strategy"] == "ddp" or (
-        built["strategy"] == "auto" and (built["devices"], built["num_nodes"]) != (1, 1)
-    )
-    strategy = DDPStrategy(timeout=COLLECTIVE_TIMEOUT) if is_ddp else built["strategy"]
-    return {"strategy": strategy, "plugins": plugins}
-
-
-def _as_list(value: Any) -> list[Any]:
-    if value is None or isinstance(value, bool):
-        return []
-    return list(value) if isinstance(value, list | tuple) else [value]

@@ -3,7 +3,8 @@
 import logging
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import datasets
 import torch
@@ -19,25 +20,24 @@ from omni.app.records import InputError
 from omni.app.stopping import Stopped
 from omni.modules.errors import OmniError
 
+_COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
+    "average": partial(export.main, "average"),
+    "check": check.main,
+    "eval": evaluation.main,
+    "export": partial(export.main, "export"),
+    "plan": plan.main,
+    "prepare": caches.prepare,
+    "serve": serve.main,
+    "slurm": slurm.main,
+}
+
 
 def run(arguments: Sequence[str]) -> int:
     _quiet_libraries()
     command, *rest = arguments
     try:
-        if command in ("export", "average"):
-            export.main(command, rest)
-        elif command == "check":
-            check.main(rest)
-        elif command == "prepare":
-            caches.prepare(rest)
-        elif command == "eval":
-            evaluation.main(rest)
-        elif command == "plan":
-            plan.main(rest)
-        elif command == "slurm":
-            slurm.main(rest)
-        elif command == "serve":
-            serve.main(rest)
+        if command in _COMMANDS:
+            _COMMANDS[command](rest)
         else:
             OmniCLI(arguments)
     except (OmniError, InputError, MisconfigurationException) as error:

@@ -39,7 +39,7 @@ commands:
 common options:
   --config FILE                    A recipe: a file on disk, else a shipped one. Later ones overlay earlier ones.
   --model.name_or_path NAME        A Hugging Face model name or folder.
-  --model.engine auto|vllm|torch   What generates the rollouts.
+  --model.engine NAME              What generates the rollouts: auto, vllm, torch or server.
   --data.train PATH                Training data: a file, a folder or a hub name.
   --data.val PATH                  Validation data.
   --trainer.default_root_dir DIR   The run folder. A run that is already there is resumed.

@@ -16,7 +16,7 @@ from omni.modules.errors import OmniError, require
 log = logging.getLogger(__name__)
 
 CONFIG_FORMAT = 1
-_LENGTH_KEYS = ("trainer.max_steps", "trainer.max_epochs")
+_UNNAMED_KEYS = ("trainer.max_steps", "trainer.max_epochs", "acceptance")  # changing these continues a run
 # A run with another of these is another run, not a continuation.
 _IDENTITY_KEYS = (
     "method",
@@ -28,7 +28,7 @@ _IDENTITY_KEYS = (
 
 def default_folder(recipes: Sequence[Path], config_text: str) -> Path:
     """Named after the settings, so that the same command resumes and any other gets a folder of its own."""
-    settings = {key: value for key, value in _flatten(config_text).items() if key not in _LENGTH_KEYS}
+    settings = {key: value for key, value in _flatten(config_text).items() if key not in _UNNAMED_KEYS}
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
     return Path("runs", "-".join([*(recipe.stem for recipe in recipes), digest[:6]]))
 

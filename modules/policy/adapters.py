@@ -91,7 +91,9 @@ class _ExpertsWrapper(ParamWrapper):
 def _targets(decoder: nn.Module, wanted: list[str] | None) -> tuple[list[str], list[str]]:
     """The linear layers, and the weights that stack several experts."""
     in_blocks = {module for block in decoder_blocks(decoder) for module in block.modules()}
-    linears, stacks, refused = {}, {}, set()
+    linears: dict[str, str] = {}
+    stacks: dict[str, str] = {}
+    refused = set()
     for name, module in decoder.named_modules():
         parent, _, kind = name.rpartition(".")
         if kind in _READ_BY_KERNEL and hasattr(decoder.get_submodule(parent), "conv1d"):

@@ -62,7 +62,7 @@ def match_engine_numerics(model: nn.Module) -> None:
             module.__class__ = Float32Router
         if type(module) is NemotronHExperts:
             module.__class__ = AdaptableExperts
-            module.low_rank_changes = {}
+            module.low_rank_changes = {}  # type: ignore[assignment]
 
 
 class Float32Router(NemotronHTopkRouter):
