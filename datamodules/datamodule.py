@@ -71,11 +71,11 @@ class PromptDataModule(LightningDataModule):
         self.allow_media_urls, self.max_bad_fraction = allow_media_urls, max_bad_fraction
 
     def setup(self, stage: str) -> None:
-        if self.val == self.train:
-            log.warning("data.val equals data.train. Unless that has a validation split, nothing is held out.")
         train = self._open("train") if stage == "fit" or not self.val else []
         if self.val:
             val = [source.split_off(self._val_size(len(source)))[0] for source in self._open("validation")]
+            for name in {source.name for source in val if source.first_row in {other.first_row for other in train}}:
+                log.warning("The validation set `%s` is also training data, so nothing is held out.", name)
         else:
             pairs = [self.hold_out(source) for source in train]
             val, train = [held for held, _ in pairs if len(held)], [rest for _, rest in pairs]

@@ -30,6 +30,7 @@ def data_files(path: str, subset: str | None, split: str | None, default_split: 
     if local.is_file():
         require(suffix(local) in SUFFIXES, f"{local}: a data file ends in one of {', '.join(SUFFIXES)}.")
         require(subset is None, f"{local} is one file, so it has no subset `{subset}`. Give the folder, or no subset.")
+        require(split is None, f"{local} is one file, so it has no split `{split}`. Give the folder, or no split.")
         return [local]
     is_hub_name = suffix(local) not in SUFFIXES and re.fullmatch(r"\w[\w.-]*/[\w.-]+", path)
     require(local.exists() or is_hub_name, f"{path} does not exist (looked for {local.absolute()}). Check the path.")

@@ -29,7 +29,10 @@ _STORED = "stored in the row"
 class MediaReader:
     """Rows may come from strangers, so they reach only the folders and addresses that the user allows."""
 
-    def __init__(self, base: Path, other_roots: Sequence[str] = (), allow_urls: bool = False) -> None:
+    def __init__(
+        self, base: Path, other_roots: Sequence[str] = (), allow_urls: bool = False, takes_relative: bool = True
+    ) -> None:
+        self._takes_relative = takes_relative
         self.base, self.other_roots, self.allow_urls = base, other_roots, allow_urls
         others = (Path(str(root).replace("\\", "/")).expanduser() for root in other_roots)
         self._roots = [root.resolve() for root in (base, *others)]
@@ -52,6 +55,10 @@ class MediaReader:
         return ImageFile(name, content.read_bytes)
 
     def file(self, written: str) -> Content:
+        require(
+            self._takes_relative or Path(written).is_absolute(),
+            f"{written} is a relative path, but the data files lie in several folders. Name each as a data set.",
+        )
         try:
             path = (self.base / written.replace("\\", "/")).resolve()
             require(

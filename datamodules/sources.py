@@ -69,6 +69,11 @@ class Source:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def first_row(self) -> str:
+        """Equal for two data sets that read the same file."""
+        return self.layout.where(0)
+
     def prompt(self, index: int) -> Prompt:
         """Raises an error that names the row, if that cannot be read."""
         prompt = self.draw(index)
@@ -180,7 +185,8 @@ def _stored(settings: DatasetSettings, default_split: str, media_roots: Sequence
     says_own = {"question", "messages"} & set(settings.columns)
     for layout in (OwnRows,) if says_own else _LAYOUTS:
         if layout.fits(table):
-            return layout(table, MediaReader(files[0].parent, media_roots, allow_urls))
+            in_one_folder = len({file.parent for file in files}) == 1
+            return layout(table, MediaReader(files[0].parent, media_roots, allow_urls, in_one_folder))
     raise OmniError(
         f"{files[0]} has the columns {', '.join(table.columns)}, which fit no known layout. Rows need `question` "
         "(or `messages`) and `answer`. Rename the columns, or map them: "

@@ -12,7 +12,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
-from omni.modules.drawing import too_long_message
+from omni.modules.drawing import SKIPPED, too_long_message
 from omni.modules.errors import OmniError, require
 from omni.modules.metrics import Means, prefixed
 from omni.modules.parallel import parallel_for
@@ -141,11 +141,12 @@ class PolicyModule(LightningModule):
                 logger.log_metrics(metrics, step=self.global_step)
 
     def on_validation_epoch_start(self) -> None:
-        self.val_means, self._val_seconds = Means(), 0.0
+        self.val_means, self._val_seconds, self._val_skipped = Means(), 0.0, 0.0
         self._val_dropped: list[str] = []
 
     def on_validation_batch_end(self, outputs: Any, batch: Step, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._val_dropped += batch.dropped
+        self._val_skipped += batch.metrics.get(SKIPPED, 0.0)
         self._val_seconds += batch.elapsed()
 
     def on_validation_epoch_end(self) -> None:
@@ -154,7 +155,7 @@ class PolicyModule(LightningModule):
             raise OmniError(f"data.val: {too_long_message(self._val_dropped, self.policy_settings.context_length)}")
         # The sanity check serves as the validation before training, but only if it saw every prompt.
         if not self.trainer.sanity_checking or self.trainer.num_sanity_val_batches == self.trainer.num_val_batches:
-            metrics["dropped_prompts"] = float(len(self._val_dropped))
+            metrics |= {"dropped_prompts": float(len(self._val_dropped)), SKIPPED: self._val_skipped}
             self.report(prefixed("val", metrics) | {"time/validation": self._val_seconds})
 
     def report_step(self, step: Step, metrics: Metrics) -> None:

@@ -7,6 +7,7 @@ from omni.datamodules.cells import Row, ground_truth
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, TableLayout
 from omni.datamodules.layouts.chat import read_chat
+from omni.modules.errors import require
 
 
 class Verl(TableLayout):
@@ -19,3 +20,10 @@ class Verl(TableLayout):
     def read(self, row: Row) -> Example:
         turns, inline = read_chat(row.get("prompt"), "prompt")
         return Example(turns, self.media_of(row, inline), ground_truth(row, "reward_model.ground_truth"))
+
+    def rewards_for(self, example: Example) -> Sequence[RewardSettings]:
+        require(
+            not example.answer.startswith(('{"', '["', "[{")),
+            "its ground truth is an object or a list, which would always score 0 as maths. Set data.rewards.",
+        )
+        return self.rewards

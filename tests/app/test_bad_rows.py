@@ -30,13 +30,14 @@ def _twenty_rows():
     write_jsonl("rows.jsonl", [{"question": "?", "answer": n, "image": odd.get(n, "good.jpg")} for n in range(1, 21)])
 
 
-def skipped():
-    return [record["train/skipped_prompts"] for record in read_jsonl("run/metrics.jsonl")]
+def skipped(key="train/skipped_prompts"):
+    return [record[key] for record in read_jsonl("run/metrics.jsonl") if key in record]
 
 
 @pytest.mark.parametrize("method", ["grpo", "sft"])
 def test_bad_rows_are_skipped_logged_and_counted(capsys, method):
-    assert run([*FIT.split(), "--method", method]) == 0
+    assert run([*FIT.split(), "--method", method, "--data.val", "rows.jsonl"]) == 0
+    assert skipped("val/skipped_prompts") == [3, 3]
     assert skipped() == [1, 1, 1]
     log = capsys.readouterr().err
     assert "Skipped rows.jsonl line 2: cannot read the image half.jpg" in log

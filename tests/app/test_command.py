@@ -118,7 +118,7 @@ def test_a_path_replaces_a_mapping_of_data_sets_and_back(capsys):
         ("--config tiny.yaml --ckpt_path .", "not a usable checkpoint"),
         ("--config tiny.yaml --model.sharding.cpu_offload true", "needs trainer.strategy fsdp"),
         ("--config tiny.yaml --checkpoint.must_save_by 3:45", "such as 3h45m"),
-        ("--config tiny.yaml --trainer.strategy deepspeed_stage_3", "Use fsdp"),
+        ("--config tiny.yaml --trainer.strategy deepspeed_stage_3_offload", "model.sharding.cpu_offload"),
         ("--config tiny.yaml --format_version 2", "Upgrade"),
     ],
 )

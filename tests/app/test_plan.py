@@ -42,7 +42,10 @@ def full_size(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("options", "status"),
-    [("clevr.yaml", 0), ("mmpr.yaml", 0), ("clevr.yaml --model.sharding.cpu_offload false", 1)],
+    [
+        *((f"{name}.yaml", 0) for name in ("clevr", "mmpr", "geometry3k", "mixture", "video", "video-async", "audio")),
+        ("clevr.yaml --model.sharding.cpu_offload false", 1),
+    ],
 )
 def test_the_full_recipes_fit_as_shipped(full_size, capsys, options, status):
     assert run(["plan", "--config", *options.split(), "--model.name_or_path", full_size]) == status

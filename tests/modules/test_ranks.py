@@ -9,8 +9,10 @@ import torch
 
 from omni.modules import FSDP2Strategy, LoRASettings, LossSettings, OptimizerSettings, PolicySettings, ShardingSettings
 from omni.modules.sharding.zero import ZeROStrategy
+from omni.modules.types import Message
 from tests import processes
-from tests.helpers import assert_same_gradients, fit_given_rollouts, question, whole
+from tests.helpers import assert_same_gradients, fit_given_rollouts, picture, question, whole
+from tests.recordings import sound, video
 
 LENGTHS = (question(1), [(1, 1.0), (3, 0.0), (50, 0.2), (200, 1.0)])
 TEXT = (question(0), [(40, 0.0), (90, 1.0), (120, 0.0)])
@@ -37,7 +39,10 @@ CASES = {
         },
     ),
     # Field report 11
-    "a trained tower and a rank without images": ([LENGTHS, TEXT], {"policy": PolicySettings(train_vision=True)}),
+    "trained towers and a rank without media": (
+        [((Message("user", (picture(), sound(), video(2), "Which?")),), LENGTHS[1]), TEXT],
+        {"policy": PolicySettings(train_vision=True, train_audio=True)},
+    ),
     # Field report 24
     SINGLETON: ([TEXT, (question(2), [(7, 1.0)]), LENGTHS], {"policy": PolicySettings(freeze_router=True)}),
     # In the first update an adapter's first factor has no gradient, and the reference equals the policy.
