@@ -70,10 +70,10 @@ class OmniCLI(LightningCLI):
             run=run,
         )
 
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        inherited = LightningCLI.subcommands()
-        return {name: inherited[name] | {"weights_only"} for name in ("fit", "validate")}
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the one that was asked for, since each takes a while to build."""
+        name = self._arguments[0]
+        return {name: LightningCLI.subcommands()[name] | {"weights_only"}}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
@@ -110,6 +110,8 @@ class OmniCLI(LightningCLI):
             f"{run_folder.CONFIG_FORMAT}. Upgrade Omni.",
         )
         self.check_hardware()
+        if self.subcommand == "validate":
+            self._leave_servers_alone()
         if str(trainer.devices).isdigit():  # a flag's value arrives as text
             trainer.devices = int(trainer.devices)
         check_strategy(str(trainer.strategy))
@@ -122,6 +124,14 @@ class OmniCLI(LightningCLI):
             trainer.default_root_dir = str(run_folder.default_folder(self._recipes, self.config_text()))
         self.folder = Path(trainer.default_root_dir).expanduser()
         self.metrics = MetricsLog(self.folder)
+
+    def _leave_servers_alone(self) -> None:
+        """A run that goes on needs its own weights on its servers."""
+        model = self.options.model
+        if model.engine == "server":
+            log.info("Generating with model.engine auto, since a run may be using the servers.")
+            model.engine = "auto"
+        model.rollout.max_age, model.server.in_flight_updates = 0, False
 
     def check_hardware(self) -> None:
         Hardware(**self.options.hardware).check(self.options.trainer.num_nodes)

@@ -25,7 +25,7 @@ class LogSettings:
     train_groups: int = 4
     """Prompts of each training step that are saved with all their rollouts."""
     val_groups: int = 32
-    """Prompts of each validation that are saved with their rollout."""
+    """Prompts of each validation set that are saved with their rollout."""
     preview_mib: float = 256
     """Room for small copies of those prompts' media, which `omni report` shows. 0 stores none."""
 
@@ -38,6 +38,7 @@ class RolloutLog(Callback):
     def __init__(self, run_folder: Path, settings: LogSettings) -> None:
         self.folder, self.settings = run_folder / "rollouts", settings
         self.previews = Previews(run_folder / "previews", settings.preview_mib)
+        self._val_groups: dict[str, list[Group]] = {}
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Step, batch_idx: int) -> None:
         credits: Credits = (outputs or {}).get("credits", {})
@@ -47,8 +48,14 @@ class RolloutLog(Callback):
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Step, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if batch_idx == 0:
-            self._write(pl_module, "val", batch.groups[: self.settings.val_groups], {})
+        for group in batch.groups:
+            of_source = self._val_groups.setdefault(group.prompt.source, [])
+            if len(of_source) < self.settings.val_groups:
+                of_source.append(group)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self._write(pl_module, "val", [group for groups in self._val_groups.values() for group in groups], {})
+        self._val_groups = {}
 
     def _write(self, module: GRPO, kind: str, groups: list[Group], credits: Credits) -> None:
         if groups and module.trainer.is_global_zero:

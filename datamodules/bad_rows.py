@@ -16,16 +16,18 @@ class BadRows:
     def __init__(self, name: str, total: int, max_fraction: float) -> None:
         self._name, self._total, self._max_fraction = name, total, max_fraction
         self._faults: dict[str, str] = {}
+        self._seen = 0
         self._at_start = 0  # those that were found by reading every row
 
     def add_from_all(self, faults: Mapping[str, str]) -> None:
         """`faults` holds the cause for each row's id."""
         self.add(faults, self._total)
-        self._at_start = len(self._faults)
+        self._at_start, self._seen = len(self._faults), 0
 
     def add(self, faults: Mapping[str, str], seen: int) -> None:
         """Faults among the first `seen` rows. Raises once they are more than the allowed share."""
         self._faults |= faults
+        seen = self._seen = max(self._seen, seen)  # a validation knows only its own few rows
         sample = min(max(seen, _FEWEST_SEEN), self._total)
         share = self._at_start / self._total + (len(self._faults) - self._at_start) / sample
         require(

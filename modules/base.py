@@ -68,12 +68,6 @@ class PolicyModule(LightningModule):
         self.parallel = parallel_for(self.trainer, self.sharding_settings)
         if not hasattr(self, "family"):
             self.family = load_family(self.name_or_path, self.policy_settings)
-        limit = getattr(self.family.config.get_text_config(), "max_position_embeddings", None)
-        require(
-            limit is None or self.policy_settings.context_length <= limit,
-            f"model.policy.context_length is {self.policy_settings.context_length}, but {self.name_or_path} "
-            f"knows only {limit} positions. Lower it.",
-        )
         # The towers are meant to stay in evaluation mode, and metrics are already those of all ranks.
         warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
         warnings.filterwarnings("ignore", message=r"It is recommended to use `self.log\(.*sync_dist=True")

@@ -19,6 +19,7 @@ os.environ |= {
 # Where the CUDA kernels are installed, transformers would call them for CPU tensors too.
 sys.modules |= {"mamba_ssm": None, "causal_conv1d": None}
 
+import gc  # noqa: E402
 import logging  # noqa: E402
 from functools import cache  # noqa: E402
 from pathlib import Path  # noqa: E402
@@ -26,6 +27,10 @@ from pathlib import Path  # noqa: E402
 import pytest  # noqa: E402
 
 from tests import models  # noqa: E402
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all the libraries
 
 
 @pytest.fixture(scope="session")

@@ -66,6 +66,7 @@ def run_documented(line, monkeypatch):
     else:
         options += SMALL.split() if command in ("fit", "check") else []
         options += ["--trainer.max_steps", "1", "--data.max_val_prompts", "1"] if command == "fit" else []
+        options += ["--model.rollout.max_new_tokens", "2"] if "--samples" in options else []
         misses_on_purpose = command == "accept" and "--config" in options  # the tiny run is no CLEVR run
         assert omni(command, *options) == misses_on_purpose, line
         shutil.rmtree("OUT", ignore_errors=True)

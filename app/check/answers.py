@@ -30,6 +30,7 @@ class AnswerCheck:
         self._verdicts: LRUCache[int, str | None] = LRUCache(1 << 16)
         self._tried: Counter[str] = Counter()
         self._confirmed: set[str] = set()
+        self._always_failed = False  # the latest shortfall: every form of the answer made the reward fail
 
     def check(self, row: Row) -> None:
         for part in row.rewards:
@@ -59,6 +60,9 @@ class AnswerCheck:
             return
         if verdict is None:
             self._confirmed.add(name)
+        elif self._always_failed:
+            self._findings.add(Kind.UNREWARDED, where, f"{verdict}. Mend the reward or the row.")
+            self._tried[name] = self._tried[name] if name in self._confirmed else _SAMPLED_ROWS
         elif name in self._confirmed:
             self._findings.add(Kind.UNPROVEN, where, f"{verdict}, unlike earlier rows. Check the answer.")
         else:
@@ -77,10 +81,12 @@ class AnswerCheck:
         for response in _responses(part, task.answer):
             (score,) = environment.score(prompt, [response])
             is_built_in = part.name in rewards.__all__
-            if score.error is None and (score.reward >= _FULL if is_built_in else score.correct is not False):
+            accepts = score.reward > 0 if score.correct is None else score.correct
+            if score.error is None and (score.reward >= _FULL if is_built_in else accepts):
                 return None
             scores[response] = score
         response, best = max(scores.items(), key=lambda item: (item[1].error is None, item[1].reward))
+        self._always_failed = best.error is not None
         outcome = best.error or f"reward `{part.name}` gives {best.reward:g}"
         return f"for the response {response!r:.120}, {outcome.rstrip('.')}"
 

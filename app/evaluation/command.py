@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import yaml
 from lightning.pytorch.utilities import rank_zero_only
@@ -53,8 +52,8 @@ def main(arguments: Sequence[str]) -> None:
         f"{out} holds the predictions of an earlier evaluation. Choose another --out.",
     )
     require(
-        not (out / "metrics.jsonl").exists() and not (out / "config.json").exists(),
-        f"--out {out} holds a run or a model. Choose a new folder.",
+        not any((out / name).exists() for name in ("metrics.jsonl", "config.json", "config.yaml")),
+        f"--out {out} holds a run, a model or a config.yaml. Choose a new folder.",
     )
     first, *others = _predictions(targets, rest, options.samples, out)
     _present(first, others[0] if others else None, out if options.out or not is_saved else None)
@@ -150,11 +149,11 @@ def _arguments(target: _Target, base: Path | None, rest: Sequence[str]) -> list[
     return [*before, *rest, *after, *(["--ckpt_path", str(target.checkpoint)] if target.checkpoint else [])]
 
 
-def _check_held_out(target: _Target, options: Any) -> None:
+def _check_held_out(target: _Target, data: Record) -> None:
     """The rows that a run holds out follow from these settings. It has trained on all others."""
-    trained, data = target.config.get("data"), options.data
-    if trained and target.checkpoint and not data.val:
-        for key in ("val", "val_fraction", "max_val_prompts"):
+    trained = target.config.get("data")
+    if trained and target.checkpoint and not data["val"]:
+        for key in ("train", "val", "val_fraction", "max_val_prompts"):
             require(
                 data[key] == trained[key],
                 f"data.{key} is {data[key]}, but the run had {trained[key]}, so this may pick rows that it trained on. "

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
 from lightning.pytorch import Trainer
 
 from omni.app.cli import OmniCLI
@@ -13,7 +14,7 @@ from omni.app.records import Record, read_records
 from omni.app.rollout_log import rollout_record
 from omni.modules.errors import OmniError, require
 from omni.modules.grpo import GRPO
-from omni.modules.rollout.callback import RolloutCallback, _seed
+from omni.modules.rollout.callback import RolloutCallback
 from omni.modules.types import Group, Prompt, Step
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ PREDICTIONS = "predictions.jsonl"
 class Evaluation(OmniCLI):
     """Reads the options of `omni fit` when it is made, and loads the model only in `predict`."""
 
-    def __init__(self, arguments: Sequence[str], samples: int, check: Callable[[Any], None]) -> None:
+    def __init__(self, arguments: Sequence[str], samples: int, check: Callable[[Record], None]) -> None:
         self._samples, self._check = samples, check
         super().__init__(["validate", *arguments])
 
@@ -36,16 +37,12 @@ class Evaluation(OmniCLI):
         # They belong to the training run: a logger would add to its curves, and a limit would leave rows out.
         options.trainer.logger = False
         options.trainer.callbacks = options.trainer.limit_val_batches = None
-        if options.model.engine == "server":
-            log.info("Generating with model.engine auto: a run that goes on needs its own weights on its servers.")
-            options.model.engine = "auto"
-        options.model.rollout.max_age, options.model.server.in_flight_updates = 0, False
         require(
             self._samples == 1 or options.model.rollout.val_temperature != 0,
             f"model.rollout.val_temperature is 0, so all {self._samples} samples of a prompt would be the same. "
             "Add --model.rollout.val_temperature 1, or drop --samples.",
         )
-        self._check(options)
+        self._check(yaml.safe_load(self.config_text())["data"])
         super().before_instantiate_classes()
 
     def validate(self, ckpt_path: str | None = None, **kwargs: Any) -> None:
@@ -68,19 +65,15 @@ class Evaluation(OmniCLI):
 
 class _Sampling(RolloutCallback):
     def __init__(self, module: GRPO, samples: int, model: str) -> None:
-        super().__init__(module.start_engine, module.rollout_settings)
-        self._samples, self._model = samples, model
+        super().__init__(module.start_engine, module.rollout_settings, samples)
+        self._model = model
         self.rows: list[Record] = []
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: Any, batch: Step, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         batch.source = taken = _Taken(batch.source)
-        temperature = self.settings.val_temperature
-        temperature = self.settings.temperature if temperature is None else temperature
-        seed = _seed(pl_module, 1 + batch_idx)  # the same for every model: outside a fit, the step is 0
-        with self._collecting(pl_module, batch) as collector:
-            collector.fill(batch, self._samples, temperature, seed, policy_version=0)
+        super().on_validation_batch_start(trainer, pl_module, batch, batch_idx)  # seeded alike for every model
         groups = {id(group.prompt): group for group in batch.groups}
         self.rows += [self._row(prompt, groups.get(id(prompt)), batch) for prompt in taken.prompts]
         if trainer.is_global_zero:

@@ -98,7 +98,7 @@ def _losses(run: Run) -> Iterator[Finding]:
         if any(errors := run.values(f"{prefix}/grader_error_fraction")):
             yield Finding(
                 f"Graders failed in {where}",
-                f"{100 * fmean(errors):.2g}% of rollouts got no grade, and count as wrong.",
+                f"{100 * fmean(errors):.2g}% of rollouts got no grade, and are left out of training and of the means.",
                 "The run's log names the first failure of each step. Mend the reward function or those rows.",
             )
         dropped = run.values(f"{prefix}/dropped_prompts")

@@ -26,6 +26,12 @@ class Family:
 
     def __init__(self, path: str, config: Any, settings: PolicySettings) -> None:
         self.path, self.config, self.settings = path, config, settings
+        limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+        require(
+            limit is None or settings.context_length <= limit,
+            f"model.policy.context_length is {settings.context_length}, but {path} knows only {limit} positions. "
+            "Lower it.",
+        )
         self.tokenizer = self.load_tokenizer()
 
     def load_tokenizer(self) -> Any:

@@ -21,8 +21,8 @@ from omni.modules.types import Step
 class RolloutCallback(Callback):
     """Before each batch: refit the engine if its weights are stale, then generate and grade."""
 
-    def __init__(self, start_engine: Callable[[], Engine], settings: RolloutSettings) -> None:
-        self.start_engine, self.settings = start_engine, settings
+    def __init__(self, start_engine: Callable[[], Engine], settings: RolloutSettings, val_samples: int = 1) -> None:
+        self.start_engine, self.settings, self.val_samples = start_engine, settings, val_samples
         self.collector: Collector | None = None
         self._engine_version: int | None = None
         self._lookahead: Lookahead | None = None
@@ -61,7 +61,8 @@ class RolloutCallback(Callback):
         temperature = self.settings.val_temperature
         temperature = self.settings.temperature if temperature is None else temperature
         with self._collecting(pl_module, batch) as collector:
-            collector.fill(batch, 1, temperature, _seed(pl_module, stream=1 + batch_idx), pl_module.global_step)
+            seed = _seed(pl_module, stream=1 + batch_idx)
+            collector.fill(batch, self.val_samples, temperature, seed, pl_module.global_step)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()

@@ -4,6 +4,7 @@ import PIL.Image
 import pytest
 
 from omni.app.commands import run
+from omni.datamodules.bad_rows import BadRows
 from omni.modules import OmniError
 from omni.modules.drawing import draw
 from omni.modules.ranks import Ranks
@@ -94,3 +95,11 @@ def test_validation_counts_its_bad_rows_and_is_capped_too():
     (step,) = data.val_dataloader()
     with pytest.raises(OmniError, match="3 of the 40 rows of `b`"):
         draw(step, step.size, refusing({"b 2"}), 1, Ranks())
+
+
+def test_a_validation_does_not_take_all_faults_so_far_for_its_own():
+    rows = BadRows("rows", total=10_000, max_fraction=0.05)
+    for seen in range(100, 3001, 100):
+        rows.add({f"row {seen}": "bad"}, seen)
+    rows.add({"a held-out row": "bad"}, 256)
+    assert rows.summary(3000).startswith("31 of")

@@ -152,15 +152,17 @@ def test_an_answer_that_cannot_be_met_is_an_error(name, answer):
     assert f"reward `{name}`" in finding
 
 
-def test_an_own_reward_is_sampled_and_a_miss_is_a_warning():
+def test_an_own_reward_is_sampled_a_failure_is_an_error_and_a_miss_a_warning():
     code = "def boxed(response, answer):\n    open('calls', 'a').write(answer + ' ')\n"
     write("mine.py", code + "    return '{' + str(int(answer)) + '}' in response\n")
     part = RewardSettings("mine.py:boxed", workers=0)
     heading, finding = answer_findings(part, "1", "two", *map(str, range(3, 200)))
-    assert heading.startswith("WARNING")
+    assert heading.startswith("ERROR")
     assert re.match("row 2: .*ValueError", finding)
     assert len(set(Path("calls").read_text().split())) == 50
     assert len(answer_findings(part, "one", "two")) == 2  # a form that is never met is reported once
+    write("zero.py", "def never(response, answer):\n    return {'reward': 0.0}\n")
+    assert answer_findings(RewardSettings("zero.py:never", workers=0), "1")[0].startswith("WARNING")
 
 
 def test_a_gym_server_is_asked_about_a_sample_only():

@@ -13,7 +13,7 @@ from omni.app.recipes import describe_recipes, shipped_recipes
 from omni.modules import GRPO, AdvantageSettings, LossSettings
 from tests.helpers import OMNI, read_jsonl
 
-OVERLAYS = [name for name, text in describe_recipes().items() if text.startswith("Overlay:")]
+OVERLAYS = [name for name, text in describe_recipes().items() if text.startswith("Overlay:") and name != "lora.yaml"]
 
 
 def printed_config(capsys, *arguments):

@@ -93,7 +93,7 @@ def test_a_request_without_the_token_is_refused(server):
 
 
 def test_the_asynchronous_video_recipe_runs_under_tiny(server):
-    options = server.options("--trainer.max_steps 2 --data.prompts_per_step 2 --data.val_fraction 0")
+    options = server.options("--trainer.max_steps 2 --data.prompts_per_step 2")
     assert run(["fit", "--config", "video-async.yaml", *options.split()[1:]]) == 0
     assert [record["train/rollout_age"] for record in steps()] == [0, 1]
     assert steps()[0]["train/token_mult_prob_error"] < 1.001

@@ -6,6 +6,7 @@ import zipfile
 import datasets
 import pytest
 
+from omni.datamodules import RewardSettings
 from omni.datamodules.media import ImageFile
 from omni.modules import OmniError
 from omni.modules.policy.encoding import Encoder
@@ -68,7 +69,7 @@ def test_verl_uses_its_prompt_as_it_is_with_or_without_images():
 
 def test_verl_passes_a_structured_ground_truth_on():
     rows = [{"prompt": [turn("user", "Make 6.")], "reward_model": {"ground_truth": {"target": 6, "numbers": [2, 3]}}}]
-    (prompt,) = opened(write_parquet("verl/train.parquet", rows))
+    (prompt,) = opened(write_parquet("verl/train.parquet", rows), rewards=[RewardSettings("code_jaccard")])
     assert json.loads(prompt.answer) == prompt.row["reward_model"]["ground_truth"] == {"target": 6, "numbers": [2, 3]}
 
 

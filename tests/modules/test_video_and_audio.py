@@ -212,7 +212,7 @@ def test_a_causal_mask_of_four_axes_leaves_the_features_in_place(checkpoint):
 def test_a_v2_checkpoint_loads_the_sharded_way_too(checkpoint, kind):
     family = load_family(checkpoint(kind), PolicySettings())
     model = empty_model(family)
-    fill_model(model, family, torch.device("cpu"))
+    fill_model(model, family, torch.device("cpu"), lambda: None)
     torch.testing.assert_close(model.state_dict(), load_model(family).state_dict(), atol=0, rtol=0)
 
 
