@@ -72,8 +72,8 @@ class OmniCLI(LightningCLI):
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
         """Only the one that was asked for, since each takes a while to build."""
-        name = self._arguments[0]
-        return {name: LightningCLI.subcommands()[name] | {"weights_only"}}
+        known = LightningCLI.subcommands().items()
+        return {name: skipped | {"weights_only"} for name, skipped in known if name in self._arguments[:1]}
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
