@@ -26,7 +26,7 @@ demo: setup
 	$(BIN)/omni fit --config demo.yaml $(ARGS)
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # Needs root and Debian's slurmctld, slurmd, slurm-client, munge and iproute2. Its network has loopback only.
 test-cluster: setup

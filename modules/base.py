@@ -68,8 +68,9 @@ class PolicyModule(LightningModule):
         self.parallel = parallel_for(self.trainer, self.sharding_settings)
         if not hasattr(self, "family"):
             self.family = load_family(self.name_or_path, self.policy_settings)
-        # The towers are meant to stay in evaluation mode, and metrics are already those of all ranks.
+        # The towers are meant to stay in evaluation mode, the data does resume, and metrics are those of all ranks.
         warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
+        warnings.filterwarnings("ignore", message="You're resuming from a checkpoint that ended before the epoch")
         warnings.filterwarnings("ignore", message=r"It is recommended to use `self.log\(.*sync_dist=True")
         if self.family.config.get_text_config().model_type == "nemotron_h":
             self._check_mamba_kernels()
