@@ -10,6 +10,7 @@ from functools import cached_property
 import av
 import PIL.Image
 from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
 
 from omni.datamodules.audio import AudioFile
 from omni.datamodules.containers import Container, Source
@@ -50,10 +51,12 @@ class VideoFile(Video):
 
     def frames(self, indices: Sequence[int]) -> Iterator[PIL.Image.Image]:
         wanted = Counter(indices)
+        reformatter = VideoReformatter()  # PyAV's shared one has threads, for which a forked process waits for ever
         with self._file.open() as opened:
             for index, frame in _decode(opened, self._index.keys, sorted(wanted)):
                 self._check_size(frame.width, frame.height)
-                yield from [frame.to_image().rotate(frame.rotation, expand=True)] * wanted.pop(index)
+                image = reformatter.reformat(frame, format="rgb24").to_image()
+                yield from [image.rotate(frame.rotation, expand=True)] * wanted.pop(index)
         self._file.require(not wanted, f"is damaged: frame {min(wanted, default=0) + 1} cannot be decoded")
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import io
 import math
+import multiprocessing
 import random
 from collections import defaultdict
 from fractions import Fraction
@@ -163,3 +164,18 @@ def test_no_single_frame_answers_the_generated_video_task():
 )
 def test_only_both_colours_and_no_other_are_correct(response, reward):
     assert both_colors(response, "red and blue") == {"reward": reward, "correct": reward == 1}
+
+
+def test_a_forked_process_decodes_after_its_parent_has():
+    """As those of `omni check` do."""
+
+    def decode(size):
+        return next(VideoFile("clip", movie(2, size=size)).frames([1]))
+
+    later = VideoFile("clip", movie(2, size=(320, 240)))
+    assert decode((640, 480)).size == (640, 480)
+    child = multiprocessing.get_context("fork").Process(target=lambda: next(later.frames([1])))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
