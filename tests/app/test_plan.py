@@ -12,6 +12,7 @@ from omni.modules import GRPO, build_tiny_omni
 RELEASED = {
     "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
     "vocab_size": 131072,
+    "max_position_embeddings": 131072,
     "hidden_size": 2688,
     "num_attention_heads": 32,
     "head_dim": 128,
