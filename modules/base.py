@@ -4,6 +4,7 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from omni.modules.metrics import Means, prefixed
 from omni.modules.parallel import parallel_for
 from omni.modules.policy.checks import check_against_own_forward
 from omni.modules.policy.family import Family
+from omni.modules.policy.kernels import kernel_faults
 from omni.modules.policy.loading import load_family
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.transformers_compat import missing_mamba_kernels
@@ -84,6 +86,7 @@ class PolicyModule(LightningModule):
 
     def on_fit_start(self) -> None:
         with outer_weights_gathered(self.policy):
+            self._drop_faulty_kernels()
             check_against_own_forward(self.policy)
 
     def on_validation_start(self) -> None:
@@ -110,7 +113,7 @@ class PolicyModule(LightningModule):
                 yield loss
 
         # The policy applies autocast to its forward passes itself; backward passes must run without.
-        with torch.autocast(self.policy.device.type, enabled=False):
+        with torch.autocast(self.policy.device.type, enabled=False), self.policy.attention_kernels():
             self.parallel.accumulate_gradients(self, recorded())
         settings = self.optimizer_settings
         loss, norm = sum(self.ranks.gather(lambda: float(sum(values)))), math.nan
@@ -207,6 +210,14 @@ class PolicyModule(LightningModule):
                 "about 4 GiB per layer at 8,000 tokens. `make setup` installs them, as does "
                 "`pip install --no-build-isolation mamba-ssm==2.3.1 causal-conv1d`."
             )
+
+    def _drop_faulty_kernels(self) -> None:
+        with_tower = self.policy.device.type != "cpu"  # the tests cover the CPU's, where a tower can take a minute
+        found = self.ranks.gather(lambda: kernel_faults(self.policy, with_tower))
+        for name, fault in {name: fault for faults in found for name, fault in faults.items()}.items():
+            self.warn(f"model.policy.{name} is switched off, because {fault}. The run goes on, more slowly.")
+            for policy in (module for module in self.modules() if isinstance(module, Policy)):
+                policy.use_kernels(replace(policy.kernels, **{name: False}))
 
     def _trained(self) -> dict[str, torch.nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}

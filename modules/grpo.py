@@ -28,6 +28,8 @@ from omni.modules.settings.training import LoRASettings, OptimizerSettings, Shar
 from omni.modules.shaping import is_clamped, shaped_reward, trained_groups
 from omni.modules.types import Group, Rollout, Sample, Step
 
+_START_PROBES = 5
+
 
 class GRPO(PolicyModule):
     val_metrics = ("reward", "accuracy", "response_length", "truncated_response_fraction", "grader_error_fraction")
@@ -100,7 +102,7 @@ class GRPO(PolicyModule):
         if self._replay:
             enable_replay(self.policy)
         self.scorer = Scorer(self.policy, self.rollout_settings.temperature, self.ranks, self.warn)
-        self.guard = Guard(self.guard_settings)
+        self.guard, self._is_engine_compared = Guard(self.guard_settings), self._engine == "torch"
 
     def start_engine(self) -> Engine:
         if self._engine == "torch":
@@ -122,6 +124,7 @@ class GRPO(PolicyModule):
         learner = Learner(self.objective, self.scorer, self.reference, keeps_old_routes=self._replay == "old_policy")
         with step.timed("score"):
             spare = [] if groups else [self._sample(step.groups[0], rollout) for rollout in step.groups[0].rollouts]
+            self._compare_engine_once(ordered or spare)
             learner.prepare(rewards, size, spare)
 
         means = Means()
@@ -149,6 +152,14 @@ class GRPO(PolicyModule):
     @property
     def _replay(self) -> RouteSource | None:
         return self.rollout_settings.routing_replay if self.trainer.state.fn == "fit" else None
+
+    def _compare_engine_once(self, samples: list[Sample]) -> None:
+        if not self._is_engine_compared:
+            self.scorer.compare_paths_once(samples)
+            # A group's last rollouts are those that continue a cached prompt.
+            probes = [sample for sample in samples if not self.scorer.has_banned_token(sample)][-_START_PROBES:]
+            self.guard.check_start(self.scorer.logprobs(self.policy, probes), self.vllm_settings)
+            self._is_engine_compared = True
 
     def _trained_groups(self, step: Step) -> list[Group]:
         key = self.rollout_settings.dynamic_sampling

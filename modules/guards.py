@@ -1,11 +1,14 @@
 """Notices a run that goes on without being able to learn."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from omni.modules.errors import require
+from torch import Tensor
+
+from omni.modules.errors import OmniError, require
+from omni.modules.losses import probability_error
 from omni.modules.metrics import sequence_error
-from omni.modules.settings.rollout import GuardSettings
+from omni.modules.settings.rollout import GuardSettings, VLLMSettings
 from omni.modules.types import Sample
 
 _FLAT_STEPS = 5
@@ -16,6 +19,24 @@ class Guard:
         self.settings = settings
         self._disagreeing_steps = 0
         self._flat_steps = 0
+
+    def check_start(self, logprobs: Mapping[Sample, Tensor], vllm: VLLMSettings) -> None:
+        """Before any update, on the trainer's log-probs. A fault of vLLM's kernels will not pass with patience."""
+        errors = [float(probability_error(own, sample.generation_logprobs).mean()) for sample, own in logprobs.items()]
+        limit = self.settings.max_prob_error
+        if limit is None or not errors or (typical := statistics.median(errors)) <= limit:
+            return
+        remedies = [
+            *([] if vllm.enforce_eager else ["--model.vllm.enforce_eager true"]),
+            *(["--model.vllm.prefix_caching false"] if vllm.prefix_caching else []),
+            *(["an empty model.vllm.engine_kwargs"] if vllm.engine_kwargs else []),
+            "--model.engine torch",
+        ]
+        raise OmniError(
+            f"vLLM and the trainer disagree from the start: their token probabilities typically differ by a factor of "
+            f"{typical:.3g}, and model.guard.max_prob_error allows {limit}. No update was made. Try, in this order: "
+            f"{'; '.join(remedies)}. `omni check --engine` names the side at fault."
+        )
 
     def check_agreement(self, samples: Sequence[Sample]) -> None:
         errors = [sequence_error(sample) for sample in samples if sample.old_logprobs is not None]

@@ -14,6 +14,7 @@ from omni.modules.types import Message, Sample
 
 # Bounds on the median log-prob difference. Single tokens of a bf16 MoE differ by more than 1.
 MEDIAN_BOUND = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+KERNEL_ERRORS = (RuntimeError, TypeError, AssertionError)  # what a kernel raises for inputs it cannot take
 
 # The test suite compares these with transformers' own forward pass, so their runs need not.
 _TESTED_MODEL_TYPES = {"nemotron_h_omni", "idefics3", "llama", "qwen2_5_vl", "qwen3_vl"}
@@ -27,7 +28,7 @@ def shared_prompt_fault(policy: Policy, samples: Sequence[Sample]) -> str | None
         shared = policy(shared_batch(samples))
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, TypeError, AssertionError) as error:  # what a kernel raises for inputs it cannot take
+    except KERNEL_ERRORS as error:
         return f"it raised {type(error).__name__}: {error}"
     # Each first token is predicted by the prompt alone, and would agree even if no response saw its prompt.
     continues = torch.cat([torch.arange(len(sample.ids)) > 0 for sample in samples]).to(plain.device)
@@ -40,7 +41,7 @@ def shared_prompt_fault(policy: Policy, samples: Sequence[Sample]) -> str | None
 
 def min_sharing_saving(policy: Policy) -> float:
     """By what factor sharing must cut a group's tokens to be used."""
-    if policy.settings.share_prompts == "never" or not policy.can_share_prompts:
+    if not policy.shares_prompts:
         return math.inf
     if policy.settings.share_prompts == "always":
         return 0.0
@@ -54,7 +55,7 @@ def check_against_own_forward(policy: Policy) -> None:
     family = policy.family
     if family.config.model_type in _TESTED_MODEL_TYPES:
         return
-    images = [_Gradient()] if family.image_placeholder else []
+    images = [Gradient()] if family.image_placeholder else []
     messages = (Message("user", (*images, "Describe what you see in a few words.")),)
     encoded = Encoder(policy, context_length=1 << 30, max_new_tokens=1).encode(messages)
     assert encoded is not None
@@ -75,7 +76,9 @@ def check_against_own_forward(policy: Policy) -> None:
     )
 
 
-class _Gradient:
+class Gradient:
+    """An image for comparisons."""
+
     name = "gradient"
 
     def digest(self) -> str:

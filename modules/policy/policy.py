@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from omni.modules.batching import plain_batch
 from omni.modules.errors import require
 from omni.modules.policy.adapters import Adapters, base_name, is_adapter
+from omni.modules.policy.cpu_linear import speed_up_linear_layers
 from omni.modules.policy.family import Family
 from omni.modules.policy.head import sampling_logits, token_logprobs
 from omni.modules.policy.shared_prompt import enable_shared_prompts, has_mamba
@@ -23,6 +26,14 @@ from omni.modules.ranks import Lockstep
 from omni.modules.settings.training import LoRASettings
 from omni.modules.sharding.pieces import full_shape, is_partitioned, partitions_gathered
 from omni.modules.types import Encoded, Media, MicroBatch, Options, Sample, Tokens
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Named as their settings."""
+
+    fused_attention: bool
+    grouped_experts: bool
 
 
 class Policy(nn.Module):
@@ -37,8 +48,12 @@ class Policy(nn.Module):
         self.lockstep = Lockstep()
         self.stop_ids = _stop_ids(model, family)
         match_engine_numerics(model)
+        speed_up_linear_layers(model)
         self.can_share_prompts = enable_shared_prompts(self.decoder)
         self.has_mamba = has_mamba(self.decoder)
+        can_group = self.decoder.config._experts_implementation == "grouped_mm"
+        self.kernels = Kernels(fused_attention=True, grouped_experts=can_group)
+        self.use_kernels(Kernels(self.settings.fused_attention, can_group and self.settings.grouped_experts))
 
         language = {
             id(tensor) for part in (self.decoder, self.head) for tensor in part.state_dict(keep_vars=True).values()
@@ -70,6 +85,10 @@ class Policy(nn.Module):
     def device(self) -> torch.device:
         return self._banned.device  # weights may be offloaded; buffers never are
 
+    @property
+    def shares_prompts(self) -> bool:
+        return self.can_share_prompts and self.settings.share_prompts != "never"
+
     def train(self, mode: bool = True) -> Self:
         """Towers always run as they do when served: no batch statistics and no random depth."""
         self.training = mode
@@ -100,7 +119,7 @@ class Policy(nn.Module):
 
     def hidden_states(self, tokens: Tokens, reuse_features: bool = False, **arguments: Any) -> Tensor:
         """[B, L, width]. Features go where the prompt put them, whatever ids a response holds."""
-        with self.autocast():
+        with self.autocast(), self.attention_kernels():
             embeddings = self.decoder.get_input_embeddings()(tokens.ids.to(self.device))
             if self.adapters and torch.is_grad_enabled():
                 embeddings.requires_grad_()  # a sharded block's backward pass ends with the gradient of its input
@@ -120,7 +139,7 @@ class Policy(nn.Module):
 
     def run_tower(self, media: Media) -> Tensor:
         inputs = {name: value.to(self.device) for name, value in media.inputs.items()}
-        with self.autocast():
+        with self.autocast(), self.attention_kernels():
             return self.family.features(self.model, replace(media, inputs=inputs)).to(self.compute_dtype)
 
     def autocast(self) -> torch.autocast:
@@ -128,6 +147,15 @@ class Policy(nn.Module):
         return torch.autocast(
             self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16, cache_enabled=False
         )
+
+    def use_kernels(self, kernels: Kernels) -> None:
+        if kernels.grouped_experts != self.kernels.grouped_experts:
+            self.decoder.set_experts_implementation("grouped_mm" if kernels.grouped_experts else "eager")
+        self.kernels = kernels
+
+    def attention_kernels(self) -> AbstractContextManager[None]:
+        """Around every pass, a recomputing backward one too."""
+        return nullcontext() if self.kernels.fused_attention else sdpa_kernel(SDPBackend.MATH)
 
     def engine_weights(self) -> Iterator[tuple[str, Tensor]]:
         """All that an engine holds, under the checkpoint's names."""

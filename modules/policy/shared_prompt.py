@@ -18,6 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mixer
 
+from omni.modules.policy.shared_keys import SharedKeys
 from omni.modules.policy.transformers_compat import MambaState
 from omni.modules.types import Branches
 
@@ -25,7 +26,7 @@ ATTENTION = "omni_branching_sdpa"
 
 
 def enable_shared_prompts(decoder: Any) -> bool:
-    """Teach `decoder` the `branches` argument. False if it has a layer that would ignore it."""
+    """Teach `decoder` the `branches` and `shared_keys` arguments. False if it has a layer that would ignore them."""
     config = decoder.config
     layer_types = set(getattr(config, "layer_types", None) or ["full_attention"])
     if config.model_type == "nemotron_h":
@@ -53,6 +54,7 @@ def has_mamba(decoder: nn.Module) -> bool:
 class BranchingMamba(NemotronHMamba2Mixer):
     def forward(self, hidden_states: Tensor, branches: Sequence[Branches] | None = None, **kwargs: Any) -> Tensor:
         mix: Callable[..., Tensor] = super().forward
+        kwargs.pop("shared_keys", None)  # the fused kernels would get it
         if branches is None:
             return mix(hidden_states, **kwargs)
         outputs = []
@@ -67,15 +69,20 @@ class BranchingMamba(NemotronHMamba2Mixer):
 
 
 def _attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
     branches: Sequence[Branches] | None = None,
+    shared_keys: SharedKeys | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, L, width] in, [1, L, heads, width] out, as transformers' attention functions do."""
+    if shared_keys is not None:
+        if shared_keys.has_prompts(module.layer_idx):
+            return shared_keys.attend(module.layer_idx, query, key, value, kwargs.get("scaling")), None
+        shared_keys.add_prompts(module.layer_idx, key, value)
     if branches is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     outputs = []

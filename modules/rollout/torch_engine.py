@@ -12,13 +12,15 @@ from transformers import DynamicCache
 from omni.modules.batching import sharing_prompt
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import routers_of, with_routes
+from omni.modules.policy.shared_keys import SharedKeys
 from omni.modules.rollout.engine import Request
 from omni.modules.sharding.pieces import outer_weights_gathered
-from omni.modules.types import Rollout, Routes, Tokens
+from omni.modules.types import Options, Rollout, Routes, Tokens
 
 # A cached token costs far less memory than one kept for a backward pass, so a decoding batch holds this many
 # times the tokens of a micro-batch.
 _CACHE_FACTOR = 8
+_MAX_ROLLOUTS = 256  # in a batch: each has a row of logits, and a state in every Mamba layer
 
 
 class TorchEngine:
@@ -44,7 +46,7 @@ class TorchEngine:
         self.policy.eval()  # in training mode, activation checkpointing would drop the cache
         try:
             with outer_weights_gathered(self.policy):
-                for owners in _batches(requests, self.policy.settings.micro_batch_tokens):
+                for owners in _batches(requests, self.policy.settings.micro_batch_tokens, self.policy.shares_prompts):
                     rollouts = self._decode(requests, owners, temperature, generator)
                     for owner, rollout in zip(owners, rollouts, strict=True):
                         results[owner].append(rollout)
@@ -102,24 +104,26 @@ class _RunningBatch:
             is_media=left_padded(prompt.is_media for prompt in prompts),
             media=tuple(media for prompt in prompts for media in prompt.media),
         )
-        self.mask = left_padded(torch.ones_like(prompt.ids) for prompt in prompts).to(policy.device)
+        mask = left_padded(torch.ones_like(prompt.ids) for prompt in prompts).to(policy.device)
         self.positions = torch.stack([prompt.response_positions(1) for prompt in prompts], dim=1).to(policy.device)
-        self.cache = DynamicCache(config=policy.decoder.config)
+        config, room = policy.decoder.config, max(requests[owner].max_new_tokens for owner in distinct)
+        self.cache = SharedKeys(config, mask, room) if policy.shares_prompts else DynamicCache(config=config)
+        self.mask = None if policy.shares_prompts else mask  # shared keys know their padding
         fan_out = torch.tensor([distinct.index(owner) for owner in owners], device=policy.device)
         self._routers = routers_of(policy.decoder) if any(requests[owner].routes for owner in distinct) else []
         self._passes: list[tuple[Tensor, Tensor]] = []  # of each pass: the rollouts in it, and its routes [B, L, ...]
         self._prompt_rows = [(distinct.index(owner), len(requests[owner].prompt)) for owner in owners]
         self.rows = torch.arange(len(owners), device=policy.device)
-        self.hidden = self._run(tokens)[fan_out]
+        self.hidden = self._run(tokens, mask)[fan_out]
         self._select(fan_out)
 
     def advance(self, chosen: Tensor, keep: Tensor) -> None:
         if not keep.all():
             self._select(keep.nonzero()[:, 0])
             self.rows, chosen = self.rows[keep], chosen[keep]
-        self.mask = pad(self.mask, (0, 1), value=1)
+        self.mask = None if self.mask is None else pad(self.mask, (0, 1), value=1)
         ids = chosen[:, None]
-        self.hidden = self._run(Tokens(ids, self.positions, torch.zeros_like(ids, dtype=torch.bool), ()))
+        self.hidden = self._run(Tokens(ids, self.positions, torch.zeros_like(ids, dtype=torch.bool), ()), self.mask)
         self.positions = self.positions + 1
 
     def routes(self) -> Sequence[Routes | None]:
@@ -134,11 +138,13 @@ class _RunningBatch:
 
     def _select(self, rows: Tensor) -> None:
         self.cache.reorder_cache(rows)
-        self.mask, self.positions = self.mask[rows], self.positions[:, rows]
+        self.mask, self.positions = None if self.mask is None else self.mask[rows], self.positions[:, rows]
 
-    def _run(self, tokens: Tokens) -> Tensor:
+    def _run(self, tokens: Tokens, mask: Tensor | None) -> Tensor:
         self.policy.lockstep.begin_pass()
-        arguments = {"attention_mask": self.mask, "past_key_values": self.cache, "use_cache": True}
+        arguments: Options = {"attention_mask": mask, "past_key_values": self.cache, "use_cache": True}
+        if isinstance(self.cache, SharedKeys):
+            arguments["shared_keys"] = self.cache
         run = partial(self.policy.hidden_states, tokens, reuse_features=True, **arguments)
         if not self._routers:
             return run()[:, -1]
@@ -162,15 +168,17 @@ def _choose(logprobs: Tensor, generator: torch.Generator) -> Tensor:
     return chosen[:, 0].clamp(max=logprobs.shape[1] - 1)
 
 
-def _batches(requests: Sequence[Request], budget: int) -> Iterator[list[int]]:
+def _batches(requests: Sequence[Request], budget: int, shares_keys: bool) -> Iterator[list[int]]:
     """Rollouts, named by their request, in batches whose prefill and cache both fit."""
     batch: list[int] = []
     for owner in sorted(range(len(requests)), key=lambda owner: len(requests[owner].prompt)):
         request = requests[owner]
         for _ in range(request.count):
             prefill = len({*batch, owner}) * len(request.prompt)
-            cached = (len(batch) + 1) * (len(request.prompt) + request.max_new_tokens)
-            if batch and ((batch[-1] != owner and prefill > budget) or cached > _CACHE_FACTOR * budget):
+            rollouts = len(batch) + 1
+            cached = (prefill if shares_keys else rollouts * len(request.prompt)) + rollouts * request.max_new_tokens
+            is_full = cached > _CACHE_FACTOR * budget or rollouts > _MAX_ROLLOUTS
+            if batch and (is_full or (batch[-1] != owner and prefill > budget)):
                 yield batch
                 batch = []
             batch.append(owner)

@@ -53,6 +53,7 @@ def patch_worker() -> None:
     _keep_buffers_of_empty_models()
     if current_platform.is_cpu():
         _add_cpu_relu2_experts()
+        _split_cpu_mamba_prefills()
 
 
 def shut_down(llm: Any) -> None:
@@ -141,6 +142,14 @@ def _keep_buffers_of_empty_models() -> None:
             scramble(tensor)
 
     dummy_loader.initialize_single_dummy_weight = scramble_parameter
+
+
+@cache
+def _split_cpu_mamba_prefills() -> None:
+    """The CPU scan cannot return a state from within a pass, so the prefix cache must end a pass where it needs one."""
+    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+
+    del MambaMixer2.get_kv_cache_spec  # it only adds that claim to its base class's
 
 
 @cache

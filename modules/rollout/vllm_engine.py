@@ -152,7 +152,7 @@ def engine_arguments(policy: Policy, settings: VLLMSettings, context_length: int
         "enforce_eager": settings.enforce_eager,
         "logprobs_mode": "processed_logprobs",  # after the ban and the temperature, like the trainer's
         "generation_config": "vllm",  # never the checkpoint's own top-p or penalties
-        "enable_prefix_caching": not policy.has_mamba,
+        "enable_prefix_caching": settings.prefix_caching,
     }
     if policy.has_mamba:
         arguments["mamba_ssm_cache_dtype"] = "float32"

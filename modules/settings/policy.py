@@ -22,6 +22,10 @@ class PolicySettings:
     """Recompute each block in the backward pass, to save memory."""
     share_prompts: Literal["auto", "always", "never"] = "auto"
     """Run a prompt once for all its responses. `auto` does so where it saves time."""
+    fused_attention: bool = True
+    """Use torch's fused attention kernels, in the language model and the towers."""
+    grouped_experts: bool = True
+    """Compute all experts of a layer in one grouped product."""
     micro_batch_tokens: int = 4096
     """Token budget of one forward pass. It changes memory and speed, never the gradient."""
     head_chunk_tokens: int = 1024

@@ -58,6 +58,8 @@ class VLLMSettings:
     """Share of each GPU that the engine holds while it is awake."""
     enforce_eager: bool = True
     """Generate without CUDA graphs or compilation."""
+    prefix_caching: bool = True
+    """Run a prompt once for all its rollouts. `routing_replay: engine` turns it on."""
     engine_kwargs: dict[str, Any] = field(default_factory=dict)
     """Further arguments for `vllm.LLM`."""
 
@@ -99,7 +101,7 @@ class GuardSettings:
     max_prob_error: float | None = 1.25
     """A step disagrees if most rollouts have a mean exp|trainer - engine log-prob| above this. Null: never stop."""
     patience: int = 3
-    """Disagreeing steps in a row that stop the run."""
+    """Disagreeing steps in a row that stop the run. With vLLM, the first step must agree before it updates."""
 
     def __post_init__(self) -> None:
         at_least(1, "guard", max_prob_error=self.max_prob_error, patience=self.patience)

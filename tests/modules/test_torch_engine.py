@@ -3,18 +3,21 @@ import torch
 
 from omni.modules import OmniError, RolloutSettings
 from omni.modules.batching import plain_batch
+from omni.modules.policy.shared_keys import SharedKeys
 from omni.modules.rollout.engine import Request, check_rollouts
 from omni.modules.rollout.torch_engine import TorchEngine
 from omni.modules.types import Rollout, Sample
 from tests.helpers import encode, load_policy, question
 
 
-@pytest.mark.parametrize("budget", [64, 4096])
+@pytest.mark.parametrize(("budget", "share"), [(64, "auto"), (4096, "auto"), (4096, "never")])
 @pytest.mark.parametrize("kind", ["omni", "idefics", "qwen3-vl", "llama", "mistral"])
 @torch.no_grad()
-def test_logprobs_equal_the_trainers_in_a_padded_batch(checkpoint, kind, budget):
+def test_logprobs_equal_the_trainers_in_a_padded_batch(checkpoint, kind, budget, share):
     """Field reports 13 (left padding) and 20 (temperature)."""
-    policy = load_policy(checkpoint(kind), activation_checkpointing=True, micro_batch_tokens=budget)
+    policy = load_policy(
+        checkpoint(kind), activation_checkpointing=True, micro_batch_tokens=budget, share_prompts=share
+    )
     policy.stop_ids += list(range(0, 256, 16))  # so that rollouts leave the batch at different times
     has_images = policy.family.image_placeholder is not None
     requests = [
@@ -55,6 +58,28 @@ def test_each_prompt_is_run_once(checkpoint):
     policy.decoder.norm_f.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape[:2]))
     TorchEngine(policy).generate([Request(encoded, 8, 1)], 1.0, seed=0)
     assert shapes == [(1, len(encoded))]
+
+
+@pytest.mark.parametrize("kind", ["omni", "llama"])
+def test_a_prompts_keys_are_held_once_and_leave_with_its_last_rollout(checkpoint, monkeypatch, kind):
+    policy, held, attend = load_policy(checkpoint(kind)), [], SharedKeys.attend
+    policy.stop_ids = [-1]
+
+    def recorded(cache, index, query, *arguments):
+        held.append((cache._attention[index].prompts.shape[1], len(query)))
+        return attend(cache, index, query, *arguments)
+
+    monkeypatch.setattr(SharedKeys, "attend", recorded)
+    requests = [Request(encode(policy, question(text=text)), 8, limit) for text, limit in (("Why?", 3), ("How so?", 6))]
+    TorchEngine(policy).generate(requests, 1.0, seed=0)
+    assert list(dict.fromkeys(held)) == [(2, 16), (1, 8)]
+
+
+def test_attention_that_ignores_the_shared_keys_is_refused(checkpoint):
+    policy = load_policy(checkpoint("llama"))
+    policy.decoder.config._attn_implementation = "sdpa"
+    with pytest.raises(OmniError, match="share_prompts to never"):
+        TorchEngine(policy).generate([Request(encode(policy, question()), 2, 2)], 1.0, seed=0)
 
 
 def test_top_p_is_refused():

@@ -99,6 +99,15 @@ def test_without_refit_the_run_stops_with_an_explanation(checkpoint, monkeypatch
         fit(checkpoint("omni"), 4, **settings)
 
 
+@pytest.mark.vllm
+def test_an_engine_that_disagrees_from_the_start_stops_the_run_before_any_update(checkpoint, monkeypatch):
+    refit = VLLMEngine.refit
+    monkeypatch.setattr(VLLMEngine, "refit", lambda engine, weights: refit(engine, ((n, 2 * w) for n, w in weights)))
+    monkeypatch.setattr(GRPO, "update", lambda *_: pytest.fail("an update was made"))
+    with pytest.raises(OmniError, match=r"from the start.*order: --model.vllm.prefix_caching false; --model.engine"):
+        fit(checkpoint("omni"), 1, engine="vllm")
+
+
 def test_the_engine_sleeps_while_the_trainer_works(checkpoint, monkeypatch):
     events = []
     generate, update = TorchEngine.generate, GRPO.update

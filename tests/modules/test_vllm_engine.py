@@ -85,6 +85,23 @@ def test_the_engine_holds_no_towers_and_sees_the_features(running, kind):
     assert all(disagreement(policy, engine, item).median() < AGREES for item in (encoded, other))
 
 
+@pytest.mark.parametrize("kind", ["omni", "llama"])
+def test_a_group_shares_its_prefill_and_nothing_stale(running, kind):
+    policy, engine = running(kind)
+    block = engine.llm.llm_engine.vllm_config.cache_config.block_size
+    encoded, other = (encode(policy, question(kind == "omni", seed, "Why? " * 120)) for seed in (0, 1))
+    seen = []
+    (norm,) = engine.llm.apply_model(lambda m: [part for name, part in m.named_modules() if "norm" in name][-1])
+    with norm.register_forward_pre_hook(lambda _, args: seen.append(len(args[0]))):
+        engine.generate([Request(encoded, 8, 1)], 1.0, seed=0)
+    assert len(encoded) <= sum(seen) <= len(encoded) + 7 * block < 3 * len(encoded)
+    for item in (encoded, other):  # the same ids, with another picture
+        assert disagreement(policy, engine, item).mean() < AGREES
+    perturb(policy.decoder, 0.1)
+    engine.refit(policy.engine_weights())
+    assert disagreement(policy, engine, encoded).mean() < AGREES
+
+
 def test_every_tensor_reaches_the_engine(running):
     """Field report 19: from dummy weights, one kind of tensor at a time, the router's bias included."""
     policy, engine = running("omni")

@@ -1,0 +1,87 @@
+"""An attention cache for decoding that holds each prompt's keys and values once, whatever its number of rollouts.
+
+Shapes: N prompts of L left-padded tokens, B rollouts, H key heads, Q query heads for each of them, D their width.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from omni.modules.errors import require
+
+
+@dataclass
+class _Layer:
+    prompts: Tensor  # [2, N, H, L, D]: keys, then values
+    responses: Tensor  # [2, B, H, room, D], written in place
+    length: int = 0
+
+
+class SharedKeys(DynamicCache):
+    """Give it to the decoder as `past_key_values`, where Mamba keeps its state, and as `shared_keys`."""
+
+    def __init__(self, config: Any, mask: Tensor, room: int) -> None:
+        """`mask` [N, L] marks the prompts' tokens. Each rollout may add `room` more."""
+        super().__init__(config=config)
+        self._room, self._attention = room, dict[int, _Layer]()
+        self._cached_layers: set[int] = set()
+        self._padding = torch.zeros(mask.shape, device=mask.device).masked_fill(mask == 0, -torch.inf)[:, None, None]
+        self._owners = torch.arange(len(mask), device=mask.device)  # each rollout's prompt
+        self._places, self._widest = torch.zeros_like(self._owners), 1  # its place among that prompt's rollouts
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+        """Nothing is stored here: only the attention function knows which keys a layer attends to."""
+        self._cached_layers.add(layer_idx)
+        return key_states, value_states
+
+    def has_prompts(self, layer: int) -> bool:
+        return layer in self._attention
+
+    def add_prompts(self, layer: int, key: Tensor, value: Tensor) -> None:
+        # In float32, because scores rounded to bf16 would differ from those of the trainer's fused kernels.
+        prompts = torch.stack([key.float(), value.float()])
+        self._attention[layer] = _Layer(prompts, prompts[:, :, :, :0])
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """Keep these rollouts, in this order. Those of one prompt must be neighbours."""
+        require(
+            self._cached_layers <= self._attention.keys(),
+            "This model's attention cannot share a prompt's keys. Set model.policy.share_prompts to never.",
+        )
+        super().reorder_cache(beam_idx)
+        kept, self._owners, counts = self._owners[beam_idx].unique_consecutive(return_inverse=True, return_counts=True)
+        self._places = torch.arange(len(beam_idx), device=beam_idx.device) - (counts.cumsum(0) - counts)[self._owners]
+        self._widest, drops_prompts = int(counts.max()), len(kept) < len(self._padding)
+        self._padding = self._padding[kept]
+        for layer in self._attention.values():
+            _, _, heads, _, width = layer.prompts.shape
+            written = layer.responses[:, beam_idx, :, : layer.length]
+            layer.responses = layer.prompts.new_empty(2, len(beam_idx), heads, self._room, width)
+            layer.responses[:, :, :, : layer.length] = written
+            layer.prompts = layer.prompts[:, kept] if drops_prompts else layer.prompts
+
+    def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """For one new token of each rollout: [B, heads, 1, D] in, [B, 1, heads, D] out."""
+        layer, (rollouts, heads, _, width) = self._attention[index], key.shape
+        layer.responses[0, :, :, layer.length], layer.responses[1, :, :, layer.length] = key[:, :, 0], value[:, :, 0]
+        layer.length += 1
+        with torch.autocast(query.device.type, enabled=False):
+            queries = query.float().reshape(rollouts, heads, -1, width) * (scale or width**-0.5)
+            keys, values = layer.responses[:, :, :, : layer.length]
+            on_prompt = self._by_rollout(self._by_prompt(queries) @ layer.prompts[0].mT + self._padding)
+            weights = torch.cat([on_prompt, queries @ keys.mT], dim=-1).softmax(-1)
+            on_prompt, on_response = weights.split([on_prompt.shape[-1], layer.length], dim=-1)
+            output = self._by_rollout(self._by_prompt(on_prompt) @ layer.prompts[1]) + on_response @ values
+        return output.reshape(rollouts, 1, -1, width).to(value.dtype)
+
+    def _by_prompt(self, rows: Tensor) -> Tensor:
+        """[B, H, Q, X] to [N, H, widest * Q, X], so that one product serves all rollouts of a prompt."""
+        grid = rows.new_zeros(len(self._padding), rows.shape[1], self._widest, *rows.shape[2:])
+        grid[self._owners, :, self._places] = rows
+        return grid.flatten(2, 3)
+
+    def _by_rollout(self, grid: Tensor) -> Tensor:
+        return grid.unflatten(2, (self._widest, -1))[self._owners, :, self._places]
