@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 
-.PHONY: setup demo test test-cluster lint
+.PHONY: setup demo test test-cluster bench lint
 
 setup: .venv/installed
 
@@ -31,6 +31,11 @@ test: setup
 # Needs root and Debian's slurmctld, slurmd, slurm-client, munge and iproute2. Its network has loopback only.
 test-cluster: setup
 	unshare --net $(BIN)/pytest tests/cluster/test_slurm.py $(ARGS)
+
+# TRL's own requirements are met, and would move versions.
+bench: setup
+	$(INSTALL) --no-deps trl==1.20.0
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # mypy cannot follow an editable install, so it gets the four folders as links under the name `omni`.
 lint: setup

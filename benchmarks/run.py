@@ -1,0 +1,65 @@
+"""Omni beside TRL, each in a process of its own, one after the other."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+from floor import matmul_rate
+from measuring import HERE, Result, omni_fit, python, timed
+from workloads import LARGER_OMNI, WORKLOADS, write_rows
+
+PHASES = ("encode", "generate", "grade", "update")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"Of {', '.join(WORKLOADS)}. Default: all.")
+    parser.add_argument("--steps", type=int, default=3, help="Timed steps, after one to warm up.")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="Write the ratios here too.")
+    options = parser.parse_args()
+    if set(options.workloads) - set(WORKLOADS) or options.steps < 1:
+        parser.error(f"choose workloads from {', '.join(WORKLOADS)}, and at least one step")
+    results = {}
+    for name in options.workloads or WORKLOADS:
+        results[name] = compare(name, options.steps)
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=2) + "\n")
+
+
+def compare(name: str, steps: int) -> dict[str, float]:
+    workload = WORKLOADS[name]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_rows(workload, steps + 1, folder)
+        if against_plain := workload.model == LARGER_OMNI:
+            python(HERE / "larger_omni.py", folder / "model")
+        options = workload.omni_options(folder)
+        rate = matmul_rate()
+        ours = omni_fit(folder, steps, options, counts_flops=True)
+        rate = max(rate, matmul_rate())  # a shared machine's rate drifts
+        if against_plain:
+            other = omni_fit(folder, steps, options | {"model.policy.share_prompts": "never"})
+        else:
+            other = timed(folder, HERE / "with_trl.py", name, folder, steps + 1)
+    phase, floor = "update" if against_plain else "step", ours.flops / rate
+    ratios = {
+        "speedup": other.median(phase) / ours.median(phase),
+        "memory_ratio": ours.peak / other.peak,
+        "floor_ratio": ours.median() / floor,
+    }
+    print(f"\n{name}")
+    print(f"  Omni        {describe(ours)}")
+    print(f"  {'plain path' if against_plain else 'TRL':<12}{describe(other)}")
+    print(f"  floor       {floor:.3g} s, for {ours.flops / 1e9:.0f} GFLOP at {rate / 1e9:.0f} GFLOP/s")
+    print("  " + ", ".join(f"{key} {value:.2f}" for key, value in ratios.items()), flush=True)
+    return ratios
+
+
+def describe(result: Result) -> str:
+    phases = [f"{phase} {result.median(phase):.3g}" for phase in PHASES if phase in result.steps[0]]
+    return ", ".join([result.spread(), f"{result.peak / 2**30:.2f} GiB", f"start-up {result.start_up:.0f} s", *phases])
+
+
+if __name__ == "__main__":
+    main()

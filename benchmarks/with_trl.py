@@ -1,0 +1,74 @@
+"""Times TRL: `python with_trl.py WORKLOAD FOLDER STEPS [OVERRIDES]`, the last a JSON object for `GRPOConfig`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+import torch
+import transformers
+from datasets import Dataset
+from measuring import Clock, peak_bytes
+from trl import GRPOConfig, GRPOTrainer
+from workloads import WORKLOADS, Workload, reward
+
+
+class Timer(transformers.TrainerCallback):
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.clock = Clock()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.clock.end_step()
+
+
+def load(workload: Workload) -> tuple[Any, Any]:
+    kind = transformers.AutoModelForImageTextToText if workload.images else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(workload.model, dtype=torch.float32).requires_grad_(False)
+    for trained in (model.get_decoder(), model.get_output_embeddings()):
+        trained.requires_grad_(True)
+    return model, transformers.AutoProcessor.from_pretrained(
+        workload.model, padding_side="left", **workload.processor_kwargs
+    )
+
+
+def dataset(folder: Path) -> Dataset:
+    rows = []
+    for row in map(json.loads, (folder / "rows.jsonl").read_text().splitlines()):
+        images = {"images": [PIL.Image.open(folder / name) for name in row["images"]]} if row["images"] else {}
+        rows.append({"prompt": [{"role": "user", "content": row["question"]}], **images})
+    return Dataset.from_list(rows)
+
+
+def rewards(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
+    return [reward(completion[0]["content"]) for completion in completions]
+
+
+def main(name: str, folder: Path, steps: int, overrides: dict[str, Any]) -> None:
+    workload, timer = WORKLOADS[name], Timer()
+    model, processor = load(workload)
+    settings = {
+        "output_dir": str(folder / "trl"),
+        "use_cpu": not torch.cuda.is_available(),
+        "bf16": False,
+        # One update per generation and no KL term, so there is neither an old-policy nor a reference pass.
+        "per_device_train_batch_size": workload.rollouts,
+        "gradient_accumulation_steps": workload.prompts,
+        "num_generations": workload.rollouts,
+        "beta": 0.0,
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "max_completion_length": workload.new_tokens,
+        "generation_kwargs": {"min_new_tokens": workload.new_tokens},
+        "max_steps": steps,
+        "report_to": [],
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+    config = GRPOConfig(**settings | overrides)
+    GRPOTrainer(model, rewards, config, dataset(folder), processing_class=processor, callbacks=[timer]).train()
+    timer.clock.write(folder, peak_bytes())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]), json.loads("".join(sys.argv[4:]) or "{}"))

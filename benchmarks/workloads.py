@@ -1,0 +1,70 @@
+"""What both systems are given: the same model, rows, rollout counts, lengths and rewards."""
+
+import json
+import random
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+
+SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_OMNI = "a random Omni"
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    images: int
+    new_tokens: int
+    prompts: int = 2
+    rollouts: int = 8
+    image_size: tuple[int, int] = (480, 320)
+
+    @property
+    def processor_kwargs(self) -> dict[str, bool]:
+        return {"do_image_splitting": False} if self.model == SMOLVLM else {}
+
+    def model_path(self, folder: Path) -> str:
+        return str(folder / "model") if self.model == LARGER_OMNI else self.model
+
+    def omni_options(self, folder: Path) -> dict[str, Any]:
+        return {
+            "model.name_or_path": self.model_path(folder),
+            "model.engine": "torch",
+            "model.policy.processor_kwargs": self.processor_kwargs,
+            "model.rollout.group_size": self.rollouts,
+            "model.rollout.max_new_tokens": self.new_tokens,
+            "data.train": str(folder / "rows.jsonl"),
+            "data.prompt_template": "{question}",
+            "data.prompts_per_step": self.prompts,
+            "data.rewards": [{"name": "workloads.reward"}],
+            "data.val_fraction": 0,
+        }
+
+
+WORKLOADS = {
+    "images": Workload(SMOLVLM, images=1, new_tokens=16),
+    "multi-image": Workload(SMOLVLM, images=4, new_tokens=16),
+    "long": Workload(SMOLLM, images=0, new_tokens=128),
+    "omni": Workload(LARGER_OMNI, images=8, new_tokens=64, prompts=1, rollouts=16, image_size=(512, 512)),
+}
+
+
+def write_rows(workload: Workload, steps: int, folder: Path) -> None:
+    """No image comes twice, so no cache helps."""
+    noise, rows = random.Random(0), []
+    for row in range(steps * workload.prompts):
+        names = [f"{row}-{index}.png" for index in range(workload.images)]
+        for name in names:
+            blocks = PIL.Image.frombytes("RGB", (12, 8), noise.randbytes(12 * 8 * 3))
+            blocks.resize(workload.image_size, PIL.Image.Resampling.NEAREST).save(folder / name)
+        question = "How many shapes are in the image?" if names else f"Write a long story about the number {row}."
+        rows.append(json.dumps({"question": question, "images": names, "answer": "any"}) + "\n")
+    (folder / "rows.jsonl").write_text("".join(rows))
+
+
+def reward(response: str, answer: str = "") -> float:
+    """Different for nearly every response, so that no rollout can be skipped."""
+    return zlib.crc32(response.encode()) / 2**32
