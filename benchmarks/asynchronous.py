@@ -26,6 +26,8 @@ def confine(half: int, cores: list[int]) -> None:
 
 
 def main(folder: Path) -> None:
+    if torch.cuda.device_count() == 1:
+        sys.exit("This needs two GPUs, or none: set CUDA_VISIBLE_DEVICES.")
     write_rows(WORKLOAD, STEPS + 1, folder)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -38,7 +40,7 @@ def main(folder: Path) -> None:
     cores = sorted(os.sched_getaffinity(0))
     confine(0, cores)
     command = [sys.executable, "-m", "omni.app.main", "serve", f"--port={port}", *as_flags(options)]
-    server = subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.DEVNULL, start_new_session=True)
+    server = subprocess.Popen(command, env=ENVIRONMENT, stdout=sys.stderr, start_new_session=True)
     confine(1, cores)
     try:
         for age in (0, 1):

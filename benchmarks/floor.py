@@ -7,16 +7,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from omni.modules.policy.cpu_linear import speed_up_linear_layers
 
+
+@torch.no_grad()
 def matmul_rate() -> float:
-    """FLOPs per second in float32, the best of several tries."""
+    """FLOPs per second in float32, the best of several tries with every kernel that Omni uses."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     size = 8192 if device == "cuda" else 2048
     left, right = torch.randn(2, size, size, device=device)
+    layer = nn.Linear(size, size, bias=False, device=device)
+    speed_up_linear_layers(layer)
     seconds = []
-    for factor in (right, right.T) * 5:
+    for product in (lambda: left @ right, lambda: left @ right.T, lambda: layer(left)) * 5:
         start = time.perf_counter()
-        float((left @ factor)[0, 0])
+        float(product()[0, 0])
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
 

@@ -33,7 +33,7 @@ def main() -> None:
 
 
 def report(label: str, result: Result) -> None:
-    memory = f"{result.before / MIB:.0f} MiB at the start, {(result.peak - result.before) / MIB:.0f} MiB added"
+    memory = f"{result.before / MIB:.0f} MiB at the start, {result.added / MIB:.0f} MiB added"
     print(f"{label}: {result.spread()}, start-up {result.start_up:.1f} s, {memory}", flush=True)
 
 

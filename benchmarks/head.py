@@ -15,7 +15,7 @@ def added_bytes(chunk: int) -> int:
     head = torch.nn.Linear(WIDTH, VOCABULARY, bias=False, device=device)
     hidden = torch.randn(TOKENS, WIDTH, device=device, requires_grad=True)
     banned, targets = torch.arange(TOKENS + 1, device=device).tensor_split([1])
-    before = torch.cuda.memory_allocated() if device == "cuda" else resident_bytes()
+    before = resident_bytes()
     token_logprobs(hidden, head, targets, banned, 1.0, chunk).sum().backward()
     return peak_bytes() - before
 
@@ -24,5 +24,5 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         print(added_bytes(int(sys.argv[1])))
     else:
-        for chunk in (128, 1024, TOKENS):  # each in a new process, since a peak cannot be reset
+        for chunk in (128, 1024, TOKENS):  # each in a new process, with no freed memory to reuse
             print(f"head_chunk_tokens {chunk}: {int(python(__file__, chunk)) / 2**20:.0f} MiB", flush=True)

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 HERE = Path(__file__).parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(HERE), "HF_HUB_DISABLE_TELEMETRY": "1"}
 
@@ -20,12 +22,11 @@ class Clock:
 
     def __init__(self) -> None:
         self.steps: list[dict[str, float]] = []
-        self.started, self.before = time.time(), resident_bytes()
+        self.started, self.before, self._peak_before = time.time(), resident_bytes(), peak_bytes()
+        reset_peak()
         self._last = time.perf_counter()
 
     def end_step(self, **phases: float) -> None:
-        import torch
-
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         now = time.perf_counter()
@@ -33,22 +34,30 @@ class Clock:
         self._last = now
 
     def write(self, folder: Path, peak: int, **more: float) -> None:
-        values = {"steps": self.steps, "peak": peak, "started": self.started, "before": self.before}
+        values = {"steps": self.steps, "started": self.started, "before": self.before}
+        values |= {"peak": max(peak, self._peak_before), "added": peak - self.before}
         (folder / "result.json").write_text(json.dumps(values | more))
 
 
 def resident_bytes() -> int:
+    """Of the GPU where one is in use, here and below."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.memory_allocated()
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 def peak_bytes() -> int:
-    """Of the GPU where one is in use."""
-    import torch
-
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated()
     # Unlike `getrusage`, this does not start at the parent's peak.
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+
+
+def reset_peak() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 @dataclass(frozen=True)
@@ -56,8 +65,9 @@ class Result:
     steps: list[dict[str, float]]  # without the first, which warms up
     start_up: float  # seconds until the first began
     before: int  # bytes at that moment
-    peak: int
-    flops: float
+    added: int  # by the steps, at their peak
+    peak: int  # start-up included
+    flops: float = 0
 
     def median(self, phase: str = "step") -> float:
         return statistics.median(step[phase] for step in self.steps)
@@ -79,9 +89,7 @@ def timed(folder: Path, *arguments: object) -> Result:
     launched = time.time()
     python(*arguments)
     found = json.loads((folder / "result.json").read_text())
-    return Result(
-        found["steps"][1:], found["started"] - launched, found["before"], found["peak"], found.get("flops", 0)
-    )
+    return Result(found.pop("steps")[1:], found.pop("started") - launched, **found)
 
 
 def as_flags(options: dict[str, Any]) -> list[str]:

@@ -40,13 +40,14 @@ def dataset(folder: Path) -> Dataset:
     return Dataset.from_list(rows)
 
 
-def rewards(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
-    return [reward(completion[0]["content"]) for completion in completions]
-
-
 def main(name: str, folder: Path, steps: int, overrides: dict[str, Any]) -> None:
     workload, timer = WORKLOADS[name], Timer()
     model, processor = load(workload)
+
+    def rewards(completions: list[list[dict[str, str]]], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        assert set(map(len, completion_ids)) == {workload.new_tokens}, "a rollout stopped early"
+        return [reward(completion[0]["content"]) for completion in completions]
+
     settings = {
         "output_dir": str(folder / "trl"),
         "use_cpu": not torch.cuda.is_available(),

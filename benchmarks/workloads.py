@@ -39,7 +39,7 @@ class Workload:
             "data.train": str(folder / "rows.jsonl"),
             "data.prompt_template": "{question}",
             "data.prompts_per_step": self.prompts,
-            "data.rewards": [{"name": "workloads.reward"}],
+            "data.rewards": [{"name": "workloads.reward", "workers": 0}],
             "data.val_fraction": 0,
         }
 

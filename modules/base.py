@@ -85,8 +85,8 @@ class PolicyModule(LightningModule):
         self.policy.compute_dtype = self.parallel.compute_dtype
 
     def on_fit_start(self) -> None:
+        self._drop_faulty_kernels()
         with outer_weights_gathered(self.policy):
-            self._drop_faulty_kernels()
             check_against_own_forward(self.policy)
 
     def on_validation_start(self) -> None:
@@ -215,7 +215,7 @@ class PolicyModule(LightningModule):
         with_tower = self.policy.device.type != "cpu"  # the tests cover the CPU's, where a tower can take a minute
         found = self.ranks.gather(lambda: kernel_faults(self.policy, with_tower))
         for name, fault in {name: fault for faults in found for name, fault in faults.items()}.items():
-            self.warn(f"model.policy.{name} is switched off, because {fault}. The run goes on, more slowly.")
+            self.warn(f"model.policy.{name} is switched off, because {fault}. That costs time and memory.")
             for policy in (module for module in self.modules() if isinstance(module, Policy)):
                 policy.use_kernels(replace(policy.kernels, **{name: False}))
 

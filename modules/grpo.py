@@ -1,5 +1,6 @@
 """GRPO: groups of rollouts in, optimizer updates out."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,6 @@ from omni.modules.settings.rollout import GuardSettings, RolloutSettings, RouteS
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
 from omni.modules.shaping import is_clamped, shaped_reward, trained_groups
 from omni.modules.types import Group, Rollout, Sample, Step
-
-_START_PROBES = 5
 
 
 class GRPO(PolicyModule):
@@ -141,7 +140,7 @@ class GRPO(PolicyModule):
             sampled = (self._reward(group, rollout) for group in step.groups for rollout in group.rollouts)
             means.add("shaped_reward", [reward for reward in sampled if reward is not None])
         self.report_step(step, means.compute() | learner.metrics())
-        self.guard.check_agreement(learner.scored)
+        self.guard.check_agreement(learner.scored, self.rollout_settings.max_age)
         if warning := self.guard.flat_warning(ordered):
             self.warn(warning)
         return {"credits": {rollout: (shaped[sample], sample) for rollout, sample in samples.items()}}
@@ -156,9 +155,8 @@ class GRPO(PolicyModule):
     def _compare_engine_once(self, samples: list[Sample]) -> None:
         if not self._is_engine_compared:
             self.scorer.compare_paths_once(samples)
-            # A group's last rollouts are those that continue a cached prompt.
-            probes = [sample for sample in samples if not self.scorer.has_banned_token(sample)][-_START_PROBES:]
-            self.guard.check_start(self.scorer.logprobs(self.policy, probes), self.vllm_settings)
+            usable = [sample for sample in samples if not self.scorer.has_banned_token(sample)]
+            self.guard.check_start(usable, partial(self.scorer.logprobs, self.policy), self.vllm_settings)
             self._is_engine_compared = True
 
     def _trained_groups(self, step: Step) -> list[Group]:

@@ -1,7 +1,8 @@
 """Notices a run that goes on without being able to learn."""
 
+import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
@@ -12,6 +13,9 @@ from omni.modules.settings.rollout import GuardSettings, VLLMSettings
 from omni.modules.types import Sample
 
 _FLAT_STEPS = 5
+_START_PROBES = 8
+
+Score = Callable[[Sequence[Sample]], Mapping[Sample, Tensor]]
 
 
 class Guard:
@@ -20,12 +24,16 @@ class Guard:
         self._disagreeing_steps = 0
         self._flat_steps = 0
 
-    def check_start(self, logprobs: Mapping[Sample, Tensor], vllm: VLLMSettings) -> None:
-        """Before any update, on the trainer's log-probs. A fault of vLLM's kernels will not pass with patience."""
-        errors = [float(probability_error(own, sample.generation_logprobs).mean()) for sample, own in logprobs.items()]
+    def check_start(self, samples: Sequence[Sample], score: Score, vllm: VLLMSettings) -> None:
+        """Before any update. A fault of vLLM's kernels will not pass with patience."""
         limit = self.settings.max_prob_error
-        if limit is None or not errors or (typical := statistics.median(errors)) <= limit:
+        if limit is None or not samples:
             return
+        # A few from all over the step can clear the engine, but it takes all of them to stop the run.
+        for probes in (samples[:: -math.ceil(len(samples) / _START_PROBES)], samples):
+            errors = (probability_error(own, sample.generation_logprobs) for sample, own in score(probes).items())
+            if (typical := statistics.median(float(error.mean()) for error in errors)) <= limit:
+                return
         remedies = [
             *([] if vllm.enforce_eager else ["--model.vllm.enforce_eager true"]),
             *(["--model.vllm.prefix_caching false"] if vllm.prefix_caching else []),
@@ -38,7 +46,7 @@ class Guard:
             f"{'; '.join(remedies)}. `omni check --engine` names the side at fault."
         )
 
-    def check_agreement(self, samples: Sequence[Sample]) -> None:
+    def check_agreement(self, samples: Sequence[Sample], max_age: int) -> None:
         errors = [sequence_error(sample) for sample in samples if sample.old_logprobs is not None]
         limit = self.settings.max_prob_error
         if limit is None or not errors:
@@ -46,11 +54,16 @@ class Guard:
         # The median: in bf16 one token of a healthy MoE can carry a mean far past any limit.
         typical = statistics.median(errors)
         self._disagreeing_steps = 0 if typical <= limit else self._disagreeing_steps + 1
+        if_ahead = (
+            "With model.rollout.max_age, that includes how far the policy has moved since: lower it or the learning "
+            "rate, or raise the limit. "
+        )
         require(
             self._disagreeing_steps < self.settings.patience,
             f"Engine and trainer have disagreed for {self._disagreeing_steps} steps: their token probabilities "
             f"typically differ by a factor of {typical:.3g}, where a healthy run stays below 1.05 and "
             f"model.guard.max_prob_error allows {limit}. The rollouts do not come from the policy being trained. "
+            f"{if_ahead if max_age else ''}"
             "Check model.vllm.engine_kwargs and the versions in constraints.txt, or use --model.engine torch.",
         )
 

@@ -55,6 +55,10 @@ class Lockstep:
         """Without a device, the model is not sharded and ranks need not agree."""
         self._device, self._with_gradients_only = device, with_gradients_only
 
+    @property
+    def is_sharded(self) -> bool:
+        return self._device is not None and not self._with_gradients_only
+
     def begin_pass(self) -> None:
         self._any_rank_works(True)
 

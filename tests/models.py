@@ -55,7 +55,7 @@ def save(folder, model_class, config, processor):
 
 def causal(name, folder, **fields):
     words = tokenizer()
-    config = getattr(transformers, f"{name}Config")(**TEXT, vocab_size=len(words), eos_token_id=256, **fields)
+    config = getattr(transformers, f"{name}Config")(**TEXT | fields, vocab_size=len(words), eos_token_id=256)
     return save(folder, getattr(transformers, f"{name}ForCausalLM"), config, words)
 
 
@@ -165,6 +165,7 @@ BUILDERS = {
     "smolvlm2": smolvlm2,
     "llama": partial(causal, "Llama", tie_word_embeddings=True),
     "mistral": partial(causal, "Mistral", sliding_window=8),
+    "deepseek": partial(causal, "DeepseekV3", num_key_value_heads=TEXT["num_attention_heads"], head_dim=64),
     "granite": partial(causal, "Granite", logits_scaling=4.0),
     "idefics": idefics,
     "llava": llava,

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from omni.modules.batching import plain_batch
+from omni.modules.errors import require
 from omni.modules.policy.checks import KERNEL_ERRORS, MEDIAN_BOUND, Gradient
 from omni.modules.policy.policy import Kernels, Policy
+from omni.modules.sharding.pieces import outer_weights_gathered
 from omni.modules.types import Encoded, Sample
 
 # Ordinary prose: in bf16 the log-probs of unlikely tokens are mostly rounding.
@@ -36,20 +38,24 @@ def kernel_faults(policy: Policy, with_tower: bool) -> dict[str, str]:
             plain = probe()
             for name in names:
                 policy.use_kernels(replace(_PLAIN, **{name: True}))
-                if fault := _fault(what, probe, plain, MEDIAN_BOUND[policy.compute_dtype]):
+                if fault := _fault(policy, name, what, probe, plain):
                     faults[name] = fault
     finally:
         policy.use_kernels(in_use)
     return faults
 
 
-def _fault(what: str, probe: Callable[[], Tensor], plain: Tensor, bound: float) -> str | None:
+def _fault(policy: Policy, name: str, what: str, probe: Callable[[], Tensor], plain: Tensor) -> str | None:
+    bound = MEDIAN_BOUND[policy.compute_dtype]
     try:
         difference = float((probe() - plain).norm(dim=-1).median())
     except torch.OutOfMemoryError:
         raise
     except KERNEL_ERRORS as error:
-        return f"it raised {type(error).__name__}: {error}"
+        fault = f"it raised {type(error).__name__}: {error}"
+        # A sharded model whose pass broke off is left half gathered.
+        require(not policy.lockstep.is_sharded, f"Set model.policy.{name} to false, because {fault}")
+        return fault
     if difference <= bound:
         return None
     return f"its {what} differ from the plain ones by a median of {difference:.2g} (bound {bound:g})"
@@ -64,4 +70,9 @@ def _text_probe(policy: Policy) -> Callable[[], Tensor]:
 
 def _image_probe(policy: Policy) -> Callable[[], Tensor]:
     media = policy.family.process_image(Gradient().load(), None)
-    return lambda: torch.nn.functional.normalize(policy.run_tower(media).float(), dim=-1)
+
+    def features() -> Tensor:
+        with outer_weights_gathered(policy):
+            return torch.nn.functional.normalize(policy.run_tower(media).float(), dim=-1)
+
+    return features

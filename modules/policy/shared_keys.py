@@ -15,8 +15,8 @@ from omni.modules.errors import require
 
 @dataclass
 class _Layer:
-    prompts: Tensor  # [2, N, H, L, D]: keys, then values
-    responses: Tensor  # [2, B, H, room, D], written in place
+    prompts: list[Tensor]  # keys and values, whose widths may differ: [N, H, L, D]
+    responses: list[Tensor]  # likewise: [B, H, room, D], written in place
     length: int = 0
 
 
@@ -42,8 +42,8 @@ class SharedKeys(DynamicCache):
 
     def add_prompts(self, layer: int, key: Tensor, value: Tensor) -> None:
         # In float32, because scores rounded to bf16 would differ from those of the trainer's fused kernels.
-        prompts = torch.stack([key.float(), value.float()])
-        self._attention[layer] = _Layer(prompts, prompts[:, :, :, :0])
+        prompts = [key.float().contiguous(), value.float().contiguous()]
+        self._attention[layer] = _Layer(prompts, [states[:, :, :0] for states in prompts])
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """Keep these rollouts, in this order. Those of one prompt must be neighbours."""
@@ -57,25 +57,28 @@ class SharedKeys(DynamicCache):
         self._widest, drops_prompts = int(counts.max()), len(kept) < len(self._padding)
         self._padding = self._padding[kept]
         for layer in self._attention.values():
-            _, _, heads, _, width = layer.prompts.shape
-            written = layer.responses[:, beam_idx, :, : layer.length]
-            layer.responses = layer.prompts.new_empty(2, len(beam_idx), heads, self._room, width)
-            layer.responses[:, :, :, : layer.length] = written
-            layer.prompts = layer.prompts[:, kept] if drops_prompts else layer.prompts
+            layer.responses = [self._with_room(states[beam_idx, :, : layer.length]) for states in layer.responses]
+            layer.prompts = [states[kept] for states in layer.prompts] if drops_prompts else layer.prompts
 
     def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """For one new token of each rollout: [B, heads, 1, D] in, [B, 1, heads, D] out."""
         layer, (rollouts, heads, _, width) = self._attention[index], key.shape
-        layer.responses[0, :, :, layer.length], layer.responses[1, :, :, layer.length] = key[:, :, 0], value[:, :, 0]
+        layer.responses[0][:, :, layer.length], layer.responses[1][:, :, layer.length] = key[:, :, 0], value[:, :, 0]
         layer.length += 1
         with torch.autocast(query.device.type, enabled=False):
             queries = query.float().reshape(rollouts, heads, -1, width) * (scale or width**-0.5)
-            keys, values = layer.responses[:, :, :, : layer.length]
+            keys, values = (states[:, :, : layer.length] for states in layer.responses)
             on_prompt = self._by_rollout(self._by_prompt(queries) @ layer.prompts[0].mT + self._padding)
             weights = torch.cat([on_prompt, queries @ keys.mT], dim=-1).softmax(-1)
             on_prompt, on_response = weights.split([on_prompt.shape[-1], layer.length], dim=-1)
             output = self._by_rollout(self._by_prompt(on_prompt) @ layer.prompts[1]) + on_response @ values
-        return output.reshape(rollouts, 1, -1, width).to(value.dtype)
+        return output.reshape(rollouts, 1, -1, value.shape[-1]).to(value.dtype)
+
+    def _with_room(self, written: Tensor) -> Tensor:
+        rollouts, heads, length, width = written.shape
+        states = written.new_empty(rollouts, heads, self._room, width)
+        states[:, :, :length] = written
+        return states
 
     def _by_prompt(self, rows: Tensor) -> Tensor:
         """[B, H, Q, X] to [N, H, widest * Q, X], so that one product serves all rollouts of a prompt."""

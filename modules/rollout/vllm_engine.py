@@ -84,7 +84,7 @@ class VLLMEngine:
             )
         # Both caches are keyed by the input alone, and would serve results of the old weights.
         self.llm.llm_engine.reset_encoder_cache()
-        self.llm.reset_prefix_cache()
+        require(self.llm.reset_prefix_cache(), "vLLM kept its prefix cache. Set model.vllm.prefix_caching to false.")
         self._has_weights = True
 
     def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:

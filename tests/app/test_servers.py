@@ -19,7 +19,8 @@ pytestmark = pytest.mark.vllm
 
 TOKEN = "made up for this test"
 SMALL = "--config tiny.yaml --model.rollout.max_new_tokens 4"
-AHEAD = "--model.rollout.max_age 1 --model.loss.importance_correction true"
+# At this learning rate one step moves the probabilities by up to half, which the guard counts as disagreement.
+AHEAD = "--model.rollout.max_age 1 --model.loss.importance_correction true --model.guard.max_prob_error 3"
 
 
 def serve(port):
@@ -144,6 +145,7 @@ def test_with_updates_in_flight_a_resumed_run_loses_and_repeats_no_prompt(server
     assert "Start the servers with `omni serve`; the same command then continues" in capsys.readouterr().err
     assert list(saved_checkpoints(Path("run"))) == [2, 6]
     assert [record["train/rollout_age"] for record in steps()] == [0, 1, 0, 1, 2, 2]
+    assert all(record["train/token_mult_prob_error"] < 1.001 for record in steps() if not record["train/rollout_age"])
     assert server.fit("--trainer.max_steps 9 --model.engine torch") == 0
     assert [group["id"] for group in groups()] == prompts_of_a_plain_run(9)
 

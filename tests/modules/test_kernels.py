@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from omni.modules import LossSettings, PolicySettings
+from omni.modules import LossSettings, OmniError, PolicySettings
 from omni.modules.batching import plain_batch
 from omni.modules.policy.kernels import kernel_faults
 from omni.modules.policy.loading import empty_model
 from omni.modules.policy.policy import Kernels
+from omni.modules.ranks import Lockstep
 from tests.helpers import assert_same_gradients, encode, fit_given_rollouts, load_policy, question, sample
 
 SPECS = [(question(1), [(9, 1.0), (20, 0.0), (5, 0.5)])]
@@ -74,6 +75,13 @@ def test_a_fault_in_the_tower_is_found(checkpoint):
         faults = kernel_faults(load_policy(checkpoint("omni")), with_tower=True)
     assert list(faults) == ["fused_attention"]
     assert "image features differ" in faults["fused_attention"]
+
+
+def test_a_kernel_that_raises_stops_a_sharded_run(checkpoint):
+    policy = load_policy(checkpoint("omni"))
+    policy.lockstep = Lockstep(policy.device)
+    with Kernel("grouped_experts", "raises"), pytest.raises(OmniError, match=r"grouped_experts to false.*this card"):
+        kernel_faults(policy, with_tower=False)
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])

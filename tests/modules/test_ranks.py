@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from omni.modules import FSDP2Strategy, LoRASettings, LossSettings, OptimizerSettings, PolicySettings, ShardingSettings
+from omni.modules.policy.kernels import kernel_faults
 from omni.modules.sharding.zero import ZeROStrategy
 from omni.modules.types import Message
 from tests import processes
@@ -81,6 +82,7 @@ def run_case(path, name, count=1, strategy=lambda: "auto", sharding=None):
         "held": sum(own_part(parameter).numel() for name, parameter in blocks if "lora" not in name),
         "metrics": {name: value for name, value in module.latest_metrics.items() if name.startswith("train/")},
         "trained": module.rollouts_seen("policy", with_gradient=True),
+        "kernel faults": kernel_faults(module.policy, with_tower=True) if module.policy.trains_towers else None,
     }
 
 
@@ -122,6 +124,7 @@ def test_ranks_equal_one_process(results, count, strategy, name):
     assert all(shares) == (name != IDLE_RANK)
     assert name != SINGLETON or sum(shares) == 7
     for rank in ranks:
+        assert not rank["kernel faults"]
         assert rank["metrics"] == pytest.approx(expected["metrics"], rel=1e-4, abs=1e-6)
         for actual, wanted in zip(rank["gradients"], expected["gradients"], strict=True):
             assert_same_gradients(actual, wanted)

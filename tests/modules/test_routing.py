@@ -99,14 +99,13 @@ def test_the_torch_engine_returns_the_routes_that_it_used(checkpoint, budget):
 
 
 def test_a_run_replays_the_engines_routes_but_its_reference_does_not(checkpoint, monkeypatch):
-    passes, configure = [], GRPO.configure_model
+    passes = []
 
     def watched(module):
-        configure(module)
         for policy in (module.policy, module.reference):
             policy.register_forward_pre_hook(lambda own, args: passes.append((own is module.policy, args[0])))
 
-    monkeypatch.setattr(GRPO, "configure_model", watched)
+    monkeypatch.setattr(GRPO, "on_train_start", watched)  # after the start-up comparisons
     _, recorder = fit(
         checkpoint("omni"),
         1,

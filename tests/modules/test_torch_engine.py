@@ -11,7 +11,7 @@ from tests.helpers import encode, load_policy, question
 
 
 @pytest.mark.parametrize(("budget", "share"), [(64, "auto"), (4096, "auto"), (4096, "never")])
-@pytest.mark.parametrize("kind", ["omni", "idefics", "qwen3-vl", "llama", "mistral"])
+@pytest.mark.parametrize("kind", ["omni", "idefics", "qwen3-vl", "llama", "mistral", "deepseek"])
 @torch.no_grad()
 def test_logprobs_equal_the_trainers_in_a_padded_batch(checkpoint, kind, budget, share):
     """Field reports 13 (left padding) and 20 (temperature)."""
@@ -66,7 +66,7 @@ def test_a_prompts_keys_are_held_once_and_leave_with_its_last_rollout(checkpoint
     policy.stop_ids = [-1]
 
     def recorded(cache, index, query, *arguments):
-        held.append((cache._attention[index].prompts.shape[1], len(query)))
+        held.append((cache._attention[index].prompts[0].shape[0], len(query)))
         return attend(cache, index, query, *arguments)
 
     monkeypatch.setattr(SharedKeys, "attend", recorded)

@@ -18,11 +18,14 @@ from omni.modules import (
     OptimizerSettings,
     PolicySettings,
     RolloutSettings,
+    VLLMSettings,
 )
+from omni.modules.guards import Guard
 from omni.modules.policy.omni import Omni
 from omni.modules.policy.policy import Policy
 from omni.modules.rollout.torch_engine import TorchEngine
 from omni.modules.rollout.vllm_engine import VLLMEngine
+from omni.modules.types import Sample
 from tests.helpers import Recorder, quiet_trainer
 
 
@@ -106,6 +109,25 @@ def test_an_engine_that_disagrees_from_the_start_stops_the_run_before_any_update
     monkeypatch.setattr(GRPO, "update", lambda *_: pytest.fail("an update was made"))
     with pytest.raises(OmniError, match=r"from the start.*order: --model.vllm.prefix_caching false; --model.engine"):
         fit(checkpoint("omni"), 1, engine="vllm")
+
+
+def test_a_few_disagreeing_rollouts_do_not_stop_the_start():
+    samples, sizes = [Sample(None, torch.zeros(1), torch.zeros(1)) for _ in range(64)], []
+
+    def score(probes):
+        sizes.append(len(probes))
+        return {probe: torch.tensor([-1.0 if samples.index(probe) % 8 == 7 else 0.0]) for probe in probes}
+
+    Guard(GuardSettings()).check_start(samples, score, VLLMSettings())
+    assert sizes == [8, 64]
+
+
+@pytest.mark.parametrize("max_age", [0, 1])
+def test_old_rollouts_are_named_as_a_cause_of_disagreement(max_age):
+    sample = Sample(None, torch.zeros(1), torch.zeros(1), old_logprobs=-torch.ones(1))
+    with pytest.raises(OmniError, match="have disagreed") as error:
+        Guard(GuardSettings(patience=1)).check_agreement([sample], max_age)
+    assert ("model.rollout.max_age" in str(error.value)) == bool(max_age)
 
 
 def test_the_engine_sleeps_while_the_trainer_works(checkpoint, monkeypatch):
