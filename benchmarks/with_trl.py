@@ -59,6 +59,8 @@ def main(name: str, folder: Path, steps: int, overrides: dict[str, Any]) -> None
         "beta": 0.0,
         "gradient_checkpointing": False,
         "optim": "adamw_torch_fused",
+        "pad_to_multiple_of": 128 if torch.cuda.is_available() else None,  # its default, which only helps cuDNN
+        "torch_compile": not workload.images,  # with images, it did not finish two steps in 400 s
         "max_completion_length": workload.new_tokens,
         "generation_kwargs": {"min_new_tokens": workload.new_tokens},
         "max_steps": steps,
