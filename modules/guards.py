@@ -3,11 +3,11 @@
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
 from omni.modules.errors import OmniError, require
-from omni.modules.losses import probability_error
 from omni.modules.metrics import sequence_error
 from omni.modules.settings.rollout import GuardSettings, VLLMSettings
 from omni.modules.types import Sample
@@ -31,8 +31,8 @@ class Guard:
             return
         # A few from all over the step can clear the engine, but it takes all of them to stop the run.
         for probes in (samples[:: -math.ceil(len(samples) / _START_PROBES)], samples):
-            errors = (probability_error(own, sample.generation_logprobs) for sample, own in score(probes).items())
-            if (typical := statistics.median(float(error.mean()) for error in errors)) <= limit:
+            errors = (sequence_error(replace(sample, old_logprobs=own)) for sample, own in score(probes).items())
+            if (typical := statistics.median(errors)) <= limit:
                 return
         remedies = [
             *([] if vllm.enforce_eager else ["--model.vllm.enforce_eager true"]),

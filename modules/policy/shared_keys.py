@@ -80,9 +80,14 @@ class SharedKeys(DynamicCache):
         states[:, :, :length] = written
         return states
 
+    @property
+    def _has_gaps(self) -> bool:
+        """Some prompt has fewer rollouts than another. Only then is indexing needed."""
+        return len(self._owners) < len(self._padding) * self._widest
+
     def _by_prompt(self, rows: Tensor) -> Tensor:
         """[B, H, Q, X] to [N, H, widest * Q, X], so that one product serves all rollouts of a prompt."""
-        if len(rows) == len(self._padding) * self._widest:  # no gaps, and indexing costs more than the product
+        if not self._has_gaps:
             return rows.unflatten(0, (-1, self._widest)).transpose(1, 2).flatten(2, 3)
         grid = rows.new_zeros(len(self._padding), rows.shape[1], self._widest, *rows.shape[2:])
         grid[self._owners, :, self._places] = rows
@@ -90,5 +95,4 @@ class SharedKeys(DynamicCache):
 
     def _by_rollout(self, grid: Tensor) -> Tensor:
         rows = grid.unflatten(2, (self._widest, -1)).transpose(1, 2)
-        has_gaps = len(self._owners) < len(self._padding) * self._widest
-        return rows[self._owners, self._places] if has_gaps else rows.flatten(0, 1)
+        return rows[self._owners, self._places] if self._has_gaps else rows.flatten(0, 1)
