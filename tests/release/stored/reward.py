@@ -1,0 +1,3 @@
+def letters(response, answer):
+    """Differs between random responses."""
+    return sum(map(str.isalpha, response)) / 16
