@@ -59,7 +59,11 @@ class GymGrader:
                 failure = f"raised {type(error).__name__}: {error}"
             else:
                 if reply.status == 200:
-                    return read_verdict(text)
+                    outcome = read_verdict(text)
+                    if not outcome.get("stalled"):
+                        return outcome
+                    failure = outcome["error"]
+                    continue
                 failure = f"got HTTP {reply.status}: {text:.500}"
                 if reply.status < 500 and reply.status not in (408, 429):  # the same request would fail again
                     stalled = False
@@ -69,7 +73,8 @@ class GymGrader:
 
 def verify_request(task: Task, response: str) -> dict[str, Any]:
     """As Gym's simple agent posts it: the row, with the model's reply in the form of OpenAI's Responses API."""
-    row = _without_nulls(task.row)
+    # Gym echoes the request, so a row taken from earlier rollouts would bring their failure back as this one's.
+    row = {key: value for key, value in _without_nulls(task.row).items() if not key.startswith("_ng_failure_")}
     parameters = _without_nulls(_object(row.get("responses_create_params")))
     parameters["input"] = task.messages
     if metadata := _object(parameters.get("metadata")):  # Gym takes only texts here
@@ -87,11 +92,19 @@ def _object(value: Any) -> dict[str, Any]:
 
 
 def read_verdict(text: str) -> Outcome:
+    """The outcome in a reply of status 200. It is `stalled` if the server's own judge failed and may recover."""
     try:
         verdict = json.loads(text)
         reward = float(verdict["reward"])
     except (ValueError, TypeError, KeyError):
         return {"error": f"got a reply without a number as `reward`: {text:.200}"}
+    # Gym answers with a reward of 0 when its judge model fails, and only newer servers also set `mask_sample`.
+    if failure_class := verdict.get("_ng_failure_class"):
+        reason = verdict.get("_ng_failure_judge_error") or verdict.get("failure_reason") or "no reason given"
+        return {
+            "error": f"was told that grading failed ({failure_class!s:.100}): {reason!s:.500}",
+            "stalled": not verdict.get("_ng_failure_terminal"),
+        }
     instance = verdict.get("instance_config")  # where older servers put the flag
     if verdict.get("mask_sample") or (isinstance(instance, dict) and instance.get("mask_sample")):
         reason = verdict.get("failure_reason") or verdict.get("failure_kind") or "no reason given"

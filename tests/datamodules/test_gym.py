@@ -30,6 +30,7 @@ ROW = {
     "expected_answer": "B",
     "grading_mode": None,
 }
+JUDGE_FAILED = {"reward": 0.0, "_ng_failure_class": "judge_failed", "_ng_failure_judge_error": "overloaded"}
 
 
 def faults(model, value):
@@ -120,9 +121,13 @@ def test_any_row_can_be_graded_in_parallel_and_from_a_notebooks_loop(server):
 
 
 def test_passing_trouble_is_retried(server):
-    server.script = [503, 429, None]
-    assert score(server.url, retries=3)[0].correct
-    assert len(server.requests) == 4
+    server.script = [503, 429, None, JUDGE_FAILED]
+    assert score(server.url, retries=4)[0].correct
+    assert len(server.requests) == 5
+
+
+def test_a_failure_stored_in_the_row_is_not_taken_for_the_servers(server):
+    assert score(server.url, row=ROW | JUDGE_FAILED)[0].correct
 
 
 @pytest.mark.parametrize(
@@ -136,6 +141,9 @@ def test_passing_trouble_is_retried(server):
         ('{"reward": NaN}', 1, "returned nan"),
         ({"mask_sample": True, "failure_reason": "the judge is down"}, 1, "mask the sample: the judge is down"),
         ({"instance_config": {"mask_sample": True}}, 1, "mask the sample"),
+        (JUDGE_FAILED, 3, "on try 3, was told that grading failed (judge_failed): overloaded"),
+        (JUDGE_FAILED | {"mask_sample": True}, 3, "overloaded"),
+        (JUDGE_FAILED | {"_ng_failure_terminal": True}, 1, "overloaded"),
     ],
 )
 def test_lasting_trouble_is_an_error(server, step, tries, complaint):
