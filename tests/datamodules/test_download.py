@@ -30,6 +30,10 @@ def server(monkeypatch):
             "/unannounced": lambda: request.reply(data * 3, headers={"Content-Length": None}),
             "/short": lambda: request.reply(data[:100], headers={"Content-Length": len(data)}),
             "/gone": lambda: request.reply(b"", 404),
+            "/busy": lambda: request.reply(*[(b"", 503), (b"", 429), (data, 200)][len(asked) - 1]),
+            "/dropped": lambda: request.reply(data) if len(asked) > 1 else None,
+            "/down": lambda: request.reply(b"", 503),
+            "/tomorrow": lambda: request.reply(b"", 429, {"Retry-After": 86400}),
             "/drip": lambda: drip(request),
         }
         with suppress(ConnectionError):
@@ -37,6 +41,7 @@ def server(monkeypatch):
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(download, "MAX_BYTES", 2 * len(data))
+    monkeypatch.setattr(download, "RETRY_PAUSES", (0.01, 0.01))
     with serving(respond) as address:
         yield address, asked
         finished.set()
@@ -58,19 +63,29 @@ def test_nothing_is_fetched_unless_it_is_allowed_and_used(server):
     assert image_at(f"{address}/grün 1.png", allow_media_urls=True).size() == (96, 64)
 
 
+@pytest.mark.parametrize(("path", "tries"), [("busy", 3), ("dropped", 2)])
+def test_passing_trouble_is_retried(server, path, tries):
+    address, asked = server
+    assert image_at(f"{address}/{path}", allow_media_urls=True).load().size == (96, 64)
+    assert len(asked) == tries
+
+
 @pytest.mark.parametrize(
-    ("path", "complaint"),
+    ("path", "complaint", "tries"),
     [
-        ("large", "download is over"),
-        ("unannounced", "download is over"),
-        ("short", "cut off"),
-        ("gone", "404"),
-        ("ftp", "unknown url type"),
-        ("drip", "takes over 0.2 seconds"),
+        ("large", "download is over", 1),
+        ("unannounced", "download is over", 1),
+        ("short", "cut off", 3),
+        ("gone", "404", 1),
+        ("down", "503", 3),
+        ("tomorrow", "429", 1),
+        ("ftp", "unknown url type", 1),
+        ("drip", "takes over 0.2 seconds", 1),
     ],
 )
-def test_a_failed_download_is_named(server, monkeypatch, path, complaint):
+def test_a_failed_download_is_named(server, monkeypatch, path, complaint, tries):
     if path == "drip":
         monkeypatch.setattr(download, "MAX_SECONDS", 0.2)
     with pytest.raises(OmniError, match=f"cannot read the image .*/{path} .*{complaint}"):
         image_at(f"{server[0]}/{path}", allow_media_urls=True).load()
+    assert len(server[1]) == tries
