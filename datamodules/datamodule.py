@@ -11,11 +11,14 @@ from typing import Any, Literal
 from lightning.pytorch import LightningDataModule
 
 from omni.datamodules.bad_rows import MAX_BAD_FRACTION
+from omni.datamodules.fetching import fetch_in_turn
+from omni.datamodules.files import could_be_hub_name
 from omni.datamodules.grading.settings import RewardSettings
+from omni.datamodules.repositories import Commits
 from omni.datamodules.settings import DatasetSettings
 from omni.datamodules.sources import Source, UnreadablePrompt, open_source
 from omni.datamodules.stream import Concatenation, Slice, Stream
-from omni.modules.errors import require
+from omni.modules.errors import OmniError, require
 from omni.modules.types import Prompt, Step
 
 log = logging.getLogger(__name__)
@@ -69,6 +72,7 @@ class PromptDataModule(LightningDataModule):
         self.prompt_template, self.rewards, self.media_roots = prompt_template, rewards, media_roots or []
         self.val_fraction, self.max_val_prompts, self.shuffle = val_fraction, max_val_prompts, shuffle
         self.allow_media_urls, self.max_bad_fraction = allow_media_urls, max_bad_fraction
+        self._commits: Commits = {}
 
     def setup(self, stage: str) -> None:
         train = self._open("train") if stage == "fit" or not self.val else []
@@ -129,11 +133,31 @@ class PromptDataModule(LightningDataModule):
         return Steps(len(batches), lambda index: Step(Slice(self.val_rows, batches[index]), len(batches[index])))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"position": self.stream.position} if hasattr(self, "stream") else {}
+        if not hasattr(self, "stream"):
+            return {}
+        commits = {"hub_commits": dict(self._commits)} if self._commits else {}
+        return {"position": self.stream.position, **commits}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if hasattr(self, "stream"):
+            self._return_to(state_dict.get("hub_commits", {}))
             self.stream.position = state_dict["position"]
+
+    def _return_to(self, stored: Commits) -> None:
+        """Reopens data sets that have changed on the hub, since a checkpoint's position counts the rows that it saw."""
+        latest = self._commits
+        moved = {name: commit for name, commit in stored.items() if latest.get(name, commit) != commit}
+        if not moved:
+            return
+        self._commits = latest | moved
+        try:
+            self.setup("fit")
+            outcome = "The run keeps the rows that it began with."
+        except OmniError:
+            self._commits = latest
+            outcome = "The earlier commit cannot be had, so the run goes on with the new rows, in another order."
+        if self.trainer is None or self.trainer.is_global_zero:
+            log.warning("%s changed on the hub since the checkpoint. %s", " and ".join(moved), outcome)
 
     def _total_steps(self) -> int:
         """The whole run is one pass over the loader: an epoch is only a way to state its length."""
@@ -151,10 +175,17 @@ class PromptDataModule(LightningDataModule):
         return min(available, self.max_val_prompts or available)
 
     def _open(self, split: Split) -> list[Source]:
-        return [
-            open_source(name, settings, split, self.media_roots, self.allow_media_urls, self.max_bad_fraction)
-            for name, settings in self.datasets(split).items()
-        ]
+        datasets = self.datasets(split)
+
+        def open_one(name: str, max_bad_fraction: float | None) -> Source:
+            return open_source(
+                name, datasets[name], split, self.media_roots, self.allow_media_urls, max_bad_fraction, self._commits
+            )
+
+        on_hub = [name for name, settings in datasets.items() if could_be_hub_name(settings.path)]
+        if on_hub and self.trainer is not None:
+            fetch_in_turn(self.trainer, lambda: [open_one(name, None) for name in on_hub], self._commits)
+        return [open_one(name, self.max_bad_fraction) for name in datasets]
 
 
 class Steps:

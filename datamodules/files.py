@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from omni.datamodules.repositories import CARD, Folder, HubRepository
+from omni.datamodules.repositories import CARD, Commits, Folder, HubRepository
 from omni.datamodules.tables import SUFFIXES, suffix
 from omni.modules.errors import OmniError, first_line, require
 
@@ -24,7 +24,14 @@ _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "state.json")
 _BySplit = dict[str, list[PurePosixPath]]
 
 
-def data_files(path: str, subset: str | None, split: str | None, default_split: str) -> list[Path]:
+def could_be_hub_name(path: str) -> bool:
+    """By its form alone. A local path of that name comes first."""
+    return suffix(PurePosixPath(path)) not in SUFFIXES and bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", path))
+
+
+def data_files(
+    path: str, subset: str | None, split: str | None, default_split: str, commits: Commits | None = None
+) -> list[Path]:
     """The file, or the shards of one split. Nothing is guessed, lest held-out rows be trained on."""
     local = Path(path if Path(path).exists() else path.replace("\\", "/")).expanduser()  # as Windows writes it
     if local.is_file():
@@ -32,9 +39,11 @@ def data_files(path: str, subset: str | None, split: str | None, default_split: 
         require(subset is None, f"{local} is one file, so it has no subset `{subset}`. Give the folder, or no subset.")
         require(split is None, f"{local} is one file, so it has no split `{split}`. Give the folder, or no split.")
         return [local]
-    is_hub_name = suffix(local) not in SUFFIXES and re.fullmatch(r"\w[\w.-]*/[\w.-]+", path)
-    require(local.exists() or is_hub_name, f"{path} does not exist (looked for {local.absolute()}). Check the path.")
-    folder = Folder(local) if local.exists() else HubRepository(path)
+    require(
+        local.exists() or could_be_hub_name(path),
+        f"{path} does not exist (looked for {local.absolute()}). Check the path.",
+    )
+    folder = Folder(local) if local.exists() else HubRepository(path, {} if commits is None else commits)
     config = _config(folder, subset)
     declared = _declared(folder, config)
     names = _one_split(folder, declared or _found(folder, config.get("data_dir"), split), split, default_split)

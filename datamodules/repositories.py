@@ -13,6 +13,8 @@ from omni.modules.errors import OmniError, first_line
 
 CARD = "README.md"
 
+Commits = dict[str, str]  # of hub repositories, by their names
+
 
 class Folder:
     def __init__(self, root: Path) -> None:
@@ -30,13 +32,20 @@ class Folder:
 
 
 class HubRepository(Folder):
-    """`root` is its snapshot in the hub's cache, which also serves offline."""
+    """One commit of a data set on the hub. `root` is its snapshot in the hub's cache, which also serves offline."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, commits: Commits) -> None:
+        """Opens the commit that `commits` has for it, or else the latest, which it then adds there.
+
+        Given a commit, the client asks the hub only for what the cache lacks.
+        """
         self.name = name
+        self._commit = commits.get(name)
         super().__init__(self._download([CARD]))
+        self._commit = self.root.name
+        commits[name] = self._commit
         try:
-            tree = huggingface_hub.get_cached_repo_tree(name, repo_type="dataset", revision=self.root.name)
+            tree = huggingface_hub.get_cached_repo_tree(name, repo_type="dataset", revision=self._commit)
             self._names = [PurePosixPath(file.path) for file in tree]
         except CachedRepoTreeNotFoundError:  # offline, with a cache that an older client filled
             self._names = super().glob("**")
@@ -60,10 +69,13 @@ class HubRepository(Folder):
 
     def _download(self, patterns: list[str]) -> Path:
         try:
-            return Path(huggingface_hub.snapshot_download(self.name, repo_type="dataset", allow_patterns=patterns))
+            folder = huggingface_hub.snapshot_download(
+                self.name, repo_type="dataset", revision=self._commit, allow_patterns=patterns
+            )
         except (OSError, ValueError) as error:
             raise OmniError(
                 f"{self.name} is neither a local path nor a data set that the Hugging Face hub serves to this machine. "
                 f"Offline, first run `omni prepare` on a machine that is online, or fetch it with `hf download "
                 f"--repo-type dataset {self.name} --local-dir DIR` and give DIR.\n({first_line(error)})"
             ) from error
+        return Path(folder)

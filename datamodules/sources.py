@@ -23,6 +23,7 @@ from omni.datamodules.layouts.verl import Verl
 from omni.datamodules.markers import interleave
 from omni.datamodules.media_reader import MediaReader
 from omni.datamodules.processing import ProcessedTable, check_mapping, load_processor
+from omni.datamodules.repositories import Commits
 from omni.datamodules.settings import DatasetSettings
 from omni.datamodules.tables import Table
 from omni.modules.errors import OmniError, require
@@ -139,8 +140,13 @@ def open_source(
     media_roots: Sequence[str] = (),
     allow_urls: bool = False,
     max_bad_fraction: float | None = MAX_BAD_FRACTION,
+    commits: Commits | None = None,
 ) -> Source:
-    """With `max_bad_fraction` None, no row is read yet and any number may be bad."""
+    """Opens a data set, downloading it if need be.
+
+    With `max_bad_fraction` None, no row is read yet and any number may be bad. A data set on the hub is read at its
+    entry in `commits`; without one it is read at its latest commit, which is then entered.
+    """
     template = settings.prompt_template
     require(
         template is None or QUESTION in template,
@@ -152,7 +158,7 @@ def open_source(
     if settings.path.startswith("builtin:"):
         layout = _builtin(settings, default_split)
     else:
-        layout = _stored(settings, default_split, media_roots, allow_urls)
+        layout = _stored(settings, default_split, media_roots, allow_urls, commits)
     template = template or layout.prompt_template
     bad_rows = BadRows(name, len(layout), 1 if max_bad_fraction is None else max_bad_fraction)
     rows = range(len(layout))
@@ -176,10 +182,12 @@ def _builtin(settings: DatasetSettings, default_split: str) -> Layout:
     return BUILTIN[settings.path](settings.split or default_split)
 
 
-def _stored(settings: DatasetSettings, default_split: str, media_roots: Sequence[str], allow_urls: bool) -> Layout:
+def _stored(
+    settings: DatasetSettings, default_split: str, media_roots: Sequence[str], allow_urls: bool, commits: Commits | None
+) -> Layout:
     check_mapping(settings.columns)
     processor = load_processor(settings.processor) if settings.processor else None
-    files = data_files(settings.path, settings.subset, settings.split, default_split)
+    files = data_files(settings.path, settings.subset, settings.split, default_split, commits)
     is_plain = not (processor or settings.columns)
     table = Table(files) if is_plain else ProcessedTable(files, processor, settings.columns)
     says_own = {"question", "messages"} & set(settings.columns)

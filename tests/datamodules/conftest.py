@@ -10,12 +10,23 @@ import pytest
 from tests.datamodules.samples import serving
 
 
+class Downloads(list):
+    """Also has the paths of all requests, and the commit at which every repository stands."""
+
+    def __init__(self):
+        super().__init__()
+        self.requests = []
+        self.commit = "1" * 40
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """Serves the folders `hub/OWNER/NAME` to the real hub client. Its value lists the files that were downloaded."""
-    downloaded, commit = [], "1" * 40
+    downloaded = Downloads()
 
     def respond(request):
+        downloaded.requests.append(request.path)
+        commit = downloaded.commit
         found = re.match(r"(?:/api)?(?:/datasets|/models)?/([^/]+/[^/?]+)/?(\w*)/?\w*/?([^?]*)", request.path)
         folder = tmp_path / "hub" / found[1] if found else None
         if folder is None or not folder.is_dir():

@@ -1,17 +1,23 @@
 """Data sets by name, and their local copies."""
 
 import json
+import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
+import torch
 
+from omni.datamodules import PromptDataModule
 from omni.modules import OmniError
+from tests import processes
 from tests.datamodules.samples import (
     opened,
     preference,
     questions,
+    ready,
     write,
     write_clevr,
     write_geometry3k,
@@ -117,6 +123,63 @@ def test_a_cache_without_a_listing_serves_offline(hub, monkeypatch):
     shutil.rmtree(next(Path("cache").glob("*/trees")))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert len(opened("someone/Clevr_ValA", "validation")) == 3
+
+
+def publish(hub, commit, *texts):
+    hub.commit = commit * 40
+    write("hub/someone/own/train.jsonl", "".join(json.dumps({"question": text, "answer": 1}) + "\n" for text in texts))
+
+
+def own_rows():
+    return ready("someone/own", val_fraction=0, shuffle=False, prompt_template="{question}")
+
+
+def test_the_latest_commit_is_looked_up_once_for_all_splits(hub):
+    write_geometry3k("hub/someone/geometry", train=2, validation=1)
+    ready("someone/geometry", "someone/geometry")
+    assert sum("/revision/" in path for path in hub.requests) == 1
+
+
+@pytest.mark.parametrize(("is_cached", "expected", "told"), [(True, "b", "keeps the rows"), (False, "y", "new rows")])
+def test_a_resumed_run_keeps_its_commit_while_that_can_be_had(hub, monkeypatch, caplog, is_cached, expected, told):
+    publish(hub, "1", "a", "b", "c")
+    first = own_rows()
+    first.stream.take(1)
+    publish(hub, "2", "x", "y", "z")
+    resumed = own_rows()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    if not is_cached:
+        shutil.rmtree(next(Path("cache").glob("*/snapshots/1*")))
+    resumed.load_state_dict(first.state_dict())
+    assert questions(resumed.stream.take(1)) == [expected]
+    assert resumed.state_dict()["hub_commits"] == {"someone/own": ("1" if is_cached else "2") * 40}
+    assert told in caplog.text
+
+
+def set_up_on_a_rank(constants, ranks_per_node):
+    """Each node has a cache of its own. A rank that is not its node's first cannot reach the hub."""
+    rank = int(os.environ["LOCAL_RANK"])
+    node, local_rank = divmod(rank, ranks_per_node)
+    vars(huggingface_hub.constants).update(constants, HF_HUB_CACHE=f"cache-{node}", HF_HUB_OFFLINE=local_rank > 0)
+    torch.distributed.init_process_group("gloo", rank=rank, world_size=4)
+    trainer = SimpleNamespace(world_size=4, is_global_zero=rank == 0, local_rank=local_rank)
+    data = PromptDataModule("someone/own", val_fraction=0)
+    data.trainer = trainer
+    data.setup("fit")
+    assert len(data.stream) == 3
+    data = PromptDataModule("someone/missing")
+    data.trainer = trainer
+    with pytest.raises(OmniError, match="someone/missing is neither"):
+        data.setup("fit")
+
+
+def test_one_rank_of_each_node_downloads_and_only_the_first_looks_up_the_commit(hub):
+    publish(hub, "1", "a", "b", "c")
+    names = ("ENDPOINT", "HUGGINGFACE_CO_URL_TEMPLATE", "HF_HUB_DISABLE_IMPLICIT_TOKEN")
+    constants = {name: getattr(huggingface_hub.constants, name) for name in names}
+    assert processes.finish(processes.start(set_up_on_a_rank, constants, 2, ranks=4)) == 0
+    assert hub == ["train.jsonl"] * 2
+    assert [path.split("/")[4] for path in hub.requests if "/revision/" in path] == ["own", "missing"]
 
 
 def test_missing_shards_are_reported(caplog):
