@@ -15,6 +15,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from omni.app import run_folder
 from omni.app.acceptance import Threshold
 from omni.app.checkpoints import Checkpoints, CheckpointSettings, latest_whole_checkpoint, saved_checkpoints
+from omni.app.failures import AnnounceFailures
 from omni.app.hardware import Hardware
 from omni.app.metrics_log import MetricsLog
 from omni.app.parser import Parser
@@ -139,7 +140,7 @@ class OmniCLI(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         self.model = _for_method(self.options.method, self._get(self.config_init, "model"))
         built = self._get(self.config_init, "trainer")
-        callbacks = as_list(built["callbacks"])
+        callbacks = [AnnounceFailures(), *as_list(built["callbacks"])]
         if built["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
             callbacks.append(Progress())
         loggers = as_list(built["logger"])

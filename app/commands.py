@@ -4,21 +4,20 @@ import logging
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import datasets
 import torch
 import transformers
-from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from omni.app import export, plan, serve, slurm
 from omni.app.check import caches
 from omni.app.check import command as check
 from omni.app.cli import OmniCLI
 from omni.app.evaluation import command as evaluation
-from omni.app.records import InputError
-from omni.app.stopping import Stopped
-from omni.modules.errors import OmniError
+from omni.app.failures import MISTAKES, ending_together, report
+from omni.app.stopping import Stopped, leave_marker
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "average": partial(export.main, "average"),
@@ -30,21 +29,25 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "serve": serve.main,
     "slurm": slurm.main,
 }
+_ON_SEVERAL_RANKS = ("check", "eval", "fit", "validate")
 
 
 def run(arguments: Sequence[str]) -> int:
     _quiet_libraries()
     command, *rest = arguments
     try:
-        if command in _COMMANDS:
-            _COMMANDS[command](rest)
-        else:
-            OmniCLI(arguments)
-    except (OmniError, InputError, MisconfigurationException) as error:
-        print(f"error: {error}", file=sys.stderr)
+        with ending_together() if command in _ON_SEVERAL_RANKS else nullcontext():
+            if command in _COMMANDS:
+                _COMMANDS[command](rest)
+            else:
+                OmniCLI(arguments)
+    except MISTAKES as error:
+        report(error)
         return 1
     except Stopped as stop:
         return stop.exit_status
+    if command == "fit":
+        leave_marker(0)
     return 0
 
 

@@ -7,7 +7,8 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -16,6 +17,7 @@ from omni.modules.errors import OmniError
 
 DEADLINE = "checkpoint.must_save_by"
 OUT_OF_TIME = 75  # the exit status on which the batch script requeues
+MARKER_VARIABLE = "OMNI_STATUS_MARKER"  # the batch script looks for a file of this name, a dot and a status
 _SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
 
 
@@ -26,6 +28,14 @@ class Stopped(Exception):
         super().__init__(f"Stopped at step {step} for {reason}")
         # Never 0, so that whatever was to follow a finished run does not start.
         self.exit_status = OUT_OF_TIME if reason in (DEADLINE, "SIGUSR1") else 128 + signal.Signals[reason]
+        leave_marker(self.exit_status)  # now, because a rank may be killed on its way out
+
+
+def leave_marker(status: int) -> None:
+    """Tells the batch script how training ended. srun's status cannot, once it has killed a rank that exits slowly."""
+    if marker := os.environ.get(MARKER_VARIABLE):
+        with suppress(OSError):  # the exit status is still there
+            Path(f"{marker}.{status}").touch()
 
 
 def parse_duration(text: str | None, key: str) -> int | None:

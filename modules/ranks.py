@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
@@ -17,6 +17,8 @@ class Ranks:
     index: int = 0
     count: int = 1
     nodes: int = 1
+    # The error with which this process waits in `gather`. If the work held a collective, the others will never come.
+    unshared_error: ClassVar[OmniError | None] = None
 
     @property
     def index_on_node(self) -> int:
@@ -31,8 +33,12 @@ class Ranks:
             outcome = work()
         except OmniError as error:
             outcome = error
+            Ranks.unshared_error = error
         outcomes: list[Any] = [None] * self.count
-        torch.distributed.all_gather_object(outcomes, outcome)
+        try:
+            torch.distributed.all_gather_object(outcomes, outcome)
+        finally:
+            Ranks.unshared_error = None
         outcomes[self.index] = outcome
         for outcome in outcomes:
             if isinstance(outcome, OmniError):

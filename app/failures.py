@@ -1,0 +1,184 @@
+"""Reporting a failure, and ending every rank when one of them fails.
+
+Left alone, the others would wait for hours in their next collective. The failed rank would not exit either: its
+teardown and NCCL's exit handler wait for them in turn. So the ranks tell each other through the process group's
+key-value store, which a thread on each of them watches, and they leave without running exit handlers.
+"""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import NoReturn
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import distributed
+
+from omni.app.records import InputError
+from omni.app.stopping import Stopped
+from omni.modules.errors import OmniError
+from omni.modules.ranks import Ranks
+from omni.modules.rollout.server.client import ServerLost
+
+MISTAKES = (OmniError, InputError, MisconfigurationException)  # shown in a few lines, without a traceback
+
+_POLL_SECONDS = 0.25
+_SHARING_SECONDS = 5.0  # for a rank that has met a mistake to hand it to the others
+_CLEANUP_SECONDS = 3.0  # for loggers to flush and engines to close
+_LAG_SECONDS = 2.0  # of the other ranks behind the first, which Lightning would kill if they failed before it
+_FAREWELL = timedelta(seconds=30)
+_FINISHED = "finished"
+
+
+def report(error: BaseException) -> None:
+    if isinstance(error, MISTAKES):
+        print(f"error: {error}", file=sys.stderr)
+    elif not isinstance(error, KeyboardInterrupt | SystemExit):
+        traceback.print_exception(error)
+
+
+@contextmanager
+def ending_together() -> Iterator[None]:
+    """If the block fails on one of several ranks, all their processes exit. With one rank it does nothing."""
+    global _watch
+    watch = _Watch()
+    _watch = watch
+    watch.start()
+    try:
+        yield
+    except BaseException as error:
+        if _is_failure(error) and _has_peers():
+            watch.announce(error)
+            watch.report_once()
+            watch.join()  # which ends the process
+        raise
+    finally:
+        _watch = None
+        watch.finish()
+
+
+class AnnounceFailures(Callback):
+    """Tells the other ranks before Lightning tears down, which may block. It must be the first callback."""
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if _watch is None or not _is_failure(exception) or _is_followed_by_a_save(exception):
+            return
+        if _has_peers():
+            _watch.announce(exception)
+        elif trainer.strategy.launcher is not None:  # the ranks that it has started still wait to join this one
+            trainer.strategy.launcher.kill(signal.SIGKILL)
+
+
+class _Watch(threading.Thread):
+    """Waits for the run's outcome in the store, and ends this process if that is a failure."""
+
+    def __init__(self) -> None:
+        super().__init__(name="omni-failure-watch", daemon=True)
+        # torchrun keeps its store when it restarts the ranks.
+        self._key = f"omni/outcome/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        self._error: BaseException | None = None
+        self._summary = ""
+        self._has_seen_the_end = False
+        self._is_over = threading.Event()
+        self._unreported = threading.Lock()
+
+    def announce(self, error: BaseException) -> None:
+        self._error = error
+        kind = "" if isinstance(error, MISTAKES) else f"{type(error).__name__}: "
+        summary = f"{kind}{error}".partition("\n")[0].removesuffix(": ")
+        self._summary = f"rank {distributed.get_rank()} failed: {summary:.500}"
+
+    def report_once(self, cause: str = "") -> None:
+        """This rank's own error, or else `cause`. Later errors only follow from the other ranks' leaving."""
+        if not self._unreported.acquire(blocking=False):
+            return
+        if self._error is not None:
+            report(self._error)
+        elif cause:
+            print(f"error: {cause}", file=sys.stderr)
+
+    def finish(self) -> None:
+        """The first rank takes the store with it, so it waits until no other would take that for a failure."""
+        self._is_over.set()
+        self.join()
+        if not _has_peers() or self._has_seen_the_end:
+            return
+        with suppress(distributed.DistError):
+            store = _store()
+            store.set(f"{self._key}/{distributed.get_rank()}", "")
+            if distributed.get_rank() == 0:
+                store.set(self._key, _FINISHED)
+                store.wait([f"{self._key}/{rank}" for rank in range(distributed.get_world_size())], _FAREWELL)
+
+    def run(self) -> None:
+        while not _has_peers():
+            if self._is_over.wait(_POLL_SECONDS):
+                return
+        rank = distributed.get_rank()
+        try:
+            cause = self._await_failure(rank)
+        except distributed.DistError:
+            self._exit(rank, f"rank {rank} stops, because it has lost its connection to rank 0.")
+        if cause is not None:
+            self._exit(rank, cause if rank == 0 else "")
+
+    def _await_failure(self, rank: int) -> str | None:
+        """What has failed, or None once the run has ended well."""
+        store = _store().clone()  # the process group's own connection may be held by a call that waits
+        shared_by = time.monotonic() + _SHARING_SECONDS
+        while not store.check([self._key]):
+            mistake = Ranks.unshared_error
+            if mistake is None or _is_followed_by_a_save(mistake):
+                shared_by = time.monotonic() + _SHARING_SECONDS
+            elif time.monotonic() > shared_by:
+                self.announce(mistake)
+            if self._summary:
+                store.compare_set(self._key, "", self._summary)  # the first failure is the one that counts
+            elif self._is_over.wait(_POLL_SECONDS):
+                return None
+        outcome = store.get(self._key).decode()
+        if outcome != _FINISHED:
+            return outcome
+        self._has_seen_the_end = True
+        store.set(f"{self._key}/{rank}", "")
+        while self._error is None:  # this rank can still fail by itself
+            if self._is_over.wait(_POLL_SECONDS):
+                return None
+        return ""
+
+    def _exit(self, rank: int, cause: str) -> NoReturn:
+        time.sleep(_CLEANUP_SECONDS)
+        try:
+            self.report_once(cause)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:  # even if the log can no longer be written
+            time.sleep(2 * _POLL_SECONDS + (_LAG_SECONDS if rank else 0))
+            code = self._error.code if isinstance(self._error, SystemExit) else 1
+            os._exit(code if isinstance(code, int) else 1)
+
+
+_watch: _Watch | None = None
+
+
+def _has_peers() -> bool:
+    return distributed.is_initialized() and distributed.get_world_size() > 1
+
+
+def _is_failure(error: BaseException) -> bool:
+    return bool(error.code) if isinstance(error, SystemExit) else not isinstance(error, Stopped)
+
+
+def _is_followed_by_a_save(error: BaseException) -> bool:
+    """All ranks raise it between two steps, and must be left to write their checkpoint."""
+    return isinstance(error, ServerLost)
+
+
+def _store() -> distributed.Store:
+    return distributed.distributed_c10d._get_default_store()
