@@ -8,12 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from omni.app.cluster import Cluster
-from omni.app.stopping import OUT_OF_TIME
+from omni.app.mounts import CACHE_VARIABLES, cache_variables, container_mounts
+from omni.app.stopping import MARKER_VARIABLE, OUT_OF_TIME
 from omni.modules.errors import require
 from omni.modules.rollout.server.client import TOKEN_VARIABLE
 
 _SERVER_STARTS = 3
 _TERMINATED = 128 + signal.SIGTERM
+_INTERRUPTED = 128 + signal.SIGINT
+_KILLED = 128 + signal.SIGKILL
+# With these sbatch options the job's count of CPUs does not tell how many srun may give to a task.
+_CORE_LAYOUTS = ("--cpus-per-gpu", "--hint", "--threads-per-core")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,29 +30,66 @@ class Job:
     uses_gpus: bool
     afterwards: Sequence[Sequence[str]] = ()  # `omni` commands for one task, once training has finished
     outputs: Sequence[Path] = ()  # the folders in which those write
+    inputs: Sequence[Path] = ()  # models, data, rewards and caches on this machine, which a container must see
     server_nodes: int = 0  # besides the trainer's `nodes`
     devices_per_server: int = 1
 
 
 def batch_script(cluster: Cluster, job: Job) -> str:
-    srun, omni = _launchers(cluster, job)
     config = ["--config", str(job.submission / "config.yaml")]
-    fit = shlex.join([*srun, *omni, "fit", *config])
+    srun = _srun(cluster, job)
+    omni = _omni(cluster, job)
+    # srun does not inherit the job's cores per task. The thread count is set within a container, whose hooks make it 1.
+    binds_cores = cluster.cpus_per_task or not cluster.has_sbatch_option(*_CORE_LAYOUTS)
+    cores = ' --cpus-per-task="$cores"' if binds_cores else ""
+    threads = '"$OMP_NUM_THREADS"' if "OMP_NUM_THREADS" in cluster.environment else '"$cores"'
+    task = f"{cores} env OMP_NUM_THREADS={threads} {omni}"
+
+    fit = f"{srun}{task} fit {shlex.join(config)}"
     servers: list[str] = []
     if job.server_nodes:
-        servers = _start_servers(job, srun, shlex.join([*omni, "serve", *config]))
+        servers = _start_servers(job, srun, f"{omni} serve {shlex.join(config)}")
         # The first nodes, since Lightning looks for the first rank on the job's first node.
         place = f'--nodes={job.nodes} --ntasks={job.nodes * job.tasks_per_node} --nodelist="$trainers"'
-        fit = f'{shlex.join(srun)} {place} {shlex.join([*omni, "fit", *config])} --model.server.urls "[${{urls#,}}]"'
+        fit = f'{srun} {place}{task} fit {shlex.join(config)} --model.server.urls "[${{urls#,}}]"'
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {shlex.quote(option)}" for option in _options(cluster, job)),
         "set -euo pipefail",
         f"cd {shlex.quote(str(Path.cwd()))}",
-        *(f"export {name}={shlex.quote(value)}" for name, value in cluster.environment.items()),
+        *(f"export {name}={shlex.quote(value)}" for name, value in _environment(cluster).items()),
+        *_count_cores(cluster, job),
         *servers,
+        *_train(job, fit),
+        *(f"{srun} --nodes=1 --ntasks=1{task} {shlex.join(command)}" for command in job.afterwards),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _count_cores(cluster: Cluster, job: Job) -> list[str]:
+    """Sets `cores` to a task's share of the smallest node, which only the running job knows."""
+    if cluster.cpus_per_task:
+        return [f"cores={shlex.quote(cluster.cpus_per_task)}"]
+    return [
+        # SLURM writes the nodes' counts as 72(x2),36.
+        """node_cores="$(tr , '\\n' <<< "${SLURM_JOB_CPUS_PER_NODE:-1}" | cut -d'(' -f1 | sort -n | sed -n 1p)\"""",
+        f"share=$((node_cores / {job.tasks_per_node}))",
+        'cores="${SLURM_CPUS_PER_TASK:-$((share > 0 ? share : 1))}"',
+    ]
+
+
+def _train(job: Job, fit: str) -> list[str]:
+    """Runs `fit`, and goes on only if it has finished. A run that has saved and stopped is requeued."""
+    return [
+        f"export {MARKER_VARIABLE}={shlex.quote(str(job.submission / 'status'))}",
+        f'rm -f "${MARKER_VARIABLE}".*',
         "status=0",
         f"{fit} || status=$?",
+        # srun reports the highest status, which is that of a rank killed for exiting slowly, if there is one.
+        f'if [ "$status" = {_KILLED} ] && [ -e "${MARKER_VARIABLE}.0" ]; then status=0; fi',
+        f"for stop in {_INTERRUPTED} {_TERMINATED} {OUT_OF_TIME}; do",
+        f'  if [ -e "${MARKER_VARIABLE}.$stop" ]; then status="$stop"; fi',
+        "done",
         # Here and not in the job's tasks, since a container has no scontrol.
         f'if [ "$status" = {OUT_OF_TIME} ]; then scontrol requeue "$SLURM_JOB_ID"; fi',
         # SLURM takes a preempted job that ends within its grace time for failed. `scancel` sends SIGTERM too.
@@ -55,9 +97,7 @@ def batch_script(cluster: Cluster, job: Job) -> str:
         '  scontrol requeue "$SLURM_JOB_ID"',
         "fi",
         'if [ "$status" != 0 ]; then exit "$status"; fi',
-        *(shlex.join([*srun, "--nodes=1", "--ntasks=1", *omni, *command]) for command in job.afterwards),
     ]
-    return "\n".join(lines) + "\n"
 
 
 def _options(cluster: Cluster, job: Job) -> list[str]:
@@ -77,34 +117,44 @@ def _options(cluster: Cluster, job: Job) -> list[str]:
     options = [
         *(f"--{name}={value}" for name, value in directives.items() if value),
         "--requeue",
+        *cluster.whole_node_options(),
         *cluster.sbatch_options,
     ]
     require(not any("\n" in option for option in options), "A SLURM option holds a line break. Remove it.")
     return options
 
 
-def _launchers(cluster: Cluster, job: Job) -> tuple[list[str], list[str]]:
-    """What starts tasks, and what is `omni` within them."""
+def _environment(cluster: Cluster) -> dict[str, str]:
+    """A container may have another home folder, and would not find the caches by their defaults."""
+    return (cache_variables(cluster) if cluster.container_image else {}) | cluster.environment
+
+
+def _srun(cluster: Cluster, job: Job) -> str:
+    """What starts tasks."""
     srun = ["srun", "--wait=120"]  # once a rank has ended, the others get this long
-    srun += [f"--cpus-per-task={cluster.cpus_per_task}"] if cluster.cpus_per_task else []  # srun does not inherit it
     if cluster.container_image:
-        mounts = dict.fromkeys(
-            [*(f"{folder}:{folder}" for folder in (Path.cwd(), job.run_folder, *job.outputs)), *cluster.mounts]
-        )
+        mounts = container_mounts(cluster, [Path.cwd(), job.run_folder, *job.outputs], job.inputs)
         srun += [f"--container-image={cluster.container_image}", f"--container-mounts={','.join(mounts)}"]
         srun += [f"--container-workdir={Path.cwd()}"]
-    # Set inside the container, where it wins over the image's own value and over any Omni installed there.
-    search_path = ":".join(filter(None, [str(job.submission / "code"), cluster.environment.get("PYTHONPATH")]))
+    return shlex.join(srun)
+
+
+def _omni(cluster: Cluster, job: Job) -> str:
+    """What `omni` is within a task."""
+    # Set inside the container, where they win over the image's own values and over any Omni installed there.
+    variables = {name: value for name, value in cluster.environment.items() if name in CACHE_VARIABLES}
+    variables["PYTHONPATH"] = ":".join(
+        filter(None, [str(job.submission / "code"), cluster.environment.get("PYTHONPATH")])
+    )
     python = cluster.python or ("python" if cluster.container_image else sys.executable)
-    omni = ["env", f"PYTHONPATH={search_path}", python, "-u", "-m", "omni.app.main"]
-    return srun, omni
+    settings = [f"{name}={value}" for name, value in variables.items()]
+    return shlex.join(["env", *settings, python, "-u", "-m", "omni.app.main"])
 
 
-def _start_servers(job: Job, srun: list[str], serve: str) -> list[str]:
+def _start_servers(job: Job, srun: str, serve: str) -> list[str]:
     """Each is a job step of its own, so that one that fails can start again. They end with the job."""
     size = job.devices_per_server
-    srun = [option for option in srun if not option.startswith("--cpus-per-task")]  # which is a trainer rank's share
-    step = f'{shlex.join(srun)} --overlap --whole --nodes=1 --ntasks=1 --nodelist="$node"'
+    step = f'{srun} --overlap --whole --nodes=1 --ntasks=1 --nodelist="$node"'
     devices = f' env CUDA_VISIBLE_DEVICES="$(seq -s, "$first" $((first + {size - 1})))"' if job.uses_gpus else ""
     return [
         f'export {TOKEN_VARIABLE}="$(head -c 24 /dev/urandom | base64)"',

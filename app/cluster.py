@@ -18,6 +18,7 @@ class Cluster:
     time: str = "4:00:00"
     account: str = ""
     partition: str = ""
+    whole_nodes: str = "true"
     cpus_per_task: str = ""
     signal_lead: str = "30m"  # for the step under way, its validation, and a save of several hundred GB
     container_image: str = ""
@@ -33,6 +34,7 @@ class Cluster:
             self.lead_seconds < _slurm_seconds(self.time),
             f"signal_lead ({self.signal_lead}) leaves nothing of the time ({self.time}). Shorten it.",
         )
+        require(self.whole_nodes.lower() in ("true", "false"), f"whole_nodes is {self.whole_nodes}. Use true or false.")
         for name in self.environment:
             require(re.fullmatch(r"[A-Za-z_]\w*", name), f"`{name}` is not the name of an environment variable.")
         require(self.container_image or not self.mounts, "mounts need a container_image. Set one, or remove them.")
@@ -40,6 +42,20 @@ class Cluster:
     @property
     def lead_seconds(self) -> int:
         return parse_duration(self.signal_lead, "signal_lead") or 0
+
+    def whole_node_options(self) -> list[str]:
+        """Without them SLURM gives a task one core and a few GB. What `sbatch_options` decides is left to it."""
+        if self.whole_nodes.lower() == "false" or self.has_sbatch_option("--oversubscribe", "-s"):
+            return []
+        options = []
+        if not self.has_sbatch_option("--exclusive"):
+            options.append("--exclusive")
+        if not self.has_sbatch_option("--mem", "--mem-per-cpu", "--mem-per-gpu"):  # sbatch refuses two of these
+            options.append("--mem=0")
+        return options
+
+    def has_sbatch_option(self, *names: str) -> bool:
+        return any(re.split(r"[= ]", option.strip())[0] in names for option in self.sbatch_options)
 
     def has_moving_image(self) -> bool:
         """A requeued job pulls the image again, and could resume in another environment."""

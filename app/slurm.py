@@ -14,6 +14,7 @@ from omni.app.batch_script import Job, batch_script
 from omni.app.cli import ResolvedOptions
 from omni.app.cluster import read_cluster
 from omni.app.export import check_target, step_numbers
+from omni.app.mounts import cache_folders, local_paths
 from omni.modules.errors import OmniError, require
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ def main(arguments: Sequence[str]) -> None:
         f"Servers of {model.vllm.tensor_parallel_size} GPUs cannot share out nodes of {trainer.devices}. Change "
         "model.vllm.tensor_parallel_size or trainer.devices.",
     )
+    caches = cache_folders(cluster) if cluster.container_image else []
     job = Job(
         run_folder=run_folder,
         submission=run_folder / "slurm" / f"{datetime.now():%Y%m%d-%H%M%S-%f}",
@@ -40,6 +42,7 @@ def main(arguments: Sequence[str]) -> None:
         uses_gpus=trainer.accelerator != "cpu",
         afterwards=_afterwards(options, run_folder, fit.options),
         outputs=[options.export.absolute().parent] if options.export else [],
+        inputs=[*caches, *local_paths(cluster, fit.config_text())],
         server_nodes=server_nodes,
         devices_per_server=model.vllm.tensor_parallel_size,
     )
@@ -51,7 +54,7 @@ def main(arguments: Sequence[str]) -> None:
         return
     require(shutil.which("sbatch"), "sbatch is not on PATH. Submit from a login node, or add --dry-run.")
     try:
-        for folder in job.outputs:  # a container can mount only what exists
+        for folder in (*job.outputs, *caches):  # a container can mount only what exists
             folder.mkdir(parents=True, exist_ok=True)
         _copy_code(job.submission / "code" / "omni")
         (job.submission / "config.yaml").write_text(fit.config_text(), encoding="utf-8")

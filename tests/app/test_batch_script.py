@@ -1,13 +1,18 @@
 """`omni slurm --dry-run`. tests/cluster submits to a real SLURM."""
 
+import os
+import re
 import shlex
 import subprocess
+from itertools import chain
 from pathlib import Path
 
 import pytest
 
+from omni.app.batch_script import Job, batch_script
 from omni.app.cluster import Cluster
 from omni.app.commands import run
+from omni.app.mounts import CACHE_VARIABLES
 
 
 def dry_run(cluster, *options):
@@ -60,6 +65,8 @@ def test_moving_tags(image, moves):
         ("partiton: a", "Use partition"),
         ("time: 20", "leaves nothing of the time"),
         ("time: soon", "such as 4:00:00"),
+        ("whole_nodes: maybe", "Use true or false"),
+        ("{container_image: a.sqsh, environment: {HF_HOME: '../a,b'}}", "comma or a colon"),
         ("mounts: /data", "must be a list"),
         ("environment: {a b: c}", "not the name"),
         ('account: "a\\nb"', "line break"),
@@ -73,3 +80,121 @@ def test_a_bad_cluster_file(capsys, cluster, complaint):
 def test_a_bad_setting_is_found_before_the_queue(capsys):
     assert dry_run("", "--model.rollout.top_p", "0.9") == 1
     assert "top_p" in capsys.readouterr().err
+
+
+def directives(script):
+    return [shlex.split(line)[1] for line in script.splitlines() if line.startswith("#SBATCH")]
+
+
+def job(**settings):
+    folder = Path("run").absolute()
+    folder.mkdir(exist_ok=True)
+    return Job(run_folder=folder, submission=folder, nodes=2, tasks_per_node=8, uses_gpus=True, **settings)
+
+
+def execute(script, srun='echo "$*"', **environment):
+    """With functions in place of SLURM's commands."""
+    functions = f'srun() {{ {srun}; }}\nscontrol() {{ printf "%s\\n" "$@" NodeAddr=127.0.0.1; }}\n'
+    environment = {"PATH": os.environ["PATH"], "SLURM_JOB_ID": "7", **environment}
+    return subprocess.run(["bash", "-c", functions + script], capture_output=True, text=True, env=environment)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, ["--exclusive", "--mem=0"]),
+        ({"whole_nodes": "false"}, []),
+        ({"sbatch_options": ["--exclusive", "--mem=0"]}, ["--exclusive", "--mem=0"]),
+        ({"sbatch_options": ["--mem-per-gpu=90G"]}, ["--exclusive", "--mem-per-gpu=90G"]),
+        ({"sbatch_options": ["--mem-bind=local"]}, ["--exclusive", "--mem=0", "--mem-bind=local"]),
+        ({"sbatch_options": ["--exclusive=user"]}, ["--mem=0", "--exclusive=user"]),
+        ({"sbatch_options": ["--oversubscribe"]}, ["--oversubscribe"]),
+    ],
+)
+def test_a_job_takes_whole_nodes_unless_the_user_decides(settings, expected):
+    options = directives(batch_script(Cluster(**settings), job()))
+    assert options[options.index("--requeue") + 1 :] == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "environment", "expected"),
+    [
+        ({}, {"OMP_NUM_THREADS": "1"}, "--cpus-per-task=12 env OMP_NUM_THREADS=12 "),
+        ({}, {"SLURM_CPUS_PER_TASK": "5"}, "--cpus-per-task=5 env OMP_NUM_THREADS=5 "),
+        ({"cpus_per_task": "3"}, {}, "--cpus-per-task=3 env OMP_NUM_THREADS=3 "),
+        ({"environment": {"OMP_NUM_THREADS": "2"}}, {}, "--cpus-per-task=12 env OMP_NUM_THREADS=2 "),
+        ({"sbatch_options": ["--cpus-per-gpu=12"]}, {}, "--wait=120 env OMP_NUM_THREADS=12 "),
+    ],
+)
+def test_each_task_gets_its_share_of_the_cores(settings, environment, expected):
+    script = batch_script(Cluster(**settings), job())
+    assert expected in execute(script, SLURM_JOB_CPUS_PER_NODE="128(x2),100", **environment).stdout
+
+
+def test_servers_choose_their_own_threads():
+    script = batch_script(Cluster(), job(server_nodes=1, devices_per_server=8))
+    shown = execute(
+        script + "wait", 'echo "${OMP_NUM_THREADS-} $*"', SLURM_JOB_CPUS_PER_NODE="64", SLURM_JOB_NODELIST="a"
+    )
+    servers = [line for line in shown.stdout.splitlines() if " serve " in line]
+    assert servers and all(line.startswith(" --wait") and not re.search("OMP_|cpus-per", line) for line in servers)
+    assert "--cpus-per-task=8 env OMP_NUM_THREADS=8 " in shown.stdout
+
+
+@pytest.mark.parametrize(
+    ("markers", "srun_status", "status", "shown"),
+    [
+        ("75 0", 137, 75, "requeue"),  # ranks other than the first return as if they had finished
+        ("", 75, 75, "requeue"),
+        ("130 0", 137, 130, ""),
+        ("0", 137, 0, "exported"),
+        ("0", 1, 1, ""),
+        ("", 137, 137, ""),
+    ],
+)
+def test_a_rank_that_is_killed_on_its_way_out_does_not_change_the_outcome(markers, srun_status, status, shown):
+    script = batch_script(Cluster(), job(afterwards=[["export"]]))
+    Path("run/status.75").touch()  # of the start before
+    fit = f'for marker in {markers}; do touch "$OMNI_STATUS_MARKER.$marker"; done; return {srun_status}'
+    result = execute(script, f'if [ "${{@: -1}}" = export ]; then echo exported; else {fit}; fi')
+    assert (result.returncode, result.stdout.partition("\n")[0]) == (status, shown)
+
+
+def test_a_container_sees_the_caches_and_every_local_path(capsys, monkeypatch, tmp_path):
+    for name in CACHE_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    for name in ("work", "rows", "clips", "rewards", "real", "theirs", "hub/models--a--b/snapshots/1"):
+        (tmp_path / name).mkdir(parents=True)
+    for name in ("rows/train.csv", "rewards/mine.py", "theirs/val.csv"):
+        (tmp_path / name).touch()
+    (tmp_path / "work/linked").symlink_to(tmp_path / "real")
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("TRITON_CACHE_DIR", f"{tmp_path}/triton")
+    cluster = f"container_image: omni.sqsh\nmounts: ['/data:{tmp_path}/theirs:ro']\n"
+    cluster += f"environment: {{HF_HOME: {tmp_path}/hf, TORCH_HOME: /in-the-image/torch, PYTHONPATH: /usr/lib}}"
+    options = {
+        "--model.name_or_path": f"{tmp_path}/hub/models--a--b/snapshots/1",
+        "--data.train": "{a: {path: ../rows/train.csv}, b: linked}",
+        "--data.val": f"{tmp_path}/theirs/val.csv",
+        "--data.media_roots": f"[{tmp_path}/clips]",
+        "--data.rewards": f"[{{name: '{tmp_path}/rewards/mine.py:score'}}]",
+        "--data.prompt_template": "{question} " + "and so on " * 50,
+        "--trainer.default_root_dir": "run",
+    }
+    assert dry_run(cluster, *chain(*options.items())) == 0
+    words = shlex.split(execute(capsys.readouterr().out).stdout)
+    (mounts,) = [word.partition("=")[2].split(",") for word in words if word.startswith("--container-mounts")]
+    folders = [
+        tmp_path / name for name in ("work", "work/run", "clips", "hf", "hub", "real", "rewards", "rows", "triton")
+    ]
+    assert mounts == [*(f"{folder}:{folder}" for folder in folders), f"/data:{tmp_path}/theirs:ro"]
+    assert f"HF_HOME={tmp_path}/hf" in words
+
+
+def test_without_hf_home_a_container_gets_the_usual_cache(capsys, monkeypatch, tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache")
+    monkeypatch.delenv("HF_HOME")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    assert dry_run("container_image: omni.sqsh") == 0
+    shown = execute(capsys.readouterr().out, 'echo "$HF_HOME $*"').stdout
+    assert shown.startswith(f"{cache}/huggingface ") and f",{cache}:{cache}" in shown
