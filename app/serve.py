@@ -47,10 +47,15 @@ def main(arguments: Sequence[str]) -> None:
     flags |= {"host": options.host, "port": options.port}
     if has_token:
         flags["middleware"] = f"{TokenGuard.__module__}.{TokenGuard.__name__}"
+    on_gpu = torch.cuda.is_available()
     if options.dry_run:
-        print("VLLM_SERVER_DEV_MODE=1", shlex.join(["vllm", "serve", model, *_flags(flags)]))
+        variables = {"VLLM_SERVER_DEV_MODE": "1"} | (vllm_compat.GPU_ENVIRONMENT if on_gpu else {})
+        settings = [f"{name}={value}" for name, value in variables.items()]
+        print(*settings, shlex.join(["vllm", "serve", model, *_flags(flags)]))
         return
-    vllm_compat.prepare_environment(on_cpu=not torch.cuda.is_available())
+    vllm_compat.prepare_environment(on_cpu=not on_gpu)
+    if on_gpu:  # a batch script sets it for the trainer. Without it, vLLM gives each worker one thread
+        os.environ.pop("OMP_NUM_THREADS", None)
     del os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"]  # which is for an engine in the trainer's process
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # SLURM's warning is for the trainer, which still needs its servers
     print(f"Starting vLLM at http://{options.host}:{options.port}", flush=True)

@@ -4,10 +4,12 @@ import json
 import logging
 import os
 import sys
+import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +19,11 @@ from transformers import PreTrainedConfig
 from omni.modules.policy.family import Family
 from omni.modules.policy.omni import Omni
 from omni.modules.policy.transformers_compat import NATIVE_OMNI_LABEL
+
+# FlashInfer's all-reduce compiles itself with nvcc in the middle of the first generation. vLLM's own comes built.
+GPU_ENVIRONMENT = {"VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+
+_left_asleep: list[Any] = []  # see `leave_asleep`
 
 
 def prepare_environment(on_cpu: bool, one_machine: bool = True) -> None:
@@ -28,6 +35,13 @@ def prepare_environment(on_cpu: bool, one_machine: bool = True) -> None:
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # else it finds its address by dialling a public one
     if on_cpu:
         os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
+        return
+    for name, value in GPU_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    # Whatever is still compiled at run time needs `ninja`, which is not on the path unless the environment is active.
+    folders = os.get_exec_path()
+    if (scripts := sysconfig.get_path("scripts")) not in folders:
+        os.environ["PATH"] = os.pathsep.join([*folders, scripts])
 
 
 def start_llm(model: str, **arguments: Any) -> Any:
@@ -37,13 +51,18 @@ def start_llm(model: str, **arguments: Any) -> Any:
     # vLLM imports a model in a new process first, lest that start CUDA in this one. The trainer has done so already.
     registry._run_in_subprocess = lambda function: function()
     _keep_process_groups()
+    _hide_advice_on_threads()
     patch_worker()
+    while _left_asleep:  # a process has room for one engine that can sleep
+        shut_down(_left_asleep.pop())
+    set_num_threads = torch.set_num_threads  # which the CPU worker replaces by a function that does nothing
     # The CPU worker inspects every loaded module, and llvmlite (loaded by librosa) raises when inspected.
     hidden = {name: sys.modules.pop(name) for name in ["llvmlite.binding.ffi"] if name in sys.modules}
     try:
         return LLM(model, **arguments)
     finally:
         sys.modules.update(hidden)
+        torch.set_num_threads = set_num_threads
 
 
 def patch_worker() -> None:
@@ -57,7 +76,18 @@ def patch_worker() -> None:
 
 
 def shut_down(llm: Any) -> None:
+    """Wakes a sleeping engine first: on CUDA, vLLM would release its memory a second time."""
+    if llm.llm_engine.is_sleeping():
+        torch.cuda.empty_cache()
+        llm.wake_up()
     llm.llm_engine.engine_core.shutdown()
+
+
+def leave_asleep(llm: Any) -> None:
+    """Put `shut_down` off until this process starts another engine, if ever."""
+    # vLLM itself shuts an engine down when it is collected, and when the process ends.
+    _left_asleep.append(llm)
+    llm.llm_engine.engine_core._finalizer.atexit = False
 
 
 def model_arguments(family: Family, scratch: Path) -> tuple[str, dict[str, Any]]:
@@ -114,6 +144,35 @@ def unloaded_parameters(model: nn.Module) -> Iterator[set[str]]:
         layerwise.setLevel(level)
 
 
+@contextmanager
+def receiving_to_the_end(worker: Any) -> Iterator[None]:
+    """Put off an error in loading a broadcast tensor until all have arrived. Else the sender would wait for ever."""
+    receiver = worker.weight_transfer_engine
+    model = receiver.model
+    errors: list[Exception] = []
+
+    def load_weights(weights: Any) -> None:
+        try:
+            if not errors:
+                model.load_weights(weights)
+        except Exception as error:
+            errors.append(error)
+
+    receiver.set_weight_update_target(SimpleNamespace(load_weights=load_weights), receiver.model_config)
+    try:
+        yield
+    finally:
+        receiver.reset_weight_update_target()
+    if errors:
+        raise errors[0]
+
+
+def close_open_update(worker: Any) -> None:
+    """Finish a weight update that a trainer began and abandoned. vLLM raises if there is none."""
+    if worker._weight_update_active:
+        worker.finish_weight_update()
+
+
 def refresh_mamba_convolutions(model: nn.Module) -> None:
     """Mamba reads its convolution through an alias. CPUs with bf16 repack the weight, and the alias goes stale."""
     for module in model.modules():
@@ -128,6 +187,13 @@ def _keep_process_groups() -> None:
     from vllm.v1.engine import core
 
     core.cleanup_dist_env_and_memory = torch.cuda.empty_cache
+
+
+@cache
+def _hide_advice_on_threads() -> None:
+    """vLLM warns of the trainer's OMP_NUM_THREADS, although the engine works with one thread whatever that says."""
+    logger = logging.getLogger("vllm.utils.torch_utils")
+    logger.addFilter(lambda record: "OMP_NUM_THREADS" not in str(record.msg))
 
 
 @cache

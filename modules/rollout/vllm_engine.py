@@ -2,8 +2,10 @@
 
 import math
 import os
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ from omni.modules.ranks import Ranks
 from omni.modules.rollout import vllm_compat
 from omni.modules.rollout.engine import Request
 from omni.modules.settings.rollout import VLLMSettings
+from omni.modules.threads import torch_threads
 from omni.modules.types import Encoded, Options, Rollout, Routes
 
 
@@ -47,7 +50,7 @@ class VLLMEngine:
             os.environ |= {"RANK": str(ranks.index), "WORLD_SIZE": str(ranks.count)}
             os.environ.setdefault("LOCAL_RANK", str(ranks.index_on_node))
         torch.cuda.empty_cache()
-        with isolate_rng():
+        with isolate_rng(), self._own_threads():
             self.llm = vllm_compat.start_llm(path, **(arguments | settings.engine_kwargs))
 
     def refit(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -104,11 +107,12 @@ class VLLMEngine:
             )
             for request in requests
         ]
+        inputs = [self._input(request.prompt) for request in requests]
         # Seeded globally: a seed per request fails on CPUs as soon as a prefill is split.
-        with isolate_rng():
+        with isolate_rng(), self._own_threads():
             torch.manual_seed(seed)
             numpy.random.seed(seed)
-            outputs = self.llm.generate([self._input(r.prompt) for r in requests], parameters, use_tqdm=False)
+            outputs = self.llm.generate(inputs, parameters, use_tqdm=False)
         for request, output in zip(requests, outputs, strict=True):
             _check_prompt_ids(request.prompt, list(output.prompt_token_ids or ()))
         config = self.policy.family.config
@@ -122,8 +126,16 @@ class VLLMEngine:
         return self._asleep
 
     def close(self) -> None:
-        vllm_compat.shut_down(self.llm)
+        if self._asleep and sys.exception() is not None:
+            # Shutting down means waking, for which a failed run may have left neither memory nor a working GPU.
+            vllm_compat.leave_asleep(self.llm)
+        else:
+            vllm_compat.shut_down(self.llm)
         self._scratch.cleanup()
+
+    def _own_threads(self) -> AbstractContextManager[None]:
+        """On a GPU, vLLM wants one thread, since idle ones spin and slow its loop. The trainer gets its own back."""
+        return torch_threads(1 if self._on_gpu else torch.get_num_threads())
 
     def _input(self, prompt: Encoded) -> Options:
         family = self.policy.family
@@ -161,6 +173,13 @@ def engine_arguments(policy: Policy, settings: VLLMSettings, context_length: int
         if expert_modules(policy.decoder):
             # Back ends that pad the experts never see a layer as complete, and would hold a whole refit in memory.
             arguments["moe_backend"] = "triton"
+        # FlashInfer's tuning and its fused all-reduce compile kernels, and the tuning makes all ranks wait.
+        arguments["enable_flashinfer_autotune"] = False
+        if not settings.enforce_eager:
+            arguments["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
+        if policy.has_mamba and settings.prefix_caching:
+            # Else only whole blocks are shared, and a block is as large as a Mamba state: 528 tokens or more for Omni.
+            arguments["prefix_match_unit"] = 16
     else:
         arguments["kv_cache_memory_bytes"] = 1 << 30
         if not policy.has_mamba:
