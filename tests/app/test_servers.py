@@ -5,6 +5,7 @@ import signal
 import socket
 import urllib.error
 import urllib.request
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,12 @@ import pytest
 from omni.app.checkpoints import saved_checkpoints
 from omni.app.commands import run
 from omni.modules import GRPO
+from omni.modules.ranks import Ranks
+from omni.modules.rollout.server.client import Client, ServerLost
+from omni.modules.rollout.server.engine import ServerEngine
+from omni.modules.settings.rollout import ServerSettings
 from tests import processes
-from tests.helpers import read_jsonl
+from tests.helpers import disagreement, encode, load_policy, perturb, question, read_jsonl
 
 pytestmark = pytest.mark.vllm
 
@@ -42,6 +47,13 @@ class Server:
         if self.process.is_alive():
             os.killpg(self.process.pid, signal.SIGKILL)
             self.process.join()
+
+    def end(self):
+        """As the trainer ends a server that no refit can mend."""
+        with closing(Client(60)) as client, pytest.raises(ServerLost):
+            client.on_all([self.url], "collective_rpc", {"method": "omni_exit"})
+        self.process.join(60)
+        assert not self.process.is_alive()
 
     def options(self, more, folder="run"):
         return (
@@ -100,6 +112,19 @@ def test_the_asynchronous_video_recipe_runs_under_tiny(server):
     assert steps()[0]["train/token_mult_prob_error"] < 1.001
 
 
+@pytest.mark.parametrize("images", [0, 1])
+def test_a_prompt_seen_before_a_refit_is_not_served_from_the_old_cache(server, images):
+    """A refit keeps the caches. The embeddings stay as they are here, so that the prompt has the same key."""
+    policy = load_policy("builtin:tiny-omni", context_length=2048)
+    encoded = encode(policy, question(images, text="Why? " * 120))
+    settings = ServerSettings(urls=[server.url], start_timeout=400)
+    with closing(ServerEngine(policy, settings, Ranks(), Path("weights"), lambda: False)) as engine:
+        for _ in range(2):
+            engine.refit(())
+            assert disagreement(policy, engine, encoded).mean() < 1e-4
+            perturb(policy.decoder.layers)
+
+
 def test_a_server_of_another_kind_is_refused(server, capsys):
     assert server.fit("--trainer.precision bf16-mixed") == 1
     assert "has the dtype torch.float32, but this run needs torch.bfloat16" in capsys.readouterr().err
@@ -135,7 +160,7 @@ def test_with_updates_in_flight_a_resumed_run_loses_and_repeats_no_prompt(server
         if module.global_step == 1:
             os.kill(os.getpid(), signal.SIGUSR1)
         if module.global_step == 5:
-            server.kill()
+            server.end()
         return training_step(module, step, index)
 
     with monkeypatch.context() as patch:

@@ -20,6 +20,10 @@ class ServerLost(OmniError):
     """A server has failed in a way that a restart and a refit can mend."""
 
 
+class ServerFailed(ServerLost):
+    """A server can be reached, but answers with a failure of its own."""
+
+
 class Client:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -72,4 +76,4 @@ async def _session() -> aiohttp.ClientSession:
 def _refuse(url: str, route: str, status: int, text: str) -> None:
     require(status != 401, f"{url} refused the token. Give the trainer the server's {TOKEN_VARIABLE}.")
     require(status != 404, f"{url} has no /{route}. Start it with `omni serve`, and give its address without a path.")
-    raise (ServerLost if status >= 500 else OmniError)(f"{url} answered /{route} with status {status}: {text}")
+    raise (ServerFailed if status >= 500 else OmniError)(f"{url} answered /{route} with status {status}: {text}")

@@ -54,6 +54,18 @@ class ServerEngine:
         """Not seeded: what a server samples depends on how requests happen to be batched."""
         return self.collect(self.submit(requests, temperature))
 
+    def warn_of_idle_servers(self, prompts_at_once: int) -> None:
+        """A prompt's whole group goes to one server, so servers beyond the number of prompts have no work."""
+        count = len(self.settings.urls)
+        if self._servers and count > prompts_at_once:
+            log.warning(
+                "At least %d of the %d servers are always idle: each prompt goes to one server, and training has at "
+                "most %d with them at a time. Lower model.server.nodes, or raise data.prompts_per_step.",
+                count - prompts_at_once,
+                count,
+                prompts_at_once,
+            )
+
     def take_idle_seconds(self) -> float:
         return self._on_first_rank(Servers.take_idle_seconds)
 

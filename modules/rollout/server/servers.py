@@ -12,6 +12,7 @@ from pathlib import Path
 from omni.modules.errors import require
 from omni.modules.policy.policy import Policy
 from omni.modules.rollout.engine import Request
+from omni.modules.rollout.server.calls import describe_or_end
 from omni.modules.rollout.server.client import Client, ServerLost
 from omni.modules.rollout.server.completions import completion_body, read_rollouts
 from omni.modules.rollout.server.transfer import FolderTransfer, NCCLTransfer, Weights
@@ -40,42 +41,30 @@ class Servers:
         self._jobs: list[Job] = []
         self._turns = itertools.cycle(self.urls)
         self._transfer: FolderTransfer | NCCLTransfer | None = None
+        self._nccl_workers: dict[str, int] | None = None  # by server; None on the folder route
         self._run, self._refits = uuid.uuid4().hex, 0
         self._running, self._idle_since, self._idle_seconds = 0, time.perf_counter(), 0.0
 
     def connect(self, gives_up: Callable[[], bool]) -> None:
         """Wait until all are up, and check that they serve this run's model in this run's way."""
-        deadline = time.monotonic() + self.settings.start_timeout
-        for attempt in itertools.count():
-            try:
-                self._check_health()
-                break
-            except ServerLost as error:
-                if gives_up():
-                    raise
-                if time.monotonic() > deadline:
-                    raise ServerLost(f"{error}, for {self.settings.start_timeout:g} s") from error
-                if not attempt:
-                    log.info("Waiting up to %g s for the servers: %s.", self.settings.start_timeout, error)
-                time.sleep(1)
-        found = {url: self._describe(url) for url in self.urls}
-        if self._transfer is not None:
-            self._transfer.close()
+        self._close_transfer()
+        found = self._wait_for_all(gives_up)
+        for url, description in found.items():
+            self._check_description(url, description)
         can_broadcast = self.policy.device.type == "cuda" and all(server["takes_nccl"] for server in found.values())
         require(
             can_broadcast or self.settings.weight_transfer != "nccl",
             "model.server.weight_transfer `nccl` needs GPUs for the trainer and all servers. Use `folder`.",
         )
-        if can_broadcast and self.settings.weight_transfer != "folder":
-            workers = {url: server["workers"] for url, server in found.items()}
-            self._transfer = NCCLTransfer(self.client, workers, self.policy.engine_shapes(), self.policy.compute_dtype)
-        else:
-            self._transfer = FolderTransfer(self.client, self.urls, self.folder)
+        broadcasts = can_broadcast and self.settings.weight_transfer != "folder"
+        self._nccl_workers = {url: server["workers"] for url, server in found.items()} if broadcasts else None
 
     def refit(self, weights: Weights) -> None:
         """Running requests are frozen, and go on under the new weights. Failed ones are sent again."""
-        assert self._transfer is not None
-        self.client.on_all(self.urls, "pause?mode=keep", {})
+        # vLLM would otherwise drop the running requests' caches, whatever the mode, and run their tokens again.
+        self.client.on_all(self.urls, "pause?mode=keep&clear_cache=false", {})
+        if self._transfer is None:  # here and not in `connect`, so that a failure is recovered from
+            self._transfer = self._open_transfer()
         self._transfer.send(weights)
         self._refits += 1
         self.client.on_all(self.urls, "update_weight_version", {"new_version": f"{self._run}-{self._refits}"})
@@ -121,8 +110,35 @@ class Servers:
 
     def close(self) -> None:
         self.client.close()
+        self._close_transfer()
+
+    def _wait_for_all(self, gives_up: Callable[[], bool]) -> dict[str, Options]:
+        """Each server's description, once all are up and in a state to be refitted."""
+        deadline = time.monotonic() + self.settings.start_timeout
+        reported = set()
+        while True:
+            try:
+                self._check_health()
+                return {url: describe_or_end(self.client, url, _HEALTH_SECONDS) for url in self.urls}
+            except ServerLost as error:
+                if gives_up():
+                    raise
+                if time.monotonic() > deadline:
+                    raise ServerLost(f"{error}, for {self.settings.start_timeout:g} s") from error
+                if str(error) not in reported:
+                    log.info("Waiting up to %g s for the servers: %s.", self.settings.start_timeout, error)
+                    reported.add(str(error))
+                time.sleep(1)
+
+    def _open_transfer(self) -> FolderTransfer | NCCLTransfer:
+        if self._nccl_workers is None:
+            return FolderTransfer(self.client, self.urls, self.folder)
+        return NCCLTransfer(self.client, self._nccl_workers, self.policy.engine_shapes(), self.policy.compute_dtype)
+
+    def _close_transfer(self) -> None:
         if self._transfer is not None:
             self._transfer.close()
+            self._transfer = None
 
     def _send(self, job: Job) -> None:
         # The salt keeps a prompt from being served out of the prefix cache of earlier weights.
@@ -149,9 +165,8 @@ class Servers:
     def _check_health(self) -> None:
         self.client.on_all(self.urls, "health", timeout=_HEALTH_SECONDS)
 
-    def _describe(self, url: str) -> Options:
-        (reply,) = self.client.on_all([url], "collective_rpc", {"method": "omni_describe"})
-        found, head = reply["results"][0], self.policy.head
+    def _check_description(self, url: str, found: Options) -> None:
+        head = self.policy.head
         wanted = {
             "dtype": str(self.policy.compute_dtype),
             "context_length": max(self.policy.settings.context_length, found["context_length"]),
@@ -164,4 +179,3 @@ class Servers:
                 f"{url} has the {name} {found[name]}, but this run needs {value}. Start it with `omni serve` and the "
                 "run's own configuration.",
             )
-        return found

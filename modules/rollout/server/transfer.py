@@ -1,9 +1,10 @@
 """The two ways in which weights reach the servers. Both run on the first rank, while the servers are paused."""
 
+import json
 import shutil
 import socket
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,7 +14,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from omni.modules.errors import OmniError, require
+from omni.modules.errors import OmniError, first_line
+from omni.modules.rollout.server.calls import call_workers
 from omni.modules.rollout.server.client import Client, ServerLost
 
 Weights = Iterable[tuple[str, Tensor]]
@@ -39,10 +41,7 @@ class FolderTransfer:
             files = [self._write(number, bucket) for number, bucket in enumerate(_buckets(weights))]
         except (OSError, SafetensorError) as error:
             raise OmniError(f"Cannot write the servers' weights to {self.folder} ({error}). Free space.") from error
-        replies = self.client.on_all(self.urls, "collective_rpc", {"method": "omni_reload", "args": files})
-        for url, reply in zip(self.urls, replies, strict=True):
-            faults = [result["fault"] for result in reply["results"] if result["fault"]]
-            require(not faults, f"Refit of {url} failed: {''.join(faults[:1])}")
+        call_workers(self.client, "omni_reload", dict.fromkeys(self.urls, files))
 
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -65,18 +64,17 @@ class NCCLTransfer:
 
         self._metadata = [ParamMeta(name, travel_dtype(shape, dtype), tuple(shape)) for name, shape in shapes.items()]
         servers = AllServers(client, workers)
-        for url in workers:  # one that was left in mid-update would refuse everything else
-            with suppress(ServerLost):
-                client.on_all([url], "finish_weight_update", {})
         servers.shutdown_weight_transfer_engine()  # that of an earlier run, or of before another server's restart
         address, port = _own_endpoint(next(iter(workers)))
         # Packing pulls tensors on streams of its own, which would not wait for their gathering.
         group = NCCLTrainerInitInfo(address, port, world_size=1 + sum(workers.values()), packed=False, rank=0)
-        self._engine = NCCLTrainerWeightTransferEngine.trainer_init(group, client=servers, source=self)
+        with _broken_group_as_lost_server():
+            self._engine = NCCLTrainerWeightTransferEngine.trainer_init(group, client=servers, source=self)
 
     def send(self, weights: Weights) -> None:
         self._weights = weights
-        self._engine.send_weights()
+        with _broken_group_as_lost_server():
+            self._engine.send_weights()
 
     def close(self) -> None:
         self._engine.shutdown()
@@ -90,31 +88,47 @@ class NCCLTransfer:
 
 
 class AllServers:
-    """vLLM's weight-update client, for several servers at once and with the token."""
+    """vLLM's weight-update client, for several servers at once, and through worker methods that never raise."""
 
     def __init__(self, client: Client, workers: Mapping[str, int]) -> None:
-        self.client, self.workers, self.urls = client, workers, list(workers)
+        self.client = client
+        self.workers = workers
 
     def init_weight_transfer_engine(self, init_info: dict[str, Any]) -> None:
-        calls, offset = [], init_info["rank_offset"]
+        arguments = {}
+        offset = init_info["rank_offset"]
         for url, count in self.workers.items():
-            body = {"init_info": init_info | {"rank_offset": offset}}
-            calls.append(self.client.start(self.client.call(url, "init_weight_transfer_engine", body)))
+            arguments[url] = [json.dumps(init_info | {"rank_offset": offset})]
             offset += count
-        for call in calls:
-            call.result()
+        call_workers(self.client, "omni_join_group", arguments)
 
     def shutdown_weight_transfer_engine(self) -> None:
-        self.client.on_all(self.urls, "shutdown_weight_transfer_engine", {})
+        self._call("omni_leave_group")
 
     def start_weight_update(self) -> None:
-        self.client.on_all(self.urls, "start_weight_update", {})
+        self._call("omni_start_update")
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
-        self.client.on_all(self.urls, "update_weights", {"update_info": update_info})
+        self._call("omni_receive", json.dumps(update_info))
 
     def finish_weight_update(self) -> None:
-        self.client.on_all(self.urls, "finish_weight_update", {})
+        """The workers have done so, as the last tensor arrived."""
+
+    def _call(self, method: str, *arguments: str) -> None:
+        call_workers(self.client, method, dict.fromkeys(self.workers, arguments))
+
+
+@contextmanager
+def _broken_group_as_lost_server() -> Iterator[None]:
+    """A server that dies within the group's meeting or its broadcast is recovered like any other."""
+    try:
+        yield
+    except RuntimeError as error:
+        missed_meeting = isinstance(error, torch.distributed.DistStoreError | torch.distributed.DistNetworkError)
+        # vLLM's communicator has no error class. Errors of the trainer's own process group start otherwise.
+        if missed_meeting or str(error).startswith("NCCL error:"):
+            raise ServerLost(f"The NCCL group with the servers broke ({first_line(error)})") from error
+        raise
 
 
 def _buckets(weights: Weights) -> Iterator[dict[str, Tensor]]:
@@ -133,7 +147,10 @@ def _buckets(weights: Weights) -> Iterator[dict[str, Tensor]]:
 def _own_endpoint(url: str) -> tuple[str, int]:
     """This machine's address as that server sees it, and a free port."""
     server = urlsplit(url)
-    with socket.create_connection((server.hostname, server.port or 80)) as connection:
-        address = connection.getsockname()[0]
+    try:
+        with socket.create_connection((server.hostname, server.port or 80)) as connection:
+            address = connection.getsockname()[0]
+    except OSError as error:
+        raise ServerLost(f"{url} cannot be reached ({error})") from error
     with socket.create_server((address, 0), family=connection.family) as probe:
         return address, probe.getsockname()[1]
