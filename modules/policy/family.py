@@ -1,7 +1,9 @@
 """What differs between model families. The base class serves text-only causal models."""
 
 import inspect
+import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -88,6 +90,22 @@ class Family:
         # The chat template has already written the special tokens.
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
+    def response_text(self, ids: Sequence[int]) -> str:
+        """A response as graders read it: without special tokens, but for tags such as <think> and </think>."""
+        return self.tokenizer.decode([token for token in ids if token not in self._control_ids])
+
+    def check_reasoning_tags(self) -> None:
+        """Rewards look for these tags. If decoding lost one, right answers would be graded as wrong in silence."""
+        if "</think>" not in self.tokenizer.get_added_vocab() and "think>" not in str(self.tokenizer.chat_template):
+            return
+        for tag in ("<think>", "</think>"):
+            text = self.response_text(self.tokenize(tag))
+            require(
+                tag in text,
+                f"The tokenizer of {self.path} turns {tag} into {text!r}, so rewards could not tell the reasoning from "
+                "the answer. In its tokenizer files, make the tag an added token that does not also end or pad a text.",
+            )
+
     def image_limits(self, sizes: Sequence[tuple[int, int]], budget: int) -> list[int | None]:
         """For each image, a token limit that brings them all within `budget`, or None to leave it as it is."""
         return [None] * len(sizes)
@@ -122,3 +140,15 @@ class Family:
     def known_token_ids(self, tokens: Sequence[str | None]) -> list[int]:
         added = self.tokenizer.get_added_vocab()
         return sorted({added[token] for token in tokens if token in added})
+
+    @cached_property
+    def _control_ids(self) -> set[int]:
+        """The special tokens that are no part of a text. Some tokenizers also mark tags as special, which are."""
+        tokenizer = self.tokenizer
+        added = tokenizer.added_tokens_decoder
+        names = {match[1] for token in added.values() if (match := re.fullmatch(r"</(\w+)>", token.content))}
+        tags = self.known_token_ids([tag for name in names for tag in (f"<{name}>", f"</{name}>")])
+        special = {index for index, token in added.items() if token.special} | set(tokenizer.all_special_ids)
+        # <s> and </s>, or <img> and </img>, only look like tags.
+        roles = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, *self.media_token_ids()}
+        return special - (set(tags) - roles)

@@ -3,9 +3,11 @@
 import json
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import PIL.Image
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,15 @@ from omni.modules.settings.policy import PolicySettings
 from omni.modules.types import Audio, Media, MediaPart, Message, Options, Video
 
 MEDIA_TOKENS = ("<image>", "<img>", "</img>", "<so_embedding>", "<so_start>", "<so_end>")
+
+
+def _quieten_load_report(model_class: Any) -> None:
+    """The released weights lack one constant and have two more, which transformers would report as if they mattered."""
+    model_class._keys_to_ignore_on_load_missing += [r"vision_model\.summary_idxs$"]  # it comes from the config
+    model_class._keys_to_ignore_on_load_unexpected += [r"input_conditioner\.norm_"]  # the image processor normalises
+
+
+_quieten_load_report(NemotronH_Omni_Reasoning_V3)
 
 
 class Omni(Family):
@@ -72,12 +83,19 @@ class Omni(Family):
     def is_media(self, ids: Tensor) -> Tensor:
         return torch.isin(ids, self._feature_ids.to(ids.device))
 
-    def content(self, message: Message) -> str:
-        # A string keeps media between their texts; given a list, Nemotron's templates move them all to the front.
+    def content(self, message: Message) -> str | list[Options]:
+        """Several images that open a turn go to the template as parts, as they do in a server, and it may label them.
+
+        All else is one string, which keeps media between their texts. Nemotron's templates move parts to the front.
+        """
         if all(isinstance(part, str) for part in message.parts):
             return super().content(message)
-        parts = [part.strip() if isinstance(part, str) else self._marks(part) for part in message.parts]
-        return "\n".join(part for part in parts if part)
+        lines = [part.strip() if isinstance(part, str) else self._marks(part) for part in message.parts]
+        lines = [line for line in lines if line]
+        images = lines.count(self.image_placeholder)
+        if images > 1 and self.image_placeholder not in lines[images:] and self._template_takes_parts:
+            return _as_parts(images, "\n".join(lines[images:]))
+        return "\n".join(lines)
 
     def image_limits(self, sizes: Sequence[tuple[int, int]], budget: int) -> list[int | None]:
         """Shrink the largest images to one common limit, but never below the model's smallest size."""
@@ -125,6 +143,15 @@ class Omni(Family):
         _update_json(folder, "processor_config.json", ("video_processor",), self._video_overrides)
         _update_json(folder, "video_preprocessor_config.json", (), self._video_overrides)
 
+    @cached_property
+    def _template_takes_parts(self) -> bool:
+        """A template that was written for strings alone fails on a list, or prints it."""
+        try:
+            text = self.apply_template([{"role": "user", "content": _as_parts(2, "Which?")}])
+        except (jinja2.TemplateError, TypeError):
+            return False
+        return text.count(self.image_placeholder) == 2
+
     def _marks(self, part: MediaPart) -> str:
         """A sound track follows its video directly, as in vLLM."""
         has_sound = isinstance(part, Video) and part.sound is not None
@@ -145,6 +172,10 @@ def image_features_in_batch(model: Any, pixels: Tensor) -> Tensor:
     """[tokens, width] for pictures of one size, [count, 3, height, width]."""
     rows, columns = (side // model.vision_model.patch_size for side in pixels.shape[2:])
     return model.project_vision_features(model.vision_model(pixels).features, rows, columns).flatten(0, 1)
+
+
+def _as_parts(images: int, text: str) -> list[Options]:
+    return [*({"type": "image"} for _ in range(images)), {"type": "text", "text": text}]
 
 
 def _update_json(folder: Path, name: str, keys: Sequence[str], values: Mapping[str, Any]) -> None:

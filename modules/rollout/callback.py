@@ -26,6 +26,7 @@ class RolloutCallback(Callback):
         self.collector: Collector | None = None
         self._engine_version: int | None = None
         self._lookahead: Lookahead | None = None
+        self._has_counted_servers = False
         self._untrained_from: int | None = None  # the data's position before the prompts that no step has had yet
 
     def state_dict(self) -> dict[str, Any]:
@@ -43,6 +44,9 @@ class RolloutCallback(Callback):
             self._untrained_from = source.position
         step = pl_module.global_step
         with self._collecting(pl_module, batch) as collector:
+            if isinstance(collector.engine, ServerEngine) and not self._has_counted_servers:
+                collector.engine.warn_of_idle_servers(batch.size * (1 + self.settings.max_age))
+                self._has_counted_servers = True
             if self.settings.max_age:
                 assert isinstance(collector.engine, ServerEngine)
                 self._lookahead = self._lookahead or Lookahead(collector, collector.engine)
@@ -77,6 +81,7 @@ class RolloutCallback(Callback):
         with torch.inference_mode(False), torch.no_grad():
             # Started here, not in a start hook: only now are a resumed run's weights in place.
             if self.collector is None:
+                module.policy.family.check_reasoning_tags()
                 encoder = Encoder(module.policy, module.policy_settings.context_length, self.settings.max_new_tokens)
                 self.collector = Collector(encoder, self.start_engine(), self.settings, module.ranks)
             step.start_clock()

@@ -91,10 +91,8 @@ class Collector:
 
     def _grade(self, group: Group) -> list[tuple[str, Score]]:
         opened = opened_tag(group.encoded.text)
-        decode = self.encoder.family.tokenizer.decode
-        texts = [
-            opened + decode(r.ids if r.truncated else r.ids[:-1], skip_special_tokens=True) for r in group.rollouts
-        ]
+        decode = self.encoder.family.response_text
+        texts = [opened + decode((r.ids if r.truncated else r.ids[:-1]).tolist()) for r in group.rollouts]
         return list(zip(texts, group.prompt.environment.score(group.prompt, texts), strict=True))
 
     def _check_graders(self, groups: Sequence[Group]) -> None:
