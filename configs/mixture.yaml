@@ -16,6 +16,7 @@ model:
     tensor_parallel_size: 8
     gpu_memory_utilization: 0.5
     enforce_eager: true
+    prefix_caching: false  # no GPU run has yet shown that cached Mamba states agree with the trainer
   advantage:
     leave_one_out: true
     normalize_by_std: true

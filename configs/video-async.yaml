@@ -1,4 +1,4 @@
-# video.yaml's task with asynchronous GRPO: 2 nodes train while 14 generate. Start it with `omni slurm`.
+# video.yaml's task with asynchronous GRPO: 2 nodes train while 4 generate. Start it with `omni slurm`.
 model:
   name_or_path: nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16
   engine: server
@@ -24,8 +24,9 @@ model:
     tensor_parallel_size: 4
     gpu_memory_utilization: 0.6
     enforce_eager: true
+    prefix_caching: false  # no GPU run has yet shown that cached Mamba states agree with the trainer
   server:
-    nodes: 14
+    nodes: 4  # 8 servers: one for each prompt of this step and the next
     in_flight_updates: true
   advantage:
     leave_one_out: true
