@@ -9,6 +9,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from omni.modules import build_tiny_omni
+from tests.published_omni import published_omni
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEXT = {
@@ -160,6 +161,8 @@ def nemotron_v2(folder, is_dense):
 BUILDERS = {
     "omni": partial(build_tiny_omni, label="released"),
     "omni-native": build_tiny_omni,
+    "omni-published": published_omni,
+    "omni-special-tags": partial(published_omni, special_think_tags=True),
     "v2-moe": partial(nemotron_v2, is_dense=False),
     "v2-dense": partial(nemotron_v2, is_dense=True),
     "smolvlm2": smolvlm2,
