@@ -14,6 +14,7 @@ from omni.modules.errors import require
 from omni.modules.rollout.server.client import TOKEN_VARIABLE
 
 _SERVER_STARTS = 3
+_EXIT_SECONDS = 120  # once a rank has ended, the others get this long
 _TERMINATED = 128 + signal.SIGTERM
 _INTERRUPTED = 128 + signal.SIGINT
 _KILLED = 128 + signal.SIGKILL
@@ -131,7 +132,7 @@ def _environment(cluster: Cluster) -> dict[str, str]:
 
 def _srun(cluster: Cluster, job: Job) -> str:
     """What starts tasks."""
-    srun = ["srun", "--wait=120"]  # once a rank has ended, the others get this long
+    srun = ["srun", f"--wait={_EXIT_SECONDS}"]
     if cluster.container_image:
         mounts = container_mounts(cluster, [Path.cwd(), job.run_folder, *job.outputs], job.inputs)
         srun += [f"--container-image={cluster.container_image}", f"--container-mounts={','.join(mounts)}"]
