@@ -12,15 +12,17 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from omni.app import run_folder
+from omni.app import formats, precision, run_folder
 from omni.app.acceptance import Threshold
 from omni.app.checkpoints import Checkpoints, CheckpointSettings, latest_whole_checkpoint, saved_checkpoints
+from omni.app.default_folder import DefaultFolder
 from omni.app.failures import AnnounceFailures
 from omni.app.hardware import Hardware
 from omni.app.metrics_log import MetricsLog
 from omni.app.parser import Parser
 from omni.app.progress import Progress, before_and_after
 from omni.app.recipes import resolve_recipes
+from omni.app.records import read_config
 from omni.app.rollout_log import LogSettings, RolloutLog
 from omni.app.stopping import Stopped
 from omni.app.strategies import as_list, check_strategy, strategy_arguments
@@ -58,6 +60,7 @@ class OmniCLI(LightningCLI):
             self._arguments, self._recipes = resolve_recipes(arguments)
         except FileNotFoundError as error:
             raise OmniError(str(error)) from error
+        self._relatives: list[Path] = []  # default folders of the same recipes
         jsonargparse.set_parsing_settings(docstring_parse_attribute_docstrings=True)
         super().__init__(
             GRPO,
@@ -90,7 +93,7 @@ class OmniCLI(LightningCLI):
             "--acceptance", type=list[Threshold], default=[], help="What `omni accept` demands of the run's metrics."
         )
         parser.add_argument(
-            "--format_version", type=int, default=run_folder.CONFIG_FORMAT, help="Version of the configuration format."
+            "--format_version", type=int, default=formats.CONFIG.version, help="Version of the configuration format."
         )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
@@ -104,12 +107,11 @@ class OmniCLI(LightningCLI):
         return self.config[self.subcommand] if self.subcommand else self.config
 
     def before_instantiate_classes(self) -> None:
-        options, trainer = self.options, self.options.trainer
-        require(
-            options.format_version == run_folder.CONFIG_FORMAT,
-            f"The configuration has format version {options.format_version}, and this Omni reads version "
-            f"{run_folder.CONFIG_FORMAT}. Upgrade Omni.",
-        )
+        options = self.options
+        trainer = options.trainer
+        if fault := formats.CONFIG.fault(options.format_version):
+            raise OmniError(f"The configuration {fault}")
+        options.format_version = formats.CONFIG.version  # in which it will be stored
         self.check_hardware()
         if self.subcommand == "validate":
             self._leave_servers_alone()
@@ -122,9 +124,34 @@ class OmniCLI(LightningCLI):
             require(Path(checkpoint).exists(), f"--ckpt_path {checkpoint} does not exist.")
             StoredCheckpoint(Path(checkpoint))
         if trainer.default_root_dir is None:
-            trainer.default_root_dir = str(run_folder.default_folder(self._recipes, self.config_text()))
+            trainer.default_root_dir = str(self._choose_folder())
         self.folder = Path(trainer.default_root_dir).expanduser()
         self.metrics = MetricsLog(self.folder)
+        self.given_precision = trainer.precision
+        if trainer.precision == precision.AUTO:
+            trainer.precision = self._continued_precision() or self._default_precision()
+
+    def _choose_folder(self) -> Path:
+        parser = self._parser(self.subcommand)
+
+        def settings(options: Any) -> run_folder.Settings:
+            return run_folder.flatten(self._dump(options, skip_validation=True))  # the defaults name no model
+
+        chooser = DefaultFolder(
+            self._arguments, self._recipes, settings(parser.get_defaults()), lambda p: settings(parser.parse_path(p))
+        )
+        self._relatives = chooser.relatives()
+        return chooser.choose(settings(self.options), self._default_precision)
+
+    def _default_precision(self) -> str:
+        return precision.default_precision(self.options.trainer.accelerator, self.options.hardware.gpus > 0)
+
+    def _continued_precision(self) -> str | None:
+        """That of the run whose checkpoint will be loaded, if there is one."""
+        if checkpoint := self.options.get("ckpt_path"):
+            folder = Path(checkpoint).absolute().parent
+            return precision.stored_precision(folder.parent) if folder.name == "checkpoints" else None
+        return precision.stored_precision(self.folder) if saved_checkpoints(self.folder) else None
 
     def _leave_servers_alone(self) -> None:
         """A run that goes on needs its own weights on its servers."""
@@ -209,7 +236,15 @@ class OmniCLI(LightningCLI):
         config_text = self.config_text()
         if resumed_step is None:
             log.info("Starting a run in %s", self.folder)
+            if other := next((folder for folder in self._relatives if saved_checkpoints(folder)), None):
+                log.info(
+                    "%s has these recipes with other settings. To continue that run: omni fit --config %s",
+                    other,
+                    other / "config.yaml",
+                )
         else:
+            if (stored := self.folder / "config.yaml").exists():
+                read_config(stored)  # which refuses that of a newer Omni
             run_folder.check_continuation(self.folder, config_text)
             log.info("Resuming the run in %s from step %d", self.folder, resumed_step)
         run_folder.save_config(self.folder, config_text)
@@ -222,10 +257,13 @@ class OmniCLI(LightningCLI):
         return callbacks
 
     def config_text(self) -> str:
+        return self._dump(self.options)
+
+    def _dump(self, options: Any, skip_validation: bool = False) -> str:
         # Without `ckpt_path`, the saved configuration serves to resume and to validate alike.
-        options = self.options.clone()
+        options = options.clone()
         options.pop("ckpt_path", None)
-        return self._parser(self.subcommand).dump(options, skip_unset=False)
+        return self._parser(self.subcommand).dump(options, skip_unset=False, skip_validation=skip_validation)
 
 
 class ResolvedOptions(OmniCLI):
@@ -233,6 +271,12 @@ class ResolvedOptions(OmniCLI):
 
     def check_hardware(self) -> None:
         """The job does."""
+
+    def config_text(self) -> str:
+        """For a job, which settles `auto` on its own GPUs."""
+        options = self.options.clone()
+        options.trainer.precision = self.given_precision
+        return self._dump(options)
 
     def instantiate_classes(self) -> None:
         built = self.parser.instantiate(self.config)  # settings check their values as they are built

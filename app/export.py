@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from omni.app import formats, precision
 from omni.app.checkpoints import latest_whole_checkpoint, saved_checkpoints
+from omni.app.records import read_config
 from omni.app.trained_weights import MergedAdapters, TrainedWeights
 from omni.modules.errors import OmniError, require
 from omni.modules.policy.family import Family
@@ -27,7 +28,6 @@ from omni.modules.sharding.store import StoredCheckpoint
 
 log = logging.getLogger(__name__)
 
-EXPORT_FORMAT = 1
 _RECORD = "omni_export.json"
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".onnx", ".gguf", ".h5", ".msgpack")
 
@@ -53,7 +53,7 @@ def export(run: Path, out: Path, steps: Sequence[int] = (), float32: bool = Fals
     """Write the mean of the checkpoints at `steps`, or the latest one."""
     require((run / "config.yaml").is_file(), f"{run} is not a run folder: it has no config.yaml.")
     check_target(out, overwrite)
-    config = yaml.safe_load((run / "config.yaml").read_text(encoding="utf-8"))
+    config = read_config(run / "config.yaml")
     chosen = _choose(run, steps)
     family = load_family(config["model"]["name_or_path"], PolicySettings(**config["model"]["policy"]))
     checkpoints, lora = [StoredCheckpoint(path) for path in chosen.values()], LoRASettings(**config["model"]["lora"])
@@ -65,15 +65,15 @@ def export(run: Path, out: Path, steps: Sequence[int] = (), float32: bool = Fals
             folder = Path(scratch, "new")
             _copy_side_files(source, folder, family)
             dtypes = _write_weights(weight_files(source), folder, weights, float32)
-            record = {"format_version": EXPORT_FORMAT, "source": config["model"]["name_or_path"], "steps": list(chosen)}
-            _write_json(folder / _RECORD, record)
+            record = {"source": config["model"]["name_or_path"], "steps": list(chosen)}
+            _write_json(folder / _RECORD, {"format_version": formats.EXPORT.version, **record})
             if out.exists():
                 out.rename(Path(scratch, "old"))
             folder.rename(out)
     except (OSError, SafetensorError) as error:
         raise OmniError(f"Cannot write {out} ({error}). Free some space or choose another folder.") from error
     log.info("Wrote step %s of %s to %s", " + ".join(map(str, chosen)), run, out)
-    if dtypes != {torch.float32} and str(config["trainer"]["precision"]) in ("None", "32", "32-true"):
+    if dtypes != {torch.float32} and precision.stored_precision(run) == precision.FLOAT32:
         log.warning("The run computed in float32, and 16-bit weights round small updates away. --float32 keeps them.")
 
 

@@ -9,7 +9,8 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-METRICS_FORMAT = 1
+from omni.app import formats
+from omni.app.records import check_version
 
 
 class MetricsLog(Logger):
@@ -33,7 +34,7 @@ class MetricsLog(Logger):
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
         with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"format_version": METRICS_FORMAT, "step": step, **values}) + "\n")
+            file.write(json.dumps({"format_version": formats.METRICS.version, "step": step, **values}) + "\n")
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """They are in `config.yaml`."""
@@ -47,6 +48,7 @@ class MetricsLog(Logger):
         moved: list[str] = []
         for line in self._lines():
             record = _parse(line)
+            check_version(record or {}, formats.METRICS, self.path)
             (kept if record and step is not None and (record["step"] or 0) <= step else moved).append(line + "\n")
         if moved:
             with self.path.with_name("metrics.superseded.jsonl").open("a", encoding="utf-8") as file:

@@ -1,10 +1,12 @@
 """The parser of recipes and flags, with short errors."""
 
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
+from lightning.fabric.plugins.precision.precision import _PRECISION_INPUT
+from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
-from omni.app import mistakes
+from omni.app import mistakes, precision
 from omni.datamodules import PromptDataModule
 from omni.modules.errors import OmniError
 
@@ -20,7 +22,18 @@ class Parser(LightningArgumentParser):
     ) -> list[str]:
         if theclass is PromptDataModule:  # else the file after --data.train is read as a piece of configuration
             kwargs["sub_configs"] = False
-        return super().add_class_arguments(theclass, nested_key, *args, **kwargs)
+        if theclass is not Trainer:
+            return super().add_class_arguments(theclass, nested_key, *args, **kwargs)
+        # Lightning's default is null, for float32. Stored runs say that too, so Omni's default needs another word.
+        added = super().add_class_arguments(theclass, nested_key, *args, skip={"precision"}, **kwargs)
+        self.add_argument(
+            f"--{nested_key}.precision",
+            type=Literal["auto"] | _PRECISION_INPUT | None,
+            default=precision.AUTO,
+            help="`bf16-mixed` or `32-true`. `auto` is that of the run being continued; for a new run, it is "
+            "`bf16-mixed` on a GPU that supports it, and otherwise `32-true`.",
+        )
+        return [*added, f"{nested_key}.precision"]
 
     def parse_args(self, args: Any = None, *rest: Any, **kwargs: Any) -> Any:
         if "--config" not in self._option_string_actions or not isinstance(args, list):  # it parses a single value

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-_NEWEST_FORMAT = 1
+from omni.app import formats
 
 Record = dict[str, Any]
 Series = dict[int, float | None]  # by step, ascending; None where the value was not finite
@@ -51,7 +51,7 @@ def read_run(folder: Path) -> Run:
         hint = f" Name one inside it, such as {inside[0]}." if inside else ""
         raise InputError(f"{folder} is not a run folder: it has no config.yaml.{hint}")
     path = folder / "metrics.jsonl"
-    records, damaged = read_records(path) if path.exists() else ([], 0)
+    records, damaged = read_records(path, formats.METRICS) if path.exists() else ([], 0)
     steps = [record for record in records if isinstance(record.get("step"), int)]
     metrics: dict[str, Series] = {}
     for record in sorted(steps, key=lambda record: record["step"]):
@@ -68,18 +68,18 @@ def read_config(path: Path) -> Record:
         raise InputError(f"{path} is not valid YAML. Mend it:\n{error}") from error
     if not isinstance(config, dict):
         raise InputError(f"{path} is not a configuration. Write it as `key: value` lines.")
-    _check_version(config, path)
+    check_version(config, formats.CONFIG, path)
     return config
 
 
-def read_records(path: Path, is_finished: bool = False) -> tuple[list[Record], int]:
+def read_records(path: Path, kind: formats.Format, is_finished: bool = False) -> tuple[list[Record], int]:
     """The objects of a JSONL file, and how many lines hold none. Until it is finished, the last may be torn."""
     # As bytes: a writer may stop inside a character, and text would also be split at a U+2028 in a response.
     *lines, unfinished = (_read(path) + b"\n" * is_finished).split(b"\n")
     whole = [_parse(line) for line in lines if line.strip()]
     records = [record for record in (*whole, _parse(unfinished)) if record is not None]
     for record in records:
-        _check_version(record, path)
+        check_version(record, kind, path)
     return records, whole.count(None)
 
 
@@ -102,6 +102,7 @@ def _read(path: Path) -> bytes:
         raise InputError(f"Cannot read {path} ({error.strerror}).") from error
 
 
-def _check_version(record: Record, path: Path) -> None:
-    if (version := record.get("format_version", _NEWEST_FORMAT)) != _NEWEST_FORMAT:
-        raise InputError(f"{path} has format version {version}, and this Omni reads {_NEWEST_FORMAT}. Upgrade Omni.")
+def check_version(record: Record, kind: formats.Format, path: Path) -> None:
+    """A record that states no version, as a recipe does not, has the first."""
+    if fault := kind.fault(record.get("format_version", 1)):
+        raise InputError(f"{path} {fault}")

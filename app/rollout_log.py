@@ -8,12 +8,11 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
+from omni.app import formats
 from omni.app.previews import Previews
 from omni.modules.errors import require
 from omni.modules.grpo import GRPO
 from omni.modules.types import Group, Rollout, Sample, Step
-
-ROLLOUTS_FORMAT = 1
 
 Credits = Mapping[Rollout, tuple[float, Sample]]  # shaped reward and sample, as `GRPO.training_step` returns them
 
@@ -68,7 +67,7 @@ class RolloutLog(Callback):
 
 def _record(module: GRPO, group: Group, credits: Credits, previews: Previews) -> dict[str, Any]:
     return {
-        "format_version": ROLLOUTS_FORMAT,
+        "format_version": formats.ROLLOUTS.version,
         "step": module.global_step,
         "id": group.prompt.id,
         "source": group.prompt.source,

@@ -1,9 +1,8 @@
-"""The run folder: its name, its saved configuration, and whether a run continues in it."""
+"""The run folder: its lock, its saved configuration, and whether a run continues in it."""
 
-import hashlib
-import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,13 @@ from typing import Any
 import filelock
 import yaml
 
+from omni.app.precision import canonical
 from omni.modules.errors import OmniError, require
 
 log = logging.getLogger(__name__)
 
-CONFIG_FORMAT = 1
-_UNNAMED_KEYS = ("trainer.max_steps", "trainer.max_epochs", "acceptance")  # changing these continues a run
+Settings = dict[str, Any]  # by dotted key, such as `model.rollout.group_size`
+
 # A run with another of these is another run, not a continuation.
 _IDENTITY_KEYS = (
     "method",
@@ -24,13 +24,6 @@ _IDENTITY_KEYS = (
     *(f"model.policy.{name}" for name in ("train_vision", "train_audio", "freeze_router")),
     *(f"model.lora.{name}" for name in ("rank", "alpha", "targets")),
 )
-
-
-def default_folder(recipes: Sequence[Path], config_text: str) -> Path:
-    """Named after the settings, so that the same command resumes and any other gets a folder of its own."""
-    settings = {key: value for key, value in _flatten(config_text).items() if key not in _UNNAMED_KEYS}
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode()).hexdigest()
-    return Path("runs", "-".join([*(recipe.stem for recipe in recipes), digest[:6]]))
 
 
 @contextmanager
@@ -41,7 +34,10 @@ def claim(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout as error:
-        raise OmniError(f"Another run is using {folder}. Stop it, or set another trainer.default_root_dir.") from error
+        raise OmniError(
+            f"Another run is using {folder}. Stop it, or set another trainer.default_root_dir. If none is running, a "
+            f"killed one has left its lock behind: remove {lock.lock_file}."
+        ) from error
     except OSError as error:
         raise OmniError(f"Cannot write to {folder} ({error}). Set another trainer.default_root_dir.") from error
     try:
@@ -55,7 +51,10 @@ def check_continuation(folder: Path, config_text: str) -> None:
     path = folder / "config.yaml"
     if not path.exists():
         return
-    before, now = _flatten(path.read_text(encoding="utf-8")), _flatten(config_text)
+    before = flatten(path.read_text(encoding="utf-8"))
+    now = flatten(config_text)
+    if canonical(before.get("trainer.precision")) == canonical(now["trainer.precision"]):
+        del now["trainer.precision"]
     changes = {key: f"{key}: {before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]}
     for key in _IDENTITY_KEYS:
         require(
@@ -75,11 +74,22 @@ def save_config(folder: Path, config_text: str) -> None:
         number = 1
         while (earlier := folder / f"config.{number}.yaml").exists():
             number += 1
-        path.rename(earlier)
-    path.write_text(config_text, encoding="utf-8")
+        shutil.copyfile(path, earlier)
+    # Other ranks read it meanwhile, so it is never missing or half written.
+    partial = path.with_suffix(".partial")
+    partial.write_text(config_text, encoding="utf-8")
+    partial.replace(path)
 
 
-def _flatten(config_text: str) -> dict[str, Any]:
+def first_config(folder: Path) -> Path:
+    """That with which the run began."""
+    replaced = folder / "config.1.yaml"
+    return replaced if replaced.exists() else folder / "config.yaml"
+
+
+def flatten(config_text: str) -> Settings:
+    """Default folders are named after the result, so its shape must stay as it is."""
+
     def items(prefix: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
         # Below a data set's key, or an option's, a mapping is one value.
         if isinstance(value, Mapping) and depth < (2 if prefix.startswith("data") else 3):

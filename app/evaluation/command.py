@@ -15,13 +15,13 @@ from pathlib import Path
 import yaml
 from lightning.pytorch.utilities import rank_zero_only
 
+from omni.app import formats
 from omni.app.checkpoints import latest_whole_checkpoint, saved_checkpoints
 from omni.app.evaluation.predictions import PREDICTIONS, Evaluation, read_predictions, write_text
 from omni.app.evaluation.summary import compare, comparison_text, summarize, summary_text
 from omni.app.records import Record, read_config
 from omni.modules.errors import require
 
-SUMMARY_FORMAT = 1
 _MODEL = "A hub name, a model folder such as an export, a run folder, or the results of an earlier `omni eval`."
 _TRAINED = ("train_vision", "train_audio", "freeze_router")  # of model.policy: they decide what a checkpoint holds
 
@@ -163,7 +163,7 @@ def _check_held_out(target: _Target, data: Record) -> None:
 
 @rank_zero_only
 def _present(rows: list[Record], others: list[Record] | None, out: Path | None) -> None:
-    summary: Record = {"format_version": SUMMARY_FORMAT, **summarize(rows)}
+    summary: Record = {"format_version": formats.SUMMARY.version, **summarize(rows)}
     print(summary_text(summary))
     if others is not None:
         summary["against"] = summarize(others)

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from lightning.pytorch import Trainer
 
+from omni.app import formats
 from omni.app.cli import OmniCLI
 from omni.app.records import Record, read_records
 from omni.app.rollout_log import rollout_record
@@ -19,7 +20,6 @@ from omni.modules.types import Group, Prompt, Step
 
 log = logging.getLogger(__name__)
 
-PREDICTIONS_FORMAT = 1
 PREDICTIONS = "predictions.jsonl"
 
 
@@ -81,7 +81,7 @@ class _Sampling(RolloutCallback):
 
     def _row(self, prompt: Prompt, group: Group | None, step: Step) -> Record:
         return {
-            "format_version": PREDICTIONS_FORMAT,
+            "format_version": formats.PREDICTIONS.version,
             "model": self._model,
             "source": prompt.source,
             "id": prompt.id,
@@ -111,7 +111,7 @@ class _Taken:
 
 
 def read_predictions(path: Path) -> list[Record]:
-    rows, damaged = read_records(path, is_finished=True)
+    rows, damaged = read_records(path, formats.PREDICTIONS, is_finished=True)
     require(not damaged, f"{damaged} lines of {path} cannot be read. Evaluate the model again.")
     require(
         rows and all({"model", "source", "id", "answer", "dropped", "rollouts"} <= row.keys() for row in rows),

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
 
+from omni.app import formats
 from omni.app.records import Record, Run, read_records
 
 _MEDIA_TYPES = {"jpg": "image/jpeg", "mp3": "audio/mpeg"}
@@ -21,7 +22,7 @@ def logged_groups(run: Run, budget: float, steps: Collection[int] = ()) -> Recor
     for kind, step in filter(None, chain.from_iterable(turns)):
         if (step not in steps) if steps else (budget <= 0):
             continue
-        groups = [group for group in read_records(files[kind][step])[0] if group.get("rollouts")]
+        groups = [group for group in read_records(files[kind][step], formats.ROLLOUTS)[0] if group.get("rollouts")]
         budget -= files[kind][step].stat().st_size
         for name in {media["preview"] for group in groups for media in group.get("media", [])} - {None, *previews}:
             if address := _inlined(run.folder / "previews", name):

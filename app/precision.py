@@ -1,0 +1,37 @@
+"""What `trainer.precision: auto` stands for."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from omni.app.records import read_config
+
+AUTO = "auto"
+FLOAT32 = "32-true"
+BFLOAT16 = "bf16-mixed"
+_SYNONYMS = {"None": FLOAT32, "32": FLOAT32, "bf16": BFLOAT16}
+
+
+def canonical(precision: Any) -> str:
+    """Lightning has several spellings of each. Null means float32."""
+    return _SYNONYMS.get(str(precision), str(precision))
+
+
+def default_precision(accelerator: Any, needs_gpus: bool) -> str:
+    """Of a new run: bf16 on GPUs that compute in it. `needs_gpus` stands in for those that a login node lacks."""
+    if accelerator not in ("auto", "gpu", "cuda"):
+        return FLOAT32
+    if not torch.cuda.is_available():
+        return BFLOAT16 if needs_gpus or accelerator != "auto" else FLOAT32
+    generations = [torch.cuda.get_device_properties(index).major for index in range(torch.cuda.device_count())]
+    return BFLOAT16 if min(generations) >= 8 else FLOAT32  # before Ampere, bf16 is only emulated
+
+
+def stored_precision(run_folder: Path) -> str | None:
+    """That in which the run in this folder computes, or None if there is no run."""
+    path = run_folder / "config.yaml"
+    trainer = read_config(path).get("trainer") if path.is_file() else None
+    if not isinstance(trainer, dict) or trainer.get("precision", AUTO) == AUTO:  # then it is the user's own recipe
+        return None
+    return canonical(trainer["precision"])
