@@ -4,7 +4,6 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,14 +14,13 @@ from torch import Tensor
 
 from omni.modules.drawing import SKIPPED, too_long_message
 from omni.modules.errors import OmniError, require
+from omni.modules.kernel_choice import drop_faulty_kernels, prepare_mamba_kernels
 from omni.modules.metrics import Means, prefixed
 from omni.modules.parallel import parallel_for
 from omni.modules.policy.checks import check_against_own_forward
 from omni.modules.policy.family import Family
-from omni.modules.policy.kernels import kernel_faults
 from omni.modules.policy.loading import load_family
 from omni.modules.policy.policy import Policy
-from omni.modules.policy.transformers_compat import missing_mamba_kernels
 from omni.modules.ranks import Ranks
 from omni.modules.schedule import learning_rate
 from omni.modules.settings.policy import PolicySettings
@@ -74,8 +72,7 @@ class PolicyModule(LightningModule):
         warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
         warnings.filterwarnings("ignore", message="You're resuming from a checkpoint that ended before the epoch")
         warnings.filterwarnings("ignore", message=r"It is recommended to use `self.log\(.*sync_dist=True")
-        if self.family.config.get_text_config().model_type == "nemotron_h":
-            self._check_mamba_kernels()
+        prepare_mamba_kernels(self.family, self.trainer.strategy.root_device, self.parallel.compute_dtype, self.warn)
 
     def configure_model(self) -> None:
         if not hasattr(self, "policy"):
@@ -85,7 +82,8 @@ class PolicyModule(LightningModule):
         self.policy.compute_dtype = self.parallel.compute_dtype
 
     def on_fit_start(self) -> None:
-        self._drop_faulty_kernels()
+        policies = [module for module in self.modules() if isinstance(module, Policy)]  # the reference comes second
+        drop_faulty_kernels(policies, self.trainer.state.fn == "fit", self.ranks, self.warn)
         with outer_weights_gathered(self.policy):
             check_against_own_forward(self.policy)
 
@@ -196,29 +194,6 @@ class PolicyModule(LightningModule):
             f"The checkpoint's adapters were trained with model.lora.alpha {checkpoint.get('lora_alpha')}. Set that.",
         )
 
-    def _check_mamba_kernels(self) -> None:
-        missing = missing_mamba_kernels()
-        if self.trainer.strategy.root_device.type != "cuda":
-            require(
-                len(missing) == 2,
-                "mamba-ssm or causal-conv1d is installed, and transformers calls their CUDA kernels even on a CPU. "
-                "Run on the GPU, or uninstall both.",
-            )
-        elif missing:
-            self.warn(
-                f"The fused Mamba kernels are missing ({', '.join(missing)}). The fallback is much slower and keeps "
-                "about 4 GiB per layer at 8,000 tokens. `make setup` installs them, as does "
-                "`pip install --no-build-isolation mamba-ssm==2.3.1 causal-conv1d`."
-            )
-
-    def _drop_faulty_kernels(self) -> None:
-        with_tower = self.policy.device.type != "cpu"  # the tests cover the CPU's, where a tower can take a minute
-        found = self.ranks.gather(lambda: kernel_faults(self.policy, with_tower))
-        for name, fault in {name: fault for faults in found for name, fault in faults.items()}.items():
-            self.warn(f"model.policy.{name} is switched off, because {fault}. That costs time and memory.")
-            for policy in (module for module in self.modules() if isinstance(module, Policy)):
-                policy.use_kernels(replace(policy.kernels, **{name: False}))
-
     def _trained(self) -> dict[str, torch.nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
@@ -243,7 +218,7 @@ class PolicyModule(LightningModule):
 def check_checkpoint_format(checkpoint: dict[str, Any]) -> None:
     version = checkpoint.get("format_version")
     require(
-        version == CHECKPOINT_FORMAT,
-        f"The checkpoint has format version {version}, and this Omni reads version {CHECKPOINT_FORMAT}. "
+        version in range(1, CHECKPOINT_FORMAT + 1),
+        f"The checkpoint has format version {version}, and this Omni reads up to version {CHECKPOINT_FORMAT}. "
         "Upgrade Omni, or choose a checkpoint that it wrote.",
     )

@@ -17,7 +17,8 @@ from omni.modules.policy.loading import load_model
 from omni.modules.policy.policy import Policy, WithoutAdapters
 from omni.modules.ranks import Lockstep
 from omni.modules.settings.training import ShardingSettings
-from omni.modules.sharding.shard import Sharder, expert_ranks, load_partitioned
+from omni.modules.sharding.meshes import ranks_along
+from omni.modules.sharding.shard import Sharder, load_partitioned
 from omni.modules.sharding.strategy import FSDP2Strategy
 from omni.modules.sharding.zero import ZeROStrategy
 
@@ -87,7 +88,7 @@ class Parallel:
     ) -> float:
         """Clip, and `step` if the gradient is finite. Returns its norm before clipping."""
         gradients = [_local(parameter.grad) for parameter in parameters if parameter.grad is not None]
-        norm = self._norm(parameters, torch.nn.utils.get_total_norm(gradients))
+        norm = self._norm(parameters, gradient_norm(gradients))
         if math.isfinite(norm):
             if max_norm is not None and norm > max_norm:
                 torch._foreach_mul_(gradients, max_norm / norm)
@@ -103,7 +104,7 @@ class _FullySharded(Parallel):
 
     def __init__(self, strategy: FSDP2Strategy, compute_dtype: torch.dtype, settings: ShardingSettings) -> None:
         super().__init__(strategy, compute_dtype)
-        self._sharder = Sharder(settings, strategy.root_device, compute_dtype)
+        self._sharder = Sharder(settings, strategy.root_device, compute_dtype, strategy.timeout)
 
     def load_policy(self, family: Family, frozen: bool) -> Policy:
         return self._sharder.load(family, frozen)
@@ -118,7 +119,7 @@ class _FullySharded(Parallel):
                 continue
             if not isinstance(parameter, DTensor):
                 torch.distributed.all_reduce(parameter.grad.div_(module.trainer.world_size))
-            elif (ranks := expert_ranks(parameter)) > 1:
+            elif (ranks := ranks_along(parameter, "experts")) > 1:  # their tokens came here, so it is their sum
                 _local(parameter.grad).div_(ranks)
 
     def _norm(self, parameters: Sequence[nn.Parameter], own: Tensor) -> float:
@@ -126,6 +127,7 @@ class _FullySharded(Parallel):
         square = own.square().to(self.strategy.root_device)
         if isinstance(parameters[0], DTensor):
             torch.distributed.all_reduce(square)
+            square /= ranks_along(parameters[0], "copies")
         return float(square.sqrt())
 
 
@@ -157,6 +159,15 @@ class _ZeRO(Parallel):
     ) -> float:
         step()
         return self.strategy.gradient_norm()
+
+
+def gradient_norm(gradients: Sequence[Tensor]) -> Tensor:
+    """The norm of all gradients together, in float64."""
+    if gradients[0].is_cpu:  # which adds float32 in one long run, and would lose 1% of 80 million values
+        norms = torch.cat([torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients])
+    else:
+        norms = torch.stack(torch._foreach_norm(list(gradients)))
+    return torch.linalg.vector_norm(norms.double())
 
 
 def _local(tensor: Tensor) -> Tensor:

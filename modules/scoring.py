@@ -26,14 +26,14 @@ _COMPARED_TOKENS = 256
 class Scorer:
     def __init__(self, policy: Policy, temperature: float, ranks: Ranks, warn: Callable[[str], None]) -> None:
         self.policy, self.temperature, self.ranks, self.warn = policy, temperature, ranks, warn
-        self._min_saving = min_sharing_saving(policy)
-        self._compared = math.isinf(self._min_saving)
+        self._compared = False
+        self._sharing_failed = False
         if policy.settings.share_prompts == "always" and not policy.can_share_prompts:
             warn("This model has layers that cannot share a prompt between responses. Using the plain path.")
 
     def compare_paths_once(self, samples: Sequence[Sample]) -> None:
         """GPU kernels are not the ones that the tests ran, so try the shared path on the first group."""
-        if self._compared:
+        if self._compared or math.isinf(self._min_saving):
             return
         usable = (sample for sample in samples if len(sample.ids) > 1 and not self.has_banned_token(sample))
         first_group = next((list(group) for _, group in groupby(usable, key=lambda s: id(s.prompt))), None)
@@ -43,7 +43,7 @@ class Scorer:
         faults = [fault for fault in self.ranks.gather(lambda: shared_prompt_fault(self.policy, probes)) if fault]
         self._compared = True
         if faults:
-            self._min_saving = math.inf
+            self._sharing_failed = True
             self.warn(f"The shared-prompt path is switched off, because {faults[0]}. Training goes on, more slowly.")
 
     def has_banned_token(self, sample: Sample) -> bool:
@@ -82,6 +82,10 @@ class Scorer:
     def exchange(self, samples: Sequence[Sample], own: dict[Sample, Tensor]) -> dict[Sample, Tensor]:
         """From each rank's values for its share of `samples` to everyone's, in host memory."""
         return self._gathered(samples, lambda sample: own[sample].to("cpu", copy=True))
+
+    @property
+    def _min_saving(self) -> float:
+        return math.inf if self._sharing_failed else min_sharing_saving(self.policy)
 
     def _gathered(self, samples: Sequence[Sample], value: Callable[[Sample], Value]) -> dict[Sample, Value]:
         shares = self.ranks.gather(lambda: [value(sample) for sample in self._own(samples)])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -18,14 +18,24 @@ from omni.modules.batching import plain_batch
 from omni.modules.errors import require
 from omni.modules.policy.adapters import Adapters, base_name, is_adapter
 from omni.modules.policy.cpu_linear import speed_up_linear_layers
+from omni.modules.policy.decilm import fuse_decilm_attention
 from omni.modules.policy.family import Family
 from omni.modules.policy.head import sampling_logits, token_logprobs
-from omni.modules.policy.shared_prompt import enable_shared_prompts, has_mamba
-from omni.modules.policy.transformers_compat import Float32Router, checkpoint_tensors, match_engine_numerics
+from omni.modules.policy.shared_prompt import enable_shared_prompts
+from omni.modules.policy.transformers_compat import (
+    checkpoint_tensors,
+    expert_modules,
+    keeps_float32,
+    mamba_mixers,
+    match_engine_numerics,
+)
 from omni.modules.ranks import Lockstep
 from omni.modules.settings.training import LoRASettings
 from omni.modules.sharding.pieces import full_shape, is_partitioned, partitions_gathered
 from omni.modules.types import Encoded, Media, MicroBatch, Options, Sample, Tokens
+
+# Not cuDNN's, which builds a plan for every new length.
+_FUSED_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -50,7 +60,10 @@ class Policy(nn.Module):
         match_engine_numerics(model)
         speed_up_linear_layers(model)
         self.can_share_prompts = enable_shared_prompts(self.decoder)
-        self.has_mamba = has_mamba(self.decoder)
+        self.has_mamba = bool(mamba_mixers(self.decoder))
+        self._can_fuse_attention = (
+            fuse_decilm_attention(self.decoder) or self.decoder.config._attn_implementation != "eager"
+        )
         can_group = self.decoder.config._experts_implementation == "grouped_mm"
         self.kernels = Kernels(fused_attention=True, grouped_experts=can_group)
         self.use_kernels(Kernels(self.settings.fused_attention, can_group and self.settings.grouped_experts))
@@ -88,6 +101,15 @@ class Policy(nn.Module):
     @property
     def shares_prompts(self) -> bool:
         return self.can_share_prompts and self.settings.share_prompts != "never"
+
+    @property
+    def fuses_attention(self) -> bool:
+        return self._can_fuse_attention and self.kernels.fused_attention
+
+    def attention_table_bytes(self, length: int) -> int:
+        """What one layer's backward pass holds if attention is not fused: three float32 tables for every head."""
+        heads = getattr(self.decoder.config, "num_attention_heads", 0)
+        return 0 if self.fuses_attention else 3 * 4 * heads * length**2
 
     def train(self, mode: bool = True) -> Self:
         """Towers always run as they do when served: no batch statistics and no random depth."""
@@ -155,7 +177,7 @@ class Policy(nn.Module):
 
     def attention_kernels(self) -> AbstractContextManager[None]:
         """Around every pass, a recomputing backward one too."""
-        return nullcontext() if self.kernels.fused_attention else sdpa_kernel(SDPBackend.MATH)
+        return sdpa_kernel(_FUSED_ATTENTION if self.kernels.fused_attention else SDPBackend.MATH)
 
     def engine_weights(self) -> Iterator[tuple[str, Tensor]]:
         """All that an engine holds, under the checkpoint's names."""
@@ -172,7 +194,7 @@ class Policy(nn.Module):
         frozen_towers = {self.model.get_parameter(name) for name in self.frozen_tower_names}
         for module in self.modules():
             for parameter in module.parameters(recurse=False):
-                if parameter not in frozen_towers and not isinstance(module, Float32Router):
+                if parameter not in frozen_towers and not keeps_float32(module):
                     parameter.data = parameter.data.to(dtype)
         self.requires_grad_(False)
 
@@ -182,10 +204,17 @@ class Policy(nn.Module):
         return self.adapters
 
     def frozen_copy(self) -> Policy:
-        """The reference policy. It shares whatever is not trained."""
-        shared = {id(parameter): parameter for parameter in self.parameters() if not parameter.requires_grad}
-        reference = copy.deepcopy(self, memo={id(self.family): self.family, **shared})
-        return reference.requires_grad_(False)
+        """The reference policy. It shares whatever is not trained, and gives the very same log-probs."""
+        given: dict[int, Any] = {id(self.family): self.family}
+        embeddings = self.decoder.get_input_embeddings().weight
+        linears = [module for module in self.decoder.modules() if isinstance(module, nn.Linear)]
+        # Every pass rounds these to the compute dtype anyway. Embeddings and norms are used as they are.
+        for module in (*linears, *expert_modules(self.decoder), self.head):
+            for weight in module.parameters():
+                if weight.requires_grad and weight is not embeddings:
+                    given[id(weight)] = nn.Parameter(weight.detach().to(self.compute_dtype, copy=True))
+        given |= {id(weight): weight for weight in self.parameters() if not weight.requires_grad}
+        return copy.deepcopy(self, memo=given).requires_grad_(False)
 
     def _features(self, media: Media, reuse: bool) -> Tensor:
         # A trained tower's features hold only until the next update, and carry no gradient.
@@ -205,8 +234,8 @@ class Policy(nn.Module):
     def _merged(self, name: str, tensor: Tensor) -> Tensor:
         """A weight, whole and with its adapter. Shards travel in the dtype in which the trainer computes."""
         if isinstance(tensor, DTensor):
-            is_router = isinstance(self.model.get_submodule(name.rpartition(".")[0]), Float32Router)
-            dtype = torch.float32 if is_router else self.compute_dtype
+            owner = self.model.get_submodule(name.rpartition(".")[0])
+            dtype = torch.float32 if keeps_float32(owner) else self.compute_dtype
             tensor = tensor.detach().to(self.device, dtype).full_tensor()  # type: ignore[attr-defined]
         with partitions_gathered([tensor]):
             whole = tensor.detach().clone() if is_partitioned(tensor) else tensor.detach()

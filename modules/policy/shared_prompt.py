@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
@@ -45,10 +45,6 @@ def enable_shared_prompts(decoder: Any) -> bool:
         if type(module) is NemotronHMamba2Mixer:
             module.__class__ = BranchingMamba
     return True
-
-
-def has_mamba(decoder: nn.Module) -> bool:
-    return any(isinstance(module, NemotronHMamba2Mixer) for module in decoder.modules())
 
 
 class BranchingMamba(NemotronHMamba2Mixer):

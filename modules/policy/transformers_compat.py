@@ -23,6 +23,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 from transformers.distributed.tensor_parallel import apply_expert_parallelism
+from transformers.integrations.moe import _grouped_linear
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.models.nemotron_h.modeling_nemotron_h import (
@@ -60,6 +61,8 @@ def match_engine_numerics(model: nn.Module) -> None:
             module.time_step_limit = (0.0, float("inf"))
         if type(module) is NemotronHTopkRouter:
             module.__class__ = Float32Router
+        if type(module) is nn.BatchNorm1d and module.track_running_stats:
+            module.__class__ = Float32BatchNorm
         if type(module) is NemotronHExperts:
             module.__class__ = AdaptableExperts
             module.low_rank_changes = {}  # type: ignore[assignment]
@@ -71,6 +74,15 @@ class Float32Router(NemotronHTopkRouter):
     def forward(self, hidden_states: Tensor) -> Any:
         with torch.autocast(hidden_states.device.type, enabled=False):
             return super().forward(hidden_states)
+
+
+class Float32BatchNorm(nn.BatchNorm1d):
+    """For a trained audio tower: FSDP hands it bf16 weights, which torch refuses beside float32 statistics."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = None if self.weight is None else self.weight.float()
+        bias = None if self.bias is None else self.bias.float()
+        return nn.functional.batch_norm(input, self.running_mean, self.running_var, weight, bias, eps=self.eps)
 
 
 class AdaptableExperts(NemotronHExperts):
@@ -91,9 +103,26 @@ class AdaptableExperts(NemotronHExperts):
                     own = slice(self.first_expert, self.first_expert + len(weight))
                     weight = torch.baddbmm(weight, left[own], right[own], alpha=scale)
                 self._parameters[name] = weight
-            return super().forward(*args, **kwargs)
+            # The answer has the dtype of the input, and a rank without tokens gets a stand-in made by `sum`, which
+            # CUDA's autocast runs in float32. That rank would then wait for twice the bytes that its peers send.
+            return super().forward(*args, **kwargs).to(dtype)
         finally:
             self._parameters.update(weights)
+
+
+def grouped_linear(tokens: Tensor, weights: Tensor, counts: Sequence[int]) -> Tensor:
+    """The product that `grouped_experts` uses: each of `weights` [experts, out, in] takes its count of `tokens`."""
+    offsets = torch.tensor(counts, device=tokens.device).cumsum(0, dtype=torch.int32)
+    return _grouped_linear(tokens, weights, offsets)
+
+
+def keeps_float32(module: nn.Module) -> bool:
+    """Whether a module's own weights must not be rounded: a router's, and Mamba's decay, time step and skip."""
+    return isinstance(module, Float32Router | NemotronHMamba2Mixer)
+
+
+def mamba_mixers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, NemotronHMamba2Mixer)]
 
 
 def missing_mamba_kernels() -> list[str]:
@@ -194,8 +223,8 @@ class MambaState:
         return self._resumes
 
     def update_conv_state(self, inputs: Tensor, layer_idx: int, conv_kernel_size: int) -> Tensor:
-        if self._conv is not None:
-            inputs = torch.cat([self._conv, inputs], dim=-1)
+        if self._conv is not None:  # [B, channels, L], with the channels adjacent in memory as the kernels prefer
+            inputs = torch.cat([self._conv.mT, inputs.mT], dim=1).mT
         self._conv = inputs[..., -conv_kernel_size:]
         return inputs
 

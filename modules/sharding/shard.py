@@ -1,13 +1,13 @@
 """Builds a policy whose trained weights are spread over all ranks. No rank ever holds the whole model."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 
 from omni.modules.errors import require
 from omni.modules.policy.family import Family
@@ -17,26 +17,34 @@ from omni.modules.policy.transformers_compat import (
     Float32Router,
     decoder_blocks,
     expert_modules,
+    mamba_mixers,
     spread_experts,
 )
 from omni.modules.ranks import Lockstep
 from omni.modules.settings.training import ShardingSettings
 from omni.modules.sharding import deepspeed_compat
+from omni.modules.sharding.meshes import Meshes, build_meshes
+from omni.modules.sharding.meshes import shard_group_size as shard_group_size
 
 
 class Sharder:
-    def __init__(self, settings: ShardingSettings, device: torch.device, compute_dtype: torch.dtype) -> None:
-        self.settings, self.device, self.compute_dtype = settings, device, compute_dtype
-        ranks, expert_ranks = torch.distributed.get_world_size(), settings.expert_parallel_size
+    """Loads the policy and its reference under FSDP2."""
+
+    def __init__(
+        self, settings: ShardingSettings, device: torch.device, compute_dtype: torch.dtype, timeout: timedelta
+    ) -> None:
+        self.settings = settings
+        self.device = device
+        self.compute_dtype = compute_dtype
+        self.timeout = timeout
+        self._meshes: Meshes | None = None  # they depend on the model, and its reference uses the same
+        ranks = torch.distributed.get_world_size()
+        expert_ranks = settings.expert_parallel_size
         require(
             ranks % expert_ranks == 0,
             f"model.sharding.expert_parallel_size is {expert_ranks}, which does not divide the {ranks} ranks of this "
             "run. Change it, or trainer.devices.",
         )
-        self.mesh = init_device_mesh(device.type, (ranks,))
-        if expert_ranks > 1:  # neighbouring ranks exchange tokens, so that this stays within a node
-            shape = (ranks // expert_ranks, expert_ranks)
-            self.expert_mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicas", "experts"))
 
     def load(self, family: Family, frozen: bool, towers_of: Policy | None = None) -> Policy:
         """Build on the meta device, shard the blocks, and only then read this rank's slices of them."""
@@ -44,38 +52,42 @@ class Sharder:
         policy.lockstep = Lockstep(self.device)
         if frozen:
             policy.freeze(self.compute_dtype)
-        self._shard_blocks(policy)
+        if self._meshes is None:
+            self._meshes = build_meshes(policy.decoder, self.settings.expert_parallel_size, self.device, self.timeout)
+        self._shard_blocks(policy.decoder, self._meshes)
         # The little that lies outside the blocks is read whole: a tower's fused tensors cannot be cut by rows.
         if self.settings.cpu_offload:  # a loaded slice lands on its mesh's device, whatever was asked for
             _fill(policy, torch.device("cpu"), lambda block: block.cpu())
         else:
             _fill(policy, self.device, lambda block: None)
-        fully_shard(policy, ignored_params=_place_whole_parts(policy, towers_of, self.device), **self._options())
+        towers = _place_whole_parts(policy, towers_of, self.device)
+        fully_shard(policy, ignored_params=towers, **self._options(self._meshes.weights))
         with torch.no_grad():  # FSDP takes the first unit that is called for the root
             policy(policy.filler())
         return policy
 
-    def _shard_blocks(self, policy: Policy) -> None:
-        ranks = self.mesh.size()
-        experts = expert_modules(policy.decoder)
-        require(
-            all(module.num_experts % ranks == 0 for module in experts),
-            f"The model's experts cannot be divided evenly over {ranks} ranks. Use another number of devices.",
-        )
-        if self.settings.expert_parallel_size > 1:
-            require(experts, "model.sharding.expert_parallel_size above 1 needs a Nemotron MoE model. Set it to 1.")
-            spread_experts(policy.decoder, self.expert_mesh["experts"])
-            for module in experts:
-                fully_shard(module, **self._options(mesh=self.expert_mesh["replicas"]))
-        if self.compute_dtype != torch.float32:
-            for router in (module for module in policy.decoder.modules() if isinstance(module, Float32Router)):
-                fully_shard(router, **self._options(dtype=torch.float32))
-        for block in decoder_blocks(policy.decoder):
-            fully_shard(block, **self._options())
+    def _shard_blocks(self, decoder: nn.Module, meshes: Meshes) -> None:
+        if meshes.experts is not None and meshes.expert_weights is not None:
+            spread_experts(decoder, meshes.experts)
+            for experts in expert_modules(decoder):
+                fully_shard(experts, **self._options(meshes.expert_weights))
+        # FSDP gathers a unit in one dtype, so what must stay in float32 forms units of its own.
+        in_float32 = self._options(meshes.weights, torch.float32)
+        is_mixed = self.compute_dtype != torch.float32
+        for block in decoder_blocks(decoder):
+            routers = [module for module in block.modules() if is_mixed and isinstance(module, Float32Router)]
+            mixers = mamba_mixers(block) if is_mixed else []
+            for router in routers:
+                fully_shard(router, **in_float32)
+            # The block comes first and leaves out the mixer's own weights: it would not look inside a sharded mixer.
+            left_out = {weight for mixer in mixers for weight in mixer.parameters(recurse=False)}
+            fully_shard(block, ignored_params=left_out or None, **self._options(meshes.weights))
+            for mixer in mixers:
+                fully_shard(mixer, ignored_params=set(mixer.parameters()) - left_out, **in_float32)
 
-    def _options(self, mesh: Any = None, dtype: torch.dtype | None = None) -> dict[str, Any]:
+    def _options(self, mesh: DeviceMesh, dtype: torch.dtype | None = None) -> dict[str, Any]:
         return {
-            "mesh": mesh or self.mesh,
+            "mesh": mesh,
             "reshard_after_forward": True,  # the root too, or a pass without gradients would leave it gathered
             "mp_policy": MixedPrecisionPolicy(dtype or self.compute_dtype, torch.float32, cast_forward_inputs=False),
             # Pinned blocks are rounded up to powers of two, which would add some 200 GB per node at full size.
@@ -123,9 +135,3 @@ def _place_whole_parts(policy: Policy, towers_of: Policy | None, device: torch.d
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
     return {policy.model.get_parameter(name) for name in policy.frozen_tower_names}
-
-
-def expert_ranks(parameter: torch.Tensor) -> int:
-    """Over how many ranks a weight's gradient is already summed, because their tokens came to it."""
-    is_spread = isinstance(parameter, DTensor) and "experts" in (parameter.device_mesh.mesh_dim_names or ())
-    return parameter.device_mesh["experts"].size() if is_spread else 1  # type: ignore[attr-defined]

@@ -22,6 +22,7 @@ from torch.distributed.tensor._utils import compute_local_shape_and_global_offse
 
 from omni.modules.errors import OmniError, require
 from omni.modules.ranks import Ranks
+from omni.modules.sharding.meshes import is_first_copy
 
 _OUTLINE = "trainer.pt"
 _FILE_BYTES = 2 << 30  # a file's tensors are in host memory together
@@ -56,7 +57,8 @@ def write_shards(checkpoint: dict[str, Any], folder: Path, ranks: Ranks) -> None
 
     def store(path: str, tensor: Tensor | Gatherable) -> Tensor:
         if isinstance(tensor, DTensor):
-            start, piece = own_rows(tensor).start, tensor.to_local()
+            start = own_rows(tensor).start
+            piece = tensor.to_local() if is_first_copy(tensor) else tensor.to_local()[:0]
         elif isinstance(tensor, Tensor):
             return tensor
         elif tensor.shape:

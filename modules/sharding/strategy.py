@@ -49,6 +49,7 @@ class FSDP2Strategy(RowCheckpoints, ModelParallelStrategy):
 
     def __init__(self, timeout: timedelta = COLLECTIVE_TIMEOUT) -> None:
         super().__init__(tensor_parallel_size=1, timeout=timeout)
+        self.timeout = timeout
 
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes

@@ -1,0 +1,68 @@
+"""Decides, as a run starts, which fast kernels it may use. All ranks must decide alike."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+
+from omni.modules.errors import require
+from omni.modules.policy.backward_checks import backward_faults
+from omni.modules.policy.family import Family
+from omni.modules.policy.kernels import kernel_faults
+from omni.modules.policy.mamba_probe import tune_mamba_kernels
+from omni.modules.policy.policy import Policy
+from omni.modules.policy.transformers_compat import missing_mamba_kernels
+from omni.modules.ranks import Ranks
+
+Warn = Callable[[str], None]
+
+
+def prepare_mamba_kernels(family: Family, device: torch.device, dtype: torch.dtype, warn: Warn) -> None:
+    """Before the model loads: refuse kernels that cannot run here, warn of missing ones, and tune the others."""
+    config = family.config.get_text_config()
+    if config.model_type != "nemotron_h" or "linear_attention" not in config.layer_types:
+        return
+    missing = missing_mamba_kernels()
+    if device.type != "cuda":
+        require(
+            len(missing) == 2,
+            "mamba-ssm or causal-conv1d is installed, and transformers calls their CUDA kernels even on a CPU. "
+            "Run on the GPU, or uninstall both.",
+        )
+    elif missing:
+        warn(
+            f"The fused Mamba kernels are missing ({', '.join(missing)}). The fallback is much slower and keeps "
+            "about 4 GiB per layer at 8,000 tokens. `make kernels` builds them, and `omni doctor` says what it needs."
+        )
+    else:
+        tune_mamba_kernels(config, device, dtype, family.settings.micro_batch_tokens)
+
+
+def drop_faulty_kernels(policies: Sequence[Policy], trains: bool, ranks: Ranks, warn: Warn) -> None:
+    """Compare the first policy's kernels with their plain forms, and switch off in all what any rank finds wrong."""
+    policy = policies[0]
+    on_gpu = policy.device.type != "cpu"  # the tests cover the CPU's kernels, where a tower can take a minute
+    found = ranks.gather(lambda: (backward_faults(policy) if trains else {}) | kernel_faults(policy, on_gpu))
+    faults = {name: fault for own in found for name, fault in own.items()}
+    require(
+        "mamba_kernels" not in faults,
+        f"Mamba's backward pass is wrong on this machine: {faults.get('mamba_kernels')}. No update was made. Build "
+        "mamba-ssm and causal-conv1d again with `make kernels`, or uninstall both to train more slowly.",
+    )
+    for name, fault in faults.items():
+        warn(f"model.policy.{name} is switched off, because {fault}. That costs time and memory.")
+        for each in policies:
+            if name == "share_prompts":
+                each.can_share_prompts = False
+            else:
+                each.use_kernels(replace(each.kernels, **{name: False}))
+    if on_gpu and not policy.fuses_attention:
+        _warn_of_plain_attention(policy, warn)
+
+
+def _warn_of_plain_attention(policy: Policy, warn: Warn) -> None:
+    length = policy.settings.context_length
+    warn(
+        f"Attention is not fused in this run, so one layer needs about {policy.attention_table_bytes(length) / 1e9:.1f}"
+        f" GB at {length} tokens. If memory runs out, lower model.policy.context_length."
+    )

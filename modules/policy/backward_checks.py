@@ -1,0 +1,111 @@
+"""Start-up comparisons of backward kernels with plain arithmetic, on the device and at the widths at hand.
+
+They run on new random layers, so they need no collective and leave the model's gradients alone.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from omni.modules.policy.checks import KERNEL_ERRORS
+from omni.modules.policy.mamba_probe import plain_mamba, random_mamba
+from omni.modules.policy.policy import Policy
+from omni.modules.policy.transformers_compat import grouped_linear
+from omni.modules.sharding.pieces import full_shape
+from omni.modules.types import Branches
+
+Gradients = Mapping[str, Tensor]
+
+# On the error of a gradient, relative to its norm. Triton multiplies float32 with 10 bits of mantissa.
+_BOUND = {torch.float32: 0.02, torch.bfloat16: 0.2}
+_TOKENS_PER_EXPERT = (0, 37, 0, 0, 1, 150, 0)
+
+
+def backward_faults(policy: Policy) -> dict[str, str]:
+    """Why a backward kernel cannot be trusted, under `mamba_kernels`, `share_prompts` or `grouped_experts`."""
+    checks: dict[str, Callable[[Policy], str | None]] = {}
+    if policy.has_mamba:
+        checks["mamba_kernels"] = partial(_mamba_fault, is_shared=False)
+    if policy.has_mamba and policy.shares_prompts:
+        checks["share_prompts"] = partial(_mamba_fault, is_shared=True)
+    if policy.kernels.grouped_experts:
+        checks["grouped_experts"] = _grouped_fault
+    faults = {}
+    for name, check in checks.items():
+        if fault := _attempt(check, policy):
+            faults[name] = fault
+    return faults
+
+
+def _attempt(check: Callable[[Policy], str | None], policy: Policy) -> str | None:
+    gpus = [policy.device] if policy.device.type == "cuda" else []
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(policy.device.type, enabled=False),
+        torch.random.fork_rng(gpus),
+    ):
+        try:
+            return check(policy)
+        except torch.OutOfMemoryError:
+            raise
+        except KERNEL_ERRORS as error:
+            return f"it raised {type(error).__name__}: {error}"
+
+
+def _mamba_fault(policy: Policy, is_shared: bool) -> str | None:
+    """The loss is on two responses alone, so that all of the prompt's gradient passes through Mamba's states."""
+    mixer = random_mamba(policy.decoder.config, policy.device)
+    length = mixer.chunk_size + 5  # of the prompt, and of each response
+    prompt = torch.randn(length, mixer.hidden_size, device=policy.device, requires_grad=True)
+    responses = torch.randn(2, length, mixer.hidden_size, device=policy.device, requires_grad=True)
+    direction = torch.randn_like(responses)
+    inputs = {"the prompt": prompt, "the responses": responses, **dict(mixer.named_parameters())}
+
+    rows = torch.cat([prompt.expand(2, -1, -1), responses], dim=1)
+    expected = _gradients(plain_mamba(mixer, rows)[:, length:], direction, inputs)
+    with policy.autocast():
+        if is_shared:
+            packed = torch.cat([prompt, *responses])[None]
+            output = mixer(packed, branches=[Branches(length, (length, length))])[0, length:].view_as(responses)
+        else:
+            output = mixer(torch.cat([prompt.expand(2, -1, -1), responses], dim=1))[:, length:]
+    return _difference(_gradients(output, direction, inputs), expected, policy.compute_dtype)
+
+
+def _grouped_fault(policy: Policy) -> str | None:
+    """Most experts get no token here, as in the pass of a rank that only keeps step."""
+    weights = (weight for name, weight in policy.decoder.named_parameters() if ".experts." in name)
+    for shape in dict.fromkeys(full_shape(weight)[1:] for weight in weights if len(full_shape(weight)) == 3):
+        options = {"device": policy.device, "dtype": policy.compute_dtype}
+        stack = torch.randn(len(_TOKENS_PER_EXPERT), *shape, **options).requires_grad_()  # type: ignore[call-overload]
+        tokens = stack.new_empty(sum(_TOKENS_PER_EXPERT), shape[1]).normal_().requires_grad_()
+        direction = stack.new_empty(len(tokens), shape[0]).normal_()
+        inputs = {"the tokens": tokens, "the experts": stack}
+
+        products = [own @ weight.T for own, weight in zip(tokens.split(_TOKENS_PER_EXPERT), stack, strict=True)]
+        expected = _gradients(torch.cat(products), direction, inputs)
+        output = grouped_linear(tokens, stack, _TOKENS_PER_EXPERT)
+        torch.full_like(stack, torch.nan)  # freed at once: a kernel that skips idle experts would hand this back
+        found = _gradients(output, direction, inputs)
+        idle = [index for index, count in enumerate(_TOKENS_PER_EXPERT) if not count]
+        if found["the experts"][idle].count_nonzero():
+            return "experts without tokens get a gradient"
+        if fault := _difference(found, expected, policy.compute_dtype):
+            return fault
+    return None
+
+
+def _gradients(output: Tensor, direction: Tensor, inputs: Mapping[str, Tensor]) -> Gradients:
+    found = torch.autograd.grad(output, list(inputs.values()), direction.to(output.dtype), materialize_grads=True)
+    return dict(zip(inputs, found, strict=True))
+
+
+def _difference(found: Gradients, expected: Gradients, dtype: torch.dtype) -> str | None:
+    for name, wanted in expected.items():
+        error = float((found[name].float() - wanted.float()).norm() / wanted.float().norm())
+        if not error <= _BOUND[dtype]:
+            return f"the gradient of {name} is off by {error:.2g} of its norm (bound {_BOUND[dtype]:g})"
+    return None
