@@ -115,7 +115,7 @@ class Servers:
     def _wait_for_all(self, gives_up: Callable[[], bool]) -> dict[str, Options]:
         """Each server's description, once all are up and in a state to be refitted."""
         deadline = time.monotonic() + self.settings.start_timeout
-        reported = set()
+        reported: set[str] = set()
         while True:
             try:
                 self._check_health()

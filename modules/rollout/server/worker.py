@@ -34,7 +34,7 @@ def _reporting(method: Callable[..., Options | None]) -> Callable[..., Options]:
     @wraps(method)
     def reply(worker: Any, *arguments: str, tag: str | None = None) -> Options:
         try:
-            outcome = {"fault": None} | (method(worker, *arguments) or {})
+            outcome: Options = {"fault": None} | (method(worker, *arguments) or {})
         except OmniError as error:
             outcome = {"fault": str(error)}
         except Exception as error:
