@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy
 import PIL.Image
 from PIL import ImageDraw
@@ -98,6 +97,8 @@ def _sheet(video: Video) -> bytes:
 
 
 def _excerpt(sound: Audio) -> bytes:
+    import av  # only here, so that runs on images do without it
+
     samples = numpy.ascontiguousarray(sound.samples(_RATE)[None, : _SECONDS * _RATE].clip(-1, 1))
     frame = av.AudioFrame.from_ndarray(samples, format="fltp", layout="mono")
     frame.sample_rate = _RATE

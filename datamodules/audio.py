@@ -1,13 +1,18 @@
 """Sounds, decoded in one place: one channel, at the rate that the model asks for."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from itertools import groupby
+from typing import TYPE_CHECKING
 
-import av
 import numpy
 
 from omni.datamodules.containers import Container, Source
 from omni.modules.types import Audio
+
+if TYPE_CHECKING:
+    import av
 
 
 class AudioFile(Audio):
@@ -36,6 +41,8 @@ class AudioFile(Audio):
 
 
 def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:
+    import av
+
     # A stream may change its rate or its channels on the way, which one resampler cannot follow.
     for _, stretch in groupby(frames, key=lambda frame: (frame.sample_rate, frame.layout.name, frame.format.name)):
         resampler = av.AudioResampler(format="flt", rate=rate)

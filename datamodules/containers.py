@@ -1,17 +1,23 @@
-"""Opening the files that hold video and sound."""
+"""Opening the files that hold video and sound.
+
+PyAV is imported only where it is used, here and in the decoders, so that images and text need no FFmpeg.
+"""
+
+from __future__ import annotations
 
 import hashlib
+import importlib
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
-import av
-from av.container import InputContainer
+from omni.modules.errors import OmniError, first_line, require
 
-from omni.modules.errors import OmniError, require
+if TYPE_CHECKING:
+    from av.container import InputContainer
 
 Source = Path | bytes | Callable[[], bytes]
 
@@ -20,11 +26,26 @@ MAX_SECONDS = 3600
 _FORMATS = "mov,matroska,avi,mpegts,mpeg,flv,asf,gif,ogg,wav,flac,mp3,aac,aiff"
 
 
+class MissingDecoder(OmniError):
+    """A fault of the installation, for which a row must not be skipped as bad."""
+
+
+def require_decoder(subject: str) -> None:
+    try:
+        importlib.import_module("av")
+    except ImportError as error:
+        raise MissingDecoder(
+            f"{subject} needs PyAV, which cannot be imported ({first_line(error)}). Run `pip install av`."
+        ) from error
+
+
 class Container:
     """A file, or its bytes. Nothing is read before its first use, and a file is never read whole."""
 
     def __init__(self, kind: str, name: str, source: Source) -> None:
-        self._subject, self._source = f"the {kind} {name}", source
+        self._subject = f"the {kind} {name}"
+        self._source = source
+        require_decoder(f"The {kind} {name}")
 
     @cached_property
     def digest(self) -> str:
@@ -36,6 +57,8 @@ class Container:
 
     @contextmanager
     def open(self) -> Iterator[InputContainer]:
+        import av
+
         options = {"format_whitelist": _FORMATS}
         with self._file() as file, av.open(file, "r", container_options=options, metadata_errors="ignore") as opened:
             yield opened
@@ -48,6 +71,8 @@ class Container:
 
     @contextmanager
     def _file(self) -> Iterator[BinaryIO]:
+        import av
+
         try:
             if callable(self._source):
                 self._source = self._source()

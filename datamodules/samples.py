@@ -5,6 +5,7 @@ import json
 import random
 from pathlib import Path
 
+from omni.datamodules.containers import require_decoder
 from omni.datamodules.layouts.clips import Beeps, beeps, blinks, mp4, wav
 from omni.modules.errors import OmniError, require
 from omni.modules.types import Options
@@ -12,6 +13,7 @@ from omni.modules.types import Options
 
 def write_samples(folder: Path, rounds: int = 16) -> Path:
     """Write `mixed.jsonl`, with rows of text, two images, a video, a sound and a video with sound, and their media."""
+    require_decoder("Writing the samples")
     try:
         require(not (folder.exists() and any(folder.iterdir())), f"{folder} is not empty. Choose a new folder.")
         folder.mkdir(parents=True, exist_ok=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from omni.datamodules import rewards
 from omni.datamodules.bad_rows import MAX_BAD_FRACTION, BadRows
+from omni.datamodules.containers import MissingDecoder
 from omni.datamodules.files import data_files
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.datamodules.grading.settings import RewardSettings
@@ -86,6 +87,8 @@ class Source:
         where = self.layout.where(self.rows[index])
         try:
             return self._read(self.rows[index], where)
+        except MissingDecoder:
+            raise
         except OmniError as error:
             environment = self._environment(self.rewards or self.layout.rewards)
             return UnreadablePrompt(str(error), id=where, source=self.name, environment=environment)

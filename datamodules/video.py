@@ -1,21 +1,25 @@
 """Videos, decoded in one place: upright, in RGB, and one frame at a time."""
 
+from __future__ import annotations
+
 import hashlib
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-import av
 import PIL.Image
-from av.container import InputContainer
-from av.video.reformatter import VideoReformatter
 
 from omni.datamodules.audio import AudioFile
 from omni.datamodules.containers import Container, Source
 from omni.modules.errors import require
 from omni.modules.types import Image, Video
+
+if TYPE_CHECKING:
+    import av
+    from av.container import InputContainer
 
 MAX_PIXELS = 8192 * 4320
 
@@ -50,6 +54,8 @@ class VideoFile(Video):
         return self._index.count, self._index.fps
 
     def frames(self, indices: Sequence[int]) -> Iterator[PIL.Image.Image]:
+        from av.video.reformatter import VideoReformatter
+
         wanted = Counter(indices)
         reformatter = VideoReformatter()  # PyAV's shared one has threads, for which a forked process waits for ever
         with self._file.open() as opened:

@@ -1,11 +1,13 @@
 """Generated clips and sounds, for trying video and audio without a download."""
 
+from __future__ import annotations
+
 import io
 import random
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import av
 import numpy
 import PIL.Image
 from PIL import ImageDraw
@@ -16,6 +18,9 @@ from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example
 from omni.datamodules.layouts.scenes import COLORS, _Scenes
 from omni.datamodules.video import VideoFile
+
+if TYPE_CHECKING:
+    import av
 
 RATE = 16000
 _FPS, _FRAMES, _SIDE = 4, 8, 128
@@ -78,6 +83,8 @@ def beeps(rng: random.Random) -> tuple[numpy.ndarray, str]:
 
 
 def mp4(frames: Sequence[PIL.Image.Image], sound: numpy.ndarray | None = None) -> bytes:
+    import av
+
     data = io.BytesIO()
     with av.open(data, "w", format="mp4") as file:
         pictures = file.add_stream("h264", _FPS, options={"threads": "1"})  # the same bytes on any number of cores
@@ -90,6 +97,8 @@ def mp4(frames: Sequence[PIL.Image.Image], sound: numpy.ndarray | None = None) -
 
 
 def wav(samples: numpy.ndarray) -> bytes:
+    import av
+
     data = io.BytesIO()
     with av.open(data, "w", format="wav") as file:
         _add_sound(file, file.add_stream("pcm_s16le", RATE, layout="mono"), samples)
@@ -97,6 +106,8 @@ def wav(samples: numpy.ndarray) -> bytes:
 
 
 def _add_sound(file: av.container.OutputContainer, track: av.AudioStream, samples: numpy.ndarray) -> None:
+    import av
+
     frame = av.AudioFrame.from_ndarray(samples[None].astype(numpy.float32), format="flt", layout="mono")
     frame.sample_rate, frame.pts = RATE, 0
     file.mux([*track.encode(frame), *track.encode(None)])
