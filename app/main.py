@@ -4,11 +4,13 @@ import sys
 from importlib import metadata
 
 from omni.app import acceptance
+from omni.app.doctor import command as doctor
 from omni.app.recipes import describe_recipes
 from omni.app.records import InputError
 from omni.app.report import page
 
 COMMANDS = {
+    "doctor": "Tell whether this machine or SLURM allocation can train, without a download.",
     "check": "Find bad rows, media and rewards before a run, without loading weights.",
     "prepare": "Download a recipe's models and data, for a cluster without a network.",
     "fit": "Train a model with GRPO, or by supervised fine-tuning.",
@@ -22,10 +24,11 @@ COMMANDS = {
     "serve": "Start a vLLM server for `--model.engine server`.",
     "slurm": "Submit `omni fit` as a SLURM job that requeues itself.",
 }
-_WITHOUT_TORCH = {"report": page.main, "accept": acceptance.main}
+_WITHOUT_TORCH = {"report": page.main, "accept": acceptance.main, "doctor": doctor.main}
 
 HELP = """\
 usage: omni fit --config RECIPE.yaml [--config OVERLAY.yaml ...] [--KEY VALUE ...]
+       omni doctor [--config RECIPE.yaml]
        omni check --config RECIPE.yaml [--engine]
        omni report RUN ...
        omni eval RUN|MODEL [--data.val PATH] [--against MODEL]

@@ -11,17 +11,18 @@ import torch
 
 from omni.app.commands import run
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["omni.app.commands"])
+FORKED = multiprocessing.get_context("forkserver")
+FORKED.set_forkserver_preload(["omni.app.commands"])
 
 
-def start(function, *arguments, ranks=1):
-    """As a cluster would: each rank by itself, told of the others by its environment."""
+def start(function, *arguments, ranks=1, forked=True):
+    """As a cluster would: each rank by itself, told of the others by its environment. CUDA needs `forked` false."""
+    context = FORKED if forked else multiprocessing.get_context("spawn")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         shared = {"MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks), "NODE_RANK": "0"}
     inherited = {name: value for name, value in os.environ.items() if name not in ("RANK", "LOCAL_RANK", *shared)}
     own = [shared | {"LOCAL_RANK": str(rank)} if ranks > 1 else {} for rank in range(ranks)]
-    processes = [_CONTEXT.Process(target=_enter, args=(inherited | extra, function, arguments)) for extra in own]
+    processes = [context.Process(target=_enter, args=(inherited | extra, function, arguments)) for extra in own]
     for process in processes:
         process.start()
     return processes

@@ -17,7 +17,7 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("doc
 SMALL = "--config tiny.yaml --data.prompts_per_step 2 --model.rollout.group_size 2 --model.rollout.max_new_tokens 2"
 # These need GPUs, a server, data from the hub, or minutes. Other tests cover them; here their options are only read.
 ELSEWHERE = re.compile(r"--config (clevr|mmpr)\.yaml|--model\.engine")
-PASSED_OVER = re.compile(r"MMInstruction|estimates\.yaml|omni serve")
+PASSED_OVER = re.compile(r"MMInstruction|estimates\.yaml|omni (serve|doctor)")
 
 
 def blocks(page, language):

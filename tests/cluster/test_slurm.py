@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from omni.app import batch_script
 from omni.app.commands import run
-from tests.helpers import read_jsonl
+from tests.helpers import OMNI, read_jsonl
 
 CONFIGURATION = """
 ClusterName=omni
@@ -25,12 +26,14 @@ SlurmdPidFile={state}/%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+DefMemPerCPU=100
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 MailProg=/bin/true
 MpiDefault=none
 KillWait=5
-NodeName=node[1-2] NodeHostname={host},{host} NodeAddr=127.0.0.1,127.0.0.1 Port=17001-17002 CPUs=1
+NodeName=node[1-2] NodeHostname={host},{host} NodeAddr=127.0.0.1,127.0.0.1 Port=17001-17002 CPUs=6 RealMemory=8000
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 PartitionName=work Nodes=ALL Default=YES State=UP PriorityTier=1 GraceTime=120
@@ -121,3 +124,52 @@ def test_a_job_splits_its_nodes_between_a_server_and_the_trainer(slurm, capsys):
     assert ended[1] == "COMPLETED", Path(log).read_text()
     errors = [record["train/token_mult_prob_error"] for record in read_jsonl("run/metrics.jsonl")]
     assert len(errors) == 2 and max(errors) < 1.001
+
+
+def run_stand_in(capsys, task, cluster=""):
+    """Runs a job of two tasks on one node with a script in place of Python. Returns SLURM's record and the log."""
+    Path("task").write_text(f"#!/bin/bash\n{task}\n")
+    Path("task").chmod(0o755)
+    Path("cluster.yaml").write_text(f"python: {Path('task').absolute()}\n{cluster}")
+    options = "--config tiny.yaml --cluster cluster.yaml --trainer.accelerator cpu --trainer.devices 2"
+    assert run(["slurm", *options.split()]) == 0
+    job, log = re.search(r"job (\d+)\. Its log is (.*)", capsys.readouterr().out).groups()
+    wait_for(lambda: re.search(r"JobState=(COMPLETED|FAILED)", output("scontrol", "show", "job", job)), "the end")
+    record = output("scontrol", "show", "job", job)
+    assert "JobState=COMPLETED" in record, Path(log).read_text()
+    return record, Path(log).read_text()
+
+
+@pytest.mark.parametrize(
+    ("cluster", "cores", "allocation"),
+    [
+        ("", 3, "cpu=6,mem=8000M"),
+        ("whole_nodes: false", 1, "cpu=2,mem=200M"),
+        ("sbatch_options: [--mem-per-cpu=200M, --cpus-per-task=2]", 2, "cpu=6,mem=1200M"),
+    ],
+    ids=["default", "turned off", "own options"],
+)
+def test_a_job_gets_whole_nodes_and_each_task_its_share(slurm, capsys, cluster, cores, allocation):
+    record, log = run_stand_in(capsys, 'echo "cores $SLURM_CPUS_PER_TASK, threads $OMP_NUM_THREADS"', cluster)
+    assert f"TRES={allocation}," in record
+    assert log.splitlines() == [f"cores {cores}, threads {cores}"] * 2
+
+
+@pytest.mark.parametrize(("status", "restarts"), [(75, 1), (0, 0)], ids=["saved", "finished"])
+def test_the_outcome_holds_although_srun_has_killed_a_slow_rank(slurm, capsys, monkeypatch, status, restarts):
+    monkeypatch.setattr(batch_script, "_EXIT_SECONDS", 1)
+    task = """
+    if [ -n "${SLURM_RESTART_COUNT-}" ]; then exit 0; fi
+    if [ "$SLURM_PROCID" = 0 ]; then touch "$OMNI_STATUS_MARKER.$STATUS"; exec sleep 600; fi
+    """
+    record, log = run_stand_in(capsys, task, f"environment: {{STATUS: {status}}}")
+    assert f"Restarts={restarts}" in record and "Killed" in log
+
+
+def test_the_doctor_checks_an_allocation(slurm):
+    srun = ["srun", "--nodes=2", "--ntasks-per-node=1"]
+    result = subprocess.run(
+        [*srun, OMNI, "doctor", "--only", "collective"], capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert sorted(re.findall(r"task (\d): ok +collective +2 gloo ranks on 2 nodes", result.stdout)) == ["0", "1"]

@@ -1,0 +1,1 @@
+"""`omni doctor`: whether this machine, or this SLURM allocation, can train."""

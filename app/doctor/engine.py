@@ -1,0 +1,95 @@
+"""Checks that vLLM does all that a run asks of it, on the tiny model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+
+import torch
+
+from omni.app.doctor.checks import Status, Verdict
+from omni.app.doctor.kernels import tiny_policy
+from omni.app.doctor.resources import read_options
+from omni.modules.batching import plain_batch
+from omni.modules.errors import require
+from omni.modules.policy.checks import MEDIAN_BOUND, Gradient
+from omni.modules.policy.encoding import Encoder
+from omni.modules.policy.policy import Policy
+from omni.modules.ranks import Ranks
+from omni.modules.rollout.choice import is_vllm_installed
+from omni.modules.rollout.engine import Request
+from omni.modules.rollout.vllm_engine import VLLMEngine
+from omni.modules.settings.rollout import VLLMSettings
+from omni.modules.types import Message, Sample
+
+_CONTEXT_LENGTH = 512
+_NEW_TOKENS = 16
+_GPU_SHARE = 0.2
+
+
+@torch.no_grad()
+def vllm(fit_options: Sequence[str]) -> Verdict:
+    policy = tiny_policy()
+    if not is_vllm_installed(policy.device):
+        return _without_vllm(policy.device, fit_options)
+    with _stage("at the start"):
+        engine = VLLMEngine(policy, VLLMSettings(gpu_memory_utilization=_GPU_SHARE), _CONTEXT_LENGTH, Ranks())
+    with closing(engine):
+        with _stage("in the first refit"):
+            _refit_and_compare(engine, policy)
+        with _stage("in going to sleep"):
+            freed = _sleep(engine, policy.device)
+        for weight in policy.decoder.parameters():  # as an update would, so that stale weights show
+            weight += 0.3 * weight.square().mean().sqrt() * torch.randn_like(weight)
+        with _stage("in a refit after an update" if freed is None else "in waking up"):
+            _refit_and_compare(engine, policy)
+    works = "It starts, takes new weights, and agrees with the trainer"
+    if freed is None:
+        return Verdict(Status.OK, f"{works}. Sleep and wake were not checked, as it sleeps only on a GPU.")
+    return Verdict(Status.OK, f"{works}. It frees {freed / 1e9:.1f} GB as it sleeps, and wakes again.")
+
+
+def _without_vllm(device: torch.device, fit_options: Sequence[str]) -> Verdict:
+    resolved = read_options(fit_options)
+    remedy = "Install omni-grpo[vllm]" if device.type == "cuda" else "The official build needs a GPU. Use one"
+    if resolved is not None and (resolved.options.method, resolved.options.model.engine) == ("grpo", "vllm"):
+        return Verdict(
+            Status.FAILED, f"The recipe needs it, and it is not installed. {remedy}, or --model.engine torch."
+        )
+    if device.type == "cuda":
+        return Verdict(Status.WARNING, f"It is not installed, so the slower torch engine generates. {remedy}.")
+    return Verdict(Status.NOT_CHECKED, "No build for CPUs is installed. The torch engine generates instead.")
+
+
+def _refit_and_compare(engine: VLLMEngine, policy: Policy) -> None:
+    engine.refit(policy.engine_weights())
+    messages = (Message("user", (Gradient(), "What is shown?")),)
+    prompt = Encoder(policy, _CONTEXT_LENGTH, _NEW_TOKENS).encode(messages)
+    assert prompt is not None
+    (rollouts,) = engine.generate([Request(prompt, 8, _NEW_TOKENS)], temperature=1.0, seed=0)
+    scored = policy(plain_batch([Sample(prompt, rollout.ids, rollout.logprobs) for rollout in rollouts]))
+    difference = float((scored.cpu() - torch.cat([rollout.logprobs for rollout in rollouts])).abs().median())
+    bound = MEDIAN_BOUND[policy.compute_dtype]
+    require(
+        difference <= bound,
+        f"its log-probs differ from the trainer's by a median of {difference:.2g} (bound {bound:g})",
+    )
+
+
+def _sleep(engine: VLLMEngine, device: torch.device) -> int | None:
+    """The bytes that the GPU has got back, or None for an engine that does not sleep."""
+    if device.type != "cuda":
+        return None
+    free_before, total = torch.cuda.mem_get_info(device)
+    engine.sleep()
+    freed = torch.cuda.mem_get_info(device)[0] - free_before
+    share = _GPU_SHARE * total
+    require(freed >= share / 4, f"it freed only {freed / 1e9:.1f} GB of its {share / 1e9:.1f} GB")
+    return freed
+
+
+@contextmanager
+def _stage(when: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(when)
+        raise
