@@ -7,7 +7,6 @@ _CACHE = tempfile.TemporaryDirectory(prefix="omni-tests-")
 os.environ.setdefault("OMNI_TEST_CACHE", _CACHE.name)  # pytest's workers share that of their parent
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111
 os.environ |= {
-    "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_DATASETS_CACHE": os.environ["OMNI_TEST_CACHE"],
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -16,8 +15,10 @@ os.environ |= {
     "XDG_CACHE_HOME": os.environ["OMNI_TEST_CACHE"],
 }
 
-# Where the CUDA kernels are installed, transformers would call them for CPU tensors too.
-sys.modules |= {"mamba_ssm": None, "causal_conv1d": None}
+if not os.environ.get("OMNI_TEST_GPUS"):  # which `make test-gpu` sets
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # Where the CUDA kernels are installed, transformers would call them for CPU tensors too.
+    sys.modules |= {"mamba_ssm": None, "causal_conv1d": None}
 
 import gc  # noqa: E402
 import logging  # noqa: E402
