@@ -26,6 +26,7 @@ from omni.modules.schedule import learning_rate
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
 from omni.modules.sharding.pieces import full_shape, outer_weights_gathered
+from omni.modules.threads import set_up_threads
 from omni.modules.types import Metrics, Step
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ class PolicyModule(LightningModule):
         return Ranks(self.trainer.global_rank, self.trainer.world_size, self.trainer.num_nodes)
 
     def setup(self, stage: str) -> None:
+        set_up_threads(self.ranks.index, self.ranks.count // self.ranks.nodes)
         self.parallel = parallel_for(self.trainer, self.sharding_settings)
         if not hasattr(self, "family"):
             self.family = load_family(self.name_or_path, self.policy_settings)
