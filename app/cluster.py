@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from omni.app import formats
 from omni.app.stopping import parse_duration
 from omni.modules.errors import OmniError, require
 
@@ -29,7 +30,7 @@ class Cluster:
     format_version: str = "1"
 
     def __post_init__(self) -> None:
-        require(self.format_version == "1", f"it has format version {self.format_version}. Upgrade Omni.")
+        require(not (fault := formats.CLUSTER.fault(self.format_version)), f"it {fault}")
         require(
             self.lead_seconds < _slurm_seconds(self.time),
             f"signal_lead ({self.signal_lead}) leaves nothing of the time ({self.time}). Shorten it.",
