@@ -14,10 +14,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+from lightning.pytorch import Trainer
 
 from omni.app.checkpoints import latest_whole_checkpoint
 from omni.app.commands import run
 from omni.modules import GRPO, OmniError
+from omni.modules.rollout.server.client import ServerLost
 from omni.modules.rollout.torch_engine import TorchEngine
 from tests import processes
 from tests.helpers import ROOT
@@ -152,3 +154,26 @@ def test_a_shared_stop_saves_and_keeps_its_statuses(monkeypatch):
     assert ranks[1].exitcode == 0
     assert latest_whole_checkpoint(Path("run")) == 1
     assert Path("status.75").exists()
+
+
+def fit_until_the_servers_are_lost():
+    """The save that follows takes longer than a failure would allow."""
+    update = GRPO.update
+    save = Trainer.save_checkpoint
+
+    def update_and_lose_servers(module, *args, **kwargs):
+        TorchEngine.generate = lambda *_: raise_(ServerLost("the server is gone"))
+        return update(module, *args, **kwargs)
+
+    def save_slowly(*args, **kwargs):
+        time.sleep(7)
+        save(*args, **kwargs)
+
+    GRPO.update = update_and_lose_servers
+    Trainer.save_checkpoint = save_slowly
+    return run(FIT.split())
+
+
+def test_ranks_that_lose_their_servers_are_left_to_save():
+    assert processes.finish(processes.start(fit_until_the_servers_are_lost, ranks=2)) == 1
+    assert latest_whole_checkpoint(Path("run")) == 1
