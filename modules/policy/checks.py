@@ -64,7 +64,8 @@ def check_against_own_forward(policy: Policy) -> None:
         inputs = family.processor(  # type: ignore[attr-defined]
             text=encoded.text, images=[images[0].load()], add_special_tokens=False, return_tensors="pt"
         )
-    own = policy.model(**{name: value.to(policy.device) for name, value in inputs.items()}).logits[0, -1].float()
+    with policy.attention_kernels():
+        own = policy.model(**{name: value.to(policy.device) for name, value in inputs.items()}).logits[0, -1].float()
     tokens = plain_batch([Sample(encoded, torch.zeros(1, dtype=torch.long), torch.zeros(1))]).tokens
     ours = policy.head(policy.hidden_states(tokens, use_cache=False)[0, -1].to(policy.head.weight.dtype)).float()
     difference = float((own.log_softmax(-1) - ours.log_softmax(-1)).abs().median())

@@ -1,0 +1,48 @@
+"""The command that rehearses a recipe. It keeps the recipe's hardware, sharding, precision, lengths and algorithm."""
+
+from omni.app.cli import ResolvedOptions
+from tests.helpers import picture, write_jsonl
+
+# The second step is the first with Adam's state. No validation and no checkpoint, which need values.
+_SHORT_RUN = {
+    "trainer.max_steps": 2,
+    "trainer.default_root_dir": "run",
+    "trainer.enable_checkpointing": "false",
+    "trainer.logger": "false",
+    "data.val": "null",
+    "data.rewards": "null",
+    "data.val_fraction": 0,
+    "log.preview_mib": 0,
+}
+
+
+def command(options, model, media):
+    """Arguments of `omni fit`, for steps of one long sample and few short ones. `media` is image, video, sound or None."""
+    arguments = [*options.split(), "--model.name_or_path", model]
+    recipe = ResolvedOptions(arguments, run=False).options
+    ranks = recipe.trainer.devices * recipe.trainer.num_nodes
+    context = recipe.model.policy.context_length
+    if recipe.method == "sft":
+        rows = [{"question": "Go on.", "answer": "a" * length} for length in (context - 48, context // 16)]
+        step = {"data.train": write_jsonl("rows.jsonl", rows), "data.prompts_per_step": 2, "data.shuffle": "false"}
+    else:
+        step = {
+            "data.train": _prompts(media),
+            "data.rewards": "[{name: format}]",
+            "data.prompts_per_step": 1,
+            "model.rollout.max_new_tokens": context,  # which stands for a prompt long enough to fill the context
+            "model.rollout.group_size": 2 if ranks > 2 else 4 * ranks,  # on a cluster, at most one for each rank
+        }
+    for key, value in (*_SHORT_RUN.items(), *step.items()):
+        arguments += [f"--{key}", str(value)]
+    return arguments
+
+
+def _prompts(media):
+    if media in ("video", "sound"):
+        return {"video": "builtin:blinks", "sound": "builtin:beeps"}[media]
+    row = {"question": "What is shown?", "answer": "1"}
+    if media == "image":  # about as large as Nemotron takes them
+        picture(size=(1820, 1820)).load().save("large.bmp")
+        row["images"] = ["large.bmp"]
+    return write_jsonl("rows.jsonl", [row])

@@ -1,0 +1,142 @@
+"""Runs `omni fit` at full size on simulated GPUs, and reports what each rank did.
+
+Three ranks run, each in its own process. The first has a rollout that fills the context. The second has a short one,
+and its experts never get a token. The third has only fillers, and stands for all further ranks.
+"""
+
+import logging
+import multiprocessing
+import os
+import sys
+import traceback
+from dataclasses import dataclass, field
+from functools import wraps
+from itertools import combinations
+from multiprocessing.connection import wait
+
+import torch
+from lightning.pytorch.strategies import Strategy
+
+from omni.app import hardware
+from omni.app.cli import OmniCLI
+from omni.modules.base import PolicyModule
+from omni.modules.grpo import GRPO
+from omni.modules.policy.policy import Policy
+from omni.modules.rollout.callback import RolloutCallback
+from omni.modules.sft import SFT
+from tests.full_size.simulation import device, engines, kernels, model
+from tests.full_size.simulation.cluster import Cluster
+from tests.full_size.simulation.tensors import HELD, PEAK
+
+_RUNNING_RANKS = 3
+_HOST_MEMORY = 2 << 40  # that of a DGX H100
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload([__name__])
+
+
+@dataclass
+class Report:
+    """What one rank did."""
+
+    error: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    collectives: list = field(default_factory=list)
+    peaks: dict[str, int] = field(default_factory=dict)  # bytes on the GPU, by phase
+    trained: list[tuple[int, bool]] = field(default_factory=list)  # of each pass: its tokens, and whether it shared
+    received: set[int] = field(default_factory=set)  # how many tokens its experts got, in any layer of any pass
+    updated: int = 0  # parameters for which Adam has moments at the end
+    refits: list[int] = field(default_factory=list)
+    first_mamba_length: int | None = None
+
+
+def rehearse(arguments, ranks, sharding, fault=None):
+    """The reports of the ranks that ran. `fault` is called with the rank in each process, to break something."""
+    running = range(min(ranks, _RUNNING_RANKS))
+    pipes = [{} for _ in running]
+    for first, second in combinations(running, 2):
+        pipes[first][second], pipes[second][first] = _CONTEXT.Pipe()
+    results = [_CONTEXT.Pipe() for _ in running]
+    processes = []
+    for rank in running:
+        cluster = Cluster(rank, ranks, pipes[rank])
+        job = (cluster, arguments, sharding.expert_parallel_size, fault, results[rank][1])
+        processes.append(_CONTEXT.Process(target=_run_rank, args=job))
+        processes[-1].start()
+        for end in (*pipes[rank].values(), results[rank][1]):  # so that a rank's peers notice when it dies
+            end.close()
+    try:
+        assert all(wait([result], timeout=900) for result, _ in results), "the ranks hang"
+        return [result.recv() for result, _ in results]
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def _run_rank(cluster, arguments, expert_parallel_size, fault, result):
+    report = Report()
+    try:
+        _simulate(cluster, expert_parallel_size)
+        _observe(report)
+        if fault:
+            fault(cluster.rank)
+        trainer = OmniCLI(["fit", *arguments]).trainer
+        cluster.meet("the end")
+        report.updated = sum(state["exp_avg"].numel() for state in trainer.optimizers[0].state.values())
+    except Exception:
+        report.error = traceback.format_exc()
+    report.collectives = cluster.collectives
+    report.received = cluster.received
+    report.refits = engines.REFITS
+    report.first_mamba_length = next(iter(kernels.MAMBA_LENGTHS), None)
+    for pipe in cluster.pipes.values():
+        pipe.close()
+    sys.stdout.flush()
+    result.send(report)
+
+
+def _simulate(cluster, expert_parallel_size):
+    torch.set_num_threads(1)
+    operators = device.install(cluster.rank)
+    kernels.install()
+    engines.install()
+    model.install(operators, expert_parallel_size)
+    Strategy.teardown = lambda strategy: None  # it would move every weight to the host
+    hardware.host_memory_limit = lambda: _HOST_MEMORY
+    if cluster.size > 1:
+        os.environ |= {"LOCAL_RANK": str(cluster.rank), "NODE_RANK": "0", "WORLD_SIZE": str(cluster.size)}
+        cluster.install(operators)
+
+
+def _observe(report):
+    phase = "load"
+
+    def begin(name):
+        nonlocal phase
+        report.peaks[phase] = max(report.peaks.get(phase, 0), PEAK["cuda"])
+        PEAK["cuda"] = HELD["cuda"]
+        phase = name
+
+    def note_pass(policy, batch, *_):
+        if torch.is_grad_enabled():
+            report.trained.append((batch.tokens.ids.numel(), batch.branches is not None))
+
+    _before(RolloutCallback, "on_train_batch_start", lambda *_: begin("generate"))
+    _before(GRPO, "training_step", lambda *_: begin("update"))
+    _before(SFT, "training_step", lambda *_: begin("update"))
+    _before(PolicyModule, "on_train_end", lambda *_: begin("end"))
+    _before(Policy, "forward", note_pass)
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: report.warnings.append(record.getMessage())
+    logging.getLogger("omni").addHandler(handler)
+
+
+def _before(owner, name, action):
+    method = getattr(owner, name)
+
+    @wraps(method)
+    def observed(*args, **kwargs):
+        action(*args)
+        return method(*args, **kwargs)
+
+    setattr(owner, name, observed)

@@ -1,0 +1,1 @@
+"""A CUDA machine without the hardware: tensors have shapes, dtypes and devices, and ranks have collectives."""

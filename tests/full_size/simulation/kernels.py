@@ -1,0 +1,92 @@
+"""Stand-ins for the kernels that only a GPU has. They check what the real ones demand, and keep what those keep."""
+
+import torch
+from torch.nn.attention import bias
+from torch.nn.functional import linear
+from torch.utils._python_dispatch import _disable_current_modes
+from transformers.models.nemotron_h import modeling_nemotron_h
+
+from omni.modules import kernel_choice
+from omni.modules.policy import shared_prompt
+
+aten = torch.ops.aten
+
+MAMBA_LENGTHS = []  # of every call, in order
+_LIBRARY = torch.library.Library("aten", "IMPL")
+
+
+def install():
+    modeling_nemotron_h.causal_conv1d_fn = _convolution
+    modeling_nemotron_h.mamba2_chunk_scan = _scan
+    modeling_nemotron_h.mamba2_split_conv1d_scan_combined = _fused_mamba
+    kernel_choice.missing_mamba_kernels = list
+    # torch asks the device which attention kernel it has. Autocast comes before this key, so its casts are real.
+    _LIBRARY.impl("scaled_dot_product_attention", _attention, "AutogradCUDA")
+    bias.can_use_flash_attention = lambda given: _takes_flash(given.query, given.attn_mask)
+    bias.can_use_efficient_attention = lambda given: False
+    bias._raise_kernel_warnings = lambda given: None
+    shared_prompt.causal_lower_right = _causal_lower_right
+
+
+class _Kernel(torch.autograd.Function):
+    """Gives outputs of the stated shapes and dtypes, and holds its inputs for the backward pass."""
+
+    @staticmethod
+    def forward(ctx, outputs, *inputs):
+        assert all(tensor.is_cuda for tensor in inputs), f"a CUDA kernel got {inputs}"
+        ctx.save_for_backward(*inputs)
+        return tuple(inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in outputs)
+
+    @staticmethod
+    def backward(ctx, *gradients):
+        return None, *(torch.empty_like(tensor) for tensor in ctx.saved_tensors)
+
+
+def _convolution(inputs, weight, bias, **_):
+    assert inputs.stride(1) == 1, "causal-conv1d is given its less used layout, with time adjacent in memory"
+    assert inputs.stride(0) % 8 == inputs.stride(2) % 8 == 0, "causal-conv1d needs strides that are multiples of 8"
+    assert bias.dtype == weight.dtype
+    (output,) = _Kernel.apply([(inputs.mT.shape, inputs.dtype)], inputs, weight, bias)
+    return output.mT
+
+
+def _scan(values, steps, decay, keys, queries, *, D, dt_bias, initial_states, return_final_states, **_):
+    assert values.dtype == keys.dtype == queries.dtype
+    MAMBA_LENGTHS.append(values.shape[1])
+    state = (len(values), *values.shape[2:], keys.shape[-1])
+    assert initial_states is None or initial_states.shape == state
+    inputs = [values, steps, decay, keys, queries, D, dt_bias, *([] if initial_states is None else [initial_states])]
+    outputs = _Kernel.apply([(values.shape, values.dtype), (state, torch.float32)], *inputs)
+    return outputs if return_final_states else outputs[0]
+
+
+def _fused_mamba(projected, weight, bias, dt_bias, decay, *, D, rmsnorm_weight, outproj_weight, **_):
+    assert projected.stride(1) % 8 == 0, "causal-conv1d needs strides that are multiples of 8"
+    assert D.dtype == dt_bias.dtype == torch.float32, "Mamba's skip and time step have been rounded"
+    MAMBA_LENGTHS.append(projected.shape[1])
+    shape = (*projected.shape[:2], outproj_weight.shape[1])
+    (output,) = _Kernel.apply([(shape, projected.dtype)], projected, weight, bias, dt_bias, decay, D, rmsnorm_weight)
+    return linear(output, outproj_weight)
+
+
+def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
+    """torch's choice on an H100: flash, else the memory-efficient kernel, else the plain product."""
+    assert query.dtype == key.dtype == value.dtype
+    assert not torch.backends.cuda.cudnn_sdp_enabled(), "cuDNN would build a plan for every length"
+    if _takes_flash(query, attn_mask):
+        return aten._scaled_dot_product_flash_attention(query, key, value, 0.0, is_causal, scale=scale)[0]
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
+    if torch.backends.cuda.mem_efficient_sdp_enabled() and query.shape[1] == key.shape[1]:
+        return aten._scaled_dot_product_efficient_attention(query, key, value, attn_mask, True, 0.0, is_causal)[0]
+    options = {"scale": scale, "enable_gqa": enable_gqa}
+    return aten._scaled_dot_product_attention_math(query, key, value, attn_mask, 0.0, is_causal, **options)[0]
+
+
+def _takes_flash(query, mask):
+    return torch.backends.cuda.flash_sdp_enabled() and query.dtype == torch.bfloat16 and mask is None
+
+
+def _causal_lower_right(queries, keys):
+    with _disable_current_modes():  # its class cannot be built under one
+        return bias.causal_lower_right(queries, keys)

@@ -1,0 +1,92 @@
+"""Every GPU recipe takes two steps at the real model's sizes, within the memory that `omni plan` gives it."""
+
+import pytest
+import yaml
+
+from omni.app.cli import ResolvedOptions
+from omni.app.plan import make_plan
+from omni.app.recipes import shipped_recipes
+from tests.full_size.commands import command
+from tests.full_size.rehearsal import rehearse
+from tests.full_size.simulation.device import MEMORY
+
+SLACK = MEMORY / 5  # by which a plan may be too careful. It must allow for uneven routing, which is not simulated
+OMNI = "Nemotron Omni"
+CLUSTER_RECIPES = {
+    "clevr.yaml": (OMNI, "image"),
+    "mmpr.yaml": (OMNI, "image"),
+    "geometry3k.yaml": (OMNI, "image"),
+    "mixture.yaml": (OMNI, "image"),
+    "video.yaml": (OMNI, "video"),
+    "video-async.yaml": (OMNI, "video"),
+    "audio.yaml": (OMNI, "sound"),
+    "helpsteer3.yaml": ("Llama-Nemotron 49B", None),
+    "tulu3.yaml": ("Llama-Nemotron 49B", None),
+}
+
+
+def run(options, model, media):
+    """The plan and the ranks' reports, once it is clear that the run ended well and kept to the plan."""
+    arguments = command(options, model, media)
+    resolved = ResolvedOptions(arguments, run=False)
+    plan = make_plan(resolved)
+    trainer = resolved.options.trainer
+    reports = rehearse(arguments, trainer.devices * trainer.num_nodes, resolved.module.sharding_settings)
+    assert not [report.error for report in reports if report.error], reports[0].error
+    planned = {phase: sum(parts.values()) - parts["runtime"] for phase, parts in plan.phases.items()}
+    peaks = {phase: max(report.peaks[phase] for report in reports) for phase in ("load", *planned)}
+    print(
+        f"{options}, GB simulated and planned:", *(f"{k} {peaks[k] / 1e9:.1f} {planned[k] / 1e9:.1f}" for k in planned)
+    )
+    for report in reports:
+        assert report.collectives == reports[0].collectives
+        assert report.updated == plan.trained
+        assert not report.warnings
+    for phase, parts in plan.phases.items():
+        assert 0 <= planned[phase] - peaks[phase] <= SLACK, phase
+        assert sum(parts.values()) <= MEMORY
+    assert peaks["load"] <= max(planned.values())
+    return resolved.options, reports
+
+
+def test_no_gpu_recipe_is_left_out():
+    recipes = {name: yaml.safe_load(path.read_text()) for name, path in shipped_recipes().items()}
+    for_gpus = {name for name, recipe in recipes.items() if recipe.get("trainer", {}).get("accelerator") == "gpu"}
+    assert for_gpus == {*CLUSTER_RECIPES, "one-gpu.yaml"}
+
+
+@pytest.mark.parametrize("recipe", CLUSTER_RECIPES)
+def test_a_cluster_recipe(weightless, recipe):
+    model, media = CLUSTER_RECIPES[recipe]
+    options, (longest, starved, idle) = run(f"--config {recipe}", weightless(model), media)
+    context = options.model.policy.context_length
+    assert [tokens > context - 48 for tokens, _ in longest.trained] == [True, True]
+    assert [tokens for tokens, _ in idle.trained] == [2, 2]
+    assert len(longest.refits) == (0 if options.method == "sft" else 2)
+    if model == OMNI:
+        assert starved.received == {0}
+        assert max(longest.received) >= 5 * context  # each token goes to six experts
+        assert longest.first_mamba_length == options.model.policy.micro_batch_tokens
+        assert longest.refits == [6243, 6243]
+
+
+@pytest.mark.parametrize(("model", "overlay"), [("Qwen2.5-VL 3B", ""), ("Qwen2.5-VL 7B", "--config lora.yaml")])
+def test_one_gpu(weightless, model, overlay):
+    options, (report,) = run(f"--config clevr.yaml --config one-gpu.yaml {overlay}", weightless(model), "image")
+    assert max(tokens for tokens, _ in report.trained) == options.model.policy.context_length - 1
+    assert any(shared for _, shared in report.trained)
+    assert len(report.refits) == 2
+
+
+def test_three_nodes_hold_three_copies(weightless):
+    options = "--config mmpr.yaml --trainer.num_nodes 3 --hardware.gpus 24"
+    _, reports = run(options, weightless("four layers of Nemotron Omni"), "image")
+    assert ("all-reduce", "3 ranks, 8 apart") in {collective[:2] for collective in reports[0].collectives}
+
+
+def test_ranks_that_share_prompts_keep_step(weightless):
+    """In the recipes' rehearsals no rank has two rollouts. Here there are two ranks, for a whole group."""
+    options = "--config clevr.yaml --trainer.devices 2 --hardware.gpus 2 --model.sharding.expert_parallel_size 2"
+    options += " --model.vllm.tensor_parallel_size 2"
+    _, reports = run(options, weightless("four layers of Nemotron Omni"), "image")
+    assert all(any(shared for _, shared in report.trained) for report in reports)
