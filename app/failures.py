@@ -130,7 +130,8 @@ class _Watch(threading.Thread):
 
     def _await_failure(self, rank: int) -> str | None:
         """What has failed, or None once the run has ended well."""
-        store = _store().clone()  # the process group's own connection may be held by a call that waits
+        # A second connection, since the process group's own may be held by a call that waits.
+        store = _store().clone()  # type: ignore[attr-defined]
         shared_by = time.monotonic() + _SHARING_SECONDS
         while not store.check([self._key]):
             mistake = Ranks.unshared_error
