@@ -18,6 +18,7 @@ from omni.app.checkpoints import Checkpoints, CheckpointSettings, latest_whole_c
 from omni.app.default_folder import DefaultFolder
 from omni.app.failures import AnnounceFailures
 from omni.app.hardware import Hardware
+from omni.app.memory.start import plan_start
 from omni.app.metrics_log import MetricsLog
 from omni.app.parser import Parser
 from omni.app.progress import Progress, before_and_after
@@ -186,6 +187,7 @@ class OmniCLI(LightningCLI):
             raise OmniError(f"trainer: {error}") from error
 
     def fit(self, ckpt_path: str | None = None, **kwargs: Any) -> None:
+        self.plan_memory(trains=True)
         is_first_rank = self.trainer.is_global_zero
         with run_folder.claim(self.folder) if is_first_rank else nullcontext():
             step = latest_whole_checkpoint(self.folder, warn=is_first_rank)
@@ -221,7 +223,11 @@ class OmniCLI(LightningCLI):
                 "Validating %s.",
                 ckpt_path or f"{self.options.model.name_or_path} as it is; --ckpt_path picks a checkpoint",
             )
+        self.plan_memory(trains=False)
         self.trainer.validate(**kwargs, ckpt_path=ckpt_path, weights_only=True)
+
+    def plan_memory(self, trains: bool) -> None:
+        plan_start(self.options, self.model, self.datamodule, self.trainer, trains)
 
     def _fit(self, **kwargs: Any) -> None:
         try:
@@ -281,6 +287,7 @@ class ResolvedOptions(OmniCLI):
     def instantiate_classes(self) -> None:
         built = self.parser.instantiate(self.config)  # settings check their values as they are built
         self.module = _for_method(self.options.method, built.model)
+        self.datamodule = built.data
 
 
 def _for_method(method: str, grpo: GRPO) -> PolicyModule:

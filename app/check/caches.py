@@ -50,7 +50,7 @@ def prepare(arguments: Sequence[str]) -> None:
 
 def read_recipe(arguments: Sequence[str]) -> tuple[PolicyModule, PromptDataModule]:
     resolved = ResolvedOptions(list(arguments), run=False)
-    return resolved.module, resolved.parser.instantiate(resolved.config).data
+    return resolved.module, resolved.datamodule
 
 
 def open_dataset(data: PromptDataModule, split: Split, name: str) -> Source:

@@ -95,6 +95,7 @@ class EngineCheck(OmniCLI):
         limit = min(module.rollout_settings.max_new_tokens, _NEW_TOKENS)
         module.rollout_settings = replace(module.rollout_settings, val_temperature=0.0, max_new_tokens=limit)
         data.setup("fit")
+        self.plan_memory(trains=False)
         self.trainer.callbacks.append(probe)  # type: ignore[attr-defined]
         steps = Steps(1, lambda _: Step(data.stream, _PROMPTS))
         self.trainer.validate(module, steps, ckpt_path=ckpt_path, verbose=False, weights_only=True)

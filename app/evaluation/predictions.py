@@ -55,6 +55,7 @@ class Evaluation(OmniCLI):
         if self.trainer.is_global_zero:
             log.info("Evaluating %s.", name)
             write_text(folder / "config.yaml", self.config_text())
+        self.plan_memory(trains=False)
         self.trainer.validate(
             self.model, datamodule=self.datamodule, ckpt_path=self.options.ckpt_path, weights_only=True, verbose=False
         )

@@ -169,7 +169,7 @@ def engine_arguments(policy: Policy, settings: VLLMSettings, context_length: int
     if policy.has_mamba:
         arguments["mamba_ssm_cache_dtype"] = "float32"
     if on_gpu:
-        arguments |= {"enable_sleep_mode": True, "gpu_memory_utilization": settings.gpu_memory_utilization}
+        arguments |= {"enable_sleep_mode": True, "gpu_memory_utilization": settings.gpu_share}
         if expert_modules(policy.decoder):
             # Back ends that pad the experts never see a layer as complete, and would hold a whole refit in memory.
             arguments["moe_backend"] = "triton"

@@ -54,8 +54,9 @@ class VLLMSettings:
 
     tensor_parallel_size: int = 1
     """GPUs that share one copy of the model."""
-    gpu_memory_utilization: float = 0.5
-    """Share of each GPU that the engine holds while it is awake."""
+    gpu_memory_utilization: float | None = None
+    """Share of each GPU that the engine holds while it is awake. Unset, the `omni` command gives it what the trainer
+    leaves; a server, or an engine under your own `Trainer`, takes half."""
     enforce_eager: bool = True
     """Generate without CUDA graphs or compilation."""
     prefix_caching: bool = True
@@ -65,7 +66,12 @@ class VLLMSettings:
 
     def __post_init__(self) -> None:
         at_least(1, "vllm", tensor_parallel_size=self.tensor_parallel_size)
-        require(0 < self.gpu_memory_utilization <= 1, "model.vllm.gpu_memory_utilization must lie between 0 and 1.")
+        require(0 < self.gpu_share <= 1, "model.vllm.gpu_memory_utilization must lie between 0 and 1.")
+
+    @property
+    def gpu_share(self) -> float:
+        """`gpu_memory_utilization`, as the number that vLLM is given."""
+        return 0.5 if self.gpu_memory_utilization is None else self.gpu_memory_utilization
 
 
 @dataclass(frozen=True, kw_only=True)

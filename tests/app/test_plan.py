@@ -1,63 +1,208 @@
-import json
+"""`omni plan`, and what `omni fit` does with the plan before it downloads weights."""
+
+import re
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+import yaml
 
+from omni.app import hardware
 from omni.app.cli import OmniCLI, ResolvedOptions
 from omni.app.commands import run
+from omni.app.memory.start import plan_start
 from omni.app.plan import make_plan
-from omni.modules import GRPO, build_tiny_omni
+from omni.modules import GRPO, OmniError, VLLMSettings
+from omni.modules.rollout.vllm_engine import engine_arguments
+from tests import real_sizes
+from tests.helpers import load_policy
 
-# Nemotron-3-Nano-Omni's language model, as public descriptions of its config.json give it.
-RELEASED = {
-    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
-    "vocab_size": 131072,
-    "max_position_embeddings": 131072,
-    "hidden_size": 2688,
-    "num_attention_heads": 32,
-    "head_dim": 128,
-    "mamba_num_heads": 64,
-    "mamba_head_dim": 64,
-    "ssm_state_size": 128,
-    "n_groups": 8,
-    "n_routed_experts": 128,
-    "num_experts_per_tok": 6,
-    "moe_intermediate_size": 1856,
-    "moe_shared_expert_intermediate_size": 3712,
-}
+ONE_GPU = "--config clevr.yaml --config one-gpu.yaml"
 
 
 @pytest.fixture(scope="module")
-def full_size(tmp_path_factory):
-    """A folder with the released sizes and no weights."""
-    folder = build_tiny_omni(tmp_path_factory.mktemp("full"), label="released")
-    (folder / "model.safetensors").unlink()
-    config = json.loads((folder / "config.json").read_text())
-    config["llm_config"] |= RELEASED
-    config["vision_config"] |= {"hidden_size": 1280, "num_hidden_layers": 32, "max_img_size": 2048}
-    config["sound_config"] |= {"hidden_size": 1024, "num_hidden_layers": 24, "intermediate_size": 4096}
-    config |= {"vit_hidden_size": 1280, "projector_hidden_size": 20480}
-    (folder / "config.json").write_text(json.dumps(config))
-    return str(folder)
+def weightless(tmp_path_factory):
+    """The option that names a folder with the published sizes of Nemotron `omni`, or of Qwen2.5-VL `3B` or `7B`."""
+
+    @cache
+    def option(name):
+        folder = tmp_path_factory.mktemp(name)
+        built = real_sizes.nemotron_omni(folder) if name == "omni" else real_sizes.qwen(folder, name)
+        return f"--model.name_or_path {built}"
+
+    return option
+
+
+def resolved(options):
+    return ResolvedOptions(options.split(), run=False)
+
+
+def start_on_gpu(options, gigabytes, occupied=0, host=2000, trains=True):
+    """The module, once the start of a command has planned for a node of such GPUs."""
+    cli = resolved(options)
+    strategy = SimpleNamespace(root_device=torch.device("cuda", 0))
+    trainer = SimpleNamespace(strategy=strategy, num_devices=cli.options.trainer.devices, is_global_zero=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "mem_get_info", lambda _: ((gigabytes - occupied) * 1e9, gigabytes * 1e9))
+        patch.setattr("omni.modules.rollout.choice.is_vllm_installed", lambda _: True)
+        patch.setattr(hardware, "host_memory_limit", lambda: host * 1e9)
+        patch.setattr("psutil.swap_memory", lambda: SimpleNamespace(total=0))
+        plan_start(cli.options, cli.module, cli.datamodule, trainer, trains)
+    return cli.module
+
+
+def advice(text):
+    return re.search("It would fit with: (.*)", text)[1]
+
+
+@pytest.mark.parametrize("name", ["clevr", "mmpr", "geometry3k", "mixture", "video", "video-async", "audio"])
+def test_the_full_recipes_fit_as_shipped(weightless, capsys, name):
+    assert run(f"plan --config {name}.yaml {weightless('omni')}".split()) == 0
+    output = capsys.readouterr().out
+    assert output.startswith("31,5")
+    assert "This fits GPUs of 80 GB" in output
 
 
 @pytest.mark.parametrize(
-    ("options", "status"),
+    ("size", "options", "gigabytes"),
     [
-        *((f"{name}.yaml", 0) for name in ("clevr", "mmpr", "geometry3k", "mixture", "video", "video-async", "audio")),
-        ("clevr.yaml --model.sharding.cpu_offload false", 1),
+        ("3B", ONE_GPU, 80),
+        ("7B", f"{ONE_GPU} --config lora.yaml", 80),
+        ("3B", "--config clevr-small.yaml --config one-gpu.yaml", 80),
+        ("3B", "--config one-gpu.yaml --config lora.yaml --hardware.gpu_memory_gb 24", 24),
     ],
 )
-def test_the_full_recipes_fit_as_shipped(full_size, capsys, options, status):
-    assert run(["plan", "--config", *options.split(), "--model.name_or_path", full_size]) == status
-    output, errors = capsys.readouterr()
-    assert output.startswith("31,5")
-    assert "does not fit" in errors if status else "This fits GPUs of 80 GB" in output
+def test_one_gpu_fits_what_it_promises(weightless, capsys, size, options, gigabytes):
+    assert run(f"plan {options} {weightless(size)}".split()) == 0
+    output = capsys.readouterr().out
+    assert f"This fits GPUs of {gigabytes} GB" in output
+    assert "bf16-mixed" in output
 
 
-def test_the_counted_parts_are_what_a_run_holds(monkeypatch):
+@pytest.mark.parametrize(
+    ("model", "options", "expected"),
+    [
+        ("omni", "--config clevr.yaml --model.sharding.cpu_offload false", "cpu_offload true"),
+        ("3B", "--hardware.gpus 1 --hardware.gpu_memory_gb 80", "activation_checkpointing true"),
+        ("3B", f"{ONE_GPU} --model.vllm.gpu_memory_utilization 0.05", "gpu_memory_utilization null"),
+        ("3B", f"{ONE_GPU} --hardware.gpu_memory_gb 20", "--model.engine torch"),
+    ],
+)
+def test_following_the_advice_makes_the_plan_fit(weightless, capsys, model, options, expected):
+    command = f"plan {options} {weightless(model)}"
+    assert run(command.split()) == 1
+    remedy = advice(capsys.readouterr().err)
+    assert expected in remedy
+    assert run(f"{command} {remedy}".split()) == 0
+
+
+def test_a_run_that_cannot_fit_is_stopped_and_one_that_may_is_only_warned(weightless, caplog):
+    large = f"{ONE_GPU} {weightless('7B')}"
+    with pytest.raises(OmniError, match=r"(?s)does not fit.*--hardware\.check_memory false") as refusal:
+        start_on_gpu(large, 80)
+    start_on_gpu(f"{large} {advice(str(refusal.value))}", 80)
+    assert "not fit" not in caplog.text
+    # Without the check, vLLM still gets room for its 16.6 GB of weights.
+    assert start_on_gpu(f"{large} --hardware.check_memory false", 80).vllm_settings.gpu_share * 80 > 16.6
+    caplog.clear()
+    start_on_gpu(f"--trainer.accelerator gpu {weightless('3B')}", 80)  # short rollouts would fit
+    assert "may not fit" in caplog.text
+
+
+def test_vllm_gets_what_is_left_unless_its_share_is_given(weightless):
+    def share(options="", **machine):
+        return start_on_gpu(f"{ONE_GPU} {weightless('3B')} {options}", 80, **machine).vllm_settings.gpu_share
+
+    # 3.09B weights with Adam's moments are 37 GB, the reference 6.8, the tower 2.7, its pass and the runtime 4.5.
+    assert share() == 0.36
+    assert share(occupied=8) == 0.26
+    assert share(trains=False) == 0.75
+    assert share('--config lora.yaml --data.rewards [{"name":"reward_model","options":{"name_or_path":"m"}}]') == 0.5
+    assert share("--model.vllm.gpu_memory_utilization 0.2") == 0.2
+
+
+def test_under_a_stock_trainer_vllm_takes_half(checkpoint):
+    arguments = engine_arguments(load_policy(checkpoint("llama")), VLLMSettings(), 64, on_gpu=True)
+    assert arguments["gpu_memory_utilization"] == 0.5
+
+
+def test_offloading_is_checked_against_the_hosts_limit(weightless):
+    with pytest.raises(OmniError, match=r"568\.\d GB of host memory.*allows 32\.0 GB.*--mem=0"):
+        start_on_gpu(f"--config clevr.yaml {weightless('omni')}", 85, host=32)
+
+
+def test_on_a_cpu_fit_stops_before_it_reads_weights_or_makes_a_folder(weightless, monkeypatch, capsys):
+    monkeypatch.setattr(hardware, "host_memory_limit", lambda: 32e9)
+    monkeypatch.setattr("psutil.swap_memory", lambda: SimpleNamespace(total=0))
+    assert run(f"fit {weightless('3B')}".split()) == 1
+    assert "--model.lora.rank 16" in advice(capsys.readouterr().err)
+    assert not Path("runs").exists()
+
+
+def test_ranks_beyond_a_shard_group_hold_copies(weightless):
+    plan = make_plan(resolved(f"--config mmpr.yaml --trainer.num_nodes 3 {weightless('omni')}"))
+    assert plan.phases["update"]["weights"] == 4 * plan.trained / 8  # 8 of 24 ranks divide 128 experts
+
+
+def test_autocasts_copies_are_those_that_a_pass_keeps(checkpoint):
+    path = checkpoint("llama")
+    plan = make_plan(resolved(f"--model.name_or_path {path} --trainer.precision bf16-mixed"))
+    policy = load_policy(path, torch.bfloat16)
+    sizes = {weight.numel() for weight in policy.parameters() if weight.ndim == 2}
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+        policy(policy.filler())
+    copies = sum(tensor.nbytes for tensor in kept if tensor.dtype == torch.bfloat16 and tensor.numel() in sizes)
+    assert plan.phases["update"]["bf16 copies"] == pytest.approx(copies, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/job/step/task", {"job/memory.max": "4096", "job/step/task/memory.max": "max"}),
+        ("0::/", {"memory.max": "4096\n"}),
+        ("5:cpu:/other\n4:memory:/job", {"memory/job/memory.limit_in_bytes": "4096", "other/memory.max": "1"}),
+        ("4:memory:/docker/unmounted", {"memory/memory.limit_in_bytes": "4096"}),
+    ],
+)
+def test_the_hosts_limit_is_the_lowest_of_its_control_groups(tmp_path, membership, files):
+    assert hardware.host_memory_limit(tmp_path) > 4096
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": membership}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert hardware.host_memory_limit(tmp_path) == 4096
+
+
+@pytest.mark.parametrize(
+    ("options", "generation", "expected"),
+    [
+        ("", None, "32-true"),
+        ("--trainer.accelerator gpu", None, "bf16-mixed"),  # on a login node
+        ("", 9, "bf16-mixed"),
+        ("", 7, "32-true"),
+        ("--trainer.accelerator cpu", 9, "32-true"),
+        ("--trainer.precision null", 9, None),
+    ],
+)
+def test_the_default_precision_follows_the_gpu(monkeypatch, options, generation, expected):
+    if generation:
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=generation))
+    cli = resolved(f"--model.name_or_path m {options}")
+    assert cli.options.trainer.precision == expected
+    assert yaml.safe_load(cli.config_text())["trainer"]["precision"] == (expected and "auto")  # a job decides again
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_the_counted_parts_are_what_a_run_holds(monkeypatch, precision):
     options = "--config tiny.yaml --model.loss.kl_coefficient 0.1 --trainer.max_steps 1 --data.val_fraction 0".split()  # noqa: SIM905
-    plan, held = make_plan(ResolvedOptions(options, run=False)), {}
+    options += ["--trainer.precision", precision]
+    plan = make_plan(resolved(" ".join(options)))
+    held = {}
 
     def measure(module, optimizer):
         own = {id(parameter) for parameter in module.policy.parameters()}

@@ -163,7 +163,7 @@ def test_a_folder_is_not_taken_over(capsys, checkpoint):
     assert fit(f"--model.name_or_path {checkpoint('idefics')}") == 1
     assert fit("--model.policy.train_vision true") == 1
     errors = capsys.readouterr().err
-    assert all(text in errors for text in ("Another run is using", "another model", "train_vision"))
+    assert all(text in errors for text in ("Another run is using", "run/.lock", "another model", "train_vision"))
     assert Path("run/config.yaml").read_text() == config
 
 

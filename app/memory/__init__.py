@@ -1,0 +1,1 @@
+"""How much memory a run needs, worked out before any weight is downloaded."""

@@ -1,0 +1,203 @@
+"""From a model's sizes and a run's options to bytes, for the two phases of a step."""
+
+import math
+from dataclasses import dataclass
+
+from omni.app.memory.setup import Setup
+from omni.app.memory.sizes import ModelSizes
+
+GB = 1e9
+_GPU_RUNTIME = 4 * GB  # the CUDA context, NCCL's buffers and fragmentation
+_CPU_RUNTIME = 1 * GB  # the libraries
+_ENGINE_WORKSPACE = 2 * GB  # vLLM's own activations and logits
+_UNTOUCHED_SHARE = 0.1  # of the GPU: vLLM sets part of its share aside for peaks, and may never use it
+_LARGEST_SHARE = 0.9
+_SHARE_BESIDE_REWARD_MODEL = 0.5  # which takes GPU memory that the plan does not count
+_TORCH_BATCH = 8  # the torch engine decodes the tokens of this many micro-batches together
+_PATCHES_PER_TOKEN = 4
+_MOST_PATCHES = 65536  # of one image or video
+_GATHERING = ("fsdp", "deepspeed_stage_3")
+
+Parts = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The bytes that a run needs. `phases` are per device, and `host` is per node."""
+
+    trained: int  # parameters
+    phases: dict[str, Parts]
+    counted: float  # of the fuller phase: only the tensors that are certain to be there at once
+    host: float  # what is offloaded there
+    loading: float  # the host's copies of the model, on their way to the GPUs
+    checkpoint: float
+    engine_share: float | None  # of each GPU, given or derived; None without vLLM on a GPU of known size
+    engine_weights: float
+    engine_minimum: float  # vLLM's weights, its workspace, and a cache for one context
+
+    @property
+    def peak(self) -> float:
+        return max(sum(parts.values()) for parts in self.phases.values())
+
+
+def estimate(sizes: ModelSizes, setup: Setup) -> Plan:
+    sharded, whole = _state(sizes, setup)
+    state = {part: whole[part] + (0.0 if setup.offloads else sharded[part]) for part in sharded}
+    state["frozen towers"] = 4.0 * sizes.frozen_towers
+    runtime = _GPU_RUNTIME + setup.gpu_occupied if setup.gpu_memory else _CPU_RUNTIME
+    gathered = _gathered(sizes, setup)
+    passes = {"gathered": gathered, "bf16 copies": _autocast_copies(sizes, setup)}
+    passes["activations"] = _activations(sizes, setup)
+
+    phases = {"update": state | {"runtime": runtime} | passes | {"engine": 0.0}} if setup.trains else {}
+    counted = sum(state.values())
+    share = None
+    minimum = 0.0
+    if setup.engine:
+        resting = state | {"gradients": 0.0}
+        generate = resting | {"runtime": runtime, "gathered": gathered / 2, "bf16 copies": 0.0}
+        generate["activations"] = _tower_pass(sizes, setup)
+        engine = _torch_cache(sizes, setup) if setup.engine == "torch" else 0.0
+        if setup.engine == "vllm":
+            minimum = _engine_minimum(sizes, setup)
+            share = _engine_share(setup, taken=sum(generate.values()))
+            engine = max(minimum, (share or 0.0) * setup.gpu_memory)
+            counted = max(counted, sum(resting.values()) + _engine_counted(sizes, setup))
+        phases = {"generate": generate | {"engine": engine}} | phases
+
+    loads_whole = setup.gpu_memory and setup.strategy not in _GATHERING
+    base = sizes.frozen + sizes.frozen_towers + sizes.trained
+    return Plan(
+        trained=sizes.trained,
+        phases=phases,
+        counted=counted,
+        host=setup.devices * sum(sharded.values()) if setup.offloads else 0.0,
+        loading=4.0 * base * setup.devices if loads_whole else 0.0,
+        checkpoint=(12 if setup.saves_optimizer else 4) * sizes.trained,
+        engine_share=share,
+        engine_weights=_engine_weights(sizes, setup) if minimum else 0.0,
+        engine_minimum=minimum,
+    )
+
+
+def _engine_weights(sizes: ModelSizes, setup: Setup) -> float:
+    """On each GPU. 0 if it cannot be told, since `engine_kwargs` may quantise or offload them."""
+    if setup.vllm.engine_kwargs.keys() & {"quantization", "cpu_offload_gb", "dtype"}:
+        return 0.0
+    return setup.width * sizes.engine_parameters / setup.vllm.tensor_parallel_size
+
+
+def _state(sizes: ModelSizes, setup: Setup) -> tuple[Parts, Parts]:
+    """Bytes per rank: what FSDP has sharded, and so can offload, and the rest."""
+    ranks = setup.ranks
+    has_adapters = bool(setup.lora.rank)
+    has_reference = setup.has_kl_term and setup.trains and not has_adapters
+    nothing = dict.fromkeys(("weights", "gradients", "optimizer", "reference"), 0.0)
+    if setup.strategy == "fsdp":
+        shards = sizes.shard_group
+        untrained = setup.width if has_adapters else 4
+        trained = _trained_state(sizes, setup, 4, 4, 8)
+        base = nothing | {"weights": untrained * sizes.frozen / shards}
+        if has_adapters:  # they stay whole
+            return base, nothing | trained
+        base["reference"] = has_reference * setup.width * sizes.trained / shards
+        return {part: base[part] + trained.get(part, 0.0) / shards for part in base}, nothing
+
+    # ZeRO keeps a second copy of its share of the weights for the optimizer. DDP reduces a copy of the gradients.
+    per_parameter = {
+        "deepspeed_stage_1": (4, 4, 12 / ranks),
+        "deepspeed_stage_2": (4, 4 / ranks, 12 / ranks),
+        "deepspeed_stage_3": (4 / ranks, 4 / ranks, 12 / ranks),
+    }.get(setup.strategy, (4, 8 if ranks > 1 else 4, 8))
+    whole = _trained_state(sizes, setup, *per_parameter)
+    if setup.strategy == "deepspeed_stage_3":
+        whole["weights"] += 4 * sizes.frozen / ranks
+        whole["reference"] = has_reference * 4 * sizes.trained / ranks
+    else:
+        whole["weights"] += (setup.width if has_adapters else 4) * sizes.frozen
+        whole["reference"] = has_reference * (4 * sizes.trained - (4 - setup.width) * sizes.trained_projections)
+    return nothing, whole
+
+
+def _trained_state(sizes: ModelSizes, setup: Setup, weights: float, gradients: float, optimizer: float) -> Parts:
+    """From the bytes that each trained parameter takes."""
+    return {
+        "weights": weights * sizes.trained,
+        "gradients": gradients * sizes.trained * setup.trains,
+        "optimizer": optimizer * sizes.trained * setup.trains,
+    }
+
+
+def _gathered(sizes: ModelSizes, setup: Setup) -> float:
+    """The root, the running block and the prefetched one; and gradients, with their float32 copy, of two of them."""
+    if setup.strategy not in _GATHERING:
+        return 0.0
+    width = setup.width if setup.strategy == "fsdp" else 4
+    elsewhere = 1 - 1 / setup.sharding.expert_parallel_size
+    block = max(block.parameters - elsewhere * block.expert_parameters for block in sizes.blocks)
+    root = sizes.head + sizes.embedding
+    return width * (root + 2 * block) + (width + 4) * (root + block)
+
+
+def _autocast_copies(sizes: ModelSizes, setup: Setup) -> float:
+    """Autocast rounds float32 weights in every pass, and keeps the results, whole, until the backward pass."""
+    is_held_in_bf16 = setup.strategy == "fsdp" or (setup.lora.rank and setup.strategy != "deepspeed_stage_3")
+    if not setup.is_bf16 or is_held_in_bf16:
+        return 0.0
+    blocks = [block.parameters for block in sizes.blocks]
+    kept = max(blocks) if setup.policy.activation_checkpointing else sum(blocks)
+    return 2.0 * (kept + sizes.head + sizes.trained_towers)
+
+
+def _activations(sizes: ModelSizes, setup: Setup) -> float:
+    """Of the longest training pass."""
+    policy = setup.policy
+    tokens = max(policy.micro_batch_tokens, policy.context_length)
+    # Plain attention keeps each head's scores before and after the softmax, in float32.
+    scores = 0 if policy.fused_attention else 8 * sizes.attention_heads * policy.context_length
+    per_block = [setup.width * block.activations + scores for block in sizes.blocks]
+    per_token = sum(per_block)
+    if policy.activation_checkpointing:
+        per_token = setup.width * len(per_block) * sizes.hidden_size + 2 * max(per_block)
+    head = 2 * 4 * policy.head_chunk_tokens * sizes.vocabulary + 4 * sizes.head
+    towers = setup.width * _patches(setup) * sizes.trained_tower_activations
+    return tokens * per_token + head + towers
+
+
+def _tower_pass(sizes: ModelSizes, setup: Setup) -> float:
+    """Media is encoded while the engine is awake. Without gradients, only one layer's values exist at a time."""
+    return 3.0 * setup.width * _patches(setup) * sizes.widest_tower_projection
+
+
+def _patches(setup: Setup) -> int:
+    """Of media that fills the context."""
+    return min(_PATCHES_PER_TOKEN * setup.policy.context_length, _MOST_PATCHES)
+
+
+def _torch_cache(sizes: ModelSizes, setup: Setup) -> float:
+    tokens = max(_TORCH_BATCH * setup.policy.micro_batch_tokens, setup.policy.context_length)
+    return setup.width * tokens * sizes.cache_per_token
+
+
+def _engine_minimum(sizes: ModelSizes, setup: Setup) -> float:
+    team = setup.vllm.tensor_parallel_size
+    keys = setup.width * setup.policy.context_length * sizes.cache_per_token / min(team, sizes.key_value_heads)
+    workspace = _ENGINE_WORKSPACE if setup.gpu_memory else 0.0
+    return _engine_weights(sizes, setup) + keys + 4 * sizes.mamba_state / team + workspace
+
+
+def _engine_share(setup: Setup, taken: float) -> float | None:
+    """vLLM multiplies its share by the GPU's total, and takes that on top of what the trainer holds."""
+    if not setup.gpu_memory:
+        return None
+    if setup.given_share is not None:
+        return setup.given_share
+    left = math.floor(100 * (1 - taken / setup.gpu_memory)) / 100
+    return min(max(left, 0.01), _SHARE_BESIDE_REWARD_MODEL if setup.has_reward_model else _LARGEST_SHARE)
+
+
+def _engine_counted(sizes: ModelSizes, setup: Setup) -> float:
+    weights = _engine_weights(sizes, setup)
+    if setup.given_share is None or setup.vllm.engine_kwargs:  # which can size the cache in other ways
+        return weights
+    return max(weights, (setup.given_share - _UNTOUCHED_SHARE) * setup.gpu_memory)

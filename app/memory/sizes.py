@@ -1,0 +1,137 @@
+"""The sizes of a model that decide its memory, read from a copy on the meta device, which holds no weights."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import nn
+
+from omni.modules.policy.family import Family
+from omni.modules.policy.loading import empty_model
+from omni.modules.policy.policy import Policy
+from omni.modules.policy.transformers_compat import decoder_blocks, expert_modules, mamba_mixers
+from omni.modules.settings.training import LoRASettings
+from omni.modules.sharding.shard import shard_group_size
+
+
+@dataclass(frozen=True)
+class Block:
+    """One layer of the language model."""
+
+    parameters: int
+    expert_parameters: int
+    activations: int  # the values that a pass keeps for each token
+
+
+@dataclass(frozen=True)
+class ModelSizes:
+    """Counts of parameters or values, never bytes."""
+
+    trained: int  # with LoRA, the adapters
+    frozen: int  # all else but the frozen towers
+    frozen_towers: int
+    trained_towers: int
+    trained_projections: int  # of the language model: the trained weights that a pass rounds to the compute dtype
+    blocks: tuple[Block, ...]
+    embedding: int
+    head: int
+    vocabulary: int
+    hidden_size: int
+    attention_heads: int
+    key_value_heads: int
+    cache_per_token: int  # keys and values, over all layers
+    mamba_state: int  # of one sequence, over all layers
+    widest_tower_projection: int  # inputs plus outputs
+    trained_tower_activations: int  # the values that a pass keeps for each patch
+    engine_parameters: int
+    shard_group: int  # the ranks over which FSDP divides one copy
+
+
+def measure(family: Family, lora: LoRASettings, ranks: int) -> ModelSizes:
+    with isolate_rng(include_cuda=False):  # adapters are drawn at random, and the run must not notice the plan
+        policy = Policy(family, empty_model(family))
+        config = policy.decoder.config
+        blocks = tuple(_block(block, config) for block in decoder_blocks(policy.decoder))
+        language = {*policy.decoder.parameters(), *policy.head.parameters()}
+        towers = [weight for weight in policy.parameters() if weight not in language]
+        tower_layers = _tower_layers(policy, language)
+        projections = _projections(policy)
+        if lora.rank:
+            policy.freeze(torch.float32)
+            policy.add_adapters(lora)
+
+    trained = _count(weight for weight in policy.parameters() if weight.requires_grad)
+    trained_towers = _count(weight for weight in towers if weight.requires_grad)
+    frozen_towers = _count(towers) - trained_towers
+    heads = getattr(config, "num_attention_heads", None) or 1
+    key_value_heads = getattr(config, "num_key_value_heads", None) or heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    mixers = mamba_mixers(policy.decoder)
+    attention_layers = len(blocks) - len(mixers) - sum(_is_feed_forward(kind) for kind in _layer_kinds(config))
+    return ModelSizes(
+        trained=trained,
+        frozen=_count(policy.parameters()) - trained - frozen_towers,
+        frozen_towers=frozen_towers,
+        trained_towers=trained_towers,
+        trained_projections=_count(weight for weight in projections if weight.requires_grad),
+        blocks=blocks,
+        embedding=_count(policy.decoder.get_input_embeddings().parameters()),
+        head=_count(policy.head.parameters()),
+        vocabulary=policy.head.out_features,
+        hidden_size=config.hidden_size,
+        attention_heads=heads,
+        key_value_heads=key_value_heads,
+        cache_per_token=2 * attention_layers * key_value_heads * head_size,
+        mamba_state=sum(mixer.intermediate_size * mixer.ssm_state_size for mixer in mixers),
+        widest_tower_projection=max(map(_inputs_and_outputs, tower_layers), default=0),
+        trained_tower_activations=2 * sum(_inputs_and_outputs(x) for x in tower_layers if x.weight.requires_grad),
+        engine_parameters=_count(language) + (0 if family.engine_takes_features else _count(towers)),
+        shard_group=shard_group_size(ranks, policy.decoder),
+    )
+
+
+def _block(block: nn.Module, config: Any) -> Block:
+    """Each projection's input and output is kept about twice. Mamba is assumed to have its fused kernels."""
+    values = sum(_inputs_and_outputs(part) for part in block.modules() if isinstance(part, nn.Linear))
+    experts = expert_modules(block)
+    for module in experts:
+        values += 2 * config.num_experts_per_tok * sum(module.up_proj.shape[1:])
+    return Block(
+        parameters=_count(block.parameters()),
+        expert_parameters=sum(_count(module.parameters()) for module in experts),
+        activations=2 * values,
+    )
+
+
+def _projections(policy: Policy) -> set[nn.Parameter]:
+    linears = [module for module in policy.decoder.modules() if isinstance(module, nn.Linear)]
+    modules = (*linears, *expert_modules(policy.decoder), policy.head)
+    return {weight for module in modules for weight in module.parameters()} - {
+        policy.decoder.get_input_embeddings().weight
+    }
+
+
+def _tower_layers(policy: Policy, language: set[nn.Parameter]) -> list[nn.Linear]:
+    """The projections that see every patch: those of the towers' stacked layers, and not the projector's."""
+    stacks = [module for module in policy.model.modules() if isinstance(module, nn.ModuleList)]
+    layers = {part for stack in stacks for part in stack.modules() if isinstance(part, nn.Linear)}
+    return [layer for layer in layers if layer.weight not in language]
+
+
+def _layer_kinds(config: Any) -> list[str]:
+    return getattr(config, "layers_block_type", None) or []
+
+
+def _is_feed_forward(kind: str) -> bool:
+    """A Nemotron layer is attention, Mamba, or one of these."""
+    return kind in ("moe", "mlp")
+
+
+def _inputs_and_outputs(layer: nn.Linear) -> int:
+    return layer.in_features + layer.out_features
+
+
+def _count(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)

@@ -1,0 +1,147 @@
+"""Whether a plan fits, and if not, with which options it would."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations, product
+
+from omni.app.memory.estimate import GB, Plan, estimate
+from omni.app.memory.setup import Setup
+from omni.app.memory.sizes import ModelSizes, measure
+from omni.modules.errors import OmniError
+from omni.modules.policy.family import Family
+
+_SHORTEST_CONTEXT = 1024
+
+
+@dataclass(frozen=True)
+class Shortage:
+    """What does not fit. It is certain if the counted tensors alone are too large, whatever the estimates are worth."""
+
+    text: str
+    is_certain: bool
+
+
+@dataclass(frozen=True)
+class _Remedy:
+    options: str
+    apply: Callable[[Setup], Setup]
+
+
+class Planner:
+    """Plans runs of one model on one kind of machine.
+
+    Args:
+        family: The model's.
+        host_memory: The bytes that a node's ranks may use, or None for a machine that is not this one.
+        swap: Bytes of swap, in which a run would crawl but live.
+    """
+
+    def __init__(self, family: Family, host_memory: float | None = None, swap: float = 0) -> None:
+        self._family = family
+        self._host_memory = host_memory
+        self._swap = swap
+        self._sizes: dict[tuple[str, int], ModelSizes] = {}
+
+    def plan(self, setup: Setup) -> Plan:
+        key = (repr(setup.lora), setup.ranks)
+        if key not in self._sizes:
+            self._sizes[key] = measure(self._family, setup.lora, setup.ranks)
+        return estimate(self._sizes[key], setup)
+
+    def shortage(self, setup: Setup) -> Shortage | None:
+        """The gravest, if there is any."""
+        plan = self.plan(setup)
+        found = [*self._gpu_shortages(plan, setup), *self._host_shortages(plan, setup)]
+        return max(found, key=lambda shortage: shortage.is_certain, default=None)
+
+    def advice(self, setup: Setup) -> str:
+        """The options that make the run fit, with as little harm to what it learns as possible."""
+        harmless = list(_harmless_remedies(setup))
+        for drastic in _drastic_remedies(setup):
+            for count in range(len(harmless) + 1):
+                for chosen in combinations(harmless, count):
+                    if self._fits(setup, [*chosen, *drastic]):
+                        return "It would fit with: " + " ".join(remedy.options for remedy in (*chosen, *drastic))
+        more = "more GPUs or nodes with --trainer.strategy fsdp" if setup.gpu_memory else "a machine with more memory"
+        return f"No option alone makes it fit. Use a smaller model, or {more}."
+
+    def _fits(self, setup: Setup, remedies: list[_Remedy]) -> bool:
+        for remedy in remedies:
+            setup = remedy.apply(setup)
+        try:
+            return self.shortage(setup) is None
+        except OmniError:  # the model takes no adapters
+            return False
+
+    def _gpu_shortages(self, plan: Plan, setup: Setup) -> Iterator[Shortage]:
+        if not setup.gpu_memory:
+            return
+        if plan.peak > setup.gpu_memory:
+            text = f"it needs about {plan.peak / GB:.1f} GB of each GPU's {setup.gpu_memory / GB:.1f} GB"
+            yield Shortage(text, plan.counted > setup.gpu_memory)
+        if setup.given_share is not None and plan.engine_minimum > (given := setup.given_share * setup.gpu_memory):
+            text = (
+                f"vLLM needs about {plan.engine_minimum / GB:.1f} GB for its weights and one context, and its share of "
+                f"{setup.given_share:g} is {given / GB:.1f} GB"
+            )
+            ignores_share = "kv_cache_memory_bytes" in setup.vllm.engine_kwargs
+            yield Shortage(text, plan.engine_weights > given and not ignores_share)
+
+    def _host_shortages(self, plan: Plan, setup: Setup) -> Iterator[Shortage]:
+        if self._host_memory is None:
+            return
+        counted = plan.host
+        needed = plan.host
+        if not setup.gpu_memory:
+            counted += setup.devices * plan.counted
+            needed += setup.devices * plan.peak
+        if needed > self._host_memory:
+            text = (
+                f"it needs about {needed / GB:.1f} GB of host memory, and this machine, container or job allows "
+                f"{self._host_memory / GB:.1f} GB (SLURM gives all of a node's with --mem=0)"
+            )
+            yield Shortage(text, counted > self._host_memory + self._swap)
+
+
+def _harmless_remedies(setup: Setup) -> Iterator[_Remedy]:
+    """Those that change speed or rounding, but not what is learnt. The cheapest come first."""
+    policy = setup.policy
+    if setup.gpu_memory and setup.engine == "vllm" and setup.vllm.gpu_memory_utilization is not None:
+        yield _in_group("vllm", gpu_memory_utilization=None)
+    if setup.gpu_memory and not setup.is_bf16 and setup.has_fast_bf16:
+        yield _Remedy("--trainer.precision bf16-mixed", lambda other: replace(other, is_bf16=True))
+    if not policy.fused_attention:
+        yield _in_group("policy", fused_attention=True)
+    if not policy.activation_checkpointing:
+        yield _in_group("policy", activation_checkpointing=True)
+    if policy.micro_batch_tokens > _SHORTEST_CONTEXT:
+        yield _in_group("policy", micro_batch_tokens=_SHORTEST_CONTEXT)
+    if setup.ranks > 1 and setup.strategy != "fsdp":
+        yield _Remedy("--trainer.strategy fsdp", lambda other: replace(other, strategy="fsdp"))
+    if setup.offloads:  # it may be the host that is short
+        yield _in_group("sharding", cpu_offload=False)
+
+
+def _drastic_remedies(setup: Setup) -> Iterator[list[_Remedy]]:
+    """Sets of those that cost much time or change what is learnt, from none to all."""
+    methods: list[list[_Remedy]] = [[]]
+    if setup.gpu_memory and setup.strategy == "fsdp" and not setup.offloads:
+        methods.append([_in_group("sharding", cpu_offload=True)])
+    if not (setup.lora.rank or setup.policy.train_vision or setup.policy.train_audio):
+        methods.append([_in_group("lora", rank=16)])
+    engines: list[list[_Remedy]] = [[]]
+    if setup.engine == "vllm" and setup.vllm.tensor_parallel_size == 1:
+        engines.append([_Remedy("--model.engine torch", lambda other: replace(other, engine="torch"))])
+    contexts: list[list[_Remedy]] = [[]]
+    length = setup.policy.context_length
+    while (length := length // 2) >= _SHORTEST_CONTEXT:
+        contexts.append([_in_group("policy", context_length=length)])
+    for context, engine, method in product(contexts, engines, methods):
+        yield [*method, *engine, *context]
+
+
+def _in_group(group: str, **values: int | None) -> _Remedy:
+    """Sets options of the group `model.GROUP`."""
+    options = " ".join(f"--model.{group}.{name} {json.dumps(value)}" for name, value in values.items())
+    return _Remedy(options, lambda setup: replace(setup, **{group: replace(getattr(setup, group), **values)}))
