@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jsonargparse
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -164,6 +165,11 @@ class OmniCLI(LightningCLI):
 
     def check_hardware(self) -> None:
         Hardware(**self.options.hardware).check(self.options.trainer.num_nodes)
+        require(
+            self.options.trainer.accelerator != "gpu" or torch.cuda.is_available() or torch.mps.is_available(),
+            "trainer.accelerator is gpu, but torch finds none. `omni doctor` tells why. To train on the CPU, add "
+            "--trainer.accelerator cpu.",
+        )
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         self.model = _for_method(self.options.method, self._get(self.config_init, "model"))

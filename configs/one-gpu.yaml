@@ -1,4 +1,4 @@
-# Overlay: one GPU. 80 GB train a 3B vision model in full, or a 7B one with lora.yaml. Add --model.name_or_path.
+# One GPU, alone or over a recipe: 80 GB train a 3B vision model, or a 7B one with lora.yaml. Name the model.
 model:
   policy:
     context_length: 4096

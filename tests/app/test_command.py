@@ -120,6 +120,7 @@ def test_a_path_replaces_a_mapping_of_data_sets_and_back(capsys):
         ("--config tiny.yaml --checkpoint.must_save_by 3:45", "such as 3h45m"),
         ("--config tiny.yaml --trainer.strategy deepspeed_stage_3_offload", "model.sharding.cpu_offload"),
         ("--config tiny.yaml --format_version 2", "Upgrade"),
+        ("--config tiny.yaml --config one-gpu.yaml", "--trainer.accelerator cpu"),
     ],
 )
 def test_a_mistake_ends_in_a_few_lines_before_the_model_loads(capsys, monkeypatch, arguments, complaint):
