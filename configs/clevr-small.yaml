@@ -11,8 +11,8 @@ model:
     max_new_tokens: 6
     val_temperature: 0
   optimizer:
-    learning_rate: 5.0e-6
-    warmup_steps: 5
+    learning_rate: 1.0e-5
+    warmup_steps: 2
     schedule: cosine
 data:
   train: MMInstruction/Clevr_CoGenT_TrainA_70K_Complex
@@ -24,7 +24,7 @@ data:
   rewards:
     - {name: final_answer}
 trainer:
-  max_steps: 200
+  max_steps: 60
   val_check_interval: 20
 checkpoint:  # 2 GB each
   every_n_steps: 20

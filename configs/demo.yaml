@@ -9,19 +9,19 @@ model:
       max_image_size: {longest_edge: 384}
       image_seq_len: 36
   rollout:
-    group_size: 16
+    group_size: 24
     max_new_tokens: 3
-    temperature: 1.3  # so that counts which the model avoids at first still get tried
+    temperature: 1.6  # so that other counts still get tried: a group that is wrong throughout teaches nothing
     val_temperature: 0
   optimizer:
-    learning_rate: 1.0e-5
+    learning_rate: 5.0e-6
     schedule: cosine
 data:
   train: builtin:counting
   prompts_per_step: 6
   max_val_prompts: 64
 trainer:
-  max_steps: 22
+  max_steps: 40
   val_check_interval: 100  # so only before and after
 checkpoint:
   every_n_steps: 100

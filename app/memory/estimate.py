@@ -45,9 +45,12 @@ def estimate(sizes: ModelSizes, setup: Setup) -> Plan:
     state = {part: whole[part] + (0.0 if setup.offloads else sharded[part]) for part in sharded}
     state["frozen towers"] = 4.0 * sizes.frozen_towers
     runtime = _GPU_RUNTIME + setup.gpu_occupied if setup.gpu_memory else _CPU_RUNTIME
-    gathered = _gathered(sizes, setup)
-    passes = {"gathered": gathered, "bf16 copies": _autocast_copies(sizes, setup)}
-    passes["activations"] = _activations(sizes, setup)
+    activations = _activations(sizes, setup)
+    passes = {
+        "gathered": _gathered_in_update(sizes, setup, activations),
+        "bf16 copies": _autocast_copies(sizes, setup),
+        "activations": activations,
+    }
 
     phases = {"update": state | {"runtime": runtime} | passes | {"engine": 0.0}} if setup.trains else {}
     counted = sum(state.values())
@@ -55,7 +58,7 @@ def estimate(sizes: ModelSizes, setup: Setup) -> Plan:
     minimum = 0.0
     if setup.engine:
         resting = state | {"gradients": 0.0}
-        generate = resting | {"runtime": runtime, "gathered": gathered / 2, "bf16 copies": 0.0}
+        generate = resting | {"runtime": runtime, "gathered": _gathered_in_refit(sizes, setup), "bf16 copies": 0.0}
         generate["activations"] = _tower_pass(sizes, setup)
         engine = _torch_cache(sizes, setup) if setup.engine == "torch" else 0.0
         if setup.engine == "vllm":
@@ -128,15 +131,27 @@ def _trained_state(sizes: ModelSizes, setup: Setup, weights: float, gradients: f
     }
 
 
-def _gathered(sizes: ModelSizes, setup: Setup) -> float:
-    """The root, the running block and the prefetched one; and gradients, with their float32 copy, of two of them."""
+def _gathered_in_update(sizes: ModelSizes, setup: Setup, activations: float) -> float:
+    """The root, the running block with its gradient and that gradient's float32 copy, and the prefetched block.
+
+    The root's own gradient is reduced last, so it counts only as far as it exceeds the activations freed by then.
+    """
     if setup.strategy not in _GATHERING:
         return 0.0
     width = setup.width if setup.strategy == "fsdp" else 4
     elsewhere = 1 - 1 / setup.sharding.expert_parallel_size
     block = max(block.parameters - elsewhere * block.expert_parameters for block in sizes.blocks)
     root = sizes.head + sizes.embedding
-    return width * (root + 2 * block) + (width + 4) * (root + block)
+    within_pass = width * (root + 2 * block) + (width + 4) * block
+    return max(within_pass, (2 * width + 4) * root - activations)
+
+
+def _gathered_in_refit(sizes: ModelSizes, setup: Setup) -> float:
+    """The root is gathered through a buffer of its size, and a refit gathers all of a block's experts."""
+    if setup.strategy not in _GATHERING:
+        return 0.0
+    width = setup.width if setup.strategy == "fsdp" else 4
+    return width * (2 * (sizes.head + sizes.embedding) + max(block.parameters for block in sizes.blocks))
 
 
 def _autocast_copies(sizes: ModelSizes, setup: Setup) -> float:
@@ -154,7 +169,8 @@ def _activations(sizes: ModelSizes, setup: Setup) -> float:
     policy = setup.policy
     tokens = max(policy.micro_batch_tokens, policy.context_length)
     # Plain attention keeps each head's scores before and after the softmax, in float32.
-    scores = 0 if policy.fused_attention else 8 * sizes.attention_heads * policy.context_length
+    is_fused = policy.fused_attention and sizes.can_fuse_attention
+    scores = 0 if is_fused else 8 * sizes.attention_heads * policy.context_length
     per_block = [setup.width * block.activations + scores for block in sizes.blocks]
     per_token = sum(per_block)
     if policy.activation_checkpointing:

@@ -39,6 +39,7 @@ class ModelSizes:
     head: int
     vocabulary: int
     hidden_size: int
+    can_fuse_attention: bool  # false for model code that has only the plain product
     attention_heads: int
     key_value_heads: int
     cache_per_token: int  # keys and values, over all layers
@@ -82,6 +83,7 @@ def measure(family: Family, lora: LoRASettings, ranks: int) -> ModelSizes:
         vocabulary=policy.head.out_features,
         hidden_size=config.hidden_size,
         attention_heads=heads,
+        can_fuse_attention=policy.can_fuse_attention,
         key_value_heads=key_value_heads,
         cache_per_token=2 * attention_layers * key_value_heads * head_size,
         mamba_state=sum(mixer.intermediate_size * mixer.ssm_state_size for mixer in mixers),

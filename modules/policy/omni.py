@@ -25,15 +25,6 @@ from omni.modules.types import Audio, Media, MediaPart, Message, Options, Video
 MEDIA_TOKENS = ("<image>", "<img>", "</img>", "<so_embedding>", "<so_start>", "<so_end>")
 
 
-def _quieten_load_report(model_class: Any) -> None:
-    """The released weights lack one constant and have two more, which transformers would report as if they mattered."""
-    model_class._keys_to_ignore_on_load_missing += [r"vision_model\.summary_idxs$"]  # it comes from the config
-    model_class._keys_to_ignore_on_load_unexpected += [r"input_conditioner\.norm_"]  # the image processor normalises
-
-
-_quieten_load_report(NemotronH_Omni_Reasoning_V3)
-
-
 class Omni(Family):
     model_class = NemotronH_Omni_Reasoning_V3
     image_placeholder = "<image>"

@@ -61,7 +61,7 @@ class Policy(nn.Module):
         speed_up_linear_layers(model)
         self.can_share_prompts = enable_shared_prompts(self.decoder)
         self.has_mamba = bool(mamba_mixers(self.decoder))
-        self._can_fuse_attention = (
+        self.can_fuse_attention = (
             fuse_decilm_attention(self.decoder) or self.decoder.config._attn_implementation != "eager"
         )
         can_group = self.decoder.config._experts_implementation == "grouped_mm"
@@ -104,7 +104,7 @@ class Policy(nn.Module):
 
     @property
     def fuses_attention(self) -> bool:
-        return self._can_fuse_attention and self.kernels.fused_attention
+        return self.can_fuse_attention and self.kernels.fused_attention
 
     def attention_table_bytes(self, length: int) -> int:
         """What one layer's backward pass holds if attention is not fused: three float32 tables for every head."""

@@ -15,7 +15,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers import NemotronH_Omni_Reasoning_V3_Config
+from transformers import NemotronH_Omni_Reasoning_V3, NemotronH_Omni_Reasoning_V3_Config
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     MergeModulelist,
@@ -36,6 +36,11 @@ from omni.modules.errors import require
 
 NATIVE_OMNI_LABEL = "nemotron_h_omni"
 RELEASED_OMNI_LABEL = "NemotronH_Nano_Omni_Reasoning_V3"
+
+# The released weights lack a constant that the config gives, and have two that the image processor applies. The load
+# report would list them as if they mattered.
+NemotronH_Omni_Reasoning_V3._keys_to_ignore_on_load_missing += [r"vision_model\.summary_idxs$"]
+NemotronH_Omni_Reasoning_V3._keys_to_ignore_on_load_unexpected += [r"input_conditioner\.norm_"]
 
 
 def native_omni_config(fields: Mapping[str, Any]) -> Any:

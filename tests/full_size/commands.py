@@ -17,7 +17,7 @@ _SHORT_RUN = {
 
 
 def command(options, model, media):
-    """Arguments of `omni fit`, for steps of one long sample and few short ones. `media` is image, video, sound or None."""
+    """Arguments of `omni fit` for steps of one long sample and few short ones, with an image, video, sound or None."""
     arguments = [*options.split(), "--model.name_or_path", model]
     recipe = ResolvedOptions(arguments, run=False).options
     ranks = recipe.trainer.devices * recipe.trainer.num_nodes
@@ -27,7 +27,7 @@ def command(options, model, media):
         step = {"data.train": write_jsonl("rows.jsonl", rows), "data.prompts_per_step": 2, "data.shuffle": "false"}
     else:
         step = {
-            "data.train": _prompts(media),
+            "data.train": _prompts(media, context),
             "data.rewards": "[{name: format}]",
             "data.prompts_per_step": 1,
             "model.rollout.max_new_tokens": context,  # which stands for a prompt long enough to fill the context
@@ -38,11 +38,12 @@ def command(options, model, media):
     return arguments
 
 
-def _prompts(media):
+def _prompts(media, context):
     if media in ("video", "sound"):
         return {"video": "builtin:blinks", "sound": "builtin:beeps"}[media]
     row = {"question": "What is shown?", "answer": "1"}
-    if media == "image":  # about as large as Nemotron takes them
-        picture(size=(1820, 1820)).load().save("large.bmp")
+    if media == "image":
+        side = 1820 if context >= 8192 else 1400  # about as large as Nemotron takes them, or most of a small context
+        picture(size=(side, side)).load().save("large.bmp")
         row["images"] = ["large.bmp"]
     return write_jsonl("rows.jsonl", [row])
