@@ -133,8 +133,7 @@ class Checkpoints(Callback):
             try:
                 Ranks(trainer.global_rank, trainer.world_size).gather(lambda: self._write(trainer, partial))
             except OmniError as error:
-                if trainer.is_global_zero:
-                    self._remove_partials()
+                self._on_first_rank(trainer, self._remove_partials)  # the others wait, or they would end this one
                 raise OmniError(f"Cannot write {path} ({error}). Earlier checkpoints are intact.") from error
             self._on_first_rank(trainer, lambda: self._publish(partial, path, step))
         self._saved_step = step

@@ -22,7 +22,7 @@ from torch import distributed
 
 from omni.app.records import InputError
 from omni.app.stopping import Stopped
-from omni.modules.errors import OmniError
+from omni.modules.errors import OmniError, WriteFailed
 from omni.modules.ranks import Ranks
 from omni.modules.rollout.server.client import ServerLost
 
@@ -67,7 +67,7 @@ class AnnounceFailures(Callback):
     """Tells the other ranks before Lightning tears down, which may block. It must be the first callback."""
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if _watch is None or not _is_failure(exception) or _is_followed_by_a_save(exception):
+        if _watch is None or not _is_failure(exception) or _needs_all_ranks_alive(exception):
             return
         if _has_peers():
             _watch.announce(exception)
@@ -135,7 +135,7 @@ class _Watch(threading.Thread):
         shared_by = time.monotonic() + _SHARING_SECONDS
         while not store.check([self._key]):
             mistake = Ranks.unshared_error
-            if mistake is None or _is_followed_by_a_save(mistake):
+            if mistake is None or _needs_all_ranks_alive(mistake):
                 shared_by = time.monotonic() + _SHARING_SECONDS
             elif time.monotonic() > shared_by:
                 self.announce(mistake)
@@ -176,9 +176,9 @@ def _is_failure(error: BaseException) -> bool:
     return bool(error.code) if isinstance(error, SystemExit) else not isinstance(error, Stopped)
 
 
-def _is_followed_by_a_save(error: BaseException) -> bool:
-    """All ranks raise it between two steps, and must be left to write their checkpoint."""
-    return isinstance(error, ServerLost)
+def _needs_all_ranks_alive(error: BaseException) -> bool:
+    """All ranks come to raise it, and must be left to write their checkpoint or to remove a broken one."""
+    return isinstance(error, ServerLost | WriteFailed)
 
 
 def _store() -> distributed.Store:

@@ -5,6 +5,10 @@ class OmniError(Exception):
     """A failure whose message names the cause and the remedy. The command prints it without a traceback."""
 
 
+class WriteFailed(OmniError):
+    """This rank could not write its part of a checkpoint. The others finish theirs, and then all clean up."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise OmniError(message)

@@ -46,6 +46,7 @@ CHECKS = (
         "omni.app.doctor.collective:collective",
         "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface that joins the ranks, and in a container "
         "enlarge /dev/shm. NCCL_DEBUG=INFO tells more; try NCCL_P2P_DISABLE=1, and between nodes NCCL_IB_DISABLE=1.",
+        seconds=300,  # it includes the wait for the slowest task's imports and driver check
         is_per_task=True,
     ),
     Check("C compiler", "omni.app.doctor.tools:c_compiler", "Set CC to a working gcc or clang."),

@@ -31,7 +31,8 @@ def vllm(fit_options: Sequence[str]) -> Verdict:
     if not is_vllm_installed(policy.device):
         return _without_vllm(policy.device, fit_options)
     with _stage("at the start"):
-        engine = VLLMEngine(policy, VLLMSettings(gpu_memory_utilization=_GPU_SHARE), _CONTEXT_LENGTH, Ranks())
+        settings = VLLMSettings(gpu_memory_utilization=_GPU_SHARE, prefix_caching=False)  # as in the Omni recipes
+        engine = VLLMEngine(policy, settings, _CONTEXT_LENGTH, Ranks())
     with closing(engine):
         with _stage("in the first refit"):
             _refit_and_compare(engine, policy)

@@ -54,10 +54,13 @@ def recipe(fit_options: Sequence[str]) -> Verdict:
             f"Its plan needs the sizes of {resolved.module.name_or_path}, which is not in the cache. `omni plan` with "
             "the same options fetches them, without the weights.",
         )
-    if not torch.cuda.is_available() or resolved.options.trainer.accelerator == "cpu":
+    if not _uses_gpus(resolved):
         return Verdict(Status.OK, f"It trains {plan.trained:,} parameters on the CPU. GPU memory was not checked.")
     capacity = min(gpu_memories())
     found = f"It needs about {plan.peak / _GB:.1f} GB of each GPU's {capacity / _GB:.1f} GB."
+    if plan.peak <= capacity and plan.engine_share and plan.engine_minimum > plan.engine_share * capacity:
+        problem = f"vLLM needs about {plan.engine_minimum / _GB:.1f} GB, more than its share of {plan.engine_share:g}."
+        return Verdict(Status.WARNING, f"{found} {problem} Raise model.vllm.gpu_memory_utilization, or set it to null.")
     if plan.peak <= capacity:
         return Verdict(Status.OK, found)
     status = Status.FAILED if plan.counted > capacity else Status.WARNING  # the rest of the peak is estimated
@@ -67,7 +70,11 @@ def recipe(fit_options: Sequence[str]) -> Verdict:
 def host_memory(fit_options: Sequence[str]) -> Verdict:
     limit = host_memory_limit()
     plan = _plan(fit_options)
-    needed = max(_LEAST_MEMORY * _ranks_on_node(fit_options), max(plan.host, plan.loading) if plan else 0)
+    ranks = _ranks_on_node(fit_options)
+    needed = _LEAST_MEMORY * ranks
+    if plan:
+        without_gpu = 0 if _uses_gpus(_resolve(tuple(fit_options))) else ranks * plan.counted
+        needed = max(needed, plan.host + without_gpu, plan.loading)
     found = f"{limit / _GB:.1f} GB may be used, and {'the recipe' if plan else 'any run'} needs {needed / _GB:.1f} GB."
     if needed <= limit:
         return Verdict(Status.OK, found)
@@ -108,6 +115,10 @@ def read_options(fit_options: Sequence[str]) -> ResolvedOptions | None:
         return _resolve(tuple(fit_options)) if fit_options else None
     except MISTAKES:
         return None
+
+
+def _uses_gpus(resolved: ResolvedOptions) -> bool:
+    return torch.cuda.is_available() and resolved.options.trainer.accelerator != "cpu"
 
 
 def _plan(fit_options: Sequence[str]) -> Plan | None:

@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 import sysconfig
 import tempfile
 from collections.abc import Sequence
@@ -67,12 +66,10 @@ def nvcc(fit_options: Sequence[str]) -> Verdict:
 def ninja(fit_options: Sequence[str]) -> Verdict:
     if not torch.cuda.is_available():
         return _ONLY_FOR_GPUS
-    if found := shutil.which("ninja"):
+    if found := shutil.which("ninja") or shutil.which("ninja", path=sysconfig.get_path("scripts")):  # as a run does
         subprocess.run([found, "--version"], check=True, capture_output=True)
         return Verdict(Status.OK, f"{found} runs.")
-    scripts = Path(sys.executable).parent
-    remedy = f"Add {scripts} to PATH" if (scripts / "ninja").exists() else "Run `pip install ninja`"
-    return Verdict(Status.WARNING, f"It is not on PATH, and kernels that vLLM builds as it runs need it. {remedy}.")
+    return Verdict(Status.WARNING, "It is missing, and kernels that vLLM builds need it. Run `pip install ninja`.")
 
 
 def _gpus() -> Verdict:

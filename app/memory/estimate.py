@@ -57,7 +57,7 @@ def estimate(sizes: ModelSizes, setup: Setup) -> Plan:
     share = None
     minimum = 0.0
     if setup.engine:
-        resting = state | {"gradients": 0.0}
+        resting = state | {"gradients": _lasting_gradients(state["gradients"], setup)}
         generate = resting | {"runtime": runtime, "gathered": _gathered_in_refit(sizes, setup), "bf16 copies": 0.0}
         generate["activations"] = _tower_pass(sizes, setup)
         engine = _torch_cache(sizes, setup) if setup.engine == "torch" else 0.0
@@ -131,6 +131,14 @@ def _trained_state(sizes: ModelSizes, setup: Setup, weights: float, gradients: f
     }
 
 
+def _lasting_gradients(in_update: float, setup: Setup) -> float:
+    """What stays allocated between updates: DDP's copy for the reduction, and ZeRO-3's buffer for its share."""
+    if setup.strategy == "deepspeed_stage_3":
+        return in_update
+    is_ddp = setup.ranks > 1 and not setup.strategy.startswith(("fsdp", "deepspeed"))
+    return in_update / 2 if is_ddp else 0.0
+
+
 def _gathered_in_update(sizes: ModelSizes, setup: Setup, activations: float) -> float:
     """The root, the running block with its gradient and that gradient's float32 copy, and the prefetched block.
 
@@ -168,8 +176,10 @@ def _activations(sizes: ModelSizes, setup: Setup) -> float:
     """Of the longest training pass."""
     policy = setup.policy
     tokens = max(policy.micro_batch_tokens, policy.context_length)
+    # CUDA's only fused kernel for float32 cannot share keys between heads.
+    has_kernel = setup.is_bf16 or not setup.gpu_memory or sizes.key_value_heads == sizes.attention_heads
+    is_fused = policy.fused_attention and sizes.can_fuse_attention and has_kernel
     # Plain attention keeps each head's scores before and after the softmax, in float32.
-    is_fused = policy.fused_attention and sizes.can_fuse_attention
     scores = 0 if is_fused else 8 * sizes.attention_heads * policy.context_length
     per_block = [setup.width * block.activations + scores for block in sizes.blocks]
     per_token = sum(per_block)
@@ -182,7 +192,11 @@ def _activations(sizes: ModelSizes, setup: Setup) -> float:
 
 def _tower_pass(sizes: ModelSizes, setup: Setup) -> float:
     """Media is encoded while the engine is awake. Without gradients, only one layer's values exist at a time."""
-    return 3.0 * setup.width * _patches(setup) * sizes.widest_tower_projection
+    return _tower_bytes_per_patch(sizes, setup) * _patches(setup)
+
+
+def _tower_bytes_per_patch(sizes: ModelSizes, setup: Setup) -> float:
+    return 3.0 * setup.width * sizes.widest_tower_projection
 
 
 def _patches(setup: Setup) -> int:
@@ -198,7 +212,9 @@ def _torch_cache(sizes: ModelSizes, setup: Setup) -> float:
 def _engine_minimum(sizes: ModelSizes, setup: Setup) -> float:
     team = setup.vllm.tensor_parallel_size
     keys = setup.width * setup.policy.context_length * sizes.cache_per_token / min(team, sizes.key_value_heads)
-    workspace = _ENGINE_WORKSPACE if setup.gpu_memory else 0.0
+    # An engine with a tower sets aside what the processor's largest image takes, however short the context is.
+    tower = _tower_bytes_per_patch(sizes, setup) * min(sizes.engine_patches, _MOST_PATCHES)
+    workspace = _ENGINE_WORKSPACE + tower if setup.gpu_memory else 0.0
     return _engine_weights(sizes, setup) + keys + 4 * sizes.mamba_state / team + workspace
 
 

@@ -12,6 +12,7 @@ from omni.modules.policy.family import Family
 from omni.modules.policy.loading import empty_model
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.transformers_compat import decoder_blocks, expert_modules, mamba_mixers
+from omni.modules.policy.vision_language import MultiAxis
 from omni.modules.settings.training import LoRASettings
 from omni.modules.sharding.shard import shard_group_size
 
@@ -47,6 +48,7 @@ class ModelSizes:
     widest_tower_projection: int  # inputs plus outputs
     trained_tower_activations: int  # the values that a pass keeps for each patch
     engine_parameters: int
+    engine_patches: int  # of the largest image, if the engine has a tower of its own
     shard_group: int  # the ranks over which FSDP divides one copy
 
 
@@ -90,6 +92,7 @@ def measure(family: Family, lora: LoRASettings, ranks: int) -> ModelSizes:
         widest_tower_projection=max(map(_inputs_and_outputs, tower_layers), default=0),
         trained_tower_activations=2 * sum(_inputs_and_outputs(x) for x in tower_layers if x.weight.requires_grad),
         engine_parameters=_count(language) + (0 if family.engine_takes_features else _count(towers)),
+        engine_patches=_engine_patches(family),
         shard_group=shard_group_size(ranks, policy.decoder),
     )
 
@@ -120,6 +123,13 @@ def _tower_layers(policy: Policy, language: set[nn.Parameter]) -> list[nn.Linear
     stacks = [module for module in policy.model.modules() if isinstance(module, nn.ModuleList)]
     layers = {part for stack in stacks for part in stack.modules() if isinstance(part, nn.Linear)}
     return [layer for layer in layers if layer.weight not in language]
+
+
+def _engine_patches(family: Family) -> int:
+    if not isinstance(family, MultiAxis):
+        return 0
+    images = family.processor.image_processor
+    return images.size["longest_edge"] // images.patch_size**2  # these processors count that size in pixels
 
 
 def _layer_kinds(config: Any) -> list[str]:

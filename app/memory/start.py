@@ -44,7 +44,7 @@ def plan_start(options: Any, module: PolicyModule, data: PromptDataModule, train
 
     if trains and (shortage := planner.shortage(setup)):
         advice = planner.advice(setup)
-        is_trial = trainer.max_steps == 1  # which may end before Adam's state and the engine ever meet
+        is_trial = options.trainer.max_steps == 1  # which may end before Adam's state and the engine ever meet
         require(
             is_trial or not (shortage.is_certain and options.hardware.check_memory),
             f"This run does not fit: {shortage.text}.\n  {advice}\n  `omni plan` with the same options shows the "

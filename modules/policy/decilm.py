@@ -3,7 +3,6 @@
 At 8,192 tokens the plain product needs 52 GB for one layer of the 49B model.
 """
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ def fuse_decilm_attention(decoder: nn.Module) -> bool:
     if not layers or any(map(_has_window, layers)):
         return False
     for layer in layers:
-        layer.__class__ = _fused(type(layer))
+        layer.__class__ = type("FusedDeciLMAttention", (_FusedAttention, type(layer)), {})
     return True
 
 
@@ -44,11 +43,6 @@ class _FusedAttention(nn.Module):
         key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
         output = scaled_dot_product_attention(query, key, value, is_causal=True)
         return self.o_proj(output.transpose(1, 2).flatten(2)), None, None
-
-
-@cache
-def _fused(original: type) -> type:
-    return type("FusedDeciLMAttention", (_FusedAttention, original), {})
 
 
 def _has_window(layer: nn.Module) -> bool:

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from omni.modules.errors import OmniError
+from omni.modules.errors import WriteFailed
 from omni.modules.ranks import Ranks
 from omni.modules.sharding.store import StoredCheckpoint, own_rows, sync_to_disk, write_shards
 
@@ -32,7 +32,7 @@ class RowCheckpoints(Strategy):
             try:
                 write_shards(checkpoint, folder, ranks)
             except (OSError, RuntimeError, SafetensorError) as error:
-                raise OmniError(f"rank {ranks.index}: {error}") from error
+                raise WriteFailed(f"rank {ranks.index}: {error}") from error
 
         ranks.gather(write)
 
@@ -111,7 +111,7 @@ class PlainCheckpointIO(TorchCheckpointIO):
                 torch.save(checkpoint, file)
             sync_to_disk(Path(path))
         except (OSError, RuntimeError) as error:
-            raise OmniError(str(error.__context__ or error)) from error
+            raise WriteFailed(str(error.__context__ or error)) from error
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         return StoredCheckpoint(Path(path)).whole()

@@ -147,7 +147,9 @@ def test_build_tools_that_are_missing_or_of_another_cuda(program, monkeypatch, a
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setenv("CUDA_HOME", str(Path.cwd()))
     monkeypatch.setenv("PATH", str(Path("bin").absolute()))
-    assert_verdict(tools.ninja(()), Status.WARNING, "not on PATH")
+    assert_verdict(tools.ninja(()), Status.OK)  # beside Python, where a run finds it too
+    monkeypatch.setattr(tools.sysconfig, "get_path", lambda name: str(Path.cwd()))
+    assert_verdict(tools.ninja(()), Status.WARNING, "pip install ninja")
     assert_verdict(tools.nvcc(()), Status.WARNING, "no working nvcc", "`make kernels`")
     program("nvcc", "echo Cuda compilation tools, release 12.8, V12.8.93")
     assert_verdict(tools.nvcc(()), Status.WARNING, "is of CUDA 12.8", "Install the CUDA 13 toolkit")
@@ -258,6 +260,9 @@ def test_too_little_host_memory_for_the_recipe(monkeypatch):
     monkeypatch.setattr(resources, "host_memory_limit", lambda: 32e9)
     assert_verdict(resources.host_memory(()), Status.OK)
     assert_verdict(resources.host_memory(TINY), Status.FAILED, "32.0 GB may be used", "needs 568.0 GB", "--mem=0")
+    resources._make_plan.cache_clear()
+    monkeypatch.setattr(resources, "make_plan", lambda resolved: replace(plan, counted=50e9))  # all of it, on a CPU
+    assert_verdict(resources.host_memory(TINY), Status.FAILED, "needs 50.0 GB")
 
 
 def test_too_little_disk_for_the_recipe(monkeypatch):

@@ -21,6 +21,7 @@ from omni.app.commands import run
 from omni.modules import GRPO, OmniError
 from omni.modules.rollout.server.client import ServerLost
 from omni.modules.rollout.torch_engine import TorchEngine
+from omni.modules.sharding import store
 from tests import processes
 from tests.helpers import ROOT
 
@@ -177,3 +178,24 @@ def fit_until_the_servers_are_lost():
 def test_ranks_that_lose_their_servers_are_left_to_save():
     assert processes.finish(processes.start(fit_until_the_servers_are_lost, ranks=2)) == 1
     assert latest_whole_checkpoint(Path("run")) == 1
+
+
+def fit_until_the_disk_is_full():
+    """One rank fails at once, while the other writes for longer than a failure would allow."""
+    save = store.save_file
+
+    def save_or_fail(*args):
+        if os.environ["LOCAL_RANK"] == "1":
+            raise OSError("No space left on device")
+        save(*args)
+        time.sleep(10)
+
+    os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    store.save_file = save_or_fail
+    return run(f"{FIT} --trainer.strategy fsdp --trainer.max_steps 1".split())
+
+
+def test_a_save_that_fails_on_one_rank_is_cleaned_up():
+    assert processes.finish(processes.start(fit_until_the_disk_is_full, ranks=2)) == 1
+    assert "Earlier checkpoints are intact" in Path("log").read_text()
+    assert not list(Path("run/checkpoints").iterdir())

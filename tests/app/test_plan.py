@@ -71,7 +71,7 @@ def test_the_full_recipes_fit_as_shipped(weightless, capsys, name):
         ("3B", ONE_GPU, 80),
         ("7B", f"{ONE_GPU} --config lora.yaml", 80),
         ("3B", "--config clevr-small.yaml --config one-gpu.yaml", 80),
-        ("3B", "--config one-gpu.yaml --config lora.yaml --hardware.gpu_memory_gb 24", 24),
+        ("3B", "--config one-gpu.yaml --config lora.yaml --hardware.gpu_memory_gb 24 --model.engine torch", 24),
     ],
 )
 def test_one_gpu_fits_what_it_promises(weightless, capsys, size, options, gigabytes):
@@ -121,6 +121,32 @@ def test_vllm_gets_what_is_left_unless_its_share_is_given(weightless):
     assert share(trains=False) == 0.75
     assert share('--config lora.yaml --data.rewards [{"name":"reward_model","options":{"name_or_path":"m"}}]') == 0.5
     assert share("--model.vllm.gpu_memory_utilization 0.2") == 0.2
+
+
+@pytest.mark.parametrize(
+    ("strategy", "per_parameter"), [("auto", 4), ("ddp", 4), ("deepspeed_stage_3", 2), ("fsdp", 0)]
+)
+def test_vllm_leaves_room_for_gradient_buffers_that_outlive_an_update(weightless, strategy, per_parameter):
+    plan = make_plan(resolved(f"{ONE_GPU} {weightless('3B')} --trainer.devices 2 --trainer.strategy {strategy}"))
+    assert plan.phases["generate"]["gradients"] == per_parameter * plan.trained
+
+
+def test_the_engines_tower_counts_with_the_largest_image(weightless):
+    small = '--model.policy.processor_kwargs {"size":{"shortest_edge":3136,"longest_edge":802816}}'
+    plans = [make_plan(resolved(f"{ONE_GPU} {weightless('3B')} {options}")) for options in ("", small)]
+    assert plans[0].engine_minimum - plans[1].engine_minimum == pytest.approx(1.9e9, rel=0.05)
+
+
+def test_attention_in_float32_counts_with_the_square_of_the_length(weightless):
+    precisions = (f"--trainer.precision {name}" for name in ("32-true", "bf16-mixed"))
+    plans = [make_plan(resolved(f"{ONE_GPU} {weightless('3B')} {option}")) for option in precisions]
+    full, half = (plan.phases["update"]["activations"] for plan in plans)
+    assert full > 2 * half
+
+
+def test_a_single_step_is_only_warned(weightless, caplog):
+    start_on_gpu(f"{ONE_GPU} {weightless('3B')} --model.vllm.gpu_memory_utilization 0.6 --trainer.max_steps 1", 80)
+    assert "may not fit" in caplog.text
 
 
 def test_under_a_stock_trainer_vllm_takes_half(checkpoint):

@@ -177,5 +177,5 @@ class Servers:
             require(
                 found[name] == value,
                 f"{url} has the {name} {found[name]}, but this run needs {value}. Start it with `omni serve` and the "
-                "run's own configuration.",
+                "run's own configuration: the config.yaml in its folder, which also has its precision.",
             )
