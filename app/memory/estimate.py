@@ -59,7 +59,7 @@ def estimate(sizes: ModelSizes, setup: Setup) -> Plan:
     if setup.engine:
         resting = state | {"gradients": _lasting_gradients(state["gradients"], setup)}
         generate = resting | {"runtime": runtime, "gathered": _gathered_in_refit(sizes, setup), "bf16 copies": 0.0}
-        generate["activations"] = _tower_pass(sizes, setup)
+        generate["activations"] = max(_tower_pass(sizes, setup), _adapter_merge(sizes, setup))
         engine = _torch_cache(sizes, setup) if setup.engine == "torch" else 0.0
         if setup.engine == "vllm":
             minimum = _engine_minimum(sizes, setup)
@@ -193,6 +193,13 @@ def _activations(sizes: ModelSizes, setup: Setup) -> float:
 def _tower_pass(sizes: ModelSizes, setup: Setup) -> float:
     """Media is encoded while the engine is awake. Without gradients, only one layer's values exist at a time."""
     return _tower_bytes_per_patch(sizes, setup) * _patches(setup)
+
+
+def _adapter_merge(sizes: ModelSizes, setup: Setup) -> float:
+    """A refit holds a weight's change, their sum and its rounded copy. One weight is at most half of a block."""
+    if not setup.lora.rank or setup.engine == "torch":
+        return 0.0
+    return (4 + 4 + setup.width) * max(block.parameters for block in sizes.blocks) / 2
 
 
 def _tower_bytes_per_patch(sizes: ModelSizes, setup: Setup) -> float:

@@ -190,9 +190,9 @@ def _check_sliceable(model: Any) -> None:
 
 
 def decoder_blocks(decoder: Any) -> list[nn.Module]:
-    """Remote code names its blocks, but predates their common base class."""
-    names = decoder._no_split_modules or ()
-    return [m for m in decoder.modules() if isinstance(m, GradientCheckpointingLayer) or type(m).__name__ in names]
+    """Remote code names its blocks, but predates their common base class. FSDP gives each a subclass of its own."""
+    names = {GradientCheckpointingLayer.__name__, *(decoder._no_split_modules or ())}
+    return [module for module in decoder.modules() if any(base.__name__ in names for base in type(module).__mro__)]
 
 
 def expert_modules(model: nn.Module) -> list[Any]:

@@ -65,7 +65,7 @@ def test_a_cluster_recipe(weightless, recipe):
     assert len(longest.refits) == (0 if options.method == "sft" else 2)
     if model == OMNI:
         assert starved.received == {0}
-        assert max(longest.received) >= 5 * context  # each token goes to six experts
+        assert max(longest.received) >= 6 * context  # each token goes to six experts
         assert longest.first_mamba_length == options.model.policy.micro_batch_tokens
         assert longest.refits == [6243, 6243]
 

@@ -111,11 +111,11 @@ class Cluster:
         return run
 
     def _exchange_counts(self, received, sent, group, *_):
-        """[ranks, experts of each]. Ranks that do not run send as much as the first, which has the most."""
+        """[ranks, experts of each]. Ranks that do not run send enough for the first to get its even share."""
         self._note("all-to-all of counts", group, sent)
-        tables = self.meet(value=values_of(sent).tolist())
-        tables = (tables + tables[:1] * len(sent))[: len(sent)]
-        received.known = torch.tensor([table[self.rank % len(sent)] for table in tables])
+        counts = [torch.tensor(table[self.rank]) for table in self.meet(value=values_of(sent).tolist())]
+        counts += [2 * counts[0]] + [counts[0]] * len(sent)  # one of them also sends for the rank with fillers
+        received.known = torch.stack(counts[: len(sent)])
         self.received.add(int(received.known.sum()))
         return FakeWork().boxed()
 

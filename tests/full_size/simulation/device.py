@@ -28,6 +28,9 @@ class Stream(torch.cpu.Stream):
     def __init__(self, *args, **kwargs):
         """All work is in order here, so streams have nothing to do."""
 
+    def record_event(self):
+        return torch.cpu.Event()
+
     def synchronize(self):
         pass
 
