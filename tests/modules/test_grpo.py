@@ -129,7 +129,9 @@ def test_later_updates_see_the_new_weights_and_a_step_counts_once(checkpoint, pr
     for gradient in module.gradients:
         assert torch.nn.utils.get_total_norm(gradient.values()) == pytest.approx(0.01, rel=1e-3)
         assert {tensor.dtype for tensor in gradient.values()} == {torch.float32}
-    torch.testing.assert_close(module.reference.state_dict(), load_policy(checkpoint("omni")).state_dict())
+    reference = {name: tensor.float() for name, tensor in module.reference.state_dict().items()}  # some are bf16
+    initial = load_policy(checkpoint("omni")).state_dict()
+    torch.testing.assert_close(reference, {name: tensor.float() for name, tensor in initial.items()})
 
 
 def test_masked_rollouts_leave_the_loss_and_its_denominator_but_not_the_baseline(checkpoint):

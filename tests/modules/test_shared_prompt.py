@@ -78,6 +78,7 @@ def test_a_faulty_shared_path_is_noticed_and_left(checkpoint, monkeypatch, caplo
     assert "switched off" not in caplog.text
 
     monkeypatch.setattr(MambaState, "fan_out", lambda state, count: MambaState(state._layer))  # forgets the prompt
+    monkeypatch.setattr("omni.modules.kernel_choice.backward_faults", lambda policy: {})  # which would notice first
     faulty = fit_given_rollouts(checkpoint("omni"), specs)
     assert "shared-prompt path is switched off" in caplog.text
     assert_same_gradients(faulty.gradients[0], expected.gradients[0])
