@@ -64,6 +64,7 @@ def install(index):
     for name, answer in (answers | dict.fromkeys(silent)).items():
         setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
     torch.cuda.mem_get_info = lambda *args: (int(MEMORY) - HELD["cuda"], int(MEMORY))
+    torch.accelerator.current_stream = torch.cuda.current_stream
     torch.cuda.Stream = Stream
     torch.cuda.Event = torch.cpu.Event
     torch._C._cuda_clearCublasWorkspaces = lambda: None
