@@ -31,6 +31,9 @@ class Stream(torch.cpu.Stream):
     def record_event(self):
         return torch.cpu.Event()
 
+    def is_capturing(self):
+        return False
+
     def synchronize(self):
         pass
 
