@@ -3,6 +3,7 @@
 Every collective is written down. Whenever ranks need each other's values they meet, and compare their lists.
 """
 
+import pickle
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -65,12 +66,13 @@ class Cluster:
             self.collectives.append(Collective(kind))
         own = (self.collectives[self._compared :], value)
         found = {self.rank: own}
+        message = pickle.dumps(own)  # `send` would only lend tensors, and the sender may have left before they are read
         for other, pipe in sorted(self.pipes.items()):  # the lower rank speaks first, so that no pipe fills for good
             if other < self.rank:
-                found[other] = pipe.recv()
-            pipe.send(own)
+                found[other] = pickle.loads(pipe.recv_bytes())
+            pipe.send_bytes(message)
             if other > self.rank:
-                found[other] = pipe.recv()
+                found[other] = pickle.loads(pipe.recv_bytes())
         for other, (theirs, _) in found.items():
             for number, (first, second) in enumerate(zip_longest(own[0], theirs), self._compared):
                 if first != second:
