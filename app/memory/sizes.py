@@ -14,7 +14,7 @@ from omni.modules.policy.policy import Policy
 from omni.modules.policy.transformers_compat import decoder_blocks, expert_modules, mamba_mixers
 from omni.modules.policy.vision_language import MultiAxis
 from omni.modules.settings.training import LoRASettings
-from omni.modules.sharding.shard import shard_group_size
+from omni.modules.sharding.meshes import shard_group_size
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def measure(family: Family, lora: LoRASettings, ranks: int) -> ModelSizes:
         language = {*policy.decoder.parameters(), *policy.head.parameters()}
         towers = [weight for weight in policy.parameters() if weight not in language]
         tower_layers = _tower_layers(policy, language)
-        projections = _projections(policy)
+        projections = policy.projection_weights()
         if lora.rank:
             policy.freeze(torch.float32)
             policy.add_adapters(lora)
@@ -108,14 +108,6 @@ def _block(block: nn.Module, config: Any) -> Block:
         expert_parameters=sum(_count(module.parameters()) for module in experts),
         activations=2 * values,
     )
-
-
-def _projections(policy: Policy) -> set[nn.Parameter]:
-    linears = [module for module in policy.decoder.modules() if isinstance(module, nn.Linear)]
-    modules = (*linears, *expert_modules(policy.decoder), policy.head)
-    return {weight for module in modules for weight in module.parameters()} - {
-        policy.decoder.get_input_embeddings().weight
-    }
 
 
 def _tower_layers(policy: Policy, language: set[nn.Parameter]) -> list[nn.Linear]:

@@ -203,16 +203,19 @@ class Policy(nn.Module):
         self.train()
         return self.adapters
 
+    def projection_weights(self) -> set[nn.Parameter]:
+        """The language weights that every pass rounds to the compute dtype. Embeddings and norms are used unrounded."""
+        linears = [module for module in self.decoder.modules() if isinstance(module, nn.Linear)]
+        modules = (*linears, *expert_modules(self.decoder), self.head)
+        weights = {weight for module in modules for weight in module.parameters()}
+        return weights - {self.decoder.get_input_embeddings().weight}
+
     def frozen_copy(self) -> Policy:
         """The reference policy. It shares whatever is not trained, and gives the very same log-probs."""
         given: dict[int, Any] = {id(self.family): self.family}
-        embeddings = self.decoder.get_input_embeddings().weight
-        linears = [module for module in self.decoder.modules() if isinstance(module, nn.Linear)]
-        # Every pass rounds these to the compute dtype anyway. Embeddings and norms are used as they are.
-        for module in (*linears, *expert_modules(self.decoder), self.head):
-            for weight in module.parameters():
-                if weight.requires_grad and weight is not embeddings:
-                    given[id(weight)] = nn.Parameter(weight.detach().to(self.compute_dtype, copy=True))
+        for weight in self.projection_weights():
+            if weight.requires_grad:
+                given[id(weight)] = nn.Parameter(weight.detach().to(self.compute_dtype, copy=True))
         given |= {id(weight): weight for weight in self.parameters() if not weight.requires_grad}
         return copy.deepcopy(self, memo=given).requires_grad_(False)
 

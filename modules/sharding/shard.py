@@ -24,7 +24,6 @@ from omni.modules.ranks import Lockstep
 from omni.modules.settings.training import ShardingSettings
 from omni.modules.sharding import deepspeed_compat
 from omni.modules.sharding.meshes import Meshes, build_meshes
-from omni.modules.sharding.meshes import shard_group_size as shard_group_size
 
 
 class Sharder:
