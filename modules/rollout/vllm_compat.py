@@ -52,6 +52,7 @@ def start_llm(model: str, **arguments: Any) -> Any:
     registry._run_in_subprocess = lambda function: function()
     _keep_process_groups()
     _hide_advice_on_threads()
+    _send_cpu_collectives_through_gloo()
     patch_worker()
     while _left_asleep:  # a process has room for one engine that can sleep
         shut_down(_left_asleep.pop())
@@ -194,6 +195,18 @@ def _hide_advice_on_threads() -> None:
     """vLLM warns of the trainer's OMP_NUM_THREADS, although the engine works with one thread whatever that says."""
     logger = logging.getLogger("vllm.utils.torch_utils")
     logger.addFilter(lambda record: "OMP_NUM_THREADS" not in str(record.msg))
+
+
+@cache
+def _send_cpu_collectives_through_gloo() -> None:
+    """Keep tensor parallelism on CPUs out of /dev/shm, by taking vLLM's own fall-back.
+
+    Under an external launcher, every run gives its shared memory the same name. A second run on the machine could
+    not start, and after a killed run none could until its files were deleted.
+    """
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
 
 
 @cache

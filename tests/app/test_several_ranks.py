@@ -39,6 +39,11 @@ def stored(folder, step):
     return whole["state_dict"], whole["optimizer_states"][0]["state"]
 
 
+def shared_memory_with_a_fixed_name():
+    """The files of vLLM's CPU collectives that would keep the next run on this machine from starting."""
+    return set(Path("/dev/shm").glob("-*-cpushm_*"))
+
+
 @pytest.fixture(scope="module")
 def sharded_run(tmp_path_factory):
     """With the torch engine, and a validation in which one rank has no prompt."""
@@ -62,7 +67,9 @@ def sharded_run(tmp_path_factory):
     ids=["zero 3", "expert and tensor parallel", "fsdp in bf16"],
 )
 def test_vllm_on_each_rank_agrees_after_updates(options, bound):
+    left_by_others = shared_memory_with_a_fixed_name()
     assert fit(f"{TWO} {options} --model.engine vllm --trainer.max_steps 3", "run") == 0
+    assert shared_memory_with_a_fixed_name() == left_by_others
     assert [record["step"] for record in steps("run")] == [1, 2, 3]
     assert all(
         record["train/grad_norm"] > 0 and record["train/token_mult_prob_error"] < bound for record in steps("run")
