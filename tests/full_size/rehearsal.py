@@ -5,7 +5,6 @@ and its experts never get a token. The third has only fillers, and stands for al
 """
 
 import logging
-import multiprocessing
 import os
 import sys
 import traceback
@@ -27,11 +26,10 @@ from omni.modules.sft import SFT
 from tests.full_size.simulation import device, engines, kernels, model
 from tests.full_size.simulation.cluster import Cluster
 from tests.full_size.simulation.tensors import HELD, PEAK
+from tests.processes import FORKED
 
 _RUNNING_RANKS = 3
 _HOST_MEMORY = 2 << 40  # that of a DGX H100
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__])
 
 
 @dataclass
@@ -54,13 +52,13 @@ def rehearse(arguments, ranks, sharding, fault=None):
     running = range(min(ranks, _RUNNING_RANKS))
     pipes = [{} for _ in running]
     for first, second in combinations(running, 2):
-        pipes[first][second], pipes[second][first] = _CONTEXT.Pipe()
-    results = [_CONTEXT.Pipe() for _ in running]
+        pipes[first][second], pipes[second][first] = FORKED.Pipe()
+    results = [FORKED.Pipe() for _ in running]
     processes = []
     for rank in running:
         cluster = Cluster(rank, ranks, pipes[rank])
         job = (cluster, arguments, sharding.expert_parallel_size, fault, results[rank][1])
-        processes.append(_CONTEXT.Process(target=_run_rank, args=job))
+        processes.append(FORKED.Process(target=_run_rank, args=job))
         processes[-1].start()
         for end in (*pipes[rank].values(), results[rank][1]):  # so that a rank's peers notice when it dies
             end.close()
