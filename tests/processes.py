@@ -12,15 +12,32 @@ import torch
 from omni.app.commands import run
 
 FORKED = multiprocessing.get_context("forkserver")
+# Only installed modules: the server does not get pytest's import path, and passes over what it cannot import.
 FORKED.set_forkserver_preload(["omni.app.commands"])
+_RESERVATIONS = []
+
+
+def reserve_port():
+    """A loopback port for a server that starts later. The kernel gives it to no one else in the meantime.
+
+    A port that is only looked up may be taken within seconds, by one of the many that gloo opens in another test.
+    Servers can still listen on this one, since they too set SO_REUSEADDR.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    _RESERVATIONS.append(reservation)
+    return reservation.getsockname()[1]
 
 
 def start(function, *arguments, ranks=1, forked=True):
     """As a cluster would: each rank by itself, told of the others by its environment. CUDA needs `forked` false."""
     context = FORKED if forked else multiprocessing.get_context("spawn")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        shared = {"MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks), "NODE_RANK": "0"}
-    inherited = {name: value for name, value in os.environ.items() if name not in ("RANK", "LOCAL_RANK", *shared)}
+    shared = {"WORLD_SIZE": str(ranks), "NODE_RANK": "0"}
+    if ranks > 1:
+        shared["MASTER_PORT"] = str(reserve_port())
+    of_other_runs = ("RANK", "LOCAL_RANK", "MASTER_PORT", *shared)
+    inherited = {name: value for name, value in os.environ.items() if name not in of_other_runs}
     own = [shared | {"LOCAL_RANK": str(rank)} if ranks > 1 else {} for rank in range(ranks)]
     processes = [context.Process(target=_enter, args=(inherited | extra, function, arguments)) for extra in own]
     for process in processes:

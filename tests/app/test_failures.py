@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 
 import psutil
@@ -62,6 +63,9 @@ def fit_with_fault(fault, failing_rank, teardown_blocks):
     atexit.register(block)
     try:
         return run(FIT.split())
+    except Exception:  # before the ranks have met, and so not the planted one
+        traceback.print_exc()
+        Path("failed").touch()
     finally:
         block()  # multiprocessing runs no exit handlers
 

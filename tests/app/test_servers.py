@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import urllib.error
 import urllib.request
 from contextlib import closing
@@ -35,8 +34,7 @@ def serve(port):
 
 class Server:
     def __init__(self):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = processes.reserve_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.start()
 

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import time
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import safetensors.torch
 from lightning.pytorch import Callback
 
 from omni.modules.sharding.store import StoredCheckpoint
+from tests import processes
 from tests.gpu.commands import TINY, fit_three_steps, omni, started
 from tests.helpers import ROOT
 
@@ -67,8 +67,7 @@ def test_an_exception_on_one_rank_ends_the_run():
 
 def test_a_server_is_refitted_over_nccl(monkeypatch):
     monkeypatch.setenv("OMNI_SERVER_TOKEN", "made up for this test")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = processes.reserve_port()
     with started(f"serve {TINY} --port {port}", CUDA_VISIBLE_DEVICES=visible_gpu(1)):
         options = (
             f"--model.engine server --model.server.urls [http://127.0.0.1:{port}] --model.server.weight_transfer nccl"

@@ -12,7 +12,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 from pathlib import Path
 from unittest import mock
 
@@ -76,8 +75,7 @@ def serve(options, port):
 
 
 def fit_with_a_server(options):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = processes.reserve_port()
     (server,) = processes.start(serve, f"{options} --model.vllm.gpu_memory_utilization 0.1", port)
     try:
         return processes.omni(f"fit {options} --model.server.urls [http://127.0.0.1:{port}]")
