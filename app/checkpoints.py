@@ -43,6 +43,11 @@ class CheckpointSettings:
         parse_duration(self.must_save_by, "checkpoint.must_save_by")
 
 
+def most_checkpoints_on_disk(keep: int, monitor: str | None) -> int:
+    """One more than `keep` is there while the next is written, and ranking keeps the latest beside the best."""
+    return keep + 1 + bool(monitor)
+
+
 def saved_checkpoints(run_folder: Path) -> dict[int, Path]:
     found = ((re.fullmatch(r"step-(\d+)\.ckpt", path.name), path) for path in run_folder.glob("checkpoints/*"))
     return dict(sorted((int(match[1]), path) for match, path in found if match))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from omni.app import hardware
+from omni.app.checkpoints import most_checkpoints_on_disk
 from omni.app.cli import ResolvedOptions
 from omni.app.memory.estimate import GB
 from omni.app.memory.estimate import Plan as Plan
@@ -73,8 +74,7 @@ def _print(plan: Plan, setup: Setup, checkpoint: Any) -> None:
     print(f"Offloaded to each node's host memory: {plan.host / GB:.0f} GB")
     if plan.loading:
         print(f"Host memory while the model loads: {plan.loading / GB:.0f} GB")
-    # One more is on disk while the next is written, and ranking keeps the latest beside the best.
     kept = checkpoint.keep
-    count = "without limit" if kept is None else f"up to {kept + 1 + bool(checkpoint.monitor)} at once"
+    count = "without limit" if kept is None else f"up to {most_checkpoints_on_disk(kept, checkpoint.monitor)} at once"
     print(f"Disk: {plan.checkpoint / GB:.1f} GB per checkpoint, {count}")
     print("Weights, gradients, optimizer, reference and towers are counted; the rest are estimates.")

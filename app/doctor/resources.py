@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import constants, try_to_load_from_cache
 
+from omni.app.checkpoints import most_checkpoints_on_disk
 from omni.app.cli import ResolvedOptions
 from omni.app.doctor.allocation import srun_task
 from omni.app.doctor.checks import Status, Verdict
@@ -96,8 +97,7 @@ def disk(fit_options: Sequence[str]) -> Verdict:
     found = f"{free / _GB:.1f} GB are free for {run_folder}"
     if resolved and (plan := _plan(fit_options)):
         settings = resolved.options.checkpoint
-        # One more is on disk while the next is written, and ranking keeps the latest beside the best.
-        count = (settings.keep or 1) + 1 + bool(settings.monitor)
+        count = most_checkpoints_on_disk(settings.keep or 1, settings.monitor)
         stored = sum(file.stat().st_size for file in run_folder.glob("checkpoints/**/*") if file.is_file())
         needed = max(count * plan.checkpoint - stored, 0)
         found += f", and {count} checkpoints need {needed / _GB:.1f} GB{' more' if stored else ''}"
