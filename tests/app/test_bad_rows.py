@@ -1,4 +1,4 @@
-"""Field report 6: a bad row is skipped, logged and counted, up to a share, and no rank waits for it."""
+"""A bad row is skipped, logged and counted, up to a share, and no rank waits for it."""
 
 import PIL.Image
 import pytest

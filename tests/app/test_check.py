@@ -57,7 +57,7 @@ PLANTED = {
 
 @pytest.mark.parametrize("method", ["grpo", "sft"])
 def test_every_planted_fault_is_found_and_nothing_else(capsys, monkeypatch, method):
-    """Field report 6."""
+    """A bad file is found before it can end a job."""
     monkeypatch.setattr(rows, "_ROWS_PER_PROCESS", 17)
     whole = encoded_image(picture().load(), "JPEG")
     files = {"good.jpg": whole, "copy.jpg": whole, "half.jpg": whole[: len(whole) // 2], "text.png": "no picture"}

@@ -1,4 +1,4 @@
-"""Field report 21: `omni check --engine` compares decode, prefill and trainer, and names the side at fault."""
+"""`omni check --engine` compares decode, prefill and trainer, and names the side at fault."""
 
 import re
 

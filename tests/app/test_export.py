@@ -1,4 +1,4 @@
-"""Field report 29: an export is complete, and is the trained model."""
+"""An export is complete, and is the trained model."""
 
 import json
 import shutil

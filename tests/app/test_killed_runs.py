@@ -1,4 +1,4 @@
-"""Field report 27: a run that is killed, at whatever moment, goes on as if it had not been."""
+"""A run that is killed, at whatever moment, goes on as if it had not been."""
 
 import os
 import pkgutil

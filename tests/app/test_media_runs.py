@@ -32,7 +32,7 @@ def steps():
 @pytest.mark.vllm
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_file_that_mixes_every_kind_trains_with_vllm(ranks):
-    """Field report 11 too: under FSDP2 both towers are trained, and a rank's batch may need neither."""
+    """Under FSDP2 both towers are trained, and a rank whose batch needs neither must not hang the others."""
     rows = write_samples(Path("samples"), rounds=2)
     text = f"fit --config tiny.yaml --data.train {rows} --data.val_fraction 0 --data.prompts_per_step 5"
     text += " --data.shuffle false --model.rollout.group_size 16 --model.engine vllm --trainer.max_steps 2"
@@ -61,7 +61,7 @@ def test_a_recipe_runs_under_tiny(recipe):
 
 
 def test_a_run_on_images_resumes_with_videos():
-    """Field report 28: the video embedder is trained, but has had no gradient when the run is saved."""
+    """The video embedder is trained, but has had no gradient when the run is saved."""
     name = "policy.model.vision_model.embeddings.video_patch_projection.weight"
     _, images, video, *_ = read_jsonl(write_samples(Path("samples"), rounds=1))
     write_jsonl("samples/rows.jsonl", [row | {"answer": "red"} for row in (images, images, video, video)])

@@ -150,7 +150,7 @@ def test_an_asynchronous_run_learns_within_the_age_limit_and_outlives_its_server
 
 
 def test_with_updates_in_flight_a_resumed_run_loses_and_repeats_no_prompt(server, monkeypatch, capsys):
-    """Field report 27. Its end is a server that stays away: the run saves and says what to do."""
+    """It ends with a server that stays away: the run saves and says what to do."""
     more = f"{AHEAD} --model.rollout.max_age 2 --model.server.in_flight_updates true --trainer.max_steps 9"
     training_step = GRPO.training_step
 

@@ -83,7 +83,7 @@ def test_the_torch_engine_samples_from_a_sharded_model(sharded_run):
 
 
 def test_a_run_killed_during_a_save_ends_as_if_it_had_not_been(sharded_run):
-    """Field reports 27 and 28: the tower's video weights are trained, but never get a gradient."""
+    """The tower's video weights are trained, but never get a gradient, which must not break the resume."""
     ranks = processes.start(run, command(SHARDED, "run"), ranks=2)
     while ranks[0].is_alive() and not Path("run/checkpoints/step-000003.partial").exists():
         time.sleep(0.001)

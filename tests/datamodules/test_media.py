@@ -1,4 +1,4 @@
-"""Field report 5: images look as a person sees them."""
+"""Images look as a person sees them, rotation and transparency included."""
 
 import numpy
 import PIL.Image

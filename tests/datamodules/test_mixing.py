@@ -38,7 +38,7 @@ def test_every_step_holds_the_shares_and_each_data_set_has_epochs_of_its_own():
 
 @pytest.mark.parametrize("weights", [(None, None, None), (0.7, 0.1, 0.2)])
 def test_resume_is_exact_at_every_position_however_the_draws_are_divided(weights):
-    """Field report 27."""
+    """No row is skipped or repeated."""
     expected = questions(mixed(weights).stream.take(100))
     data, rng = mixed(weights), random.Random(0)
     for position in range(64):
@@ -74,7 +74,7 @@ def test_one_data_set_can_meet_two_environments():
 
 
 def test_a_bad_row_is_drawn_like_any_other_and_raises_when_it_is_used():
-    """Field report 6: so all ranks stay at one position, and the row can be skipped."""
+    """So all ranks stay at one position, and the row can be skipped."""
     chats = [{"id": text, "messages": [turn("user", "?"), turn("assistant", text)], "source": "s"} for text in "a b"]
     stream = ready(str(write_parquet("tulu.parquet", chats)), val_fraction=0, shuffle=False).stream
     first, bad, last = stream.take(3)

@@ -114,7 +114,7 @@ def have_ended(ids):
 
 
 def test_a_hanging_answer_is_killed_and_counted_from_a_thread():
-    """Field report 26."""
+    """One answer must not hang the run."""
     maths = WeightedRewards([RewardSettings("math_verify", timeout=3)])
     responses = ["\\boxed{1/2}", "\\boxed{9^{9^{9^9}}}", "\\boxed{1/2}"]
     with ThreadPoolExecutor(1) as thread:
@@ -125,7 +125,7 @@ def test_a_hanging_answer_is_killed_and_counted_from_a_thread():
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_failure_is_not_a_silent_zero(workers):
-    """Field report 26."""
+    """A broken grader would otherwise score everything 0."""
     failures = {
         "row['level']": r"raised KeyError: 'level' \(.*mine.py line 6\)",
         "sys.exit()": "raised SystemExit",

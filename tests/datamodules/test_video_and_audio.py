@@ -99,7 +99,7 @@ def test_the_digest_follows_the_content_wherever_it_is_kept():
     ],
 )
 def test_a_sound_becomes_the_mean_of_its_channels_at_the_wanted_rate(form, codec, rate, channels):
-    """Field report 9."""
+    """Otherwise the trainer and the engine could disagree on its length."""
     voice = 0.5 * numpy.sin(2 * numpy.pi * 440 * numpy.arange(rate) / rate).astype("f4")
     samples = AudioFile("sound", recording([voice, *[0 * voice] * (channels - 1)], rate, form, codec)).samples(16000)
     assert (samples.dtype, samples.shape) == (numpy.float32, (16000,))

@@ -77,7 +77,7 @@ def test_only_adapters_are_trained_and_the_reference_is_no_copy(checkpoint, prec
 
 @pytest.mark.vllm
 def test_a_run_refits_vllm_stores_only_adapters_and_exports_the_merged_model(checkpoint, capsys):
-    """Field report 29."""
+    """The export must be complete without the adapters."""
     source = checkpoint("omni")
     options = f"fit --config tiny.yaml --model.name_or_path {source} --model.lora.rank 2 --model.lora.alpha 3"
     options += " --model.engine vllm --model.optimizer.learning_rate 0.03 --data.val_fraction 0"

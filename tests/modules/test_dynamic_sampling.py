@@ -16,7 +16,7 @@ from tests.modules.test_training import fit
 
 
 def test_keyed_on_correctness_it_drops_a_group_of_wrong_answers(checkpoint):
-    """Field report 25. The lone success of the other group stays, with all its peers."""
+    """Tiny rewards would become full-size advantages. The other group's lone success stays, with all its peers."""
     wrong = (question(), [(2, -0.01), (3, -0.02), (4, -0.03), (5, -0.04)])
     mixed = (question(), [(2, 1.0), (3, 0.0), (4, 0.0)])
     for key, trained in (("reward", 7), ("correctness", 3)):
@@ -26,7 +26,7 @@ def test_keyed_on_correctness_it_drops_a_group_of_wrong_answers(checkpoint):
 
 
 def test_a_length_penalty_does_not_save_a_flat_group(checkpoint):
-    """Field report 25, where the small differences come from shaping."""
+    """Small differences from shaping would become full-size advantages."""
     module = fit_given_rollouts(
         checkpoint("omni"),
         [(question(), [(8, 0.0), (9, 0.0), (10, 0.0)])],
@@ -69,7 +69,7 @@ def test_a_step_that_stays_short_says_so_and_still_checks_the_engine(checkpoint,
 
 
 def test_a_resumed_run_draws_and_learns_the_same():
-    """Field report 27: 8 prompts, 2 a step, stopped after 3 and after 4 steps."""
+    """Eight prompts, 2 a step, stopped after 3 and after 4 steps."""
     rows = "".join(f"Which colour is number {n}?,red\n" for n in range(8))
     Path("rows.csv").write_text(f"question,answer\n{rows}")
     options = "fit -c tiny.yaml -c dapo.yaml --data.train rows.csv --data.prompts_per_step 2 --data.val_fraction 0"

@@ -62,7 +62,7 @@ def test_the_cache_is_keyed_by_content(counted):
 
 
 def test_the_cache_is_bounded_and_holds_no_pixels(checkpoint):
-    """Field report 10."""
+    """Media must not pile up in memory."""
     encoder = Encoder(load_policy(checkpoint("omni"), feature_cache_mib=1), 2048, 16)
     for seed in range(150):
         encoder.encode([Message("user", (picture(seed, (192, 192)),))])
@@ -87,7 +87,7 @@ def test_images_stay_between_their_texts(checkpoint):
 
 
 def test_a_prompt_that_does_not_fit_is_dropped_whole_and_replaced(counted, caplog):
-    """Field report 2."""
+    """Truncation would cut through its media."""
     build, calls = counted
     policy = build(processor_kwargs=RELEASED_SIZES)
     two_images = prompt((Message("user", (picture(0, (512, 512)), picture(1, (512, 512)), "Which?")),), "row 7")
@@ -101,7 +101,7 @@ def test_a_prompt_that_does_not_fit_is_dropped_whole_and_replaced(counted, caplo
 
 
 def test_new_tokens_are_capped_to_the_context_left(checkpoint):
-    """Field report 2."""
+    """The prompt stays whole, since truncation would cut through its media."""
     policy = load_policy(checkpoint("llama"))
     context = len(encode(policy, question())) + 5
     (group,) = collect(policy, [prompt(question())], size=1, context_length=context, max_new_tokens=100).groups

@@ -41,7 +41,7 @@ def textbook_gradient(path, module, aggregation):
 @pytest.mark.parametrize("aggregation", ["token", "sequence"])
 @pytest.mark.parametrize("sharing", ["always", "never"])
 def test_the_gradient_is_the_textbooks_at_any_micro_batch_size(checkpoint, aggregation, sharing):
-    """Field report 12. The flat group gets no pass, yet counts in the denominator."""
+    """The flat group gets no pass, yet counts in the denominator."""
     passes = []
     for budget in (1, 250, 4096):
         module = fit_given_rollouts(
@@ -97,7 +97,7 @@ def test_other_objectives_make_just_the_passes_that_they_need(checkpoint, settin
 
 
 def test_two_images_under_one_question_stay_two_groups(checkpoint):
-    """Field report 23. With nothing to train on, the optimizer still steps and agreement is still measured."""
+    """With nothing to train on, the optimizer still steps and agreement is still measured."""
     specs = [(question(1, seed), [(5, reward)] * 4) for seed, reward in ((0, 0.0), (1, 1.0))]
     optimizer = OptimizerSettings(learning_rate=0.1, weight_decay=0.5)
     module = fit_given_rollouts(checkpoint("omni"), specs, optimizer=optimizer)

@@ -1,4 +1,4 @@
-"""Field report 15: the output head works in chunks, and on responses only."""
+"""The output head works in chunks, and on responses only, so that logits do not exhaust memory."""
 
 import weakref
 

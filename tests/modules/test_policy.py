@@ -98,7 +98,7 @@ def test_the_reference_copies_only_what_is_trained(checkpoint):
 
 @torch.no_grad()
 def test_a_media_token_in_a_response_gets_no_features(checkpoint):
-    """Field report 1."""
+    """A sampled image token stands for no image."""
     policy = load_policy(checkpoint("omni"))
     encoded = encode(policy, question(1))
     ids = torch.tensor([65, *policy.family.tokenize("<image><so_embedding>"), *policy.stop_ids])
@@ -114,7 +114,7 @@ def test_a_media_token_in_a_response_gets_no_features(checkpoint):
 
 @torch.no_grad()
 def test_chunked_mamba_equals_the_plain_recurrence(checkpoint):
-    """Field report 14: five chunks, with time steps small enough for transformers' clamp to bite."""
+    """Five chunks, with time steps small enough for transformers' clamp to bite."""
     mixer = load_policy(checkpoint("omni")).decoder.layers[0].mixer
     mixer.dt_bias[::2] = -9.0
     hidden = torch.randn(5 * mixer.chunk_size + 3, 64, generator=torch.Generator().manual_seed(0))

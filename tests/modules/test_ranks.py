@@ -25,7 +25,7 @@ IDLE_RANK, ONE_GROUP, SINGLETON = (
     "groups of 3, 1 and 4",
 )
 CASES = {
-    # Field report 12
+    # The gradient must not depend on accumulation.
     ONE_GROUP: ([LENGTHS], {"policy": PolicySettings(micro_batch_tokens=1)}),
     IDLE_RANK: (
         [(question(1), [(5, 1.0), (30, 0.0, True), (30, 0.0, True)])],
@@ -39,12 +39,12 @@ CASES = {
             "policy": PolicySettings(activation_checkpointing=True),
         },
     ),
-    # Field report 11
+    # Text-only rows must not hang FSDP.
     "trained towers and a rank without media": (
         [((Message("user", (picture(), sound(), video(2), "Which?")),), LENGTHS[1]), TEXT],
         {"policy": PolicySettings(train_vision=True, train_audio=True)},
     ),
-    # Field report 24
+    # Uneven groups must not share a baseline.
     SINGLETON: ([TEXT, (question(2), [(7, 1.0)]), LENGTHS], {"policy": PolicySettings(freeze_router=True)}),
     # In the first update an adapter's first factor has no gradient, and the reference equals the policy.
     "adapters, two updates, KL term": (

@@ -41,7 +41,7 @@ def flat(routes):
 
 
 def test_given_routes_hold_in_the_forward_pass_and_its_recompute(checkpoint):
-    """Field report 22, with routes that differ from the router's own at every position, the image's included."""
+    """The routes differ from the router's own at every position, the image's included."""
     gradients = []
     for make, recomputes in ((plain_batch, False), (plain_batch, True), (shared_batch, True)):
         policy = load_policy(checkpoint("omni"), activation_checkpointing=recomputes)
@@ -158,7 +158,7 @@ def test_vllms_routes_keep_only_layers_with_experts(checkpoint):
 
 
 def test_routes_that_cannot_be_had_are_refused_before_the_model_loads(checkpoint, monkeypatch):
-    """Field report 22."""
+    """Without them, the trainer may choose other experts than the engine did."""
     monkeypatch.setattr(GRPO, "configure_model", lambda _: pytest.fail("the model was loaded"))
     monkeypatch.setattr("omni.modules.grpo.choose_engine", lambda name, *_: name)  # whether or not it is installed
     for kind, engine, source, complaint in (

@@ -56,7 +56,7 @@ def test_gradients_equal_the_plain_paths(checkpoint, kind, train_vision, checkpo
 
 @torch.no_grad()
 def test_nothing_leaks_between_packed_samples(checkpoint):
-    """Field report 13: neither from one response to the next, nor from one group to the next."""
+    """Mamba's state passes neither from one response to the next, nor from one group to the next."""
     policy = load_policy(checkpoint("omni"))
     first, second = (encode(policy, question(1, seed)) for seed in (0, 1))
     samples = [sample(first, 6), sample(first, 9), sample(second, 5)]

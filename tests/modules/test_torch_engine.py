@@ -14,7 +14,7 @@ from tests.helpers import encode, load_policy, question
 @pytest.mark.parametrize("kind", ["omni", "idefics", "qwen3-vl", "llama", "mistral", "deepseek"])
 @torch.no_grad()
 def test_logprobs_equal_the_trainers_in_a_padded_batch(checkpoint, kind, budget, share):
-    """Field reports 13 (left padding) and 20 (temperature)."""
+    """Left padding must not enter Mamba's state, and the temperature must not skew the ratio."""
     policy = load_policy(
         checkpoint(kind), activation_checkpointing=True, micro_batch_tokens=budget, share_prompts=share
     )
@@ -38,7 +38,7 @@ def test_logprobs_equal_the_trainers_in_a_padded_batch(checkpoint, kind, budget,
 
 @torch.no_grad()
 def test_samples_follow_the_distribution_and_never_hold_media_tokens(checkpoint):
-    """Field report 1, with a model that would like nothing better."""
+    """The model would like nothing better than to sample them."""
     policy = load_policy(checkpoint("omni"), micro_batch_tokens=1 << 16)
     policy.head.weight[policy.banned_ids, 0] = 8.0
     encoded = encode(policy, question(text="?"))
@@ -83,7 +83,7 @@ def test_attention_that_ignores_the_shared_keys_is_refused(checkpoint):
 
 
 def test_top_p_is_refused():
-    """Field report 20."""
+    """It would skew the ratio of the trainer's probabilities to the engine's."""
     with pytest.raises(OmniError, match="top_p"):
         RolloutSettings(top_p=0.9)
 

@@ -52,7 +52,7 @@ def test_tiny_omni_learns_from_the_image(checkpoint, monkeypatch, shuffled):
 
 @pytest.mark.parametrize("group_size", [2, 16])
 def test_the_tower_runs_once_per_image_whatever_the_group_size(checkpoint, monkeypatch, group_size):
-    """Field report 10: through generation, the old, reference and training passes, and three validations."""
+    """That holds through generation, the old, reference and training passes, and three validations."""
     towers, processed = [], []
     run_tower, process = Policy.run_tower, Omni.process_image
     monkeypatch.setattr(Policy, "run_tower", lambda *args: towers.append(1) or run_tower(*args))
@@ -72,7 +72,7 @@ def test_the_tower_runs_once_per_image_whatever_the_group_size(checkpoint, monke
 
 
 def test_memory_is_flat_over_fifty_steps(checkpoint, monkeypatch):
-    """Field report 10, beyond the bounded cache: nothing of a step outlives it."""
+    """Beyond the bounded cache, nothing of a step outlives it."""
     alive = []
 
     def count_objects(recorder, trainer, *_):
@@ -144,7 +144,7 @@ def test_the_engine_sleeps_while_the_trainer_works(checkpoint, monkeypatch):
 
 
 def test_a_step_survives_an_engine_that_emits_media_tokens(checkpoint, monkeypatch, caplog):
-    """Field report 1."""
+    """Such a token stands for no image."""
     generate = TorchEngine.generate
 
     def with_media_tokens(engine, *args):

@@ -69,7 +69,7 @@ def test_frame_sizes_are_those_of_the_reference(checkpoint, size, expected):
 @pytest.mark.parametrize("kind", ["omni", "v2-moe", "v2-dense"])
 @pytest.mark.parametrize(("count", "wanted"), [(300, 8), (1, 32), (3, 32), (5, 32)])
 def test_ids_and_frames_equal_those_of_vllms_own_processor(checkpoint, kind, count, wanted):
-    """Field reports 7 and 8."""
+    """Both sides must choose the same frames and timestamps, for very short clips too."""
     policy, clip = load_policy(checkpoint(kind), video_frames=wanted, train_vision=True), video(count)
     encoded = encode(policy, turn(clip))
     indices = frame_indices(count, wanted, 1 if kind == "v2-dense" else 2)
@@ -87,7 +87,7 @@ def test_ids_and_frames_equal_those_of_vllms_own_processor(checkpoint, kind, cou
 @pytest.mark.parametrize("seconds", [0.05, 1.28, 2, 30, 30.01])
 @torch.no_grad()
 def test_ids_spectra_and_features_equal_those_of_vllms_own_processor(checkpoint, seconds):
-    """Field report 9. vLLM pads and masks its clips, and runs transformers' tower."""
+    """The lengths must agree although vLLM pads and masks its clips. It runs transformers' tower."""
     policy = load_policy(checkpoint("omni"), train_audio=True)
     stereo = AudioFile("sound", recording([tone(seconds, pitch, 44100) for pitch in (440, 700)], 44100))
     encoded, samples = encode(policy, turn(stereo)), stereo.samples(16000)
@@ -127,7 +127,7 @@ def test_an_export_is_served_frames_of_the_size_it_was_trained_on(checkpoint):
 
 @torch.no_grad()
 def test_smolvlm2_equals_its_own_processor_and_forward_pass(checkpoint):
-    """Field report 7."""
+    """Both must show the model the same frames and timestamps."""
     policy, clip, indices = load_policy(checkpoint("smolvlm2"), video_frames=3), video(300), [0, 150, 299]
     encoded = encode(policy, turn(clip))
     inputs = policy.family.processor(
@@ -154,7 +154,7 @@ def test_a_smolvlm2_export_keeps_its_frame_size(checkpoint):
 
 
 def test_every_kind_mixes_in_one_row_and_is_encoded_once(checkpoint, monkeypatch):
-    """Field report 9: only the video that asks for it is followed by its sound."""
+    """Only the video that asks for it is followed by its sound."""
     policy, calls = load_policy(checkpoint("omni")), Counter()
     for owner, name in ((VideoFile, "frames"), (AudioFile, "samples"), (policy, "run_tower")):
         use = getattr(owner, name)

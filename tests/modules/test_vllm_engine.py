@@ -56,7 +56,7 @@ def running(checkpoint):
 
 @pytest.mark.parametrize(("kind", "images"), [("omni", 0), ("omni", 1), ("omni", 3), ("llama", 0), ("smolvlm", 1)])
 def test_engine_and_trainer_agree_after_a_refit_and_only_then(running, kind, images):
-    """Field report 3 too: `generate` compares the engine's prompt ids with the trainer's."""
+    """`generate` also compares the engine's prompt ids with the trainer's, which shows placeholders expanded twice."""
     policy, engine = running(kind)
     encoded = encode(policy, question(images))
     assert disagreement(policy, engine, encoded).median() < AGREES
@@ -68,7 +68,7 @@ def test_engine_and_trainer_agree_after_a_refit_and_only_then(running, kind, ima
 
 @pytest.mark.parametrize("kind", ["omni", "v2-dense"])
 def test_engine_and_trainer_agree_on_video_and_sound(running, kind):
-    """Field reports 7, 8 and 9."""
+    """Frames, timestamps and audio lengths must be the same on both sides."""
     policy, engine = running(kind)
     encoded = encode(policy, everything() if kind == "omni" else (Message("user", (video(3), picture(), "Which?")),))
     assert disagreement(policy, engine, encoded).median() < AGREES
@@ -103,7 +103,7 @@ def test_a_group_shares_its_prefill_and_nothing_stale(running, kind):
 
 
 def test_every_tensor_reaches_the_engine(running):
-    """Field report 19: from dummy weights, one kind of tensor at a time, the router's bias included."""
+    """From dummy weights, one kind of tensor at a time, the router's bias included."""
     policy, engine = running("omni")
     encoded = encode(policy, question(1))
     tensors = policy.model.language_model.state_dict()
@@ -119,7 +119,7 @@ def test_every_tensor_reaches_the_engine(running):
 
 @pytest.mark.parametrize("part", ["k_proj", "experts.3.up_proj", "e_score_correction_bias"])
 def test_a_missing_name_is_an_error(running, part):
-    """Field report 19."""
+    """The engine would otherwise keep an old weight in silence."""
     policy, engine = running("omni")
     with pytest.raises(OmniError, match=f"were not sent.*{part}"):
         engine.refit(item for item in policy.engine_weights() if part not in item[0])
@@ -128,7 +128,7 @@ def test_a_missing_name_is_an_error(running, part):
 
 
 def test_an_unknown_name_is_an_error(running):
-    """Field report 19."""
+    """Its weight would otherwise never reach the engine."""
     policy, engine = running("omni")
     with pytest.raises(OmniError, match=r"unknown.*language_model\.adapter"):
         engine.refit([*policy.engine_weights(), ("language_model.adapter", torch.zeros(1))])
@@ -145,7 +145,7 @@ def test_a_name_that_vllm_ignores_is_an_error(running, monkeypatch):
 
 @torch.no_grad()
 def test_ban_and_temperature_enter_both_sides_alike(running):
-    """Field reports 1 and 20, with a model that would sample little but media tokens."""
+    """The model would sample little but media tokens."""
     policy, engine = running("omni")
     policy.head.weight[policy.banned_ids, 0] = 5.0
     engine.refit(policy.engine_weights())
@@ -168,7 +168,7 @@ def test_rollouts_end_at_a_stop_token_or_the_limit_and_follow_the_seed(running):
     ("kind", "projector"), [("omni", "multi_modal_projector"), ("qwen2.5-vl", "model.visual.merger")]
 )
 def test_a_changed_projector_reaches_an_image_seen_before(running, kind, projector):
-    """Field report 16, through features and through raw media."""
+    """Old image features must not survive a refit, through features or through raw media."""
     policy, engine = running(kind)
     stale = encode(policy, question(2))
     assert disagreement(policy, engine, stale).median() < AGREES
@@ -180,7 +180,7 @@ def test_a_changed_projector_reaches_an_image_seen_before(running, kind, project
 
 @pytest.mark.parametrize("images", [0, 1, 3])
 def test_raw_media_gives_the_trainers_prompt(running, images):
-    """Field report 3."""
+    """Placeholders must not be expanded twice."""
     policy, engine = running("qwen2.5-vl")
     encoded = encode(policy, question(images))
     assert disagreement(policy, engine, encoded).median() < AGREES
@@ -196,7 +196,7 @@ SIZES = [(480, 320), (135, 99), (1604, 803), (4000, 3000)]
 @pytest.mark.parametrize("context", [2048, 8192])
 @pytest.mark.parametrize("sizes", [*([size] for size in SIZES), SIZES], ids=str)
 def test_both_sides_see_the_same_picture_with_room_to_answer(running, checkpoint, sizes, context):
-    """Field report 4, at the released model's image sizes."""
+    """The images have the released model's sizes."""
     _, engine = running("omni")
     policy = load_policy(checkpoint("omni"), processor_kwargs={"min_num_patches": 1024, "max_num_patches": 13312})
     images = [picture(seed, size) for seed, size in enumerate(sizes)]
@@ -208,7 +208,7 @@ def test_both_sides_see_the_same_picture_with_room_to_answer(running, checkpoint
 
 @pytest.mark.parametrize("size", SIZES, ids=str)
 def test_pixels_equal_those_of_vllms_own_processor(running, checkpoint, size):
-    """Field report 4: what was trained on is what a served export will see."""
+    """What was trained on is what a served export will see."""
     running("omni")
     from vllm.transformers_utils.processors.nano_nemotron_vl import DynamicResolutionImageTiler as Tiler
 
