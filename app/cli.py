@@ -13,27 +13,29 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from omni.app import formats, precision, run_folder
-from omni.app.acceptance import Threshold
-from omni.app.checkpoints import Checkpoints, CheckpointSettings, latest_whole_checkpoint, saved_checkpoints
-from omni.app.default_folder import DefaultFolder
-from omni.app.failures import AnnounceFailures
-from omni.app.hardware import Hardware
 from omni.app.memory.start import plan_start
-from omni.app.metrics_log import MetricsLog
-from omni.app.parser import Parser
-from omni.app.progress import Progress, before_and_after
-from omni.app.recipes import resolve_recipes
-from omni.app.records import read_config
-from omni.app.rollout_log import LogSettings, RolloutLog
-from omni.app.stopping import Stopped
-from omni.app.strategies import as_list, check_strategy, strategy_arguments
+from omni.app.options import precision
+from omni.app.options.default_folder import DefaultFolder
+from omni.app.options.hardware import Hardware
+from omni.app.options.parser import Parser
+from omni.app.options.recipes import resolve_recipes
+from omni.app.options.strategies import as_list, check_strategy, strategy_arguments
+from omni.app.run import folder as run_folder
+from omni.app.run import formats
+from omni.app.run.acceptance import Threshold
+from omni.app.run.checkpoints import Checkpoints, CheckpointSettings, latest_whole_checkpoint, saved_checkpoints
+from omni.app.run.failures import AnnounceFailures
+from omni.app.run.metrics_log import MetricsLog
+from omni.app.run.progress import Progress, before_and_after
+from omni.app.run.records import read_config
+from omni.app.run.rollout_log import LogSettings, RolloutLog
+from omni.app.run.stopping import Stopped
 from omni.datamodules import PromptDataModule
 from omni.modules import GRPO, AdvantageSettings, LossSettings, ShapingSettings
-from omni.modules.base import PolicyModule
+from omni.modules.engines.server.client import ServerLost
 from omni.modules.errors import OmniError, require
-from omni.modules.rollout.server.client import ServerLost
-from omni.modules.sft import SFT
+from omni.modules.methods.base import PolicyModule
+from omni.modules.methods.sft import SFT
 from omni.modules.sharding.store import StoredCheckpoint
 
 log = logging.getLogger(__name__)

@@ -11,13 +11,16 @@ import datasets
 import torch
 import transformers
 
-from omni.app import export, plan, serve, slurm
 from omni.app.check import caches
 from omni.app.check import command as check
 from omni.app.cli import OmniCLI
 from omni.app.evaluation import command as evaluation
-from omni.app.failures import MISTAKES, ending_together, report
-from omni.app.stopping import Stopped, leave_marker
+from omni.app.export import command as export
+from omni.app.memory import command as plan
+from omni.app.run.failures import MISTAKES, ending_together, report
+from omni.app.run.stopping import Stopped, leave_marker
+from omni.app.serve import command as serve
+from omni.app.slurm import command as slurm
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "average": partial(export.main, "average"),

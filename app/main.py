@@ -3,11 +3,11 @@
 import sys
 from importlib import metadata
 
-from omni.app import acceptance
 from omni.app.doctor import command as doctor
-from omni.app.recipes import describe_recipes
-from omni.app.records import InputError
+from omni.app.options.recipes import describe_recipes
 from omni.app.report import page
+from omni.app.run import acceptance
+from omni.app.run.records import InputError
 
 COMMANDS = {
     "doctor": "Tell whether this machine or SLURM allocation can train, without a download.",

@@ -11,13 +11,13 @@ from typing import Any, Literal
 from lightning.pytorch import LightningDataModule
 
 from omni.datamodules.bad_rows import MAX_BAD_FRACTION
-from omni.datamodules.fetching import fetch_in_turn
-from omni.datamodules.files import could_be_hub_name
 from omni.datamodules.grading.settings import RewardSettings
-from omni.datamodules.repositories import Commits
 from omni.datamodules.settings import DatasetSettings
 from omni.datamodules.sources import Source, UnreadablePrompt, open_source
 from omni.datamodules.stream import Concatenation, Slice, Stream
+from omni.datamodules.tables.fetching import fetch_in_turn
+from omni.datamodules.tables.files import could_be_hub_name
+from omni.datamodules.tables.repositories import Commits
 from omni.modules.errors import OmniError, require
 from omni.modules.types import Prompt, Step
 

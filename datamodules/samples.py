@@ -5,8 +5,8 @@ import json
 import random
 from pathlib import Path
 
-from omni.datamodules.containers import require_decoder
-from omni.datamodules.layouts.clips import Beeps, beeps, blinks, mp4, wav
+from omni.datamodules.generated.clips import Beeps, beeps, blinks, mp4, wav
+from omni.datamodules.media.containers import require_decoder
 from omni.modules.errors import OmniError, require
 from omni.modules.types import Options
 

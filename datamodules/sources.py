@@ -8,11 +8,9 @@ from typing import Any
 
 from omni.datamodules import rewards
 from omni.datamodules.bad_rows import MAX_BAD_FRACTION, BadRows
-from omni.datamodules.containers import MissingDecoder
-from omni.datamodules.files import data_files
+from omni.datamodules.generated import clips, scenes
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.datamodules.grading.settings import RewardSettings
-from omni.datamodules.layouts import clips, scenes
 from omni.datamodules.layouts.base import Example, Layout, TableLayout
 from omni.datamodules.layouts.clevr import Clevr
 from omni.datamodules.layouts.geometry3k import Geometry3k
@@ -21,12 +19,14 @@ from omni.datamodules.layouts.helpsteer3 import HelpSteer3
 from omni.datamodules.layouts.mmpr import Mmpr
 from omni.datamodules.layouts.rows import OwnRows, Tulu3
 from omni.datamodules.layouts.verl import Verl
-from omni.datamodules.markers import interleave
-from omni.datamodules.media_reader import MediaReader
-from omni.datamodules.processing import ProcessedTable, check_mapping, load_processor
-from omni.datamodules.repositories import Commits
+from omni.datamodules.media.containers import MissingDecoder
+from omni.datamodules.media.markers import interleave
+from omni.datamodules.media.reader import MediaReader
 from omni.datamodules.settings import DatasetSettings
-from omni.datamodules.tables import Table
+from omni.datamodules.tables.files import data_files
+from omni.datamodules.tables.processing import ProcessedTable, check_mapping, load_processor
+from omni.datamodules.tables.repositories import Commits
+from omni.datamodules.tables.table import Table
 from omni.modules.errors import OmniError, require
 from omni.modules.types import Environment, Message, Prompt
 

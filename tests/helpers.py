@@ -11,15 +11,15 @@ from lightning.pytorch import Callback, Trainer
 from omni.datamodules import RewardSettings
 from omni.datamodules.datamodule import Steps
 from omni.datamodules.grading.environment import WeightedRewards
-from omni.datamodules.media import ImageFile
+from omni.datamodules.media.images import ImageFile
 from omni.modules import GRPO, OptimizerSettings, PolicySettings, Score
-from omni.modules.batching import plain_batch
-from omni.modules.policy.encoding import Encoder
-from omni.modules.policy.loading import load_family, load_model
+from omni.modules.distributed.gathering import outer_weights_gathered, partitions_gathered
+from omni.modules.encoding.encoder import Encoder
+from omni.modules.engines.engine import Request
+from omni.modules.families.loading import load_family, load_model
+from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.policy import Policy
-from omni.modules.rollout.engine import Request
 from omni.modules.sharding import deepspeed_compat
-from omni.modules.sharding.pieces import outer_weights_gathered, partitions_gathered
 from omni.modules.sharding.zero import ZeROStrategy
 from omni.modules.types import Group, Message, Prompt, Rollout, Sample, Step
 

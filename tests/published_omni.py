@@ -12,8 +12,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from omni.modules import build_tiny_omni
-from omni.modules.policy import tiny
-from omni.modules.policy.transformers_compat import checkpoint_tensors, native_omni_config
+from omni.modules.families.nemotron import tiny
+from omni.modules.families.transformers_compat import checkpoint_tensors, native_omni_config
 
 STOP_IDS = [2, 11]
 THINK_TAGS = ("<think>", "</think>")

@@ -128,6 +128,6 @@ def llama_nemotron(folder, **sizes):
         "tie_word_embeddings": False,
     }
     models.tokenizer().save_pretrained(folder)
-    shutil.copy(Path(__file__).parent / "modules" / "decilm.py", folder)
+    shutil.copy(Path(__file__).parent / "modules" / "families" / "decilm.py", folder)
     Path(folder, "config.json").write_text(json.dumps(fields | sizes))
     return str(folder)

@@ -6,8 +6,8 @@ from fractions import Fraction
 import av
 import numpy
 
-from omni.datamodules.audio import AudioFile
-from omni.datamodules.video import VideoFile
+from omni.datamodules.media.audio import AudioFile
+from omni.datamodules.media.video import VideoFile
 from omni.modules.types import Message
 from tests.helpers import picture
 

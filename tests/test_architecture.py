@@ -34,7 +34,7 @@ def test_datamodules_import_only_the_types_and_the_error():
 
 
 def test_types_import_nothing_of_ours():
-    assert not ours(ROOT / "modules/types.py")
+    assert not ours(ROOT / "modules/types/__init__.py")
 
 
 @pytest.mark.parametrize("name", WITHOUT_LIGHTNING)

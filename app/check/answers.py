@@ -9,10 +9,10 @@ from cachetools import LRUCache
 from omni.app.check.findings import Findings, Kind
 from omni.app.check.rows import Row
 from omni.datamodules import rewards
-from omni.datamodules.grading.answers import BOX
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.datamodules.grading.grader import Task
 from omni.datamodules.grading.settings import RewardSettings
+from omni.datamodules.rewards.answers import BOX
 from omni.modules.errors import OmniError
 from omni.modules.types import Message, Prompt, Score
 

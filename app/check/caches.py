@@ -13,9 +13,9 @@ from omni.app.cli import ResolvedOptions
 from omni.datamodules import PromptDataModule
 from omni.datamodules.datamodule import Split
 from omni.datamodules.sources import Source, open_source
-from omni.modules.base import PolicyModule
 from omni.modules.errors import OmniError, first_line, require
-from omni.modules.policy.loading import load_family, model_folder
+from omni.modules.families.loading import load_family, model_folder
+from omni.modules.methods.base import PolicyModule
 
 SPLITS: tuple[Split, ...] = ("train", "validation")
 

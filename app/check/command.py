@@ -16,11 +16,11 @@ from omni.app.check.rows import Reader, Row, read_rows
 from omni.datamodules import PromptDataModule
 from omni.datamodules.datamodule import Split
 from omni.datamodules.sources import Source
-from omni.modules.base import PolicyModule
+from omni.modules.encoding.measuring import MeasuringEncoder
 from omni.modules.errors import OmniError, require
-from omni.modules.grpo import GRPO
-from omni.modules.policy.loading import load_family
-from omni.modules.policy.measuring import MeasuringEncoder
+from omni.modules.families.loading import load_family
+from omni.modules.methods.base import PolicyModule
+from omni.modules.methods.grpo import GRPO
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -15,11 +15,11 @@ from lightning.pytorch import Callback, Trainer
 
 from omni.app.cli import OmniCLI
 from omni.datamodules.datamodule import Steps
+from omni.modules.engines.engine import Engine, Request
 from omni.modules.errors import require
-from omni.modules.grpo import GRPO
-from omni.modules.policy.family import Family
+from omni.modules.families.family import Family
+from omni.modules.methods.grpo import GRPO
 from omni.modules.rollout.callback import RolloutCallback
-from omni.modules.rollout.engine import Engine, Request
 from omni.modules.types import Encoded, Group, Sample, Step
 
 _PROMPTS, _NEW_TOKENS, _PLACES = 16, 128, 8

@@ -15,10 +15,10 @@ from omni.app.check.findings import Kind
 from omni.datamodules.grading.grader import Task
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.sources import QUESTION, Source, UnreadablePrompt
-from omni.modules.conversations import conversation_samples
-from omni.modules.drawing import Fault, attempt
+from omni.modules.encoding.conversations import conversation_samples
+from omni.modules.encoding.encoder import Encoder
+from omni.modules.encoding.prompts import Fault, attempt
 from omni.modules.errors import OmniError, require
-from omni.modules.policy.encoding import Encoder
 from omni.modules.types import Prompt
 
 _ROWS_PER_TASK = 16

@@ -8,16 +8,16 @@ import torch
 from omni.app.doctor.checks import Status, Verdict
 from omni.app.doctor.kernels import tiny_policy
 from omni.app.doctor.resources import read_options
-from omni.modules.batching import plain_batch
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.encoding.encoder import Encoder
+from omni.modules.engines.choice import is_vllm_installed
+from omni.modules.engines.engine import Request
+from omni.modules.engines.vllm_engine import VLLMEngine
 from omni.modules.errors import require
-from omni.modules.policy.checks import MEDIAN_BOUND, Gradient
-from omni.modules.policy.encoding import Encoder
+from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.policy import Policy
-from omni.modules.ranks import Ranks
-from omni.modules.rollout.choice import is_vllm_installed
-from omni.modules.rollout.engine import Request
-from omni.modules.rollout.vllm_engine import VLLMEngine
 from omni.modules.settings.rollout import VLLMSettings
+from omni.modules.training.startup.paths import MEDIAN_BOUND, Gradient
 from omni.modules.types import Message, Sample
 
 _CONTEXT_LENGTH = 512

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from omni.app.doctor.checks import Status, Verdict
-from omni.modules.policy.backward_checks import backward_faults
-from omni.modules.policy.kernels import kernel_faults
-from omni.modules.policy.loading import load_family, load_model
+from omni.modules.families.loading import load_family, load_model
+from omni.modules.families.nemotron.tiny import TINY_OMNI
+from omni.modules.families.transformers_compat import missing_mamba_kernels
 from omni.modules.policy.policy import Policy
-from omni.modules.policy.tiny import TINY_OMNI
-from omni.modules.policy.transformers_compat import missing_mamba_kernels
 from omni.modules.settings.policy import PolicySettings
+from omni.modules.training.startup.backward import backward_faults
+from omni.modules.training.startup.kernels import kernel_faults
 
 _MAMBA_PACKAGES = 2
 _REMEDIES = {

@@ -10,14 +10,14 @@ from pathlib import Path
 import torch
 from huggingface_hub import constants, try_to_load_from_cache
 
-from omni.app.checkpoints import most_checkpoints_on_disk
 from omni.app.cli import ResolvedOptions
 from omni.app.doctor.allocation import srun_task
 from omni.app.doctor.checks import Status, Verdict
-from omni.app.failures import MISTAKES
-from omni.app.hardware import Hardware, gpu_memories, host_memory_limit
-from omni.app.plan import Plan, make_plan
-from omni.modules.threads import core_share, take_core_share
+from omni.app.memory.command import Plan, make_plan
+from omni.app.options.hardware import Hardware, gpu_memories, host_memory_limit
+from omni.app.run.checkpoints import most_checkpoints_on_disk
+from omni.app.run.failures import MISTAKES
+from omni.modules.distributed.threads import core_share, take_core_share
 
 _GB = 1e9
 _LEAST_MEMORY = 2 * _GB  # for each rank: the libraries and the tiny model

@@ -15,11 +15,11 @@ from pathlib import Path
 import yaml
 from lightning.pytorch.utilities import rank_zero_only
 
-from omni.app import formats
-from omni.app.checkpoints import latest_whole_checkpoint, saved_checkpoints
 from omni.app.evaluation.predictions import PREDICTIONS, Evaluation, read_predictions, write_text
 from omni.app.evaluation.summary import compare, comparison_text, summarize, summary_text
-from omni.app.records import Record, read_config
+from omni.app.run import formats
+from omni.app.run.checkpoints import latest_whole_checkpoint, saved_checkpoints
+from omni.app.run.records import Record, read_config
 from omni.modules.errors import require
 
 _MODEL = "A hub name, a model folder such as an export, a run folder, or the results of an earlier `omni eval`."

@@ -9,12 +9,12 @@ from typing import Any
 import yaml
 from lightning.pytorch import Trainer
 
-from omni.app import formats
 from omni.app.cli import OmniCLI
-from omni.app.records import Record, read_records
-from omni.app.rollout_log import rollout_record
+from omni.app.run import formats
+from omni.app.run.records import Record, read_records
+from omni.app.run.rollout_log import rollout_record
 from omni.modules.errors import OmniError, require
-from omni.modules.grpo import GRPO
+from omni.modules.methods.grpo import GRPO
 from omni.modules.rollout.callback import RolloutCallback
 from omni.modules.types import Group, Prompt, Step
 

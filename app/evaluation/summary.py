@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
 from omni.app.evaluation.estimates import Estimate, pass_at, share, share_difference, sign_test, unbounded_mean
-from omni.app.records import Record
+from omni.app.run.records import Record
 from omni.modules.errors import require
 
 

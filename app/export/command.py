@@ -15,13 +15,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from omni.app import formats, precision
-from omni.app.checkpoints import latest_whole_checkpoint, saved_checkpoints
-from omni.app.records import read_config
-from omni.app.trained_weights import MergedAdapters, TrainedWeights
+from omni.app.export.trained_weights import MergedAdapters, TrainedWeights
+from omni.app.options import precision
+from omni.app.run import formats
+from omni.app.run.checkpoints import latest_whole_checkpoint, saved_checkpoints
+from omni.app.run.records import read_config
 from omni.modules.errors import OmniError, require
-from omni.modules.policy.family import Family
-from omni.modules.policy.loading import load_family, model_folder, weight_files
+from omni.modules.families.family import Family
+from omni.modules.families.loading import load_family, model_folder, weight_files
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings
 from omni.modules.sharding.store import StoredCheckpoint

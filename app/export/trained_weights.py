@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from omni.modules.base import check_checkpoint_format
 from omni.modules.errors import require
-from omni.modules.policy.family import Family
-from omni.modules.policy.loading import empty_model
+from omni.modules.families.family import Family
+from omni.modules.families.loading import empty_model
+from omni.modules.families.transformers_compat import checkpoint_tensors, layer_of
+from omni.modules.methods.base import check_checkpoint_format
 from omni.modules.policy.policy import Policy
-from omni.modules.policy.transformers_compat import checkpoint_tensors, layer_of
 from omni.modules.settings.training import LoRASettings
 from omni.modules.sharding.store import StoredCheckpoint
 

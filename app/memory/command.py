@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from omni.app import hardware
-from omni.app.checkpoints import most_checkpoints_on_disk
 from omni.app.cli import ResolvedOptions
 from omni.app.memory.estimate import GB
 from omni.app.memory.estimate import Plan as Plan
 from omni.app.memory.setup import Setup, read_setup
 from omni.app.memory.verdict import Planner
+from omni.app.options import hardware
+from omni.app.run.checkpoints import most_checkpoints_on_disk
+from omni.modules.engines import choice
 from omni.modules.errors import OmniError, require
-from omni.modules.policy.loading import load_family
-from omni.modules.rollout import choice
+from omni.modules.families.loading import load_family
 
 
 def main(arguments: Sequence[str]) -> None:

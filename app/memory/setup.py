@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from omni.app import precision
+from omni.app.options import precision
 from omni.datamodules import PromptDataModule
-from omni.modules.base import PolicyModule
-from omni.modules.grpo import GRPO
+from omni.modules.methods.base import PolicyModule
+from omni.modules.methods.grpo import GRPO
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.rollout import VLLMSettings
 from omni.modules.settings.training import LoRASettings, ShardingSettings

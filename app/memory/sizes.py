@@ -8,11 +8,11 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
-from omni.modules.policy.family import Family
-from omni.modules.policy.loading import empty_model
+from omni.modules.families.family import Family
+from omni.modules.families.loading import empty_model
+from omni.modules.families.transformers_compat import decoder_blocks, expert_modules, mamba_mixers
+from omni.modules.families.vision_language import MultiAxis
 from omni.modules.policy.policy import Policy
-from omni.modules.policy.transformers_compat import decoder_blocks, expert_modules, mamba_mixers
-from omni.modules.policy.vision_language import MultiAxis
 from omni.modules.settings.training import LoRASettings
 from omni.modules.sharding.meshes import shard_group_size
 

@@ -9,16 +9,16 @@ import psutil
 import torch
 from lightning.pytorch import Trainer
 
-from omni.app import hardware
 from omni.app.memory.estimate import GB, Plan
 from omni.app.memory.setup import Setup, read_setup
 from omni.app.memory.verdict import Planner
+from omni.app.options import hardware
 from omni.datamodules import PromptDataModule
-from omni.modules.base import PolicyModule
+from omni.modules.engines import choice
 from omni.modules.errors import first_line, require
-from omni.modules.grpo import GRPO
-from omni.modules.policy.loading import load_family
-from omni.modules.rollout import choice
+from omni.modules.families.loading import load_family
+from omni.modules.methods.base import PolicyModule
+from omni.modules.methods.grpo import GRPO
 
 log = logging.getLogger(__name__)
 

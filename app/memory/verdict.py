@@ -9,7 +9,7 @@ from omni.app.memory.estimate import GB, Plan, estimate
 from omni.app.memory.setup import Setup
 from omni.app.memory.sizes import ModelSizes, measure
 from omni.modules.errors import OmniError
-from omni.modules.policy.family import Family
+from omni.modules.families.family import Family
 
 _SHORTEST_CONTEXT = 1024
 

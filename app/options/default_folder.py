@@ -16,10 +16,10 @@ from typing import Any
 
 import yaml
 
-from omni.app import precision
-from omni.app.recipes import shipped_recipes
-from omni.app.records import InputError
-from omni.app.run_folder import Settings, first_config, flatten
+from omni.app.options import precision
+from omni.app.options.recipes import shipped_recipes
+from omni.app.run.folder import Settings, first_config, flatten
+from omni.app.run.records import InputError
 from omni.modules.errors import OmniError
 
 _PRECISION = "trainer.precision"
@@ -139,7 +139,7 @@ class DefaultFolder:
 
 @cache
 def _released_defaults() -> Settings:
-    return flatten(resources.files("omni.app").joinpath("released_defaults.yaml").read_text(encoding="utf-8"))
+    return flatten(resources.files("omni.app.options").joinpath("released_defaults.yaml").read_text(encoding="utf-8"))
 
 
 def _without_collections(settings: Settings) -> Settings:

@@ -6,7 +6,8 @@ from lightning.fabric.plugins.precision.precision import _PRECISION_INPUT
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
-from omni.app import mistakes, precision
+from omni.app.options import diagnostics as mistakes
+from omni.app.options import precision
 from omni.datamodules import PromptDataModule
 from omni.modules.errors import OmniError
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from omni.app.records import read_config
+from omni.app.run.records import read_config
 
 AUTO = "auto"
 FLOAT32 = "32-true"

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from omni.app import formats
-from omni.app.records import Record, Run, read_records
+from omni.app.run import formats
+from omni.app.run.records import Record, Run, read_records
 
 _MEDIA_TYPES = {"jpg": "image/jpeg", "mp3": "audio/mpeg"}
 

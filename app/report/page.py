@@ -14,10 +14,10 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from omni.app.acceptance import judge, read_thresholds
-from omni.app.records import InputError, Record, Run, read_run
 from omni.app.report.findings import findings
 from omni.app.report.groups import logged_groups
+from omni.app.run.acceptance import judge, read_thresholds
+from omni.app.run.records import InputError, Record, Run, read_run
 
 _SCRIPTS = ("dom.js", "charts.js", "groups.js", "page.js")
 _DEVICE_STATS = "DeviceStatsMonitor."

@@ -8,8 +8,8 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from omni.app.recipes import resolve_recipes
-from omni.app.records import InputError, Run, read_config, read_run
+from omni.app.options.recipes import resolve_recipes
+from omni.app.run.records import InputError, Run, read_config, read_run
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,11 +10,11 @@ from typing import Any, Literal
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from omni.app.metrics_log import MetricsLog
-from omni.app.stopping import Stopped, StopRequests, parse_duration
+from omni.app.run.metrics_log import MetricsLog
+from omni.app.run.stopping import Stopped, StopRequests, parse_duration
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.engines.server.client import ServerLost
 from omni.modules.errors import OmniError, require
-from omni.modules.ranks import Ranks
-from omni.modules.rollout.server.client import ServerLost
 from omni.modules.sharding.store import StoredCheckpoint
 
 log = logging.getLogger(__name__)

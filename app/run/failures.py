@@ -20,11 +20,11 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import distributed
 
-from omni.app.records import InputError
-from omni.app.stopping import Stopped
+from omni.app.run.records import InputError
+from omni.app.run.stopping import Stopped
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.engines.server.client import ServerLost
 from omni.modules.errors import OmniError, WriteFailed
-from omni.modules.ranks import Ranks
-from omni.modules.rollout.server.client import ServerLost
 
 MISTAKES = (OmniError, InputError, MisconfigurationException)  # shown in a few lines, without a traceback
 

@@ -10,7 +10,7 @@ from typing import Any
 import filelock
 import yaml
 
-from omni.app.precision import canonical
+from omni.app.options.precision import canonical
 from omni.modules.errors import OmniError, require
 
 log = logging.getLogger(__name__)

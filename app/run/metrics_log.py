@@ -9,8 +9,8 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from omni.app import formats
-from omni.app.records import check_version
+from omni.app.run import formats
+from omni.app.run.records import check_version
 
 
 class MetricsLog(Logger):

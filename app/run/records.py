@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from omni.app import formats
+from omni.app.run import formats
 
 Record = dict[str, Any]
 Series = dict[int, float | None]  # by step, ascending; None where the value was not finite

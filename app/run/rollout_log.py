@@ -8,10 +8,10 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from omni.app import formats
-from omni.app.previews import Previews
+from omni.app.run import formats
+from omni.app.run.previews import Previews
 from omni.modules.errors import require
-from omni.modules.grpo import GRPO
+from omni.modules.methods.grpo import GRPO
 from omni.modules.types import Group, Rollout, Sample, Step
 
 Credits = Mapping[Rollout, tuple[float, Sample]]  # shaped reward and sample, as `GRPO.training_step` returns them

@@ -14,15 +14,15 @@ from pathlib import Path
 import torch
 
 from omni.app.cli import ResolvedOptions
-from omni.app.token_guard import TokenGuard
+from omni.app.serve.token_guard import TokenGuard
+from omni.modules.engines import vllm_compat
+from omni.modules.engines.choice import check_server_family, is_vllm_installed
+from omni.modules.engines.server.client import TOKEN_VARIABLE
+from omni.modules.engines.vllm_engine import engine_arguments
 from omni.modules.errors import OmniError, require
-from omni.modules.grpo import GRPO
-from omni.modules.policy.loading import empty_model, load_family
+from omni.modules.families.loading import empty_model, load_family
+from omni.modules.methods.grpo import GRPO
 from omni.modules.policy.policy import Policy
-from omni.modules.rollout import vllm_compat
-from omni.modules.rollout.choice import check_server_family, is_vllm_installed
-from omni.modules.rollout.server.client import TOKEN_VARIABLE
-from omni.modules.rollout.vllm_engine import engine_arguments
 from omni.modules.types import Options
 
 # What `vllm serve` runs. That command itself fails where vLLM is installed under another name, as CPU builds are.
@@ -80,7 +80,7 @@ def _server_arguments(resolved: ResolvedOptions) -> tuple[str, Options]:
         flags["hf_overrides"] = {"vit_hidden_size": family.config.vision_hidden_size}
     flags |= engine_arguments(policy, module.vllm_settings, module.policy_settings.context_length, on_gpu)
     flags |= {
-        "worker_extension_cls": "omni.modules.rollout.server.worker.Extension",
+        "worker_extension_cls": "omni.modules.engines.server.worker.Extension",
         "disable_uvicorn_access_log": True,
     }
     if on_gpu:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from omni.app.cluster import Cluster
-from omni.app.mounts import CACHE_VARIABLES, cache_variables, container_mounts
-from omni.app.stopping import MARKER_VARIABLE, OUT_OF_TIME
+from omni.app.run.stopping import MARKER_VARIABLE, OUT_OF_TIME
+from omni.app.slurm.cluster import Cluster
+from omni.app.slurm.mounts import CACHE_VARIABLES, cache_variables, container_mounts
+from omni.modules.engines.server.client import TOKEN_VARIABLE
 from omni.modules.errors import require
-from omni.modules.rollout.server.client import TOKEN_VARIABLE
 
 _SERVER_STARTS = 3
 _EXIT_SECONDS = 120  # once a rank has ended, the others get this long

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import yaml
 
-from omni.app import formats
-from omni.app.stopping import parse_duration
+from omni.app.run import formats
+from omni.app.run.stopping import parse_duration
 from omni.modules.errors import OmniError, require
 
 _MOVING_TAGS = ("latest", "nightly", "main", "master", "dev", "stable", "edge")

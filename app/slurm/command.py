@@ -10,11 +10,11 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from omni.app.batch_script import Job, batch_script
 from omni.app.cli import ResolvedOptions
-from omni.app.cluster import read_cluster
-from omni.app.export import check_target, step_numbers
-from omni.app.mounts import cache_folders, local_paths
+from omni.app.export.command import check_target, step_numbers
+from omni.app.slurm.batch_script import Job, batch_script
+from omni.app.slurm.cluster import read_cluster
+from omni.app.slurm.mounts import cache_folders, local_paths
 from omni.modules.errors import OmniError, require
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from omni.app.cluster import Cluster
+from omni.app.slurm.cluster import Cluster
 from omni.modules.errors import require
 
 CACHE_VARIABLES = (

@@ -12,12 +12,12 @@ import numpy
 import PIL.Image
 from PIL import ImageDraw
 
-from omni.datamodules.audio import AudioFile
-from omni.datamodules.grading.answers import split_reasoning
+from omni.datamodules.generated.scenes import COLORS, _Scenes
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example
-from omni.datamodules.layouts.scenes import COLORS, _Scenes
-from omni.datamodules.video import VideoFile
+from omni.datamodules.media.audio import AudioFile
+from omni.datamodules.media.video import VideoFile
+from omni.datamodules.rewards.answers import split_reasoning
 
 if TYPE_CHECKING:
     import av

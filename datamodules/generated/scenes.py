@@ -9,7 +9,7 @@ from PIL import ImageDraw
 
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, Layout
-from omni.datamodules.media import ImageFile
+from omni.datamodules.media.images import ImageFile
 
 COLORS = {"red": (205, 45, 40), "green": (40, 150, 60), "blue": (40, 75, 210), "yellow": (240, 215, 45)}
 

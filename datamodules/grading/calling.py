@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from omni.datamodules import rewards
-from omni.datamodules.grading.maths import same_math
+from omni.datamodules.rewards.maths import same_math
 
 MATHS = ("geo3k", "math_expr", "math_verify")
 

@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from omni.datamodules.grading.answers import split_reasoning
 from omni.datamodules.grading.calling import Outcome
 from omni.datamodules.grading.grader import SLOW_SECONDS, Task, is_count
+from omni.datamodules.rewards.answers import split_reasoning
 from omni.modules.errors import require
 
 _REQUESTS_AT_ONCE = 16

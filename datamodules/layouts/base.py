@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from omni.datamodules.cells import Row, flag_of, is_blank, items_of, mapping_of, plain
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.chat import Inline, Turn
-from omni.datamodules.markers import KINDS
-from omni.datamodules.media_reader import USE_SOUND, MediaReader, source_in
-from omni.datamodules.tables import Table
+from omni.datamodules.media.markers import KINDS
+from omni.datamodules.media.reader import USE_SOUND, MediaReader, source_in
+from omni.datamodules.tables.table import Table
+from omni.datamodules.tables.values import Row, flag_of, is_blank, items_of, mapping_of, plain
 from omni.modules.errors import OmniError, require
 from omni.modules.types import MediaPart
 

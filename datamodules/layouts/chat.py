@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from omni.datamodules.cells import is_blank, items_of, verbatim
-from omni.datamodules.markers import KINDS
+from omni.datamodules.media.markers import KINDS
+from omni.datamodules.tables.values import is_blank, items_of, verbatim
 from omni.modules.errors import require
 
 Turn = tuple[str, str]  # role and text

@@ -1,9 +1,9 @@
 """CLEVR-CoGenT, as in `MMInstruction/Clevr_CoGenT_TrainA_70K_Complex`, `_ValA` and `_ValB`."""
 
-from omni.datamodules.cells import Row, text_of, verbatim
-from omni.datamodules.grading.answers import last_block
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, TableLayout
+from omni.datamodules.rewards.answers import last_block
+from omni.datamodules.tables.values import Row, text_of, verbatim
 
 
 class Clevr(TableLayout):

@@ -1,8 +1,8 @@
 """Geometry3K, as in `hiyouga/geometry3k`."""
 
-from omni.datamodules.cells import Row, text_of
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, TableLayout
+from omni.datamodules.tables.values import Row, text_of
 
 
 class Geometry3k(TableLayout):

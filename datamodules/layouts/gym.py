@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from omni.datamodules.cells import Row, ground_truth, items_of, mapping_of, nested, optional_text
-from omni.datamodules.grading.answers import read_options
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import TEMPLATE_KWARGS, Example, TableLayout
 from omni.datamodules.layouts.chat import read_chat
-from omni.datamodules.media_reader import USE_SOUND
+from omni.datamodules.media.reader import USE_SOUND
+from omni.datamodules.rewards.answers import read_options
+from omni.datamodules.tables.values import Row, ground_truth, items_of, mapping_of, nested, optional_text
 from omni.modules.errors import OmniError, require
 
 _REQUEST = "responses_create_params"

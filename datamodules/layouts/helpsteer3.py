@@ -1,9 +1,9 @@
 """HelpSteer3, as in the subset `preference` of `nvidia/HelpSteer3`."""
 
-from omni.datamodules.cells import Row, verbatim
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, TableLayout
 from omni.datamodules.layouts.chat import read_chat
+from omni.datamodules.tables.values import Row, verbatim
 from omni.modules.errors import OmniError
 
 

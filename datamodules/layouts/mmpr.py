@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from omni.datamodules.cells import Row, items_of, optional_text
-from omni.datamodules.files import ARCHIVE
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example
 from omni.datamodules.layouts.verl import Verl
-from omni.datamodules.media import MAX_IMAGE_BYTES
-from omni.datamodules.media_reader import Content, MediaReader
-from omni.datamodules.tables import Table
+from omni.datamodules.media.images import MAX_IMAGE_BYTES
+from omni.datamodules.media.reader import Content, MediaReader
+from omni.datamodules.tables.files import ARCHIVE
+from omni.datamodules.tables.table import Table
+from omni.datamodules.tables.values import Row, items_of, optional_text
 from omni.modules.errors import OmniError, require
 
 _BOX_REQUEST = "Give the final answer in \\boxed{}."

@@ -2,12 +2,12 @@
 
 import re
 
-from omni.datamodules.cells import Row, is_blank, optional_text, text_of, verbatim
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, TableLayout
 from omni.datamodules.layouts.chat import read_chat
-from omni.datamodules.media_reader import MediaReader
-from omni.datamodules.tables import Table
+from omni.datamodules.media.reader import MediaReader
+from omni.datamodules.tables.table import Table
+from omni.datamodules.tables.values import Row, is_blank, optional_text, text_of, verbatim
 from omni.modules.errors import require
 
 _LOOKALIKES = {

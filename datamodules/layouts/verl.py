@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from omni.datamodules.cells import Row, ground_truth
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, TableLayout
 from omni.datamodules.layouts.chat import read_chat
+from omni.datamodules.tables.values import Row, ground_truth
 from omni.modules.errors import require
 
 

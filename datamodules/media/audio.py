@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy
 
-from omni.datamodules.containers import Container, Source
+from omni.datamodules.media.containers import Container, Source
 from omni.modules.types import Audio
 
 if TYPE_CHECKING:

@@ -11,11 +11,11 @@ from urllib.parse import unquote, urlsplit
 
 import PIL.Image
 
-from omni.datamodules.audio import AudioFile
-from omni.datamodules.cells import flag_of, is_blank
-from omni.datamodules.download import download
-from omni.datamodules.media import MAX_IMAGE_BYTES, ImageFile
-from omni.datamodules.video import VideoFile, VideoFrames
+from omni.datamodules.media.audio import AudioFile
+from omni.datamodules.media.download import download
+from omni.datamodules.media.images import MAX_IMAGE_BYTES, ImageFile
+from omni.datamodules.media.video import VideoFile, VideoFrames
+from omni.datamodules.tables.values import flag_of, is_blank
 from omni.modules.errors import OmniError, require
 from omni.modules.types import Image, MediaPart, Video
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 import PIL.Image
 
-from omni.datamodules.audio import AudioFile
-from omni.datamodules.containers import Container, Source
+from omni.datamodules.media.audio import AudioFile
+from omni.datamodules.media.containers import Container, Source
 from omni.modules.errors import require
 from omni.modules.types import Image, Video
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from omni.datamodules.grading.answers import (
+from omni.datamodules.rewards.answers import (
     Rectangle,
     chosen_letter,
     last_block,
@@ -18,20 +18,7 @@ from omni.datamodules.grading.answers import (
     same_text,
     split_reasoning,
 )
-from omni.datamodules.grading.maths import same_math, states_math
-
-__all__ = [
-    "bbox_giou",
-    "code_jaccard",
-    "exact_alnum",
-    "final_answer",
-    "first_match",
-    "format",
-    "geo3k",
-    "math_expr",
-    "math_verify",
-    "multiple_choice",
-]
+from omni.datamodules.rewards.maths import same_math, states_math
 
 
 def format(response: str, answer: str, think_tag: str = "think", answer_tag: str = "answer") -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import logging
 import re
 
-from omni.datamodules.grading.answers import BOX, last_box, unwrapped
+from omni.datamodules.rewards.answers import BOX, last_box, unwrapped
 
 _WORD = re.compile(r"[^\W\d_]{3,}")
 

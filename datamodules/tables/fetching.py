@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from omni.datamodules.repositories import Commits
+from omni.datamodules.tables.repositories import Commits
 from omni.modules.errors import OmniError
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from omni.datamodules.repositories import CARD, Commits, Folder, HubRepository
-from omni.datamodules.tables import SUFFIXES, suffix
+from omni.datamodules.tables.repositories import CARD, Commits, Folder, HubRepository
+from omni.datamodules.tables.table import SUFFIXES, suffix
 from omni.modules.errors import OmniError, first_line, require
 
 log = logging.getLogger(__name__)

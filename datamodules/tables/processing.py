@@ -4,9 +4,9 @@ import difflib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from omni.datamodules.cells import Row, column_name, lower_case, nested
 from omni.datamodules.grading.calling import describe, resolve
-from omni.datamodules.tables import HEADER_NAMES, Table
+from omni.datamodules.tables.table import HEADER_NAMES, Table
+from omni.datamodules.tables.values import Row, column_name, lower_case, nested
 from omni.modules.errors import OmniError, require
 
 Processor = Callable[[Row], Row | None]

@@ -9,8 +9,8 @@ from typing import Any
 import datasets
 import pyarrow
 
-from omni.datamodules.cells import Row, column_name, lower_case
-from omni.datamodules.text_files import csv_rows, json_rows
+from omni.datamodules.tables.text_files import csv_rows, json_rows
+from omni.datamodules.tables.values import Row, column_name, lower_case
 from omni.modules.errors import OmniError, require
 
 SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv")

@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from omni.datamodules.cells import column_name
+from omni.datamodules.tables.values import column_name
 from omni.modules.errors import OmniError, require
 
 MAX_UNPACKED_BYTES = 4 << 30

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torchmetrics import MaxMetric, MeanMetric, MinMetric
 
-from omni.modules.losses import probability_error
+from omni.modules.algorithm.losses import probability_error
 from omni.modules.types import Group, Metrics, Sample
 
 

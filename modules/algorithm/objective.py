@@ -7,9 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from omni.modules.advantages import bounded, group_advantages, whitened
-from omni.modules.losses import LossInputs, Totals, agreement_statistics, kl_penalty, loss_statistics, policy_loss
-from omni.modules.metrics import Means, sequence_error
+from omni.modules.algorithm.advantages import bounded, group_advantages, whitened
+from omni.modules.algorithm.losses import (
+    LossInputs,
+    Totals,
+    agreement_statistics,
+    kl_penalty,
+    loss_statistics,
+    policy_loss,
+)
+from omni.modules.algorithm.metrics import Means, sequence_error
 from omni.modules.settings.objective import AdvantageSettings, LossSettings
 from omni.modules.types import Sample
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from omni.modules.encoding.encoder import Encoder
 from omni.modules.errors import require
-from omni.modules.policy.encoding import Encoder
 from omni.modules.types import Encoded, Message, Prompt, Sample
 
 # A generation prompt may end differently from the start of a finished turn, as with an opened <think>.

@@ -6,9 +6,9 @@ from typing import Protocol, runtime_checkable
 import torch
 from cachetools import LRUCache
 
-from omni.modules.policy.encoding import Encoder
-from omni.modules.policy.family import Family
-from omni.modules.policy.loading import empty_model
+from omni.modules.encoding.encoder import Encoder
+from omni.modules.families.family import Family
+from omni.modules.families.loading import empty_model
 from omni.modules.policy.policy import Policy
 from omni.modules.types import Audio, Media, MediaPart, Video
 

@@ -7,8 +7,8 @@ from typing import Protocol, TypeVar, runtime_checkable
 
 import jinja2
 
+from omni.modules.distributed.ranks import Ranks
 from omni.modules.errors import OmniError, first_line, require
-from omni.modules.ranks import Ranks
 from omni.modules.types import Prompt, Step
 
 log = logging.getLogger(__name__)

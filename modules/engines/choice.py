@@ -5,9 +5,9 @@ from typing import Literal
 
 import torch
 
+from omni.modules.distributed.ranks import Ranks
 from omni.modules.errors import require
-from omni.modules.policy.family import Family
-from omni.modules.ranks import Ranks
+from omni.modules.families.family import Family
 from omni.modules.settings.rollout import VLLMSettings
 
 EngineName = Literal["auto", "vllm", "torch", "server"]

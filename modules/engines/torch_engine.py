@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
-from omni.modules.batching import sharing_prompt
+from omni.modules.distributed.gathering import outer_weights_gathered
+from omni.modules.engines.engine import Request
+from omni.modules.policy.batching import sharing_prompt
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import routers_of, with_routes
 from omni.modules.policy.shared_keys import SharedKeys
-from omni.modules.rollout.engine import Request
-from omni.modules.sharding.pieces import outer_weights_gathered
 from omni.modules.types import Options, Rollout, Routes, Tokens
 
 # A cached token costs far less memory than one kept for a backward pass, so a decoding batch holds this many

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from omni.modules.policy.family import Family
-from omni.modules.policy.omni import Omni
-from omni.modules.policy.transformers_compat import NATIVE_OMNI_LABEL
+from omni.modules.families.family import Family
+from omni.modules.families.nemotron.omni import Omni
+from omni.modules.families.transformers_compat import NATIVE_OMNI_LABEL
 
 # FlashInfer's all-reduce compiles itself with nvcc in the middle of the first generation. vLLM's own comes built.
 GPU_ENVIRONMENT = {"VLLM_ALLREDUCE_USE_FLASHINFER": "0"}

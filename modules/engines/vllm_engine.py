@@ -15,15 +15,15 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.distributed.threads import torch_threads
+from omni.modules.engines import vllm_compat
+from omni.modules.engines.engine import Request
 from omni.modules.errors import require
+from omni.modules.families.transformers_compat import expert_modules
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import moe_layers, routes_dtype
-from omni.modules.policy.transformers_compat import expert_modules
-from omni.modules.ranks import Ranks
-from omni.modules.rollout import vllm_compat
-from omni.modules.rollout.engine import Request
 from omni.modules.settings.rollout import VLLMSettings
-from omni.modules.threads import torch_threads
 from omni.modules.types import Encoded, Options, Rollout, Routes
 
 

@@ -12,18 +12,18 @@ from huggingface_hub import snapshot_download
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
 
 from omni.modules.errors import OmniError, first_line, require
-from omni.modules.policy.family import Family
-from omni.modules.policy.omni import Omni
-from omni.modules.policy.omni_v2 import V2_LABEL, load_v2
-from omni.modules.policy.remote_code import explained_imports, recompute_buffers
-from omni.modules.policy.tiny import TINY_OMNI, cached_tiny_omni
-from omni.modules.policy.transformers_compat import (
+from omni.modules.families.family import Family
+from omni.modules.families.nemotron.omni import Omni
+from omni.modules.families.nemotron.tiny import TINY_OMNI, cached_tiny_omni
+from omni.modules.families.nemotron.v2 import V2_LABEL, load_v2
+from omni.modules.families.remote_code import explained_imports, recompute_buffers
+from omni.modules.families.transformers_compat import (
     NATIVE_OMNI_LABEL,
     RELEASED_OMNI_LABEL,
     load_by_layer,
     native_omni_config,
 )
-from omni.modules.policy.vision_language import MultiAxis, SmolVLM2, VisionLanguage
+from omni.modules.families.vision_language import MultiAxis, SmolVLM2, VisionLanguage
 from omni.modules.settings.policy import PolicySettings
 
 

@@ -12,8 +12,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.video_utils import VideoMetadata
 
 from omni.modules.errors import require
-from omni.modules.policy.family import Family
-from omni.modules.policy.frames import frame_indices, frame_pixels
+from omni.modules.families.family import Family
+from omni.modules.families.frames import frame_indices, frame_pixels
 from omni.modules.types import Media, Message, Options, Video
 
 _PROCESSOR_TOKENS = ("image_token", "video_token", "audio_token", "fake_image_token", "global_image_tag")

@@ -12,21 +12,21 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
-from omni.modules.drawing import SKIPPED, too_long_message
+from omni.modules.algorithm.metrics import Means, prefixed
+from omni.modules.algorithm.schedule import learning_rate
+from omni.modules.distributed.gathering import full_shape, outer_weights_gathered
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.distributed.threads import set_up_threads
+from omni.modules.encoding.prompts import SKIPPED, too_long_message
 from omni.modules.errors import OmniError, require
-from omni.modules.kernel_choice import drop_faulty_kernels, prepare_mamba_kernels
-from omni.modules.metrics import Means, prefixed
-from omni.modules.parallel import parallel_for
-from omni.modules.policy.checks import check_against_own_forward
-from omni.modules.policy.family import Family
-from omni.modules.policy.loading import load_family
+from omni.modules.families.family import Family
+from omni.modules.families.loading import load_family
 from omni.modules.policy.policy import Policy
-from omni.modules.ranks import Ranks
-from omni.modules.schedule import learning_rate
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
-from omni.modules.sharding.pieces import full_shape, outer_weights_gathered
-from omni.modules.threads import set_up_threads
+from omni.modules.sharding.parallel import parallel_for
+from omni.modules.training.startup.choice import drop_faulty_kernels, prepare_mamba_kernels
+from omni.modules.training.startup.paths import check_against_own_forward
 from omni.modules.types import Metrics, Step
 
 log = logging.getLogger(__name__)

@@ -6,27 +6,27 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from omni.modules.base import PolicyModule
+from omni.modules.algorithm.metrics import Means, add_rollouts
+from omni.modules.algorithm.objective import Objective
+from omni.modules.algorithm.shaping import is_clamped, shaped_reward, trained_groups
+from omni.modules.engines.choice import EngineName, check_server_family, check_vllm_routes, choose_engine
+from omni.modules.engines.engine import Engine
+from omni.modules.engines.server.engine import ServerEngine
+from omni.modules.engines.torch_engine import TorchEngine
+from omni.modules.engines.vllm_engine import VLLMEngine
 from omni.modules.errors import require
-from omni.modules.guards import Guard
-from omni.modules.learner import Learner
-from omni.modules.metrics import Means, add_rollouts
-from omni.modules.objective import Objective
+from omni.modules.methods.base import PolicyModule
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import enable_replay, moe_layers
 from omni.modules.rollout.callback import RolloutCallback
-from omni.modules.rollout.choice import EngineName, check_server_family, check_vllm_routes, choose_engine
-from omni.modules.rollout.engine import Engine
-from omni.modules.rollout.server.engine import ServerEngine
-from omni.modules.rollout.torch_engine import TorchEngine
-from omni.modules.rollout.vllm_engine import VLLMEngine
-from omni.modules.scoring import Scorer
 from omni.modules.settings.combinations import check_combination, check_engine
 from omni.modules.settings.objective import AdvantageSettings, LossSettings, ShapingSettings
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.rollout import GuardSettings, RolloutSettings, RouteSource, ServerSettings, VLLMSettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
-from omni.modules.shaping import is_clamped, shaped_reward, trained_groups
+from omni.modules.training.guards import Guard
+from omni.modules.training.learner import Learner
+from omni.modules.training.passes import Scorer
 from omni.modules.types import Group, Rollout, Sample, Step
 
 

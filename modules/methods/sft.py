@@ -7,15 +7,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from omni.modules.base import PolicyModule
-from omni.modules.conversations import conversation_samples
-from omni.modules.drawing import draw
-from omni.modules.metrics import Means
-from omni.modules.policy.encoding import Encoder
-from omni.modules.scoring import Scorer
+from omni.modules.algorithm.metrics import Means
+from omni.modules.distributed.gathering import outer_weights_gathered
+from omni.modules.encoding.conversations import conversation_samples
+from omni.modules.encoding.encoder import Encoder
+from omni.modules.encoding.prompts import draw
+from omni.modules.methods.base import PolicyModule
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
-from omni.modules.sharding.pieces import outer_weights_gathered
+from omni.modules.training.passes import Scorer
 from omni.modules.types import Prompt, Sample, Step
 
 _Row = tuple[Prompt, list[Sample]]

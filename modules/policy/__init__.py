@@ -1,1 +1,1 @@
-"""The model being trained, behind one interface for every model family."""
+"""The model being trained, and the micro-batches that it takes."""

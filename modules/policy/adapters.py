@@ -10,10 +10,10 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 
+from omni.modules.distributed.gathering import full_shape, partitions_gathered
 from omni.modules.errors import require
-from omni.modules.policy.transformers_compat import AdaptableExperts, decoder_blocks
+from omni.modules.families.transformers_compat import AdaptableExperts, decoder_blocks
 from omni.modules.settings.training import LoRASettings
-from omni.modules.sharding.pieces import full_shape, partitions_gathered
 
 _NAME = "default"
 # Mamba's fused kernel reads these weights directly, so on a GPU an adapter there would silently do nothing.

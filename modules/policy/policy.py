@@ -14,24 +14,24 @@ from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from omni.modules.batching import plain_batch
+from omni.modules.distributed.gathering import full_shape, is_partitioned, partitions_gathered
+from omni.modules.distributed.ranks import Lockstep
 from omni.modules.errors import require
-from omni.modules.policy.adapters import Adapters, base_name, is_adapter
-from omni.modules.policy.cpu_linear import speed_up_linear_layers
-from omni.modules.policy.decilm import fuse_decilm_attention
-from omni.modules.policy.family import Family
-from omni.modules.policy.head import sampling_logits, token_logprobs
-from omni.modules.policy.shared_prompt import enable_shared_prompts
-from omni.modules.policy.transformers_compat import (
+from omni.modules.families.family import Family
+from omni.modules.families.nemotron.decilm import fuse_decilm_attention
+from omni.modules.families.transformers_compat import (
     checkpoint_tensors,
     expert_modules,
     keeps_float32,
     mamba_mixers,
     match_engine_numerics,
 )
-from omni.modules.ranks import Lockstep
+from omni.modules.policy.adapters import Adapters, base_name, is_adapter
+from omni.modules.policy.batching import plain_batch
+from omni.modules.policy.cpu_linear import speed_up_linear_layers
+from omni.modules.policy.head import sampling_logits, token_logprobs
+from omni.modules.policy.shared_prompt import enable_shared_prompts
 from omni.modules.settings.training import LoRASettings
-from omni.modules.sharding.pieces import full_shape, is_partitioned, partitions_gathered
 from omni.modules.types import Encoded, Media, MicroBatch, Options, Sample, Tokens
 
 # Not cuDNN's, which builds a plan for every new length.

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from omni.modules.families.transformers_compat import Float32Router
 from omni.modules.policy.policy import Policy
-from omni.modules.policy.transformers_compat import Float32Router
 from omni.modules.types import Metrics, Options
 
 RouterOutput = tuple[Tensor, Tensor, Tensor]  # for each token: logits, the chosen experts' weights, and their indices

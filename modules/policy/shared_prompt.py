@@ -18,8 +18,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mixer
 
+from omni.modules.families.transformers_compat import MambaState
 from omni.modules.policy.shared_keys import SharedKeys
-from omni.modules.policy.transformers_compat import MambaState
 from omni.modules.types import Branches
 
 ATTENTION = "omni_branching_sdpa"

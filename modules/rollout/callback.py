@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from omni.modules.base import PolicyModule
-from omni.modules.policy.encoding import Encoder
+from omni.modules.encoding.encoder import Encoder
+from omni.modules.engines.engine import Engine
+from omni.modules.engines.server.engine import ServerEngine
+from omni.modules.methods.base import PolicyModule
 from omni.modules.rollout.collector import Collector, derived_seed
-from omni.modules.rollout.engine import Engine
 from omni.modules.rollout.lookahead import Lookahead
-from omni.modules.rollout.server.engine import ServerEngine
 from omni.modules.settings.rollout import RolloutSettings
 from omni.modules.types import Step
 

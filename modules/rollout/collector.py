@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import numpy
 
-from omni.modules.drawing import draw
+from omni.modules.algorithm.shaping import is_informative
+from omni.modules.distributed.gathering import outer_weights_gathered
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.encoding.encoder import Encoder
+from omni.modules.encoding.prompts import draw
+from omni.modules.engines.engine import Engine, Request, check_rollouts
 from omni.modules.errors import require
-from omni.modules.policy.encoding import Encoder
-from omni.modules.ranks import Ranks
-from omni.modules.rollout.engine import Engine, Request, check_rollouts
 from omni.modules.settings.rollout import RolloutSettings
-from omni.modules.shaping import is_informative
-from omni.modules.sharding.pieces import outer_weights_gathered
 from omni.modules.types import Encoded, Group, Prompt, Rollout, Score, Step
 
 log = logging.getLogger(__name__)

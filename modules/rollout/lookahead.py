@@ -4,9 +4,9 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+from omni.modules.engines.server.engine import ServerEngine
+from omni.modules.engines.server.servers import Job
 from omni.modules.rollout.collector import Collector, Drawn
-from omni.modules.rollout.server.engine import ServerEngine
-from omni.modules.rollout.server.servers import Job
 from omni.modules.types import Step
 
 

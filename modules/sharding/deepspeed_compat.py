@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from omni.modules.distributed.gathering import is_partitioned
 from omni.modules.errors import OmniError
-from omni.modules.sharding.pieces import is_partitioned
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _BUCKET = 50_000_000  # values; the default of ten times as many is allocated whatever the model's size

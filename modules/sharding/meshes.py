@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from omni.modules.errors import require
-from omni.modules.policy.transformers_compat import expert_modules
+from omni.modules.families.transformers_compat import expert_modules
 
 
 @dataclass(frozen=True)

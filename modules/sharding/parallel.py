@@ -11,11 +11,11 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from omni.modules.distributed.ranks import Lockstep
 from omni.modules.errors import require
-from omni.modules.policy.family import Family
-from omni.modules.policy.loading import load_model
+from omni.modules.families.family import Family
+from omni.modules.families.loading import load_model
 from omni.modules.policy.policy import Policy, WithoutAdapters
-from omni.modules.ranks import Lockstep
 from omni.modules.settings.training import ShardingSettings
 from omni.modules.sharding.meshes import ranks_along
 from omni.modules.sharding.shard import Sharder, load_partitioned

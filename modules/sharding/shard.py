@@ -9,18 +9,18 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from omni.modules.distributed.ranks import Lockstep
 from omni.modules.errors import require
-from omni.modules.policy.family import Family
-from omni.modules.policy.loading import empty_model, fill_model
-from omni.modules.policy.policy import Policy
-from omni.modules.policy.transformers_compat import (
+from omni.modules.families.family import Family
+from omni.modules.families.loading import empty_model, fill_model
+from omni.modules.families.transformers_compat import (
     Float32Router,
     decoder_blocks,
     expert_modules,
     mamba_mixers,
     spread_experts,
 )
-from omni.modules.ranks import Lockstep
+from omni.modules.policy.policy import Policy
 from omni.modules.settings.training import ShardingSettings
 from omni.modules.sharding import deepspeed_compat
 from omni.modules.sharding.meshes import Meshes, build_meshes

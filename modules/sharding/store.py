@@ -20,8 +20,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+from omni.modules.distributed.ranks import Ranks
 from omni.modules.errors import OmniError, require
-from omni.modules.ranks import Ranks
 from omni.modules.sharding.meshes import is_first_copy
 
 _OUTLINE = "trainer.pt"

@@ -13,8 +13,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from omni.modules.distributed.ranks import Ranks
 from omni.modules.errors import WriteFailed
-from omni.modules.ranks import Ranks
 from omni.modules.sharding.store import StoredCheckpoint, own_rows, sync_to_disk, write_shards
 
 # Ranks wait for each other through the longest generation, and through the saving of several hundred GB.

@@ -11,10 +11,10 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 
+from omni.modules.distributed.gathering import full_shape, partitions_gathered
 from omni.modules.errors import require
-from omni.modules.policy.transformers_compat import decoder_blocks
+from omni.modules.families.transformers_compat import decoder_blocks
 from omni.modules.sharding import deepspeed_compat
-from omni.modules.sharding.pieces import full_shape, partitions_gathered
 from omni.modules.sharding.reduction_order import fix_reduction_order
 from omni.modules.sharding.store import Gatherable
 from omni.modules.sharding.strategy import COLLECTIVE_TIMEOUT, RowCheckpoints

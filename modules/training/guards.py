@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from omni.modules.algorithm.metrics import sequence_error
 from omni.modules.errors import OmniError, require
-from omni.modules.metrics import sequence_error
 from omni.modules.settings.rollout import GuardSettings, VLLMSettings
 from omni.modules.types import Sample
 

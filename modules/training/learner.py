@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from omni.modules.metrics import Means
-from omni.modules.objective import Objective, Rewards
+from omni.modules.algorithm.metrics import Means
+from omni.modules.algorithm.objective import Objective, Rewards
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import expert_counts, load_metrics, routers_of
-from omni.modules.scoring import Scorer
+from omni.modules.training.passes import Scorer
 from omni.modules.types import Metrics, MicroBatch, Sample
 
 _AGREEMENT_PROBES = 2

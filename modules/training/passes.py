@@ -9,11 +9,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from omni.modules.batching import micro_batches, sharing_prompt, split_over_ranks, split_routes
-from omni.modules.policy.checks import min_sharing_saving, shared_prompt_fault
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.policy.batching import micro_batches, sharing_prompt, split_over_ranks, split_routes
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import routers_of, with_routes
-from omni.modules.ranks import Ranks
+from omni.modules.training.startup.paths import min_sharing_saving, shared_prompt_fault
 from omni.modules.types import MicroBatch, Routes, Sample
 
 Value = TypeVar("Value")

@@ -6,8 +6,8 @@ import pytest
 from omni.app.commands import run
 from omni.datamodules.bad_rows import BadRows
 from omni.modules import OmniError
-from omni.modules.drawing import draw
-from omni.modules.ranks import Ranks
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.encoding.prompts import draw
 from omni.modules.types import Step
 from tests import processes
 from tests.datamodules.samples import ready, rows, write

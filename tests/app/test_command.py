@@ -9,7 +9,7 @@ import yaml
 
 from omni.app.cli import OmniCLI
 from omni.app.commands import run
-from omni.app.recipes import describe_recipes, shipped_recipes
+from omni.app.options.recipes import describe_recipes, shipped_recipes
 from omni.modules import GRPO, AdvantageSettings, LossSettings
 from tests.helpers import OMNI, read_jsonl
 
@@ -28,7 +28,7 @@ def test_help_needs_no_heavy_import():
         [sys.executable, "-X", "importtime", OMNI, "--help"], capture_output=True, text=True, check=True
     )
     assert all(name in result.stdout for name in ("fit", "validate", *shipped_recipes()))
-    assert "omni.app.recipes" in result.stderr
+    assert "omni.app.options.recipes" in result.stderr
     assert "torch" not in result.stderr
 
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from omni.app.commands import run
-from omni.datamodules.layouts.clips import Beeps
+from omni.datamodules.generated.clips import Beeps
 from omni.datamodules.samples import write_samples
 from omni.modules import OmniError
-from omni.modules.batching import plain_batch
-from omni.modules.policy.omni_v2 import OmniV2, TiledV2
+from omni.modules.families.nemotron.v2 import OmniV2, TiledV2
+from omni.modules.policy.batching import plain_batch
 from tests import processes
-from tests.app.test_export import tensors, train, trained_policy
+from tests.app.export.test_export import tensors, train, trained_policy
 from tests.helpers import encode, load_policy, question, read_jsonl, sample, write_jsonl
 
 ANY_ANSWER = ["--data.rewards", "[{name: first_match, options: {pattern: 'red|green|blue|yellow|[0-9]'}}]"]

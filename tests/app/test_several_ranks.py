@@ -10,8 +10,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from omni.app.checkpoints import latest_whole_checkpoint
 from omni.app.commands import run
+from omni.app.run.checkpoints import latest_whole_checkpoint
 from omni.modules.sharding.store import StoredCheckpoint
 from tests import processes
 from tests.helpers import OMNI, read_jsonl

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from omni.app import batch_script
 from omni.app.commands import run
+from omni.app.slurm import batch_script
 from tests.helpers import OMNI, read_jsonl
 
 CONFIGURATION = """

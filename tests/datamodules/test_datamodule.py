@@ -2,9 +2,9 @@ import pytest
 from PIL import ImageDraw
 
 from omni.datamodules import DatasetSettings, RewardSettings
-from omni.datamodules.audio import AudioFile
-from omni.datamodules.media import ImageFile
-from omni.datamodules.video import VideoFile
+from omni.datamodules.media.audio import AudioFile
+from omni.datamodules.media.images import ImageFile
+from omni.datamodules.media.video import VideoFile
 from omni.modules import OmniError
 from tests.datamodules.samples import contents, questions, ready, rows, validation
 

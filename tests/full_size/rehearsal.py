@@ -16,13 +16,13 @@ from multiprocessing.connection import wait
 import torch
 from lightning.pytorch.strategies import Strategy
 
-from omni.app import hardware
 from omni.app.cli import OmniCLI
-from omni.modules.base import PolicyModule
-from omni.modules.grpo import GRPO
+from omni.app.options import hardware
+from omni.modules.methods.base import PolicyModule
+from omni.modules.methods.grpo import GRPO
+from omni.modules.methods.sft import SFT
 from omni.modules.policy.policy import Policy
 from omni.modules.rollout.callback import RolloutCallback
-from omni.modules.sft import SFT
 from tests.full_size.simulation import device, engines, kernels, model
 from tests.full_size.simulation.cluster import Cluster
 from tests.full_size.simulation.tensors import HELD, PEAK

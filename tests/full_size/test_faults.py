@@ -2,9 +2,9 @@
 
 import torch
 
-from omni.modules import ShardingSettings, parallel
-from omni.modules.policy.transformers_compat import AdaptableExperts
-from omni.modules.sharding import shard
+from omni.modules import ShardingSettings
+from omni.modules.families.transformers_compat import AdaptableExperts
+from omni.modules.sharding import parallel, shard
 from tests.full_size.commands import command
 from tests.full_size.rehearsal import rehearse
 

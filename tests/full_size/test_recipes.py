@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 from omni.app.cli import ResolvedOptions
-from omni.app.plan import make_plan
-from omni.app.recipes import shipped_recipes
+from omni.app.memory.command import make_plan
+from omni.app.options.recipes import shipped_recipes
 from tests.full_size.commands import command
 from tests.full_size.rehearsal import rehearse
 from tests.full_size.simulation.device import MEMORY

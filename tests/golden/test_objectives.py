@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from omni.modules import AdvantageSettings, LossSettings
-from omni.modules.metrics import Means
-from omni.modules.objective import Objective
+from omni.modules.algorithm.metrics import Means
+from omni.modules.algorithm.objective import Objective
 from omni.modules.types import Sample
 from tests.golden import cases, close, wanted
 

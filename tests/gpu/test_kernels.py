@@ -5,10 +5,10 @@ import importlib
 import pytest
 import torch
 
-from omni.modules.batching import plain_batch, shared_batch
-from omni.modules.policy.backward_checks import backward_faults
-from omni.modules.policy.kernels import kernel_faults
-from omni.modules.policy.transformers_compat import missing_mamba_kernels
+from omni.modules.families.transformers_compat import missing_mamba_kernels
+from omni.modules.policy.batching import plain_batch, shared_batch
+from omni.modules.training.startup.backward import backward_faults
+from omni.modules.training.startup.kernels import kernel_faults
 from tests.helpers import encode, gradients_of, load_policy, question, sample
 
 

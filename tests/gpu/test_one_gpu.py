@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from omni.modules import VLLMSettings
-from omni.modules.ranks import Ranks
-from omni.modules.rollout.vllm_engine import VLLMEngine
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.engines.vllm_engine import VLLMEngine
 from tests import processes
 from tests.gpu.commands import SECONDS, fit_three_steps, omni
 from tests.helpers import disagreement, encode, load_policy, perturb, question

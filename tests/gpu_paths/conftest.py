@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from omni.modules import VLLMSettings
-from omni.modules.ranks import Ranks
-from omni.modules.rollout import vllm_compat
-from omni.modules.rollout.vllm_engine import VLLMEngine
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.engines import vllm_compat
+from omni.modules.engines.vllm_engine import VLLMEngine
 from tests.helpers import load_policy
 
 SMALL = VLLMSettings(engine_kwargs={"kv_cache_memory_bytes": 64 << 20, "max_num_seqs": 16})

@@ -29,7 +29,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor, WorkerProc
 from vllm.v1.worker.gpu_worker import Worker
 
-from omni.modules.rollout.server.worker import Extension
+from omni.modules.engines.server.worker import Extension
 
 _ONE_WORKER_AT_A_TIME = threading.Lock()  # vLLM keeps the current configuration in a global
 _BROKEN = "NCCL error: remote process exited or there was a network error"

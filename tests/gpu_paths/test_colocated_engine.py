@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from omni.modules import VLLMSettings
-from omni.modules.ranks import Ranks
-from omni.modules.rollout import vllm_compat
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.engines import vllm_compat
+from omni.modules.engines.engine import Request
+from omni.modules.engines.vllm_engine import VLLMEngine
 from omni.modules.rollout.callback import RolloutCallback
-from omni.modules.rollout.engine import Request
-from omni.modules.rollout.vllm_engine import VLLMEngine
 from omni.modules.settings.rollout import RolloutSettings
 from tests.gpu_paths.stand_ins import OnGPU
 from tests.helpers import disagreement, encode, perturb, question

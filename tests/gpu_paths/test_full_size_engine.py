@@ -9,10 +9,10 @@ import yaml
 
 from omni.app.commands import run
 from omni.modules import PolicySettings, VLLMSettings
-from omni.modules.policy.loading import empty_model, load_family
+from omni.modules.engines import vllm_compat
+from omni.modules.engines.vllm_engine import engine_arguments
+from omni.modules.families.loading import empty_model, load_family
 from omni.modules.policy.policy import Policy
-from omni.modules.rollout import vllm_compat
-from omni.modules.rollout.vllm_engine import engine_arguments
 from tests import real_sizes
 from tests.helpers import ROOT
 
@@ -64,7 +64,7 @@ def test_the_servers_parser_takes_the_flags_of_omni_serve(policy, monkeypatch, c
     from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    from omni.app import serve
+    from omni.app.serve import command as serve
 
     gpu = SimpleNamespace(cuda=SimpleNamespace(is_available=lambda: True))
     monkeypatch.setattr(serve, "torch", SimpleNamespace(**vars(torch) | vars(gpu)))

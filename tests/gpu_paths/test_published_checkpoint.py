@@ -11,11 +11,11 @@ import torch
 
 from omni.app.commands import run
 from omni.modules import OmniError, PolicySettings, RolloutSettings
-from omni.modules.policy.encoding import Encoder
-from omni.modules.policy.loading import empty_model, fill_model, load_family, load_model
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.encoding.encoder import Encoder
+from omni.modules.families.loading import empty_model, fill_model, load_family, load_model
+from omni.modules.families.transformers_compat import checkpoint_tensors
 from omni.modules.policy.policy import Policy
-from omni.modules.policy.transformers_compat import checkpoint_tensors
-from omni.modules.ranks import Ranks
 from omni.modules.rollout.collector import Collector
 from omni.modules.types import Message, Rollout, Step
 from tests.helpers import encode, load_policy, picture, prompt, question, read_jsonl

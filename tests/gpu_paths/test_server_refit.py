@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from omni.modules import OmniError
-from omni.modules.ranks import Ranks
-from omni.modules.rollout.server.engine import ServerEngine
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.engines.server.engine import ServerEngine
 from omni.modules.settings.rollout import ServerSettings
 from tests.gpu_paths.stand_ins import OnGPU
 from tests.helpers import perturb

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from omni.app.commands import run
-from omni.app.records import read_run
 from omni.app.report import page
+from omni.app.run.records import read_run
 from omni.modules.sharding.store import StoredCheckpoint
 from tests import processes
 from tests.helpers import read_jsonl

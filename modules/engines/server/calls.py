@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from omni.modules.engines.server.client import Client, ServerFailed, ServerLost
 from omni.modules.errors import require
-from omni.modules.rollout.server.client import Client, ServerFailed, ServerLost
 from omni.modules.types import Options
 
 PROTOCOL = 2  # rises when the trainer needs a method that earlier servers lack

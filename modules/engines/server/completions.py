@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from omni.modules.engines.engine import Request, check_rollouts
+from omni.modules.engines.server.client import ServerLost
 from omni.modules.errors import require
 from omni.modules.policy.policy import Policy
-from omni.modules.rollout.engine import Request, check_rollouts
-from omni.modules.rollout.server.client import ServerLost
 from omni.modules.types import Encoded, Options, Rollout
 
 _BAN = -100  # the lowest logit bias that the route takes

@@ -7,14 +7,14 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from omni.modules.distributed.gathering import outer_weights_gathered
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.engines.engine import Request
+from omni.modules.engines.server.client import ServerLost
+from omni.modules.engines.server.servers import Job, Servers
+from omni.modules.engines.server.transfer import travel_dtype
 from omni.modules.policy.policy import Policy
-from omni.modules.ranks import Ranks
-from omni.modules.rollout.engine import Request
-from omni.modules.rollout.server.client import ServerLost
-from omni.modules.rollout.server.servers import Job, Servers
-from omni.modules.rollout.server.transfer import travel_dtype
 from omni.modules.settings.rollout import ServerSettings
-from omni.modules.sharding.pieces import outer_weights_gathered
 from omni.modules.types import Rollout
 
 log = logging.getLogger(__name__)

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from omni.modules.engines.engine import Request
+from omni.modules.engines.server.calls import describe_or_end
+from omni.modules.engines.server.client import Client, ServerLost
+from omni.modules.engines.server.completions import completion_body, read_rollouts
+from omni.modules.engines.server.transfer import FolderTransfer, NCCLTransfer, Weights
 from omni.modules.errors import require
 from omni.modules.policy.policy import Policy
-from omni.modules.rollout.engine import Request
-from omni.modules.rollout.server.calls import describe_or_end
-from omni.modules.rollout.server.client import Client, ServerLost
-from omni.modules.rollout.server.completions import completion_body, read_rollouts
-from omni.modules.rollout.server.transfer import FolderTransfer, NCCLTransfer, Weights
 from omni.modules.settings.rollout import ServerSettings
 from omni.modules.types import Options, Rollout
 

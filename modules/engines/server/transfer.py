@@ -14,9 +14,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from omni.modules.engines.server.calls import call_workers
+from omni.modules.engines.server.client import Client, ServerLost
 from omni.modules.errors import OmniError, first_line
-from omni.modules.rollout.server.calls import call_workers
-from omni.modules.rollout.server.client import Client, ServerLost
 
 Weights = Iterable[tuple[str, Tensor]]
 

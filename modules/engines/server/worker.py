@@ -14,9 +14,9 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from omni.modules.engines import vllm_compat
+from omni.modules.engines.server.calls import PROTOCOL
 from omni.modules.errors import OmniError, first_line, require
-from omni.modules.rollout import vllm_compat
-from omni.modules.rollout.server.calls import PROTOCOL
 from omni.modules.types import Options
 
 log = logging.getLogger(__name__)

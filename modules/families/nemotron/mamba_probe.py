@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv1d, softplus
 
+from omni.modules.families.transformers_compat import match_engine_numerics
 from omni.modules.policy.shared_prompt import BranchingMamba
-from omni.modules.policy.transformers_compat import match_engine_numerics
 from omni.modules.types import Branches
 
 

@@ -16,9 +16,9 @@ from transformers.models.nemotron_h_omni.image_processing_nemotron_h_omni import
 from transformers.utils import cached_file
 
 from omni.modules.errors import require
-from omni.modules.policy.family import Family
-from omni.modules.policy.omni_audio import AudioInput
-from omni.modules.policy.omni_video import VIDEO_OPTIONS, VideoInput
+from omni.modules.families.family import Family
+from omni.modules.families.nemotron.audio import AudioInput
+from omni.modules.families.nemotron.video import VIDEO_OPTIONS, VideoInput
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.types import Audio, Media, MediaPart, Message, Options, Video
 

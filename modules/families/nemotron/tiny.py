@@ -16,8 +16,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import NemotronH_Omni_Reasoning_V3, PreTrainedTokenizerFast
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from omni.modules.policy.omni import MEDIA_TOKENS
-from omni.modules.policy.transformers_compat import (
+from omni.modules.families.nemotron.omni import MEDIA_TOKENS
+from omni.modules.families.transformers_compat import (
     NATIVE_OMNI_LABEL,
     RELEASED_OMNI_LABEL,
     checkpoint_tensors,

@@ -13,9 +13,9 @@ from torch import Tensor
 from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
 
 from omni.modules.errors import require
-from omni.modules.policy.frames import pixels_of
-from omni.modules.policy.omni import Omni, image_features_in_batch
-from omni.modules.policy.transformers_compat import native_omni_config
+from omni.modules.families.frames import pixels_of
+from omni.modules.families.nemotron.omni import Omni, image_features_in_batch
+from omni.modules.families.transformers_compat import native_omni_config
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.types import Media, Options
 

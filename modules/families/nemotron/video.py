@@ -9,7 +9,7 @@ import torch
 from transformers import NemotronH_Omni_Reasoning_V3VideoProcessor
 
 from omni.modules.errors import require
-from omni.modules.policy.frames import frame_indices, frame_pixels
+from omni.modules.families.frames import frame_indices, frame_pixels
 from omni.modules.types import Media, Video
 
 log = logging.getLogger(__name__)

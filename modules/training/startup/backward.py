@@ -9,11 +9,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from omni.modules.policy.checks import KERNEL_ERRORS
-from omni.modules.policy.mamba_probe import plain_mamba, random_mamba
+from omni.modules.distributed.gathering import full_shape
+from omni.modules.families.nemotron.mamba_probe import plain_mamba, random_mamba
+from omni.modules.families.transformers_compat import grouped_linear
 from omni.modules.policy.policy import Policy
-from omni.modules.policy.transformers_compat import grouped_linear
-from omni.modules.sharding.pieces import full_shape
+from omni.modules.training.startup.paths import KERNEL_ERRORS
 from omni.modules.types import Branches
 
 Gradients = Mapping[str, Tensor]

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import torch
 
+from omni.modules.distributed.ranks import Ranks
 from omni.modules.errors import require
-from omni.modules.policy.backward_checks import backward_faults
-from omni.modules.policy.family import Family
-from omni.modules.policy.kernels import kernel_faults
-from omni.modules.policy.mamba_probe import tune_mamba_kernels
+from omni.modules.families.family import Family
+from omni.modules.families.nemotron.mamba_probe import tune_mamba_kernels
+from omni.modules.families.transformers_compat import missing_mamba_kernels
 from omni.modules.policy.policy import Policy
-from omni.modules.policy.transformers_compat import missing_mamba_kernels
-from omni.modules.ranks import Ranks
+from omni.modules.training.startup.backward import backward_faults
+from omni.modules.training.startup.kernels import kernel_faults
 
 Warn = Callable[[str], None]
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from omni.modules.batching import plain_batch
+from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.errors import require
-from omni.modules.policy.checks import KERNEL_ERRORS, MEDIAN_BOUND, Gradient
+from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.policy import Kernels, Policy
-from omni.modules.sharding.pieces import outer_weights_gathered
+from omni.modules.training.startup.paths import KERNEL_ERRORS, MEDIAN_BOUND, Gradient
 from omni.modules.types import Encoded, Sample
 
 # Ordinary prose: in bf16 the log-probs of unlikely tokens are mostly rounding.

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import PIL.Image
 import torch
 
-from omni.modules.batching import plain_batch, shared_batch
+from omni.modules.encoding.encoder import Encoder
 from omni.modules.errors import require
-from omni.modules.policy.encoding import Encoder
+from omni.modules.policy.batching import plain_batch, shared_batch
 from omni.modules.policy.policy import Policy
 from omni.modules.types import Message, Sample
 

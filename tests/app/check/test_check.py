@@ -17,11 +17,11 @@ from omni.app.check.findings import Findings
 from omni.app.commands import run
 from omni.datamodules import RewardSettings, rewards
 from omni.datamodules.grading.grader import Task
-from omni.datamodules.media import ImageFile
+from omni.datamodules.media.images import ImageFile
 from omni.modules import OmniError, PolicySettings
-from omni.modules.policy.encoding import Encoder
-from omni.modules.policy.loading import load_family
-from omni.modules.policy.measuring import MeasuringEncoder
+from omni.modules.encoding.encoder import Encoder
+from omni.modules.encoding.measuring import MeasuringEncoder
+from omni.modules.families.loading import load_family
 from omni.modules.types import Message
 from tests import recordings
 from tests.datamodules.conftest import hub  # noqa: F401

@@ -17,8 +17,8 @@ import torch
 
 from omni.app.doctor import command, engine, isolation, kernels, resources, tools
 from omni.app.doctor.checks import CHECKS, Check, Status, Verdict
-from omni.modules.policy import backward_checks
-from omni.modules.rollout.vllm_engine import VLLMEngine
+from omni.modules.engines.vllm_engine import VLLMEngine
+from omni.modules.training.startup import backward as backward_checks
 from tests import processes
 
 TINY = ("--config", "tiny.yaml")

@@ -13,9 +13,9 @@ import transformers
 
 from omni.app.commands import run
 from omni.modules import build_tiny_omni
-from omni.modules.batching import plain_batch
-from omni.modules.rollout.engine import Request
-from omni.modules.rollout.torch_engine import TorchEngine
+from omni.modules.engines.engine import Request
+from omni.modules.engines.torch_engine import TorchEngine
+from omni.modules.policy.batching import plain_batch
 from omni.modules.types import Sample
 from tests.helpers import ROOT, encode, load_policy, question
 
@@ -125,7 +125,7 @@ def trained_and_exported(source, out, messages, **processor):
 
 def assert_plain_libraries_agree(cases):
     Path("cases.json").write_text(json.dumps(cases))
-    subprocess.run([sys.executable, ROOT / "tests/app/plain_libraries.py"], check=True, timeout=600)
+    subprocess.run([sys.executable, ROOT / "tests/app/export/plain_libraries.py"], check=True, timeout=600)
     for folder, case in cases.items():
         plain = json.loads(Path(f"{folder}.json").read_text())
         assert (plain["prompt"], plain["ids"]) == (case["prompt"], case["ids"])

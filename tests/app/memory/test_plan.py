@@ -9,13 +9,13 @@ import pytest
 import torch
 import yaml
 
-from omni.app import hardware
 from omni.app.cli import OmniCLI, ResolvedOptions
 from omni.app.commands import run
+from omni.app.memory.command import make_plan
 from omni.app.memory.start import plan_start
-from omni.app.plan import make_plan
+from omni.app.options import hardware
 from omni.modules import GRPO, OmniError, VLLMSettings
-from omni.modules.rollout.vllm_engine import engine_arguments
+from omni.modules.engines.vllm_engine import engine_arguments
 from tests import real_sizes
 from tests.helpers import load_policy
 
@@ -46,7 +46,7 @@ def start_on_gpu(options, gigabytes, occupied=0, host=2000, trains=True):
     trainer = SimpleNamespace(strategy=strategy, num_devices=cli.options.trainer.devices, is_global_zero=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "mem_get_info", lambda _: ((gigabytes - occupied) * 1e9, gigabytes * 1e9))
-        patch.setattr("omni.modules.rollout.choice.is_vllm_installed", lambda _: True)
+        patch.setattr("omni.modules.engines.choice.is_vllm_installed", lambda _: True)
         patch.setattr(hardware, "host_memory_limit", lambda: host * 1e9)
         patch.setattr("psutil.swap_memory", lambda: SimpleNamespace(total=0))
         plan_start(cli.options, cli.module, cli.datamodule, trainer, trains)

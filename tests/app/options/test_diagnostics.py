@@ -6,7 +6,7 @@ import pytest
 
 from omni.app.cli import OmniCLI
 from omni.app.commands import run
-from omni.app.recipes import shipped_recipes
+from omni.app.options.recipes import shipped_recipes
 from omni.modules import OmniError
 from tests.datamodules.samples import write
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy
 import pytest
 
-from omni.app.records import read_run
 from omni.app.report.findings import findings
+from omni.app.run.records import read_run
 from tests.app.stored_runs import omni, store_group, stored_run
 from tests.helpers import OMNI
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from omni.app.commands import run
-from tests.app.browser import chromium, find_chromium
+from tests.app.report.browser import chromium, find_chromium
 from tests.app.stored_runs import omni, store_group, stored_run
 from tests.helpers import read_jsonl
 

@@ -17,11 +17,11 @@ import psutil
 import pytest
 from lightning.pytorch import Trainer
 
-from omni.app.checkpoints import latest_whole_checkpoint
 from omni.app.commands import run
+from omni.app.run.checkpoints import latest_whole_checkpoint
 from omni.modules import GRPO, OmniError
-from omni.modules.rollout.server.client import ServerLost
-from omni.modules.rollout.torch_engine import TorchEngine
+from omni.modules.engines.server.client import ServerLost
+from omni.modules.engines.torch_engine import TorchEngine
 from omni.modules.sharding import store
 from tests import processes
 from tests.helpers import ROOT

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from omni.app import formats
 from omni.app.commands import run
-from omni.app.records import InputError
 from omni.app.report import page
+from omni.app.run import formats
+from omni.app.run.records import InputError
 from tests.helpers import read_jsonl, write_jsonl
 from tests.release.runs import STORED
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from omni.app.checkpoints import latest_whole_checkpoint
 from omni.app.commands import run
+from omni.app.run.checkpoints import latest_whole_checkpoint
 from tests import processes
 from tests.helpers import read_jsonl
 
@@ -20,11 +20,11 @@ RUN += " --checkpoint.every_n_steps 1 --trainer.val_check_interval 6 --log.train
 RUN += ' --data.rewards [{"name":"first_match","options":{"pattern":"[12]"}}] --trainer.default_root_dir'
 # The process dies once this function has returned that often, and leaves that step as its latest.
 MOMENTS = [
-    ("omni.modules.rollout.torch_engine:TorchEngine", "generate", 5, 3),  # after the first validation and three steps
-    ("omni.modules.grpo:GRPO", "update", 3, 4),  # between two updates, right after an epoch's end
+    ("omni.modules.engines.torch_engine:TorchEngine", "generate", 5, 3),  # after the first validation and three steps
+    ("omni.modules.methods.grpo:GRPO", "update", 3, 4),  # between two updates, right after an epoch's end
     ("torch", "save", 2, 5),  # with the file written, but not yet renamed
-    ("omni.modules.grpo:GRPO", "validation_step", 1, 5),
-    ("omni.app.checkpoints", "_remove", 3, 6),  # in the clearing of old checkpoints
+    ("omni.modules.methods.grpo:GRPO", "validation_step", 1, 5),
+    ("omni.app.run.checkpoints", "_remove", 3, 6),  # in the clearing of old checkpoints
 ]
 
 
@@ -69,7 +69,7 @@ def test_killed_at_five_moments_a_run_ends_on_the_same_weights():
 def test_with_vllm_a_killed_run_sees_the_same_prompts_and_the_restored_weights():
     options = f"{RUN} run --model.engine vllm --model.optimizer.learning_rate 0.01"
     assert run(f"{RUN} whole --model.optimizer.learning_rate 0.01".split()) == 0
-    killed = processes.start(run_until_killed, options, "omni.modules.grpo:GRPO", "update", 9)
+    killed = processes.start(run_until_killed, options, "omni.modules.methods.grpo:GRPO", "update", 9)
     assert processes.finish(killed) == -signal.SIGKILL
     assert run(options.split()) == 0
     assert history("run") == history("whole")

@@ -6,9 +6,9 @@ import numpy
 import PIL.Image
 import pytest
 
-from omni.app.previews import Previews
-from omni.datamodules.audio import AudioFile
-from omni.datamodules.media import ImageFile
+from omni.app.run.previews import Previews
+from omni.datamodules.media.audio import AudioFile
+from omni.datamodules.media.images import ImageFile
 from omni.modules.types import Message
 from tests import recordings
 from tests.helpers import picture, prompt

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from omni.app.checkpoints import saved_checkpoints
 from omni.app.commands import run
+from omni.app.run.checkpoints import saved_checkpoints
 from omni.modules import GRPO
-from omni.modules.ranks import Ranks
-from omni.modules.rollout.server.client import Client, ServerLost
-from omni.modules.rollout.server.engine import ServerEngine
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.engines.server.client import Client, ServerLost
+from omni.modules.engines.server.engine import ServerEngine
 from omni.modules.settings.rollout import ServerSettings
 from tests import processes
 from tests.helpers import disagreement, encode, load_policy, perturb, question, read_jsonl

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from omni.app.batch_script import Job, batch_script
-from omni.app.cluster import Cluster
 from omni.app.commands import run
-from omni.app.mounts import CACHE_VARIABLES
+from omni.app.slurm.batch_script import Job, batch_script
+from omni.app.slurm.cluster import Cluster
+from omni.app.slurm.mounts import CACHE_VARIABLES
 
 
 def dry_run(cluster, *options):

@@ -8,8 +8,11 @@ import datasets
 import PIL.Image
 import pytest
 
-from omni.datamodules import DatasetSettings, RewardSettings, media_reader, sources, tables, text_files
+from omni.datamodules import DatasetSettings, RewardSettings, sources
+from omni.datamodules.media import reader as media_reader
 from omni.datamodules.sources import open_source
+from omni.datamodules.tables import table as tables
+from omni.datamodules.tables import text_files
 from omni.modules import OmniError
 from tests.datamodules.samples import contents, opened, turn
 from tests.helpers import write_jsonl

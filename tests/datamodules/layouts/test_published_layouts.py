@@ -7,9 +7,9 @@ import datasets
 import pytest
 
 from omni.datamodules import RewardSettings
-from omni.datamodules.media import ImageFile
+from omni.datamodules.media.images import ImageFile
 from omni.modules import OmniError
-from omni.modules.policy.encoding import Encoder
+from omni.modules.encoding.encoder import Encoder
 from tests.datamodules.samples import (
     contents,
     opened,

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from omni.datamodules import download
+from omni.datamodules.media import download
 from omni.modules import OmniError
 from tests.datamodules.samples import ready, serving
 from tests.helpers import picture, write_jsonl

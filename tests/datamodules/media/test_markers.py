@@ -1,6 +1,6 @@
 import pytest
 
-from omni.datamodules.markers import interleave
+from omni.datamodules.media.markers import interleave
 from omni.modules import OmniError
 
 

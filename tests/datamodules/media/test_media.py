@@ -4,8 +4,8 @@ import numpy
 import PIL.Image
 import pytest
 
-from omni.datamodules import media
-from omni.datamodules.media import ImageFile
+from omni.datamodules.media import images as media
+from omni.datamodules.media.images import ImageFile
 from omni.modules import OmniError
 from tests.helpers import encoded_image
 

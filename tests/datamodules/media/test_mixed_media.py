@@ -10,9 +10,9 @@ import numpy
 import pytest
 
 from omni.datamodules import RewardSettings
-from omni.datamodules.audio import AudioFile
-from omni.datamodules.media import ImageFile
-from omni.datamodules.video import VideoFile, VideoFrames
+from omni.datamodules.media.audio import AudioFile
+from omni.datamodules.media.images import ImageFile
+from omni.datamodules.media.video import VideoFile, VideoFrames
 from omni.modules import OmniError
 from tests.datamodules.samples import contents, opened, reward, turn, write, write_parquet
 from tests.helpers import picture, write_jsonl

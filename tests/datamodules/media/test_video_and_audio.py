@@ -12,11 +12,11 @@ import av
 import numpy
 import pytest
 
-from omni.datamodules import containers, video
-from omni.datamodules.audio import AudioFile
-from omni.datamodules.layouts.clips import blinks, both_colors, mp4
-from omni.datamodules.layouts.scenes import COLORS
-from omni.datamodules.video import VideoFile, VideoFrames
+from omni.datamodules.generated.clips import blinks, both_colors, mp4
+from omni.datamodules.generated.scenes import COLORS
+from omni.datamodules.media import containers, video
+from omni.datamodules.media.audio import AudioFile
+from omni.datamodules.media.video import VideoFile, VideoFrames
 from omni.modules import OmniError
 from tests.helpers import picture
 from tests.recordings import movie, number_of, painted, recording, tone

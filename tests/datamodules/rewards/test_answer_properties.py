@@ -8,7 +8,7 @@ import string
 import pytest
 
 from omni.datamodules import rewards
-from omni.datamodules.grading import answers
+from omni.datamodules.rewards import answers
 
 SCRAPS = [
     *"{}[](),.:-+/ \n019ABxé\\",

@@ -3,8 +3,8 @@
 import pytest
 
 from omni.datamodules import RewardSettings, rewards
-from omni.datamodules.grading.answers import same_text
 from omni.datamodules.grading.environment import WeightedRewards
+from omni.datamodules.rewards.answers import same_text
 from omni.modules import OmniError, Score
 from omni.modules.types import Prompt
 

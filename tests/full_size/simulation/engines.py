@@ -2,10 +2,10 @@
 
 import torch
 
-from omni.modules import grpo
-from omni.modules.rollout import choice
-from omni.modules.rollout.server import engine as server_engine
-from omni.modules.rollout.server.completions import completion_body
+from omni.modules.engines import choice
+from omni.modules.engines.server import engine as server_engine
+from omni.modules.engines.server.completions import completion_body
+from omni.modules.methods import grpo
 from omni.modules.types import Rollout
 from tests.full_size.simulation.device import MEMORY
 from tests.full_size.simulation.tensors import Memory

@@ -6,8 +6,8 @@ from torch.nn.functional import linear
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers.models.nemotron_h import modeling_nemotron_h
 
-from omni.modules import kernel_choice
 from omni.modules.policy import shared_prompt
+from omni.modules.training.startup import choice as kernel_choice
 
 aten = torch.ops.aten
 

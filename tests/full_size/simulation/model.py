@@ -5,8 +5,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from omni.modules import parallel
-from omni.modules.policy import loading
+from omni.modules.families import loading
+from omni.modules.sharding import parallel
 from tests.full_size.simulation.operators import CPU
 from tests.full_size.simulation.tensors import allocate_weight
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from omni.modules import GRPO, AdvantageSettings, LossSettings, OmniError, Score, ShapingSettings
-from omni.modules.advantages import group_advantages
-from omni.modules.metrics import Means
-from omni.modules.objective import Objective
-from omni.modules.shaping import shaped_reward
+from omni.modules.algorithm.advantages import group_advantages
+from omni.modules.algorithm.metrics import Means
+from omni.modules.algorithm.objective import Objective
+from omni.modules.algorithm.shaping import shaped_reward
 from omni.modules.types import Rollout, Sample
 
 SEEDS = range(25)

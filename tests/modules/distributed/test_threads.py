@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from omni.app.commands import run
-from omni.modules import threads
+from omni.modules.distributed import threads
 
 SRUN = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_STEP_NUM_NODES": "2", "SLURM_CPUS_ON_NODE": "96"}
 ONE_TASK_A_NODE = SRUN | {"SLURM_STEP_NUM_TASKS": "2"}

@@ -5,12 +5,12 @@ from collections import Counter
 import pytest
 import torch
 
-from omni.datamodules.media import ImageFile
+from omni.datamodules.media.images import ImageFile
 from omni.modules import OmniError, RolloutSettings
-from omni.modules.policy.encoding import Encoder
-from omni.modules.ranks import Ranks
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.encoding.encoder import Encoder
+from omni.modules.engines.torch_engine import TorchEngine
 from omni.modules.rollout.collector import Collector
-from omni.modules.rollout.torch_engine import TorchEngine
 from omni.modules.types import Message, Step
 from tests.helpers import encode, load_policy, perturb, picture, prompt, question
 

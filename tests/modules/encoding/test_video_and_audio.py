@@ -12,14 +12,14 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.video_utils import VideoMetadata
 
-from omni.datamodules.audio import AudioFile
-from omni.datamodules.video import VideoFile, VideoFrames
+from omni.datamodules.media.audio import AudioFile
+from omni.datamodules.media.video import VideoFile, VideoFrames
 from omni.modules import OmniError, PolicySettings
-from omni.modules.batching import plain_batch
-from omni.modules.policy.encoding import Encoder
-from omni.modules.policy.frames import frame_indices
-from omni.modules.policy.loading import empty_model, fill_model, load_family, load_model
-from omni.modules.rollout import vllm_compat
+from omni.modules.encoding.encoder import Encoder
+from omni.modules.engines import vllm_compat
+from omni.modules.families.frames import frame_indices
+from omni.modules.families.loading import empty_model, fill_model, load_family, load_model
+from omni.modules.policy.batching import plain_batch
 from omni.modules.types import Message
 from tests.helpers import encode, gradients_of, load_policy, picture, sample
 from tests.recordings import as_vllm_takes, everything, movie, number_of, recording, sound, tone, video

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from omni.modules import OmniError, RolloutSettings
-from omni.modules.batching import plain_batch
+from omni.modules.engines.engine import Request, check_rollouts
+from omni.modules.engines.torch_engine import TorchEngine
+from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.shared_keys import SharedKeys
-from omni.modules.rollout.engine import Request, check_rollouts
-from omni.modules.rollout.torch_engine import TorchEngine
 from omni.modules.types import Rollout, Sample
 from tests.helpers import encode, load_policy, question
 

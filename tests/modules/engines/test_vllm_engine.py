@@ -9,14 +9,14 @@ from functools import cache
 import pytest
 import torch
 
-from omni.datamodules.video import VideoFrames
+from omni.datamodules.media.video import VideoFrames
 from omni.modules import OmniError, VLLMSettings
-from omni.modules.batching import plain_batch
-from omni.modules.policy.frames import frame_indices
-from omni.modules.ranks import Ranks
-from omni.modules.rollout import vllm_compat
-from omni.modules.rollout.engine import Request
-from omni.modules.rollout.vllm_engine import VLLMEngine, engine_arguments
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.engines import vllm_compat
+from omni.modules.engines.engine import Request
+from omni.modules.engines.vllm_engine import VLLMEngine, engine_arguments
+from omni.modules.families.frames import frame_indices
+from omni.modules.policy.batching import plain_batch
 from omni.modules.types import Audio, Message, Sample, Video
 from tests.helpers import disagreement, encode, load_policy, perturb, picture, question
 from tests.recordings import as_vllm_takes, everything, sound, video

@@ -5,14 +5,14 @@ import safetensors.torch
 import torch
 
 from omni.modules import PolicySettings
-from omni.modules.batching import plain_batch
-from omni.modules.kernel_choice import drop_faulty_kernels
-from omni.modules.policy.kernels import kernel_faults
-from omni.modules.ranks import Ranks
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.policy.batching import plain_batch
+from omni.modules.training.startup.choice import drop_faulty_kernels
+from omni.modules.training.startup.kernels import kernel_faults
 from tests import real_sizes
 from tests.helpers import assert_same_gradients, encode, fit_given_rollouts, load_policy, question, sample
-from tests.modules.decilm import DeciLMConfig, DeciLMForCausalLM
-from tests.modules.test_kernels import Kernel
+from tests.modules.families.decilm import DeciLMConfig, DeciLMForCausalLM
+from tests.modules.training.test_kernels import Kernel
 
 SMALL = {"vocab_size": 257, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 3, "attention_layers": 2}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}

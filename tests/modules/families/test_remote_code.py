@@ -20,7 +20,7 @@ TRUST = "--model.policy.trust_remote_code true --model.policy.activation_checkpo
 def source(tmp_path):
     folder, words = tmp_path / "source", models.tokenizer()
     words.save_pretrained(folder)
-    shutil.copy(ROOT / "tests/modules/remote_model.py", folder / "old.py")
+    shutil.copy(ROOT / "tests/modules/families/remote_model.py", folder / "old.py")
     config = {"model_type": "old", "vocab_size": len(words), "hidden_size": 8, "tie_word_embeddings": False}
     config["auto_map"] = {"AutoConfig": "old.OldConfig", "AutoModelForCausalLM": "old.OldForCausalLM"}
     (folder / "config.json").write_text(json.dumps(config))

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from omni.modules import AdvantageSettings, LossSettings, OmniError, OptimizerSettings, PolicySettings
-from omni.modules.advantages import group_advantages
-from omni.modules.batching import plain_batch
-from omni.modules.schedule import learning_rate
+from omni.modules.algorithm.advantages import group_advantages
+from omni.modules.algorithm.schedule import learning_rate
+from omni.modules.policy.batching import plain_batch
 from omni.modules.types import Sample
 from tests.helpers import (
     GivenRollouts,
@@ -157,7 +157,9 @@ def test_a_rollout_above_the_error_threshold_is_masked_but_still_reported(checkp
 
 def test_a_loss_that_is_not_finite_stops_the_run_before_the_update(checkpoint, monkeypatch):
     updates = []
-    monkeypatch.setattr("omni.modules.objective.group_advantages", lambda rewards, _: [torch.inf] * len(rewards))
+    monkeypatch.setattr(
+        "omni.modules.algorithm.objective.group_advantages", lambda rewards, _: [torch.inf] * len(rewards)
+    )
     monkeypatch.setattr(GivenRollouts, "on_before_optimizer_step", lambda self, optimizer: updates.append(1))
     with pytest.raises(OmniError, match=r"Step 1 gave a loss of .*inf.*not applied"):
         fit_given_rollouts(checkpoint("omni"), [TEXT])

@@ -9,9 +9,9 @@ import torch
 from omni.app.commands import run
 from omni.datamodules.datamodule import Steps
 from omni.modules import OmniError, OptimizerSettings, PolicySettings
-from omni.modules.conversations import conversation_samples
-from omni.modules.policy.encoding import Encoder
-from omni.modules.sft import SFT
+from omni.modules.encoding.conversations import conversation_samples
+from omni.modules.encoding.encoder import Encoder
+from omni.modules.methods.sft import SFT
 from omni.modules.types import Message, Step
 from tests import processes
 from tests.helpers import (

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from omni.datamodules import DatasetSettings, PromptDataModule, RewardSettings
-from omni.datamodules.layouts.scenes import Colors
-from omni.datamodules.media import ImageFile
+from omni.datamodules.generated.scenes import Colors
+from omni.datamodules.media.images import ImageFile
 from omni.modules import (
     GRPO,
     GuardSettings,
@@ -20,11 +20,11 @@ from omni.modules import (
     RolloutSettings,
     VLLMSettings,
 )
-from omni.modules.guards import Guard
-from omni.modules.policy.omni import Omni
+from omni.modules.engines.torch_engine import TorchEngine
+from omni.modules.engines.vllm_engine import VLLMEngine
+from omni.modules.families.nemotron.omni import Omni
 from omni.modules.policy.policy import Policy
-from omni.modules.rollout.torch_engine import TorchEngine
-from omni.modules.rollout.vllm_engine import VLLMEngine
+from omni.modules.training.guards import Guard
 from omni.modules.types import Sample
 from tests.helpers import Recorder, quiet_trainer
 

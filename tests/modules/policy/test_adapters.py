@@ -8,7 +8,7 @@ import torch
 
 from omni.app.commands import run
 from omni.modules import LoRASettings, LossSettings, OmniError, OptimizerSettings
-from omni.modules.batching import plain_batch
+from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.policy import WithoutAdapters
 from tests.helpers import encode, fit_given_rollouts, load_policy, question, read_jsonl, sample
 

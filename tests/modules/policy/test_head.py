@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from omni.modules.batching import plain_batch
+from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.head import token_logprobs
 from tests.helpers import encode, load_policy, question, sample
 

@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from omni.modules import OmniError, PolicySettings
-from omni.modules.batching import plain_batch, shared_batch
-from omni.modules.policy.checks import check_against_own_forward
-from omni.modules.policy.loading import load_family
+from omni.modules.families.loading import load_family
+from omni.modules.policy.batching import plain_batch, shared_batch
+from omni.modules.training.startup.paths import check_against_own_forward
 from omni.modules.types import Sample
 from tests.helpers import encode, load_policy, question, sample
 

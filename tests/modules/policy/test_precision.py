@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from omni.modules.batching import plain_batch
-from omni.modules.parallel import gradient_norm
+from omni.modules.policy.batching import plain_batch
+from omni.modules.sharding.parallel import gradient_norm
 from tests.helpers import encode, load_policy, perturb, question, sample
 
 

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from omni.modules import GRPO, LossSettings, OmniError, OptimizerSettings, PolicySettings, RolloutSettings, VLLMSettings
-from omni.modules.batching import plain_batch, shared_batch, split_routes
+from omni.modules.engines.choice import check_vllm_routes
+from omni.modules.engines.engine import Request, check_rollouts
+from omni.modules.engines.torch_engine import TorchEngine
+from omni.modules.engines.vllm_engine import to_rollouts
+from omni.modules.policy.batching import plain_batch, shared_batch, split_routes
 from omni.modules.policy.routing import enable_replay, expert_counts, load_metrics, routers_of, with_routes
-from omni.modules.rollout.choice import check_vllm_routes
-from omni.modules.rollout.engine import Request, check_rollouts
-from omni.modules.rollout.torch_engine import TorchEngine
-from omni.modules.rollout.vllm_engine import to_rollouts
 from omni.modules.types import Routes, Sample
 from tests.helpers import (
     assert_same_gradients,
@@ -24,7 +24,7 @@ from tests.helpers import (
     question,
     sample,
 )
-from tests.modules.test_training import fit
+from tests.modules.methods.test_training import fit
 
 GROUP = (question(1), [(1, 1.0), (3, 0.0), (20, 0.2), (9, 1.0)])
 TEXT = (question(0), [(4, 0.0), (9, 1.0), (2, 0.0)])
@@ -160,7 +160,9 @@ def test_vllms_routes_keep_only_layers_with_experts(checkpoint):
 def test_routes_that_cannot_be_had_are_refused_before_the_model_loads(checkpoint, monkeypatch):
     """Without them, the trainer may choose other experts than the engine did."""
     monkeypatch.setattr(GRPO, "configure_model", lambda _: pytest.fail("the model was loaded"))
-    monkeypatch.setattr("omni.modules.grpo.choose_engine", lambda name, *_: name)  # whether or not it is installed
+    monkeypatch.setattr(
+        "omni.modules.methods.grpo.choose_engine", lambda name, *_: name
+    )  # whether or not it is installed
     for kind, engine, source, complaint in (
         ("llama", "torch", "engine", "needs a Nemotron model with experts"),
         ("omni", "vllm", "engine", "does not return its routes on a CPU"),

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from omni.modules import PolicySettings
-from omni.modules.batching import micro_batches, plain_batch, shared_batch, split_over_ranks
-from omni.modules.policy.checks import min_sharing_saving
-from omni.modules.policy.transformers_compat import MambaState
+from omni.modules.families.transformers_compat import MambaState
+from omni.modules.policy.batching import micro_batches, plain_batch, shared_batch, split_over_ranks
+from omni.modules.training.startup.paths import min_sharing_saving
 from omni.modules.types import Encoded
 from tests.helpers import assert_same_gradients, encode, fit_given_rollouts, gradients_of, load_policy, question, sample
 
@@ -78,7 +78,9 @@ def test_a_faulty_shared_path_is_noticed_and_left(checkpoint, monkeypatch, caplo
     assert "switched off" not in caplog.text
 
     monkeypatch.setattr(MambaState, "fan_out", lambda state, count: MambaState(state._layer))  # forgets the prompt
-    monkeypatch.setattr("omni.modules.kernel_choice.backward_faults", lambda policy: {})  # which would notice first
+    monkeypatch.setattr(
+        "omni.modules.training.startup.choice.backward_faults", lambda policy: {}
+    )  # which would notice first
     faulty = fit_given_rollouts(checkpoint("omni"), specs)
     assert "shared-prompt path is switched off" in caplog.text
     assert_same_gradients(faulty.gradients[0], expected.gradients[0])

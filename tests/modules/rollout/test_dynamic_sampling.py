@@ -9,10 +9,10 @@ import torch
 from omni.app.commands import run
 from omni.datamodules import RewardSettings
 from omni.modules import RolloutSettings, Score, ShapingSettings
-from omni.modules.shaping import is_informative
+from omni.modules.algorithm.shaping import is_informative
 from omni.modules.types import Group, Rollout
 from tests.helpers import fit_given_rollouts, question, read_jsonl
-from tests.modules.test_training import fit
+from tests.modules.methods.test_training import fit
 
 
 def test_keyed_on_correctness_it_drops_a_group_of_wrong_answers(checkpoint):

@@ -11,7 +11,7 @@ from omni.modules import LoRASettings, OptimizerSettings, ShardingSettings, buil
 from tests import processes
 from tests.cuda_autocast import follow_cuda_rules
 from tests.helpers import fit_given_rollouts
-from tests.modules.test_ranks import CASES, OPTIMIZER, STRATEGIES
+from tests.modules.sharding.test_ranks import CASES, OPTIMIZER, STRATEGIES
 
 # On the whole gradient. Rounding moves it by 1% or 2%, and a lost share or a wrong divisor by tens.
 BOUND = 0.05

@@ -10,7 +10,7 @@ from omni.modules import FSDP2Strategy, OptimizerSettings, ShardingSettings
 from omni.modules.sharding.store import StoredCheckpoint
 from tests import processes
 from tests.helpers import assert_same_gradients, fit_given_rollouts, whole
-from tests.modules.test_ranks import LENGTHS, OPTIMIZER, TEXT
+from tests.modules.sharding.test_ranks import LENGTHS, OPTIMIZER, TEXT
 
 
 def fit(path, sharding, **trainer):

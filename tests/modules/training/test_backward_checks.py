@@ -5,8 +5,8 @@ import torch
 from transformers.models.nemotron_h import modeling_nemotron_h
 
 from omni.modules import OmniError
-from omni.modules.policy import backward_checks
-from omni.modules.policy.backward_checks import backward_faults
+from omni.modules.training.startup import backward as backward_checks
+from omni.modules.training.startup.backward import backward_faults
 from tests.helpers import assert_same_gradients, fit_given_rollouts, load_policy, question
 
 SPECS = [(question(1), [(9, 1.0), (20, 0.0), (5, 0.5)])]

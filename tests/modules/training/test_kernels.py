@@ -5,11 +5,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from omni.modules import LossSettings, OmniError, PolicySettings
-from omni.modules.batching import plain_batch
-from omni.modules.policy.kernels import kernel_faults
-from omni.modules.policy.loading import empty_model
+from omni.modules.distributed.ranks import Lockstep
+from omni.modules.families.loading import empty_model
+from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.policy import Kernels
-from omni.modules.ranks import Lockstep
+from omni.modules.training.startup.kernels import kernel_faults
 from tests.helpers import assert_same_gradients, encode, fit_given_rollouts, load_policy, question, sample
 
 SPECS = [(question(1), [(9, 1.0), (20, 0.0), (5, 0.5)])]

@@ -1,0 +1,1 @@
+"""`omni export` and `omni average`: from checkpoints to a Hugging Face folder."""

@@ -1,0 +1,1 @@
+"""A training run: its folder, what it writes there, and how it stops."""

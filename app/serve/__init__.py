@@ -1,0 +1,1 @@
+"""`omni serve`: a vLLM server for a run's rollouts."""

@@ -1,0 +1,1 @@
+"""`omni slurm`: a run as a job that requeues itself."""

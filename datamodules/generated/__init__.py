@@ -1,0 +1,1 @@
+"""The `builtin:` data sets, which are drawn on demand and need no download."""

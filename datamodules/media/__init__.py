@@ -1,0 +1,1 @@
+"""From what a row says about its images, videos and sounds to their decoded content."""

@@ -1,0 +1,1 @@
+"""From prompts to the tokens and media features that the policy takes."""

@@ -1,0 +1,1 @@
+"""The Lightning modules: one for each way of training, on a common base."""
