@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+import omni.modules.moves  # noqa: F401 (keeps the released module paths importable)
+
 if TYPE_CHECKING:
     from omni.datamodules.datamodule import PromptDataModule
     from omni.datamodules.grading.settings import RewardSettings

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +17,10 @@ from omni.datamodules.stream import Concatenation, Slice, Stream
 from omni.datamodules.tables.fetching import fetch_in_turn
 from omni.datamodules.tables.files import could_be_hub_name
 from omni.datamodules.tables.repositories import Commits
+from omni.modules.distributed.seeds import run_seed
 from omni.modules.errors import OmniError, require
-from omni.modules.types import Prompt, Step
+from omni.modules.types.prompts import Prompt
+from omni.modules.types.rollouts import Step
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +87,7 @@ class PromptDataModule(LightningDataModule):
         require(val or stage == "fit", "There is nothing to validate on. Set data.val, or raise data.val_fraction.")
         self.val_rows = Concatenation(val)
         if stage == "fit":
-            seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+            seed = run_seed()
             self.stream = Stream(train, seed if self.shuffle else None)
         if self.trainer is None or self.trainer.is_global_zero:
             held_out = " (held out)" if val and not self.val else ""

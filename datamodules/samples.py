@@ -8,7 +8,7 @@ from pathlib import Path
 from omni.datamodules.generated.clips import Beeps, beeps, blinks, mp4, wav
 from omni.datamodules.media.containers import require_decoder
 from omni.modules.errors import OmniError, require
-from omni.modules.types import Options
+from omni.modules.types import Arguments
 
 
 def write_samples(folder: Path, rounds: int = 16) -> Path:
@@ -24,7 +24,7 @@ def write_samples(folder: Path, rounds: int = 16) -> Path:
     return folder / "mixed.jsonl"
 
 
-def _write_round(folder: Path, number: int) -> list[Options]:
+def _write_round(folder: Path, number: int) -> list[Arguments]:
     rng = random.Random(number)
     (frames, colors), (samples, band), addend = blinks(rng), beeps(rng), rng.randint(0, 4)
     first, last, silent, sound, loud = (

@@ -28,7 +28,7 @@ from omni.datamodules.tables.processing import ProcessedTable, check_mapping, lo
 from omni.datamodules.tables.repositories import Commits
 from omni.datamodules.tables.table import Table
 from omni.modules.errors import OmniError, require
-from omni.modules.types import Environment, Message, Prompt
+from omni.modules.types.prompts import Environment, Message, Prompt
 
 log = logging.getLogger(__name__)
 

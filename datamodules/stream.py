@@ -8,7 +8,7 @@ from itertools import accumulate, islice
 import numpy
 
 from omni.datamodules.sources import Source
-from omni.modules.types import Prompt
+from omni.modules.types.prompts import Prompt
 
 
 class Concatenation:

@@ -21,7 +21,9 @@ from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.policy import Policy
 from omni.modules.sharding import deepspeed_compat
 from omni.modules.sharding.zero import ZeROStrategy
-from omni.modules.types import Group, Message, Prompt, Rollout, Sample, Step
+from omni.modules.types.prompts import Message, Prompt
+from omni.modules.types.rollouts import Group, Rollout, Step
+from omni.modules.types.samples import Sample
 
 OMNI = str(Path(sys.executable).with_name("omni"))
 ROOT = Path(__file__).parents[1]

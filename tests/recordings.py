@@ -8,7 +8,7 @@ import numpy
 
 from omni.datamodules.media.audio import AudioFile
 from omni.datamodules.media.video import VideoFile
-from omni.modules.types import Message
+from omni.modules.types.prompts import Message
 from tests.helpers import picture
 
 

@@ -14,7 +14,7 @@ from omni.datamodules.grading.grader import Task
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.rewards.answers import BOX
 from omni.modules.errors import OmniError
-from omni.modules.types import Message, Prompt, Score
+from omni.modules.types.prompts import Message, Prompt, Score
 
 _UNJUDGED = ("format", "reward_model")  # one ignores the answer, and the other has no full marks
 _SAMPLED_ROWS = 50  # for the user's own rewards and Gym, each call of which may run a program or pay a judge

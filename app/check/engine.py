@@ -20,7 +20,8 @@ from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.methods.grpo import GRPO
 from omni.modules.rollout.callback import RolloutCallback
-from omni.modules.types import Encoded, Group, Sample, Step
+from omni.modules.types.rollouts import Encoded, Group, Step
+from omni.modules.types.samples import Sample
 
 _PROMPTS, _NEW_TOKENS, _PLACES = 16, 128, 8
 _MEDIAN_BOUND = {torch.float32: 0.01, torch.bfloat16: 0.1}

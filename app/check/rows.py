@@ -19,7 +19,7 @@ from omni.modules.encoding.conversations import conversation_samples
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.encoding.prompts import Fault, attempt
 from omni.modules.errors import OmniError, require
-from omni.modules.types import Prompt
+from omni.modules.types.prompts import Prompt
 
 _ROWS_PER_TASK = 16
 # A process keeps every page of a mapped data set that it has read, so it is replaced after this many rows.

@@ -18,7 +18,8 @@ from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.rollout import VLLMSettings
 from omni.modules.training.startup.paths import MEDIAN_BOUND, Gradient
-from omni.modules.types import Message, Sample
+from omni.modules.types.prompts import Message
+from omni.modules.types.samples import Sample
 
 _CONTEXT_LENGTH = 512
 _NEW_TOKENS = 16

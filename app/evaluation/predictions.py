@@ -16,7 +16,8 @@ from omni.app.run.rollout_log import rollout_record
 from omni.modules.errors import OmniError, require
 from omni.modules.methods.grpo import GRPO
 from omni.modules.rollout.callback import RolloutCallback
-from omni.modules.types import Group, Prompt, Step
+from omni.modules.types.prompts import Prompt
+from omni.modules.types.rollouts import Group, Step
 
 log = logging.getLogger(__name__)
 

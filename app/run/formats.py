@@ -1,7 +1,7 @@
 """The version of each kind of file that Omni stores. Nothing here imports torch.
 
 Raise a number when an older Omni would misread the new files, and keep the readers able to open every earlier one.
-That of checkpoints is `CHECKPOINT_FORMAT` in `omni.modules.methods.base`, because the Lightning module writes them by itself.
+That of checkpoints is `CHECKPOINT_FORMAT` in `omni.modules.methods.base`, which writes them by itself.
 """
 
 from dataclasses import dataclass

@@ -11,7 +11,7 @@ import PIL.Image
 from PIL import ImageDraw
 
 from omni.modules.errors import first_line
-from omni.modules.types import Audio, Image, MediaPart, Prompt, Video
+from omni.modules.types.prompts import Audio, Image, MediaPart, Prompt, Video
 
 log = logging.getLogger(__name__)
 

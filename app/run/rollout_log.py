@@ -12,7 +12,8 @@ from omni.app.run import formats
 from omni.app.run.previews import Previews
 from omni.modules.errors import require
 from omni.modules.methods.grpo import GRPO
-from omni.modules.types import Group, Rollout, Sample, Step
+from omni.modules.types.rollouts import Group, Rollout, Step
+from omni.modules.types.samples import Sample
 
 Credits = Mapping[Rollout, tuple[float, Sample]]  # shaped reward and sample, as `GRPO.training_step` returns them
 

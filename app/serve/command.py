@@ -23,7 +23,7 @@ from omni.modules.errors import OmniError, require
 from omni.modules.families.loading import empty_model, load_family
 from omni.modules.methods.grpo import GRPO
 from omni.modules.policy.policy import Policy
-from omni.modules.types import Options
+from omni.modules.types import Arguments
 
 # What `vllm serve` runs. That command itself fails where vLLM is installed under another name, as CPU builds are.
 _VLLM_SERVE = "vllm.entrypoints.launchers.api_server.entry"
@@ -63,7 +63,7 @@ def main(arguments: Sequence[str]) -> None:
     os.execve(sys.executable, [sys.executable, "-m", _VLLM_SERVE, f"--model={model}", *_flags(flags)], environment)
 
 
-def _server_arguments(resolved: ResolvedOptions) -> tuple[str, Options]:
+def _server_arguments(resolved: ResolvedOptions) -> tuple[str, Arguments]:
     module, on_gpu = resolved.module, torch.cuda.is_available()
     if not isinstance(module, GRPO):
         raise OmniError("Supervised fine-tuning makes no rollouts, so it needs no server.")
@@ -90,7 +90,7 @@ def _server_arguments(resolved: ResolvedOptions) -> tuple[str, Options]:
     return model, flags | module.vllm_settings.engine_kwargs
 
 
-def _flags(values: Options) -> Iterator[str]:
+def _flags(values: Arguments) -> Iterator[str]:
     for key, value in values.items():
         name = key.replace("_", "-")
         if isinstance(value, bool):

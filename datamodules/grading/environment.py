@@ -13,7 +13,7 @@ from omni.datamodules.grading.gym import GymGrader
 from omni.datamodules.grading.reward_model import RewardModel
 from omni.datamodules.grading.settings import RewardSettings
 from omni.modules.errors import require
-from omni.modules.types import Prompt, Score
+from omni.modules.types.prompts import Prompt, Score
 
 _STALLED_PROMPTS, _REST_SECONDS = 5, 60
 

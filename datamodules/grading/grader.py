@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from omni.datamodules.grading.calling import Outcome
 from omni.datamodules.grading.settings import RewardSettings
 from omni.modules.errors import OmniError
-from omni.modules.types import Audio, MediaPart, Prompt, Video
+from omni.modules.types.prompts import Audio, MediaPart, Prompt, Video
 
 CONTEXT = ("row", "messages")  # the parameters through which a function asks for more than the answer
 SLOW_SECONDS = 60.0  # the default limit for graders that may run programs or ask a judge

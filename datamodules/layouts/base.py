@@ -13,7 +13,7 @@ from omni.datamodules.media.reader import USE_SOUND, MediaReader, source_in
 from omni.datamodules.tables.table import Table
 from omni.datamodules.tables.values import Row, flag_of, is_blank, items_of, mapping_of, plain
 from omni.modules.errors import OmniError, require
-from omni.modules.types import MediaPart
+from omni.modules.types.prompts import MediaPart
 
 TEMPLATE_KWARGS = "chat_template_kwargs"
 

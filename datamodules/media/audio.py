@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy
 
 from omni.datamodules.media.containers import Container, Source
-from omni.modules.types import Audio
+from omni.modules.types.prompts import Audio
 
 if TYPE_CHECKING:
     import av

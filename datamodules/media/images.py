@@ -11,6 +11,7 @@ import PIL.Image
 from PIL import ExifTags, ImageOps
 
 from omni.modules.errors import OmniError
+from omni.modules.types.prompts import Image
 
 MAX_IMAGE_BYTES = 256 << 20
 MAX_IMAGE_PIXELS = 160_000_000  # a little below where Pillow refuses
@@ -18,7 +19,7 @@ MAX_IMAGE_PIXELS = 160_000_000  # a little below where Pillow refuses
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
 
-class ImageFile:
+class ImageFile(Image):
     """An encoded image. It is read on first use, and its pixels are never kept here."""
 
     def __init__(self, name: str, read: Callable[[], bytes]) -> None:

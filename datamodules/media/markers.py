@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 from omni.modules.errors import require
-from omni.modules.types import Audio, MediaPart, Message, Video
+from omni.modules.types.prompts import Audio, MediaPart, Message, Video
 
 KINDS = ("image", "video", "audio")
 

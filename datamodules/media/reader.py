@@ -17,7 +17,7 @@ from omni.datamodules.media.images import MAX_IMAGE_BYTES, ImageFile
 from omni.datamodules.media.video import VideoFile, VideoFrames
 from omni.datamodules.tables.values import flag_of, is_blank
 from omni.modules.errors import OmniError, require
-from omni.modules.types import Image, MediaPart, Video
+from omni.modules.types.prompts import Image, MediaPart, Video
 
 USE_SOUND = "use_audio_in_video"
 

@@ -15,7 +15,7 @@ import PIL.Image
 from omni.datamodules.media.audio import AudioFile
 from omni.datamodules.media.containers import Container, Source
 from omni.modules.errors import require
-from omni.modules.types import Image, Video
+from omni.modules.types.prompts import Image, Video
 
 if TYPE_CHECKING:
     import av

@@ -7,7 +7,9 @@ from torch import Tensor
 from torchmetrics import MaxMetric, MeanMetric, MinMetric
 
 from omni.modules.algorithm.losses import probability_error
-from omni.modules.types import Group, Metrics, Sample
+from omni.modules.types import Metrics
+from omni.modules.types.rollouts import Group
+from omni.modules.types.samples import Sample
 
 
 class Means:

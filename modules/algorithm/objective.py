@@ -18,7 +18,7 @@ from omni.modules.algorithm.losses import (
 )
 from omni.modules.algorithm.metrics import Means, sequence_error
 from omni.modules.settings.objective import AdvantageSettings, LossSettings
-from omni.modules.types import Sample
+from omni.modules.types.samples import Sample
 
 Rewards = Mapping[Sample, float | None]  # of one whole group; None where the grader failed
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from omni.modules.settings.objective import ShapingSettings
 from omni.modules.settings.rollout import DynamicSampling
-from omni.modules.types import Group, Rollout
+from omni.modules.types.rollouts import Group, Rollout
 
 
 def shaped_reward(rollout: Rollout, limit: int, settings: ShapingSettings) -> float:

@@ -7,7 +7,9 @@ import torch
 
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.errors import require
-from omni.modules.types import Encoded, Message, Prompt, Sample
+from omni.modules.types.prompts import Message, Prompt
+from omni.modules.types.rollouts import Encoded
+from omni.modules.types.samples import Sample
 
 # A generation prompt may end differently from the start of a finished turn, as with an opened <think>.
 _MAX_OPENING_TOKENS = 16

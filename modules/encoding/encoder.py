@@ -10,7 +10,8 @@ from cachetools import LRUCache
 
 from omni.modules.errors import require
 from omni.modules.policy.policy import Policy
-from omni.modules.types import Audio, Encoded, Media, MediaPart, Message, Video
+from omni.modules.types.prompts import Audio, MediaPart, Message, Video
+from omni.modules.types.rollouts import Encoded, Media
 
 
 class _Key(NamedTuple):

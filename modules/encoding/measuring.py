@@ -10,7 +10,8 @@ from omni.modules.encoding.encoder import Encoder
 from omni.modules.families.family import Family
 from omni.modules.families.loading import empty_model
 from omni.modules.policy.policy import Policy
-from omni.modules.types import Audio, Media, MediaPart, Video
+from omni.modules.types.prompts import Audio, MediaPart, Video
+from omni.modules.types.rollouts import Media
 
 _ENDLESS = 1 << 40
 

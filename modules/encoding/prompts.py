@@ -9,7 +9,8 @@ import jinja2
 
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.errors import OmniError, first_line, require
-from omni.modules.types import Prompt, Step
+from omni.modules.types.prompts import Prompt
+from omni.modules.types.rollouts import Step
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,8 @@ class SkipsRows(Protocol):
 
 
 def attempt(encode: Callable[[Prompt], Result], prompt: Prompt) -> Result | Fault:
+    if prompt.fault is not None:
+        return Fault(prompt.fault)
     try:
         return encode(prompt)
     except OmniError as error:

@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from omni.modules.errors import require
-from omni.modules.types import Encoded, Rollout
+from omni.modules.types.rollouts import Encoded, Rollout
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,9 @@ from omni.modules.policy.batching import sharing_prompt
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import routers_of, with_routes
 from omni.modules.policy.shared_keys import SharedKeys
-from omni.modules.types import Options, Rollout, Routes, Tokens
+from omni.modules.types import Arguments
+from omni.modules.types.rollouts import Rollout, Routes
+from omni.modules.types.samples import Tokens
 
 # A cached token costs far less memory than one kept for a backward pass, so a decoding batch holds this many
 # times the tokens of a micro-batch.
@@ -142,7 +144,7 @@ class _RunningBatch:
 
     def _run(self, tokens: Tokens, mask: Tensor | None) -> Tensor:
         self.policy.lockstep.begin_pass()
-        arguments: Options = {"attention_mask": mask, "past_key_values": self.cache, "use_cache": True}
+        arguments: Arguments = {"attention_mask": mask, "past_key_values": self.cache, "use_cache": True}
         if isinstance(self.cache, SharedKeys):
             arguments["shared_keys"] = self.cache
         run = partial(self.policy.hidden_states, tokens, reuse_features=True, **arguments)

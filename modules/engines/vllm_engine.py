@@ -24,7 +24,8 @@ from omni.modules.families.transformers_compat import expert_modules
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import moe_layers, routes_dtype
 from omni.modules.settings.rollout import VLLMSettings
-from omni.modules.types import Encoded, Options, Rollout, Routes
+from omni.modules.types import Arguments
+from omni.modules.types.rollouts import Encoded, Rollout, Routes
 
 
 class VLLMEngine:
@@ -137,7 +138,7 @@ class VLLMEngine:
         """On a GPU, vLLM wants one thread, since idle ones spin and slow its loop. The trainer gets its own back."""
         return torch_threads(1 if self._on_gpu else torch.get_num_threads())
 
-    def _input(self, prompt: Encoded) -> Options:
+    def _input(self, prompt: Encoded) -> Arguments:
         family = self.policy.family
         if not prompt.media:
             return {"prompt_token_ids": prompt.ids.tolist()}
@@ -155,8 +156,8 @@ class VLLMEngine:
         }
 
 
-def engine_arguments(policy: Policy, settings: VLLMSettings, context_length: int, on_gpu: bool) -> Options:
-    arguments: Options = {
+def engine_arguments(policy: Policy, settings: VLLMSettings, context_length: int, on_gpu: bool) -> Arguments:
+    arguments: Arguments = {
         "load_format": "dummy",
         "dtype": str(policy.compute_dtype).removeprefix("torch."),
         "max_model_len": context_length,

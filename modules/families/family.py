@@ -14,7 +14,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from omni.modules.errors import require
 from omni.modules.settings.policy import PolicySettings
-from omni.modules.types import Audio, Media, MediaPart, Message, Options, Video
+from omni.modules.types import Arguments
+from omni.modules.types.prompts import Audio, MediaPart, Message, Video
+from omni.modules.types.rollouts import Media
 
 
 class Family:
@@ -83,7 +85,7 @@ class Family:
     def content(self, message: Message) -> Any:
         return "".join(part for part in message.parts if isinstance(part, str))
 
-    def apply_template(self, turns: list[Options], **kwargs: Any) -> str:
+    def apply_template(self, turns: list[Arguments], **kwargs: Any) -> str:
         return self.tokenizer.apply_chat_template(turns, tokenize=False, **kwargs)
 
     def tokenize(self, text: str) -> list[int]:
@@ -130,7 +132,7 @@ class Family:
     def positions(self, model: Any, ids: Tensor, media: Sequence[Media]) -> Tensor:
         return torch.arange(len(ids))[None]
 
-    def insert_features(self, embeddings: Tensor, is_media: Tensor, features: Tensor) -> Options:
+    def insert_features(self, embeddings: Tensor, is_media: Tensor, features: Tensor) -> Arguments:
         """The decoder's arguments for token embeddings [B, L, width] with features at the marked positions."""
         return {"inputs_embeds": embeddings.masked_scatter(is_media[..., None], features)}
 

@@ -7,7 +7,7 @@ import PIL.Image
 import torch
 from torch import Tensor
 
-from omni.modules.types import Video
+from omni.modules.types.prompts import Video
 
 
 def frame_indices(total: int, wanted: int, patch: int = 1) -> list[int]:

@@ -14,7 +14,9 @@ from transformers.video_utils import VideoMetadata
 from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.families.frames import frame_indices, frame_pixels
-from omni.modules.types import Media, Message, Options, Video
+from omni.modules.types import Arguments
+from omni.modules.types.prompts import Message, Video
+from omni.modules.types.rollouts import Media
 
 _PROCESSOR_TOKENS = ("image_token", "video_token", "audio_token", "fake_image_token", "global_image_tag")
 _ENCLOSING_TOKENS = ("vision_start_token", "vision_end_token", "boi_token", "eoi_token")
@@ -57,7 +59,7 @@ class VisionLanguage(Family):
             for part in message.parts
         ]
 
-    def apply_template(self, turns: list[Options], **kwargs: Any) -> str:
+    def apply_template(self, turns: list[Arguments], **kwargs: Any) -> str:
         return self.processor.apply_chat_template(turns, tokenize=False, **kwargs)
 
     def process_image(self, image: PIL.Image.Image, limit: int | None) -> Media:
@@ -84,7 +86,7 @@ class SmolVLM2(VisionLanguage):
 
     video_placeholder = "<video>"
 
-    def apply_template(self, turns: list[Options], **kwargs: Any) -> str:
+    def apply_template(self, turns: list[Arguments], **kwargs: Any) -> str:
         # Without `processor_kwargs`, the processor adds its sampling options as loose arguments and warns of them.
         return super().apply_template(turns, processor_kwargs={"fps": None}, **kwargs)
 
@@ -119,7 +121,7 @@ class MultiAxis(VisionLanguage):
         )
         return positions[:, 0]
 
-    def insert_features(self, embeddings: Tensor, is_media: Tensor, features: Tensor) -> Options:
+    def insert_features(self, embeddings: Tensor, is_media: Tensor, features: Tensor) -> Arguments:
         first, *deeper = features.split(embeddings.shape[-1], dim=-1)
         arguments = super().insert_features(embeddings, is_media, first)
         return arguments | ({"visual_pos_masks": is_media, "deepstack_visual_embeds": deeper} if deeper else {})

@@ -27,7 +27,8 @@ from omni.modules.settings.training import LoRASettings, OptimizerSettings, Shar
 from omni.modules.sharding.parallel import parallel_for
 from omni.modules.training.startup.choice import drop_faulty_kernels, prepare_mamba_kernels
 from omni.modules.training.startup.paths import check_against_own_forward
-from omni.modules.types import Metrics, Step
+from omni.modules.types import Metrics
+from omni.modules.types.rollouts import Step
 
 log = logging.getLogger(__name__)
 

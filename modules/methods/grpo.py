@@ -27,7 +27,8 @@ from omni.modules.settings.training import LoRASettings, OptimizerSettings, Shar
 from omni.modules.training.guards import Guard
 from omni.modules.training.learner import Learner
 from omni.modules.training.passes import Scorer
-from omni.modules.types import Group, Rollout, Sample, Step
+from omni.modules.types.rollouts import Group, Rollout, Step
+from omni.modules.types.samples import Sample
 
 
 class GRPO(PolicyModule):

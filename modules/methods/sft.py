@@ -16,7 +16,9 @@ from omni.modules.methods.base import PolicyModule
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
 from omni.modules.training.passes import Scorer
-from omni.modules.types import Prompt, Sample, Step
+from omni.modules.types.prompts import Prompt
+from omni.modules.types.rollouts import Step
+from omni.modules.types.samples import Sample
 
 _Row = tuple[Prompt, list[Sample]]
 

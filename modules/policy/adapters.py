@@ -1,6 +1,5 @@
 """LoRA, through peft: where the adapters go, and what they add to each weight."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +10,7 @@ from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 
 from omni.modules.distributed.gathering import full_shape, partitions_gathered
+from omni.modules.distributed.seeds import run_seed
 from omni.modules.errors import require
 from omni.modules.families.transformers_compat import AdaptableExperts, decoder_blocks
 from omni.modules.settings.training import LoRASettings
@@ -28,7 +28,7 @@ class Adapters:
             r=settings.rank, lora_alpha=settings.alpha, target_modules=linears, target_parameters=stacks or None
         )
         with torch.random.fork_rng(devices=[]):  # all ranks must start alike
-            torch.default_generator.manual_seed(int(os.environ.get("PL_GLOBAL_SEED", 0)))
+            torch.default_generator.manual_seed(run_seed())
             inject_adapter_in_model(config, decoder, _NAME)
         self.layers: dict[str, Any] = {}  # by the name of the weight that they adapt
         for name, layer in model.named_modules():

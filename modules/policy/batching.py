@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from omni.modules.types import Branches, Encoded, MicroBatch, Routes, Sample, Tokens
+from omni.modules.types.rollouts import Encoded, Routes
+from omni.modules.types.samples import Branches, MicroBatch, Sample, Tokens
 
 
 def split_over_ranks(samples: Sequence[Sample], ranks: int) -> list[list[Sample]]:

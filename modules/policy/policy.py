@@ -32,7 +32,9 @@ from omni.modules.policy.cpu_linear import speed_up_linear_layers
 from omni.modules.policy.head import sampling_logits, token_logprobs
 from omni.modules.policy.shared_prompt import enable_shared_prompts
 from omni.modules.settings.training import LoRASettings
-from omni.modules.types import Encoded, Media, MicroBatch, Options, Sample, Tokens
+from omni.modules.types import Arguments
+from omni.modules.types.rollouts import Encoded, Media
+from omni.modules.types.samples import MicroBatch, Sample, Tokens
 
 # Not cuDNN's, which builds a plan for every new length.
 _FUSED_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -121,7 +123,7 @@ class Policy(nn.Module):
     def forward(self, batch: MicroBatch, temperature: float = 1.0) -> Tensor:
         """The log-probs of all response tokens of `batch`, one sample after another."""
         # A mask of ones keeps transformers from building a length x length mask out of the positions.
-        arguments: Options = {"attention_mask": torch.ones_like(batch.tokens.ids, device=self.device)}
+        arguments: Arguments = {"attention_mask": torch.ones_like(batch.tokens.ids, device=self.device)}
         if batch.branches is not None:
             arguments["branches"] = batch.branches
         hidden = self.hidden_states(batch.tokens, use_cache=False, **arguments)
@@ -145,7 +147,7 @@ class Policy(nn.Module):
             embeddings = self.decoder.get_input_embeddings()(tokens.ids.to(self.device))
             if self.adapters and torch.is_grad_enabled():
                 embeddings.requires_grad_()  # a sharded block's backward pass ends with the gradient of its input
-            inputs: Options = {"inputs_embeds": embeddings}
+            inputs: Arguments = {"inputs_embeds": embeddings}
             if tokens.media:
                 features = {media: self._features(media, reuse_features) for media in dict.fromkeys(tokens.media)}
                 joined = torch.cat([features[media] for media in tokens.media]).to(embeddings.dtype)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from omni.modules.families.transformers_compat import Float32Router
 from omni.modules.policy.policy import Policy
-from omni.modules.types import Metrics, Options
+from omni.modules.types import Arguments, Metrics
 
 RouterOutput = tuple[Tensor, Tensor, Tensor]  # for each token: logits, the chosen experts' weights, and their indices
 
@@ -56,7 +56,7 @@ def enable_replay(policy: Policy) -> None:
         router.register_forward_hook(_replay)
 
 
-def _hand_over(routers: dict[int, Any], block: nn.Module, args: Any, kwargs: Options) -> tuple[Any, Options]:
+def _hand_over(routers: dict[int, Any], block: nn.Module, args: Any, kwargs: Arguments) -> tuple[Any, Arguments]:
     """Routes come as an argument of the block, so an activation recompute brings those of its own pass."""
     routes = kwargs.get("routes")
     for layer, router in routers.items():

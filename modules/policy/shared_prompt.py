@@ -20,7 +20,7 @@ from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mi
 
 from omni.modules.families.transformers_compat import MambaState
 from omni.modules.policy.shared_keys import SharedKeys
-from omni.modules.types import Branches
+from omni.modules.types.samples import Branches
 
 ATTENTION = "omni_branching_sdpa"
 

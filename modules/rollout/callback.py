@@ -1,6 +1,5 @@
 """The Lightning hooks that put rollouts into each step."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,14 +7,15 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from omni.modules.distributed.seeds import derived_seed, run_seed
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.engines.engine import Engine
 from omni.modules.engines.server.engine import ServerEngine
 from omni.modules.methods.base import PolicyModule
-from omni.modules.rollout.collector import Collector, derived_seed
+from omni.modules.rollout.collector import Collector
 from omni.modules.rollout.lookahead import Lookahead
 from omni.modules.settings.rollout import RolloutSettings
-from omni.modules.types import Step
+from omni.modules.types.rollouts import Step
 
 
 class RolloutCallback(Callback):
@@ -99,4 +99,4 @@ class RolloutCallback(Callback):
 
 def _seed(module: PolicyModule, stream: int) -> int:
     """A function of the step, so that neither validation nor a restart changes what training samples."""
-    return derived_seed(int(os.environ.get("PL_GLOBAL_SEED", 0)), module.global_step, stream)
+    return derived_seed(run_seed(), module.global_step, stream)

@@ -6,17 +6,18 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy
-
 from omni.modules.algorithm.shaping import is_informative
 from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.distributed.ranks import Ranks
+from omni.modules.distributed.seeds import derived_seed
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.encoding.prompts import draw
 from omni.modules.engines.engine import Engine, Request, check_rollouts
 from omni.modules.errors import require
+from omni.modules.rollout.grading import score_groups
 from omni.modules.settings.rollout import RolloutSettings
-from omni.modules.types import Encoded, Group, Prompt, Rollout, Score, Step
+from omni.modules.types.prompts import Prompt, Score
+from omni.modules.types.rollouts import Encoded, Group, Rollout, Step
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ class Collector:
     def grade(self, step: Step, drawn: Drawn, results: Sequence[Sequence[Rollout]], policy_version: int) -> None:
         with step.timed("grade"):
             groups = [Group(*pair, tuple(rollouts)) for pair, rollouts in zip(drawn, results, strict=True)]
-            grades = self.ranks.map(lambda own: [self._grade(group) for group in own], groups)
+            grades = self.ranks.map(self._grade, groups)
             groups = [_graded(*pair, policy_version) for pair in zip(groups, grades, strict=True)]
         self._check_graders(groups)
         step.groups += groups
@@ -89,11 +90,15 @@ class Collector:
             check_rollouts(request, rollouts)
         return results
 
-    def _grade(self, group: Group) -> list[tuple[str, Score]]:
+    def _grade(self, groups: Sequence[Group]) -> list[list[tuple[str, Score]]]:
+        texts = [self._texts(group) for group in groups]
+        scores = score_groups([group.prompt for group in groups], texts)
+        return [list(zip(*pair, strict=True)) for pair in zip(texts, scores, strict=True)]
+
+    def _texts(self, group: Group) -> list[str]:
         opened = opened_tag(group.encoded.text)
         decode = self.encoder.family.response_text
-        texts = [opened + decode((r.ids if r.truncated else r.ids[:-1]).tolist()) for r in group.rollouts]
-        return list(zip(texts, group.prompt.environment.score(group.prompt, texts), strict=True))
+        return [opened + decode((r.ids if r.truncated else r.ids[:-1]).tolist()) for r in group.rollouts]
 
     def _check_graders(self, groups: Sequence[Group]) -> None:
         scores = [(group.prompt, rollout.score) for group in groups for rollout in group.rollouts]
@@ -112,10 +117,6 @@ class Collector:
             )
         if self.ranks.index == 0:
             log.warning("%s. They are left out of training and of the mean reward.", summary)
-
-
-def derived_seed(*entropy: int) -> int:
-    return int(numpy.random.SeedSequence(entropy).generate_state(1)[0])
 
 
 def _graded(group: Group, grades: Sequence[tuple[str, Score]], policy_version: int) -> Group:

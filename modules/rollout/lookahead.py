@@ -7,7 +7,7 @@ from typing import Any
 from omni.modules.engines.server.engine import ServerEngine
 from omni.modules.engines.server.servers import Job
 from omni.modules.rollout.collector import Collector, Drawn
-from omni.modules.types import Step
+from omni.modules.types.rollouts import Step
 
 
 @dataclass(frozen=True)

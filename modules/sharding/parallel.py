@@ -22,17 +22,17 @@ from omni.modules.sharding.shard import Sharder, load_partitioned
 from omni.modules.sharding.strategy import FSDP2Strategy
 from omni.modules.sharding.zero import ZeROStrategy
 
-_COMPUTE_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
+COMPUTE_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
 
 
 def parallel_for(trainer: Trainer, settings: ShardingSettings) -> "Parallel":
     strategy = trainer.strategy
     require(
-        trainer.precision in _COMPUTE_DTYPES,
+        trainer.precision in COMPUTE_DTYPES,
         f"trainer.precision is {trainer.precision}. Use bf16-mixed or 32-true: updates as small as those of "
         "reinforcement learning vanish in 16-bit weights.",
     )
-    dtype = _COMPUTE_DTYPES[trainer.precision]
+    dtype = COMPUTE_DTYPES[trainer.precision]
     if isinstance(strategy, FSDP2Strategy):
         return _FullySharded(strategy, dtype, settings)
     require(

@@ -10,7 +10,7 @@ from torch import Tensor
 from omni.modules.algorithm.metrics import sequence_error
 from omni.modules.errors import OmniError, require
 from omni.modules.settings.rollout import GuardSettings, VLLMSettings
-from omni.modules.types import Sample
+from omni.modules.types.samples import Sample
 
 _FLAT_STEPS = 5
 _START_PROBES = 8

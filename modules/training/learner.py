@@ -11,7 +11,8 @@ from omni.modules.algorithm.objective import Objective, Rewards
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import expert_counts, load_metrics, routers_of
 from omni.modules.training.passes import Scorer
-from omni.modules.types import Metrics, MicroBatch, Sample
+from omni.modules.types import Metrics
+from omni.modules.types.samples import MicroBatch, Sample
 
 _AGREEMENT_PROBES = 2
 

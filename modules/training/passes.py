@@ -14,7 +14,8 @@ from omni.modules.policy.batching import micro_batches, sharing_prompt, split_ov
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import routers_of, with_routes
 from omni.modules.training.startup.paths import min_sharing_saving, shared_prompt_fault
-from omni.modules.types import MicroBatch, Routes, Sample
+from omni.modules.types.rollouts import Routes
+from omni.modules.types.samples import MicroBatch, Sample
 
 Value = TypeVar("Value")
 RouteObserver = Callable[[MicroBatch, Tensor], None]  # gets a pass and its routes [B * L, layers, experts per token]

@@ -8,7 +8,7 @@ from omni.datamodules.bad_rows import BadRows
 from omni.modules import OmniError
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.encoding.prompts import draw
-from omni.modules.types import Step
+from omni.modules.types.rollouts import Step
 from tests import processes
 from tests.datamodules.samples import ready, rows, write
 from tests.helpers import encoded_image, picture, read_jsonl, write_jsonl

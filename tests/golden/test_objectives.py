@@ -4,7 +4,7 @@ import torch
 from omni.modules import AdvantageSettings, LossSettings
 from omni.modules.algorithm.metrics import Means
 from omni.modules.algorithm.objective import Objective
-from omni.modules.types import Sample
+from omni.modules.types.samples import Sample
 from tests.golden import cases, close, wanted
 
 pytestmark = pytest.mark.golden

@@ -17,7 +17,8 @@ from omni.modules.families.loading import empty_model, fill_model, load_family, 
 from omni.modules.families.transformers_compat import checkpoint_tensors
 from omni.modules.policy.policy import Policy
 from omni.modules.rollout.collector import Collector
-from omni.modules.types import Message, Rollout, Step
+from omni.modules.types.prompts import Message
+from omni.modules.types.rollouts import Rollout, Step
 from tests.helpers import encode, load_policy, picture, prompt, question, read_jsonl
 from tests.published_omni import STOP_IDS
 from tests.recordings import video

@@ -7,7 +7,7 @@ from typing import Any
 
 from omni.modules.engines.server.client import Client, ServerFailed, ServerLost
 from omni.modules.errors import require
-from omni.modules.types import Options
+from omni.modules.types import Arguments
 
 PROTOCOL = 2  # rises when the trainer needs a method that earlier servers lack
 
@@ -25,7 +25,7 @@ def call_workers(
         _check_replies(url, call.result()["results"], tag)
 
 
-def describe_or_end(client: Client, url: str, timeout: float) -> Options:
+def describe_or_end(client: Client, url: str, timeout: float) -> Arguments:
     """What a server serves. One that no refit can mend is told to end, so that it can be started again."""
     try:
         # Without a tag, for which the workers of an earlier Omni would raise.

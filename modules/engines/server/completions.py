@@ -10,12 +10,13 @@ from omni.modules.engines.engine import Request, check_rollouts
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.errors import require
 from omni.modules.policy.policy import Policy
-from omni.modules.types import Encoded, Options, Rollout
+from omni.modules.types import Arguments
+from omni.modules.types.rollouts import Encoded, Rollout
 
 _BAN = -100  # the lowest logit bias that the route takes
 
 
-def completion_body(policy: Policy, request: Request, temperature: float) -> Options:
+def completion_body(policy: Policy, request: Request, temperature: float) -> Arguments:
     prompt = request.prompt
     # No route takes ids together with features, so a prompt with media is embedded whole.
     given = {"prompt_embeds": _embedded(policy, prompt)} if prompt.media else {"prompt": prompt.ids.tolist()}

@@ -15,7 +15,7 @@ from omni.modules.engines.server.servers import Job, Servers
 from omni.modules.engines.server.transfer import travel_dtype
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.rollout import ServerSettings
-from omni.modules.types import Rollout
+from omni.modules.types.rollouts import Rollout
 
 log = logging.getLogger(__name__)
 

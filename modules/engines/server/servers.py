@@ -17,7 +17,8 @@ from omni.modules.engines.server.transfer import FolderTransfer, NCCLTransfer, W
 from omni.modules.errors import require
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.rollout import ServerSettings
-from omni.modules.types import Options, Rollout
+from omni.modules.types import Arguments
+from omni.modules.types.rollouts import Rollout
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ class Job:
     """One request, kept until its rollouts are taken, so that it can be sent again."""
 
     request: Request
-    body: Options
+    body: Arguments
     result: "concurrent.futures.Future[list[Rollout]] | None" = None
 
 
@@ -112,7 +113,7 @@ class Servers:
         self.client.close()
         self._close_transfer()
 
-    def _wait_for_all(self, gives_up: Callable[[], bool]) -> dict[str, Options]:
+    def _wait_for_all(self, gives_up: Callable[[], bool]) -> dict[str, Arguments]:
         """Each server's description, once all are up and in a state to be refitted."""
         deadline = time.monotonic() + self.settings.start_timeout
         reported: set[str] = set()
@@ -145,7 +146,7 @@ class Servers:
         body = job.body | {"cache_salt": f"{self._run}-{self._refits}"}
         job.result = self.client.start(self._complete(next(self._turns), job.request, body))
 
-    async def _complete(self, url: str, request: Request, body: Options) -> list[Rollout]:
+    async def _complete(self, url: str, request: Request, body: Arguments) -> list[Rollout]:
         self._count(1)
         try:
             reply = await self.client.call(url, "v1/completions", body)
@@ -165,7 +166,7 @@ class Servers:
     def _check_health(self) -> None:
         self.client.on_all(self.urls, "health", timeout=_HEALTH_SECONDS)
 
-    def _check_description(self, url: str, found: Options) -> None:
+    def _check_description(self, url: str, found: Arguments) -> None:
         head = self.policy.head
         wanted = {
             "dtype": str(self.policy.compute_dtype),

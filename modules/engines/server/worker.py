@@ -17,14 +17,14 @@ from torch import Tensor
 from omni.modules.engines import vllm_compat
 from omni.modules.engines.server.calls import PROTOCOL
 from omni.modules.errors import OmniError, first_line, require
-from omni.modules.types import Options
+from omni.modules.types import Arguments
 
 log = logging.getLogger(__name__)
 
 vllm_compat.patch_worker()  # vLLM imports this file before it builds the model
 
 
-def _reporting(method: Callable[..., Options | None]) -> Callable[..., Options]:
+def _reporting(method: Callable[..., Arguments | None]) -> Callable[..., Arguments]:
     """Turn what a method returns or raises into a reply.
 
     Its `fault` says what went wrong, and its `tag` is the call's. After any exception but an `OmniError`, the model or
@@ -32,9 +32,9 @@ def _reporting(method: Callable[..., Options | None]) -> Callable[..., Options]:
     """
 
     @wraps(method)
-    def reply(worker: Any, *arguments: str, tag: str | None = None) -> Options:
+    def reply(worker: Any, *arguments: str, tag: str | None = None) -> Arguments:
         try:
-            outcome: Options = {"fault": None} | (method(worker, *arguments) or {})
+            outcome: Arguments = {"fault": None} | (method(worker, *arguments) or {})
         except OmniError as error:
             outcome = {"fault": str(error)}
         except Exception as error:
@@ -54,7 +54,7 @@ class Extension:
     omni_failure: str | None = None  # this worker's first unforeseen exception
 
     @_reporting
-    def omni_describe(self: Any) -> Options:
+    def omni_describe(self: Any) -> Arguments:
         config = self.vllm_config.model_config
         return {
             "dtype": str(config.dtype),

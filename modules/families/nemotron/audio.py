@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from transformers.audio_utils import mel_filter_bank
 
-from omni.modules.types import Audio, Media
+from omni.modules.types.prompts import Audio
+from omni.modules.types.rollouts import Media
 
 _CLIP_SECONDS, _SHORTEST_SECONDS = 30, 0.1
 

@@ -8,7 +8,7 @@ from torch.nn.functional import conv1d, softplus
 
 from omni.modules.families.transformers_compat import match_engine_numerics
 from omni.modules.policy.shared_prompt import BranchingMamba
-from omni.modules.types import Branches
+from omni.modules.types.samples import Branches
 
 
 @torch.no_grad()

@@ -20,7 +20,9 @@ from omni.modules.families.family import Family
 from omni.modules.families.nemotron.audio import AudioInput
 from omni.modules.families.nemotron.video import VIDEO_OPTIONS, VideoInput
 from omni.modules.settings.policy import PolicySettings
-from omni.modules.types import Audio, Media, MediaPart, Message, Options, Video
+from omni.modules.types import Arguments
+from omni.modules.types.prompts import Audio, MediaPart, Message, Video
+from omni.modules.types.rollouts import Media
 
 MEDIA_TOKENS = ("<image>", "<img>", "</img>", "<so_embedding>", "<so_start>", "<so_end>")
 
@@ -43,7 +45,7 @@ class Omni(Family):
             self.audio_placeholder, self._audio = "<so_embedding>", AudioInput(config.audio_config)
         self._feature_ids = torch.tensor(self.known_token_ids(["<image>", "<so_embedding>"]))
 
-    def image_fields(self) -> Options:
+    def image_fields(self) -> Arguments:
         """Read directly: the released files name a remote class, which the Auto classes would import."""
         fields = _read_json(self.path, "processor_config.json").get("image_processor")
         fields = fields or _read_json(self.path, "preprocessor_config.json")
@@ -74,7 +76,7 @@ class Omni(Family):
     def is_media(self, ids: Tensor) -> Tensor:
         return torch.isin(ids, self._feature_ids.to(ids.device))
 
-    def content(self, message: Message) -> str | list[Options]:
+    def content(self, message: Message) -> str | list[Arguments]:
         """Several images that open a turn go to the template as parts, as they do in a server, and it may label them.
 
         All else is one string, which keeps media between their texts. Nemotron's templates move parts to the front.
@@ -165,7 +167,7 @@ def image_features_in_batch(model: Any, pixels: Tensor) -> Tensor:
     return model.project_vision_features(model.vision_model(pixels).features, rows, columns).flatten(0, 1)
 
 
-def _as_parts(images: int, text: str) -> list[Options]:
+def _as_parts(images: int, text: str) -> list[Arguments]:
     return [*({"type": "image"} for _ in range(images)), {"type": "text", "text": text}]
 
 

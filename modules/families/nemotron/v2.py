@@ -17,7 +17,8 @@ from omni.modules.families.frames import pixels_of
 from omni.modules.families.nemotron.omni import Omni, image_features_in_batch
 from omni.modules.families.transformers_compat import native_omni_config
 from omni.modules.settings.policy import PolicySettings
-from omni.modules.types import Media, Options
+from omni.modules.types import Arguments
+from omni.modules.types.rollouts import Media
 
 V2_LABEL = "NemotronH_Nano_VL_V2"
 
@@ -43,7 +44,7 @@ def load_v2(path: str, fields: Mapping[str, Any], settings: PolicySettings) -> O
 class OmniV2(Omni):
     """Images keep their shape. The folder's own image processor cuts tiles, which vLLM does not do for it."""
 
-    def image_fields(self) -> Options:
+    def image_fields(self) -> Arguments:
         limits = {name: self.config.vision_config.args[name] for name in ("min_num_patches", "max_num_patches")}
         shared = ("patch_size", "downsample_ratio", "norm_mean", "norm_std")
         return limits | {name: getattr(self.config, name) for name in shared}
@@ -84,7 +85,7 @@ class TiledV2(Omni):
         return (resized[0] / 255 - mean) / std
 
 
-def _radio_fields(arguments: Mapping[str, Any]) -> Options:
+def _radio_fields(arguments: Mapping[str, Any]) -> Arguments:
     """What the tower's training arguments imply. transformers' defaults are those of Omni's tower alone."""
     teachers = arguments.get("teachers") or []
     classes = len({teacher["name"] for teacher in teachers}) if arguments.get("cls_token_per_teacher") else 1

@@ -10,7 +10,8 @@ from transformers import NemotronH_Omni_Reasoning_V3VideoProcessor
 
 from omni.modules.errors import require
 from omni.modules.families.frames import frame_indices, frame_pixels
-from omni.modules.types import Media, Video
+from omni.modules.types.prompts import Video
+from omni.modules.types.rollouts import Media
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from omni.modules.families.nemotron.mamba_probe import plain_mamba, random_mamba
 from omni.modules.families.transformers_compat import grouped_linear
 from omni.modules.policy.policy import Policy
 from omni.modules.training.startup.paths import KERNEL_ERRORS
-from omni.modules.types import Branches
+from omni.modules.types.samples import Branches
 
 Gradients = Mapping[str, Tensor]
 

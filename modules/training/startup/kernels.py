@@ -11,7 +11,8 @@ from omni.modules.errors import require
 from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.policy import Kernels, Policy
 from omni.modules.training.startup.paths import KERNEL_ERRORS, MEDIAN_BOUND, Gradient
-from omni.modules.types import Encoded, Sample
+from omni.modules.types.rollouts import Encoded
+from omni.modules.types.samples import Sample
 
 # Ordinary prose: in bf16 the log-probs of unlikely tokens are mostly rounding.
 _TEXT = (

@@ -10,7 +10,8 @@ from omni.modules.encoding.encoder import Encoder
 from omni.modules.errors import require
 from omni.modules.policy.batching import plain_batch, shared_batch
 from omni.modules.policy.policy import Policy
-from omni.modules.types import Message, Sample
+from omni.modules.types.prompts import Image, Message
+from omni.modules.types.samples import Sample
 
 # Bounds on the median log-prob difference. Single tokens of a bf16 MoE differ by more than 1.
 MEDIAN_BOUND = {torch.float32: 1e-3, torch.bfloat16: 0.1}
@@ -77,7 +78,7 @@ def check_against_own_forward(policy: Policy) -> None:
     )
 
 
-class Gradient:
+class Gradient(Image):
     """An image for comparisons."""
 
     name = "gradient"

@@ -22,7 +22,7 @@ from omni.modules import OmniError, PolicySettings
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.encoding.measuring import MeasuringEncoder
 from omni.modules.families.loading import load_family
-from omni.modules.types import Message
+from omni.modules.types.prompts import Message
 from tests import recordings
 from tests.datamodules.conftest import hub  # noqa: F401
 from tests.datamodules.samples import serving, turn, write, write_clevr

@@ -16,7 +16,7 @@ from omni.modules import build_tiny_omni
 from omni.modules.engines.engine import Request
 from omni.modules.engines.torch_engine import TorchEngine
 from omni.modules.policy.batching import plain_batch
-from omni.modules.types import Sample
+from omni.modules.types.samples import Sample
 from tests.helpers import ROOT, encode, load_policy, question
 
 

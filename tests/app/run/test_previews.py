@@ -9,7 +9,7 @@ import pytest
 from omni.app.run.previews import Previews
 from omni.datamodules.media.audio import AudioFile
 from omni.datamodules.media.images import ImageFile
-from omni.modules.types import Message
+from omni.modules.types.prompts import Message
 from tests import recordings
 from tests.helpers import picture, prompt
 

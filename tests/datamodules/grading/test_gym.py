@@ -15,7 +15,7 @@ from omni.datamodules import PromptDataModule, RewardSettings
 from omni.datamodules.grading import gym
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.modules import OmniError, Score
-from omni.modules.types import Prompt
+from omni.modules.types.prompts import Prompt
 from tests.helpers import question, write_jsonl
 
 SCHEMAS = json.loads(Path(__file__).with_name("gym_schemas.json").read_text())

@@ -16,7 +16,7 @@ import pytest
 from omni.datamodules import RewardSettings
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.modules import OmniError, Score
-from omni.modules.types import Prompt
+from omni.modules.types.prompts import Prompt
 from tests.helpers import question
 
 MINE = """

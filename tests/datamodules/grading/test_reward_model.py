@@ -7,7 +7,7 @@ import transformers
 from omni.datamodules import RewardSettings
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.modules import OmniError
-from omni.modules.types import Prompt
+from omni.modules.types.prompts import Prompt
 from tests import models
 from tests.helpers import question
 

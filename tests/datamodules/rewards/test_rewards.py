@@ -6,7 +6,7 @@ from omni.datamodules import RewardSettings, rewards
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.datamodules.rewards.answers import same_text
 from omni.modules import OmniError, Score
-from omni.modules.types import Prompt
+from omni.modules.types.prompts import Prompt
 
 
 @pytest.mark.parametrize(

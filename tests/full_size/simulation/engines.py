@@ -6,7 +6,7 @@ from omni.modules.engines import choice
 from omni.modules.engines.server import engine as server_engine
 from omni.modules.engines.server.completions import completion_body
 from omni.modules.methods import grpo
-from omni.modules.types import Rollout
+from omni.modules.types.rollouts import Rollout
 from tests.full_size.simulation.device import MEMORY
 from tests.full_size.simulation.tensors import Memory
 

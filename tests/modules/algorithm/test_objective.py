@@ -12,7 +12,8 @@ from omni.modules.algorithm.advantages import group_advantages
 from omni.modules.algorithm.metrics import Means
 from omni.modules.algorithm.objective import Objective
 from omni.modules.algorithm.shaping import shaped_reward
-from omni.modules.types import Rollout, Sample
+from omni.modules.types.rollouts import Rollout
+from omni.modules.types.samples import Sample
 
 SEEDS = range(25)
 REINFORCE = AdvantageSettings(estimator="reinforce_plus_plus")

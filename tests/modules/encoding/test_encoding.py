@@ -11,7 +11,8 @@ from omni.modules.distributed.ranks import Ranks
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.engines.torch_engine import TorchEngine
 from omni.modules.rollout.collector import Collector
-from omni.modules.types import Message, Step
+from omni.modules.types.prompts import Message
+from omni.modules.types.rollouts import Step
 from tests.helpers import encode, load_policy, perturb, picture, prompt, question
 
 RELEASED_SIZES = {"min_num_patches": 1024, "max_num_patches": 13312}

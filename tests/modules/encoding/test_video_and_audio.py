@@ -20,7 +20,7 @@ from omni.modules.engines import vllm_compat
 from omni.modules.families.frames import frame_indices
 from omni.modules.families.loading import empty_model, fill_model, load_family, load_model
 from omni.modules.policy.batching import plain_batch
-from omni.modules.types import Message
+from omni.modules.types.prompts import Message
 from tests.helpers import encode, gradients_of, load_policy, picture, sample
 from tests.recordings import as_vllm_takes, everything, movie, number_of, recording, sound, tone, video
 

@@ -6,7 +6,8 @@ from omni.modules.engines.engine import Request, check_rollouts
 from omni.modules.engines.torch_engine import TorchEngine
 from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.shared_keys import SharedKeys
-from omni.modules.types import Rollout, Sample
+from omni.modules.types.rollouts import Rollout
+from omni.modules.types.samples import Sample
 from tests.helpers import encode, load_policy, question
 
 

@@ -17,7 +17,8 @@ from omni.modules.engines.engine import Request
 from omni.modules.engines.vllm_engine import VLLMEngine, engine_arguments
 from omni.modules.families.frames import frame_indices
 from omni.modules.policy.batching import plain_batch
-from omni.modules.types import Audio, Message, Sample, Video
+from omni.modules.types.prompts import Audio, Message, Video
+from omni.modules.types.samples import Sample
 from tests.helpers import disagreement, encode, load_policy, perturb, picture, question
 from tests.recordings import as_vllm_takes, everything, sound, video
 

@@ -9,7 +9,7 @@ from omni.modules import AdvantageSettings, LossSettings, OmniError, OptimizerSe
 from omni.modules.algorithm.advantages import group_advantages
 from omni.modules.algorithm.schedule import learning_rate
 from omni.modules.policy.batching import plain_batch
-from omni.modules.types import Sample
+from omni.modules.types.samples import Sample
 from tests.helpers import (
     GivenRollouts,
     assert_same_gradients,

@@ -12,7 +12,8 @@ from omni.modules import OmniError, OptimizerSettings, PolicySettings
 from omni.modules.encoding.conversations import conversation_samples
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.methods.sft import SFT
-from omni.modules.types import Message, Step
+from omni.modules.types.prompts import Message
+from omni.modules.types.rollouts import Step
 from tests import processes
 from tests.helpers import (
     assert_same_gradients,

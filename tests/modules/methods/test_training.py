@@ -25,7 +25,7 @@ from omni.modules.engines.vllm_engine import VLLMEngine
 from omni.modules.families.nemotron.omni import Omni
 from omni.modules.policy.policy import Policy
 from omni.modules.training.guards import Guard
-from omni.modules.types import Sample
+from omni.modules.types.samples import Sample
 from tests.helpers import Recorder, quiet_trainer
 
 

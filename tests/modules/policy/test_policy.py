@@ -12,7 +12,7 @@ from omni.modules import OmniError, PolicySettings
 from omni.modules.families.loading import load_family
 from omni.modules.policy.batching import plain_batch, shared_batch
 from omni.modules.training.startup.paths import check_against_own_forward
-from omni.modules.types import Sample
+from omni.modules.types.samples import Sample
 from tests.helpers import encode, load_policy, question, sample
 
 

@@ -14,7 +14,8 @@ from omni.modules.engines.torch_engine import TorchEngine
 from omni.modules.engines.vllm_engine import to_rollouts
 from omni.modules.policy.batching import plain_batch, shared_batch, split_routes
 from omni.modules.policy.routing import enable_replay, expert_counts, load_metrics, routers_of, with_routes
-from omni.modules.types import Routes, Sample
+from omni.modules.types.rollouts import Routes
+from omni.modules.types.samples import Sample
 from tests.helpers import (
     assert_same_gradients,
     encode,

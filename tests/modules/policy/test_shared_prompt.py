@@ -9,7 +9,7 @@ from omni.modules import PolicySettings
 from omni.modules.families.transformers_compat import MambaState
 from omni.modules.policy.batching import micro_batches, plain_batch, shared_batch, split_over_ranks
 from omni.modules.training.startup.paths import min_sharing_saving
-from omni.modules.types import Encoded
+from omni.modules.types.rollouts import Encoded
 from tests.helpers import assert_same_gradients, encode, fit_given_rollouts, gradients_of, load_policy, question, sample
 
 

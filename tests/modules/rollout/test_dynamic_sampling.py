@@ -10,7 +10,7 @@ from omni.app.commands import run
 from omni.datamodules import RewardSettings
 from omni.modules import RolloutSettings, Score, ShapingSettings
 from omni.modules.algorithm.shaping import is_informative
-from omni.modules.types import Group, Rollout
+from omni.modules.types.rollouts import Group, Rollout
 from tests.helpers import fit_given_rollouts, question, read_jsonl
 from tests.modules.methods.test_training import fit
 

@@ -10,7 +10,7 @@ import torch
 from omni.modules import FSDP2Strategy, LoRASettings, LossSettings, OptimizerSettings, PolicySettings, ShardingSettings
 from omni.modules.sharding.zero import ZeROStrategy
 from omni.modules.training.startup.kernels import kernel_faults
-from omni.modules.types import Message
+from omni.modules.types.prompts import Message
 from tests import processes
 from tests.helpers import assert_same_gradients, fit_given_rollouts, picture, question, whole
 from tests.recordings import sound, video
