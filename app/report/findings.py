@@ -12,30 +12,33 @@ _SOLVED = 0.9  # the accuracy from which low entropy and flat groups are what su
 
 
 @dataclass(frozen=True)
-class Finding:
+class RunWarning:
+    """One thing that is going wrong in a run, as the page and the terminal show it."""
+
     title: str
     evidence: str
     advice: str
 
 
-def findings(run: Run) -> list[Finding]:
-    checks = (_disagreement, _hacking, _entropy, _flat_groups, _regression, _truncation, _losses, _damage)
-    return [finding for check in checks for finding in check(run)]
+def run_warnings(run: Run) -> list[RunWarning]:
+    checks = (_disagreement, _reward_hacking, _entropy, _flat_groups, _regression, _truncation, _lost_data, _damage)
+    return [warning for check in checks for warning in check(run)]
 
 
-def _disagreement(run: Run) -> Iterator[Finding]:
+def _disagreement(run: Run) -> Iterator[RunWarning]:
     if (errors := _late(run, "train/token_mult_prob_error")) and median(errors) > 1.05:
-        yield Finding(
+        yield RunWarning(
             "Engine and trainer disagree",
             f"Their token probabilities lately differ by a factor of {median(errors):.3g}; healthy is below 1.05.",
             "Check model.vllm.engine_kwargs and the library versions, or compare with --model.engine torch.",
         )
 
 
-def _hacking(run: Run) -> Iterator[Finding]:
-    reward, accuracy = _trend(run, "train/reward"), _trend(run, "train/accuracy")
+def _reward_hacking(run: Run) -> Iterator[RunWarning]:
+    reward = _trend(run, "train/reward")
+    accuracy = _trend(run, "train/accuracy")
     if reward and accuracy and reward.rise > max(0.05, 2 * reward.noise) and accuracy.rise < 0.02 and not _solved(run):
-        yield Finding(
+        yield RunWarning(
             "Reward rises, but accuracy does not",
             f"Reward went from {reward}, and accuracy from {accuracy}.",
             "The model earns credit for something other than right answers, such as format. Read the reward parts "
@@ -43,16 +46,16 @@ def _hacking(run: Run) -> Iterator[Finding]:
         )
 
 
-def _entropy(run: Run) -> Iterator[Finding]:
+def _entropy(run: Run) -> Iterator[RunWarning]:
     if (entropy := _trend(run, "train/entropy")) and entropy.late < entropy.early / 4 and not _solved(run):
-        yield Finding(
+        yield RunWarning(
             "Entropy is collapsing",
             f"It fell from {entropy}, so the model tries few different answers.",
             "Lower model.optimizer.learning_rate, or raise model.rollout.temperature or model.loss.clip_high.",
         )
 
 
-def _flat_groups(run: Run) -> Iterator[Finding]:
+def _flat_groups(run: Run) -> Iterator[RunWarning]:
     flat = _late(run, "train/flat_group_fraction")
     if not flat or fmean(flat) <= 0.7:
         return
@@ -65,71 +68,75 @@ def _flat_groups(run: Run) -> Iterator[Finding]:
     else:
         advice = "Raise model.rollout.group_size or temperature, or set model.rollout.dynamic_sampling."
     evidence = f"In {fmean(flat):.0%} of recent groups all rollouts had the same reward, which teaches nothing."
-    yield Finding("Most groups are flat", evidence, advice)
+    yield RunWarning("Most groups are flat", evidence, advice)
 
 
-def _regression(run: Run) -> Iterator[Finding]:
+def _regression(run: Run) -> Iterator[RunWarning]:
     name, sign = ("loss", -1) if "val/loss" in run.metrics else ("accuracy", 1)
     series = {step: value for step, value in run.metrics.get(f"val/{name}", {}).items() if value is not None}
     if not series:
         return
-    best, last = max(series, key=lambda step: sign * series[step]), max(series)
+    best = max(series, key=lambda step: sign * series[step])
+    last = max(series)
     if sign * (series[best] - series[last]) > (0.05 * series[best] if name == "loss" else 0.1):
-        yield Finding(
+        yield RunWarning(
             f"Held-out {name} has got worse",
             f"It was {series[best]:.3g} at step {best}, and is {series[last]:.3g} at step {last}.",
             "Export an earlier step, or lower model.optimizer.learning_rate.",
         )
 
 
-def _truncation(run: Run) -> Iterator[Finding]:
-    cut, lengths = _late(run, "train/truncated_response_fraction"), _late(run, "train/response_length")
+def _truncation(run: Run) -> Iterator[RunWarning]:
+    cut = _late(run, "train/truncated_response_fraction")
+    lengths = _late(run, "train/response_length")
     if cut and fmean(cut) > 0.25 and max(lengths, default=0) > 16:  # a limit of a few tokens is meant to cut
-        yield Finding(
+        yield RunWarning(
             "Many responses are cut off",
             f"{fmean(cut):.0%} of recent rollouts ran out of tokens.",
-            "Raise model.rollout.max_new_tokens and model.policy.context_length, or set model.shaping.overlong_buffer.",
+            "Raise model.rollout.max_new_tokens and model.policy.context_length, or model.shaping.overlong_penalty.",
         )
 
 
-def _losses(run: Run) -> Iterator[Finding]:
-    """Of data, on its way to the gradient."""
+def _lost_data(run: Run) -> Iterator[RunWarning]:
+    """Warns of rows and rollouts that were drawn but never trained on: ungraded, dropped, skipped or masked."""
     for prefix, where in (("train", "training"), ("val", "validation")):
         if any(errors := run.values(f"{prefix}/grader_error_fraction")):
-            yield Finding(
+            yield RunWarning(
                 f"Graders failed in {where}",
                 f"{100 * fmean(errors):.2g}% of rollouts got no grade, and are left out of training and of the means.",
                 "The run's log names the first failure of each step. Mend the reward function or those rows.",
             )
         dropped = run.values(f"{prefix}/dropped_prompts")
         if count := sum(dropped if prefix == "train" else dropped[-1:]):  # every validation has the same rows
-            yield Finding(
+            yield RunWarning(
                 f"Prompts were dropped from {where}",
                 f"{count:,.0f} did not fit the context.",
                 "Raise model.policy.context_length, or use smaller media.",
             )
     if count := sum(run.values("train/skipped_prompts")):
         evidence = f"{count:,.0f} could not be read in training."
-        yield Finding("Bad rows were skipped", evidence, "The run's log names them, as does `omni check`.")
+        yield RunWarning("Bad rows were skipped", evidence, "The run's log names them, as does `omni check`.")
     if (masked := _late(run, "train/masked_fraction")) and fmean(masked) > 0.25:
-        yield Finding(
+        yield RunWarning(
             "Many rollouts are masked",
             f"{fmean(masked):.0%} of recent rollouts were left out of the loss.",
             "Look at model.loss.mask_truncated and model.loss.sequence_error_threshold.",
         )
 
 
-def _damage(run: Run) -> Iterator[Finding]:
+def _damage(run: Run) -> Iterator[RunWarning]:
     if broken := {name: step for name, series in run.metrics.items() for step in series if series[step] is None}:
         listing = ", ".join(f"{name} at step {step}" for name, step in list(broken.items())[:3])
-        yield Finding("Some values are not finite", f"Such as {listing}.", "The curves leave them out.")
+        yield RunWarning("Some values are not finite", f"Such as {listing}.", "The curves leave them out.")
     if run.damaged_lines:
         evidence = f"{run.damaged_lines} of its lines cannot be read."
-        yield Finding("metrics.jsonl is damaged", evidence, "The curves leave them out.")
+        yield RunWarning("metrics.jsonl is damaged", evidence, "The curves leave them out.")
 
 
 @dataclass(frozen=True)
 class _Trend:
+    """A metric's mean over a run's first steps and over as many of its last."""
+
     early: float
     late: float
     noise: float  # the standard error of their difference
@@ -151,7 +158,7 @@ def _trend(run: Run, metric: str) -> _Trend | None:
 
 
 def _late(run: Run, metric: str) -> list[float]:
-    """The last quarter of the steps: at least 3, and at most 20."""
+    """A metric's values in the last quarter of the steps: at least 3, and at most 20."""
     values = run.values(metric)
     return values[-min(max(len(values) // 4, 3), 20) :]
 

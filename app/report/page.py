@@ -14,7 +14,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from omni.app.report.findings import findings
+from omni.app.report.findings import run_warnings
 from omni.app.report.groups import logged_groups
 from omni.app.run.acceptance import judge, read_thresholds
 from omni.app.run.records import InputError, Record, Run, read_run
@@ -44,8 +44,8 @@ def main(arguments: Sequence[str]) -> int:
         raise InputError(f"No groups of step {min(absent)} were logged. Choose a step that rollouts/ has.")
     _write(out, render(data))
     for run in data["runs"]:
-        for finding in run["findings"]:
-            print(f"{run['name']}: {finding['title']}. {finding['evidence']}")
+        for warning in run["findings"]:
+            print(f"{run['name']}: {warning['title']}. {warning['evidence']}")
     print(f"Wrote {out}")
     return 0
 
@@ -66,7 +66,7 @@ def page_data(runs: Sequence[Run], budget: float, steps: Collection[int] = ()) -
 
 
 def render(data: Record) -> str:
-    """Data reaches the page as JSON without a `<`, and the page's policy lets only our script run and nothing load."""
+    """The page's HTML. Data enters it as JSON without a `<`, and its policy runs only our script and loads nothing."""
     script = "\n".join(map(_asset, _SCRIPTS))
     return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
@@ -83,7 +83,7 @@ def _summary(run: Run) -> Record:
         "planned_steps": run.planned_steps,
         "settings": dict(_settings("", run.config)),
         "metrics": dict(_curves(run)),
-        "findings": [asdict(finding) for finding in findings(run)],
+        "findings": [asdict(warning) for warning in run_warnings(run)],
         "verdicts": [asdict(judge(run, threshold)) for threshold in thresholds],
     }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy
 import pytest
 
-from omni.app.report.findings import findings
+from omni.app.report.findings import run_warnings
 from omni.app.run.records import read_run
 from tests.app.stored_runs import omni, store_group, stored_run
 from tests.helpers import OMNI
@@ -60,8 +60,14 @@ def reported(*arguments):
     ],
 )
 def test_each_warning_appears_alone_and_only_with_its_cause(change, title):
-    found = findings(read_run(stored_run(**HEALTHY | change)))
+    found = run_warnings(read_run(stored_run(**HEALTHY | change)))
     assert [finding.title for finding in found] == ([title] if title else [])
+
+
+def test_the_advice_on_cut_responses_names_the_option_that_turns_the_penalty_on():
+    """`overlong_buffer` does nothing while the penalty is 0."""
+    (warning,) = run_warnings(read_run(stored_run(**HEALTHY | {"train__truncated_response_fraction": [0.6] * 24})))
+    assert "model.shaping.overlong_penalty" in warning.advice
 
 
 def test_it_imports_no_torch():
