@@ -11,7 +11,7 @@ import datasets
 import torch
 import transformers
 
-from omni.app.check import caches
+from omni.app import prepare
 from omni.app.check import command as check
 from omni.app.cli import OmniCLI
 from omni.app.evaluation import command as evaluation
@@ -28,7 +28,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "eval": evaluation.main,
     "export": partial(export.main, "export"),
     "plan": plan.main,
-    "prepare": caches.prepare,
+    "prepare": prepare.main,
     "serve": serve.main,
     "slurm": slurm.main,
 }

@@ -1,1 +1,1 @@
-"""`omni check` and `omni prepare`: what would spoil a run, found before it has a GPU."""
+"""`omni check`: finds what would spoil a run, before the run has a GPU."""

@@ -1,8 +1,7 @@
-"""`omni check`."""
+"""`omni check`: reads every row as a run would, and lists the faults that it finds."""
 
 import argparse
 import sys
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from lightning.fabric.utilities.data import suggested_max_num_workers
@@ -11,8 +10,9 @@ from tqdm import tqdm
 
 from omni.app.check import caches, engine
 from omni.app.check.answers import AnswerCheck
-from omni.app.check.findings import Findings, Kind, histogram
-from omni.app.check.rows import Reader, Row, read_rows
+from omni.app.check.findings import Findings, Kind
+from omni.app.check.rows import RowChecker, check_rows
+from omni.app.check.survey import Survey, counted
 from omni.datamodules import PromptDataModule
 from omni.datamodules.datamodule import Split
 from omni.datamodules.sources import Source
@@ -38,10 +38,11 @@ def main(arguments: Sequence[str]) -> None:
     finally:  # what was found before a failure is worth as much
         for line in findings.lines():
             print(line, flush=True)
-    errors, warnings = findings.count(errors=True), findings.count(errors=False)
-    require(not errors, f"The check found {_counted(errors, 'error')} and {_counted(warnings, 'warning')}.")
+    errors = findings.count(errors=True)
+    warnings = findings.count(errors=False)
+    require(not errors, f"The check found {counted(errors, 'error')} and {counted(warnings, 'warning')}.")
     if is_first_rank:
-        print(f"\nNo errors, {_counted(warnings, 'warning')}.")
+        print(f"\nNo errors, {counted(warnings, 'warning')}.")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -77,13 +78,14 @@ def _check_data(module: PolicyModule, data: PromptDataModule, findings: Findings
     caches.check_weights(family.path, findings)
     context = module.policy_settings.context_length
     new_tokens = module.rollout_settings.max_new_tokens if isinstance(module, GRPO) else 1
-    reader = Reader(MeasuringEncoder(family, context, new_tokens), not isinstance(module, GRPO))
-    survey = _Survey(findings, context, new_tokens, Kind.OVERLAP if data.val else Kind.HELD_OUT_TWICE)
-    total, pause = sum(map(len, [*val, *train])), 0.1 if sys.stderr.isatty() else 30
+    checker = RowChecker(MeasuringEncoder(family, context, new_tokens), not isinstance(module, GRPO))
+    survey = Survey(findings, context, new_tokens, Kind.OVERLAP if data.val else Kind.HELD_OUT_TWICE)
+    total = sum(map(len, [*val, *train]))
+    pause = 0.1 if sys.stderr.isatty() else 30  # seconds between redraws: a log file keeps each
     with tqdm(total=total, desc="Checking", unit=" rows", mininterval=pause, maxinterval=30, leave=False) as bar:
         for source, split in [*((source, "validation") for source in val), *((source, "train") for source in train)]:
             answers = AnswerCheck(findings)
-            for row in read_rows(reader, source, workers):
+            for row in check_rows(checker, source, workers):
                 survey.add(row, f"{source.name} ({split})", is_training=split == "train")
                 answers.check(row)
                 bar.update()
@@ -98,39 +100,6 @@ def _sources(data: PromptDataModule, split: Split, findings: Findings) -> Iterat
             findings.add(Kind.UNAVAILABLE, f"{name} ({split})", str(error))
 
 
-class _Survey:
-    """Validation rows come first, so only they need remembering."""
-
-    def __init__(self, findings: Findings, context_length: int, max_new_tokens: int, overlap: Kind) -> None:
-        self._findings, self._context, self._new_tokens = findings, context_length, max_new_tokens
-        self._overlap = overlap
-        self._validation: dict[bytes, str] = {}
-        self._rows: Counter[str] = Counter()
-        self._lengths: dict[str, Counter[int]] = {}
-
-    def add(self, row: Row, dataset: str, is_training: bool) -> None:
-        self._rows[dataset] += 1
-        lengths = self._lengths.setdefault(dataset, Counter())
-        if row.fault:
-            self._findings.add(row.fault[0], row.where, row.fault[1])
-            return
-        lengths[row.length] += 1
-        if row.length >= self._context:
-            remedy = "Shorten it, or raise model.policy.context_length."
-            self._findings.add(Kind.TOO_LONG, row.where, f"it has {row.length} tokens, and would be dropped. {remedy}")
-        if not is_training:
-            self._validation.setdefault(row.fingerprint, row.where)
-        elif twin := self._validation.get(row.fingerprint):
-            self._findings.add(self._overlap, row.where, f"it has the prompt of {twin}. Remove one of the two.")
-
-    def lines(self) -> Iterator[str]:
-        for dataset, lengths in self._lengths.items():
-            yield f"\n{dataset}: {_counted(self._rows[dataset], 'row')}. Tokens, in a context of {self._context}:"
-            yield from histogram(lengths, self._context)
-            if tight := sum(count for n, count in lengths.items() if 0 < self._context - n < self._new_tokens):
-                yield f"  Of those that fit, {tight:,} leave less than the {self._new_tokens} tokens of max_new_tokens."
-
-
 def _check_engine(arguments: Sequence[str], findings: Findings) -> None:
     checked = engine.EngineCheck(arguments)
     if not checked.trainer.is_global_zero:
@@ -140,7 +109,3 @@ def _check_engine(arguments: Sequence[str], findings: Findings) -> None:
         print(f"  {name:<18} {comparison}")
     if fault := engine.fault(checked.comparisons):
         findings.add(Kind.ENGINE, "model.engine", fault)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

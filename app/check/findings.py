@@ -1,15 +1,14 @@
 """What a check has found, and how it is shown."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from enum import Enum
 
 _MAX_GROUPS = 200
-_BINS, _BAR_WIDTH = 8, 40
 
 
 class Kind(Enum):
-    """A heading, and whether what stands under it is an error."""
+    """The sort of a finding: the heading that it is listed under, and whether it is an error or a warning."""
 
     UNAVAILABLE = ("Models and data sets that cannot be loaded", True)
     UNREADABLE = ("Rows that cannot be read", True)
@@ -22,9 +21,17 @@ class Kind(Enum):
     HELD_OUT_TWICE = ("Training rows that repeat a held-out row", False)
     UNPROVEN = ("Rewards that could not be confirmed", False)
 
+    def __init__(self, heading: str, is_error: bool) -> None:
+        self.heading = heading
+        self.is_error = is_error
+
 
 class Findings:
-    """Counts all, and keeps the first `shown` with each remedy, so that a common fault does not hide a rare one."""
+    """Collects the faults that a check finds.
+
+    All are counted. Of those with the same remedy the first `shown` are listed, so that a common fault does not hide
+    a rare one.
+    """
 
     def __init__(self, shown: int) -> None:
         self._shown = shown
@@ -32,6 +39,7 @@ class Findings:
         self._kept: dict[tuple[Kind, str], list[str]] = {}
 
     def add(self, kind: Kind, where: str, text: str) -> None:
+        """Records a fault. The last sentence of `text` is its remedy."""
         group = (kind, text.rpartition(". ")[2])
         if group not in self._counts and len(self._counts) >= _MAX_GROUPS:
             group = (kind, "")
@@ -40,30 +48,13 @@ class Findings:
             self._kept.setdefault(group, []).append(f"{where}: {text}")
 
     def count(self, errors: bool) -> int:
-        return sum(count for (kind, _), count in self._counts.items() if kind.value[1] == errors)
+        return sum(count for (kind, _), count in self._counts.items() if kind.is_error == errors)
 
     def lines(self) -> Iterator[str]:
         for kind in Kind:
-            heading, is_error = kind.value
             if groups := {group: count for group, count in self._counts.items() if group[0] is kind}:
-                yield f"\n{'ERROR' if is_error else 'WARNING'}: {heading} ({sum(groups.values()):,})"
+                yield f"\n{'ERROR' if kind.is_error else 'WARNING'}: {kind.heading} ({sum(groups.values()):,})"
             for group, count in groups.items():
                 yield from (f"  {text}" for text in self._kept[group])
                 if count > self._shown:
                     yield f"  ... and {count - self._shown:,} more like this; --show N lists them."
-
-
-def histogram(lengths: Mapping[int, int], context_length: int) -> Iterator[str]:
-    """`lengths` holds the number of prompts of each length."""
-    bins: dict[str, int] = {}
-    if fitting := [length for length in lengths if length < context_length]:
-        low, high = min(fitting), max(fitting)
-        width = (high - low) // _BINS + 1
-        for start in range(low, high + 1, width):
-            end = min(start + width - 1, high)
-            label = f"{start}-{end}" if end > start else str(start)
-            bins[label] = sum(lengths[length] for length in fitting if start <= length <= end)
-    if too_long := sum(lengths.values()) - sum(bins.values()):
-        bins[f"{context_length}+"] = too_long
-    for label, count in bins.items():
-        yield f"  {label:>13} {count:>9,} {'#' * -(-count * _BAR_WIDTH // max(bins.values()))}".rstrip()

@@ -14,7 +14,7 @@ import torch
 from omni.app.check.findings import Kind
 from omni.datamodules.grading.grader import Task
 from omni.datamodules.grading.settings import RewardSettings
-from omni.datamodules.sources import QUESTION, Source, UnreadablePrompt
+from omni.datamodules.sources import QUESTION, Source
 from omni.modules.encoding.conversations import conversation_samples
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.encoding.prompts import Fault, attempt
@@ -27,28 +27,35 @@ _ROWS_PER_PROCESS = 1024
 
 
 @dataclass(frozen=True)
-class Row:
+class CheckedRow:
+    """What a worker has learnt about one row. With a `fault`, only `where` is set besides."""
+
     where: str
     fault: tuple[Kind, str] | None = None
     length: int = 0  # in tokens; under supervised training, with the response
-    fingerprint: bytes = b""
-    task: Task | None = None
+    fingerprint: bytes = b""  # equal for rows with the same prompt
+    task: Task | None = None  # what its rewards are given; None under supervised training
     rewards: Sequence[RewardSettings] = ()
 
 
+Row = CheckedRow
+
+
 @dataclass(frozen=True)
-class Reader:
+class RowChecker:
+    """Reads and encodes a row as training would, and keeps only what the check needs."""
+
     encoder: Encoder
     is_supervised: bool
 
-    def read(self, source: Source, index: int) -> Row:
+    def check(self, source: Source, index: int) -> CheckedRow:
         prompt = source.draw(index)
-        if isinstance(prompt, UnreadablePrompt):
-            return Row(prompt.id, (Kind.UNREADABLE, prompt.fault))
+        if prompt.fault is not None:
+            return CheckedRow(prompt.id, (Kind.UNREADABLE, prompt.fault))
         length = attempt(self._length, prompt)
         if isinstance(length, Fault):
-            return Row(prompt.id, (Kind.UNENCODABLE, length.cause))
-        row = Row(prompt.id, None, length, _fingerprint(prompt, source.template))
+            return CheckedRow(prompt.id, (Kind.UNENCODABLE, length.cause))
+        row = CheckedRow(prompt.id, None, length, _fingerprint(prompt, source.template))
         return row if self.is_supervised else replace(row, task=Task.of(prompt), rewards=source.rewards_of(prompt))
 
     def _length(self, prompt: Prompt) -> int:
@@ -58,20 +65,20 @@ class Reader:
         return max(len(sample.prompt) for sample in conversation_samples(self.encoder, prompt) or ())
 
 
-_work: tuple[Reader, Source]  # in a worker
+_work: tuple[RowChecker, Source]  # set once in each worker process, so that a task is only an index
 
 
-def read_rows(reader: Reader, source: Source, workers: int) -> Iterator[Row]:
-    """In order. The workers are forked, so they share the tables and need not import torch again."""
+def check_rows(checker: RowChecker, source: Source, workers: int) -> Iterator[CheckedRow]:
+    """Checks all rows, in order. The workers are forked, so they share the tables and need not import torch again."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    size, context = workers * _ROWS_PER_PROCESS, multiprocessing.get_context("fork")
+    size = workers * _ROWS_PER_PROCESS
     for start in range(0, len(source), size):
         indices = range(start, min(start + size, len(source)))
         count = min(workers, len(indices[::_ROWS_PER_TASK]))
-        pool = ProcessPoolExecutor(count, context, _begin, (reader, source))
+        pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_worker, (checker, source))
         done = start
         try:
-            for row in pool.map(_read, indices, chunksize=_ROWS_PER_TASK):
+            for row in pool.map(_check_in_worker, indices, chunksize=_ROWS_PER_TASK):
                 yield row
                 done += 1
         except BrokenProcessPool as error:
@@ -83,20 +90,20 @@ def read_rows(reader: Reader, source: Source, workers: int) -> Iterator[Row]:
             pool.shutdown(cancel_futures=True)
 
 
-def _begin(reader: Reader, source: Source) -> None:
+def _start_worker(checker: RowChecker, source: Source) -> None:
     global _work
-    _work = reader, source
+    _work = checker, source
     torch.set_num_threads(1)  # the parent's thread pool did not come along
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends them
 
 
-def _read(index: int) -> Row:
-    reader, source = _work
-    return reader.read(source, index)
+def _check_in_worker(index: int) -> CheckedRow:
+    checker, source = _work
+    return checker.check(source, index)
 
 
 def _fingerprint(prompt: Prompt, template: str) -> bytes:
-    """Of the media's bytes, and of the text but for case, spacing and the prompt template."""
+    """Hashes a prompt's media and text. Case, spacing and the prompt template make no difference."""
     parts = [part for message in prompt.messages for part in message.parts]
     text = _squeezed("".join(part for part in parts if isinstance(part, str)))
     for piece in template.split(QUESTION):

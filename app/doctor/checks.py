@@ -5,6 +5,8 @@ from enum import StrEnum
 
 
 class Status(StrEnum):
+    """How a check ended, in the word that begins its line."""
+
     OK = "ok"
     NOT_CHECKED = "not checked"
     WARNING = "WARNING"  # training works, but slowly or not for every model
@@ -13,7 +15,7 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Verdict:
-    """`text` says what was found and, after a warning or a failure, what to do about it."""
+    """What a check answers. `text` says what was found and, after a warning or a failure, what to do about it."""
 
     status: Status
     text: str
@@ -21,11 +23,13 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Check:
+    """One line of `omni doctor`: the function that gives its verdict, and how that is run."""
+
     name: str
     function: str
     """As `module:name`, since importing it may be what fails. It takes the options of `omni fit`, if any were given."""
     remedy: str
-    """For when it raises, crashes or hangs."""
+    """What the user is told to do if the function raises, crashes or hangs."""
     seconds: float = 120
     is_per_task: bool = False
     """Under srun, every task runs it, and not only the first of each node."""

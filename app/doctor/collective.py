@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from omni.app.doctor.allocation import Task, srun_task
+from omni.app.doctor.allocation import SrunTask, srun_task
 from omni.app.doctor.checks import Status, Verdict
 
 _CPU_RANKS = 2
@@ -30,7 +30,7 @@ def collective(fit_options: Sequence[str]) -> Verdict:
         ranks = _local_ranks(gpus or _CPU_RANKS, Path(scratch)) if task is None else [_rank_of(task)]
         _run(ranks, "nccl" if gpus else "gloo", Path(scratch))
     count = len(ranks) if task is None else task.count
-    place = "this machine" if task is None else f"{task.nodes} nodes" if task.nodes > 1 else "one node"
+    place = "this machine" if task is None else {1: "one node"}.get(task.nodes, f"{task.nodes} nodes")
     if not gpus:
         return Verdict(Status.OK, f"{count} gloo ranks on {place} agree. NCCL was not checked, as there is no GPU.")
     if count == 1:
@@ -39,13 +39,13 @@ def collective(fit_options: Sequence[str]) -> Verdict:
 
 
 def _local_ranks(count: int, scratch: Path) -> list[dict[str, str]]:
-    """The environment of each. They meet through a file, and unless told otherwise talk over loopback."""
+    """The environment of each rank here. They meet through a file, and unless told otherwise talk over loopback."""
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     shared = loopback | dict(os.environ) | {"WORLD_SIZE": str(count), "RENDEZVOUS": (scratch / "store").as_uri()}
     return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
 
 
-def _rank_of(task: Task) -> dict[str, str]:
+def _rank_of(task: SrunTask) -> dict[str, str]:
     """The environment of this task's rank, which meets the others at the address that a run would use."""
     from lightning.fabric.plugins.environments import SLURMEnvironment  # slow to import, and only needed here
 
@@ -59,7 +59,7 @@ def _rank_of(task: Task) -> dict[str, str]:
 
 
 def _run(ranks: Sequence[dict[str, str]], backend: str, scratch: Path) -> None:
-    """Raises as soon as one fails, since the others then wait for it. A hang is left to the check's time limit."""
+    """Runs the ranks, and raises as soon as one fails, since the others would wait. The time limit ends a hang."""
     with ExitStack() as stack:
         running = {}
         for environment in ranks:

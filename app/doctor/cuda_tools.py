@@ -17,11 +17,11 @@ _OLDEST_DRIVERS = {12: 525, 13: 580}
 
 
 class ToolError(Exception):
-    """Its message names what is wrong, and the remedy."""
+    """The driver or the compiler is unfit. The message names what is wrong, and the remedy."""
 
 
 def driver_version(cuda_major: int = CUDA_MAJOR) -> str | None:
-    """None on a machine without an NVIDIA driver or GPU. Raises if the driver is broken or too old."""
+    """The NVIDIA driver's version, or None without a driver or GPU. Raises if the driver is broken or too old."""
     if not shutil.which("nvidia-smi"):
         return None
     output = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
@@ -41,7 +41,7 @@ def driver_version(cuda_major: int = CUDA_MAJOR) -> str | None:
 
 
 def nvcc_version(cuda_major: int = CUDA_MAJOR) -> str:
-    """Of the nvcc with which torch would build extensions. Raises if there is none, or one that torch refuses."""
+    """The version of the nvcc with which torch would build extensions. Raises if there is none that torch accepts."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     nvcc = str(Path(home, "bin", "nvcc")) if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     remedy = f"Install the CUDA {cuda_major} toolkit, set CUDA_HOME to it, and run `make kernels`."

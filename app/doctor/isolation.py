@@ -33,6 +33,8 @@ def examine(checks: Sequence[Check], fit_options: Sequence[str], verbose: bool =
 
 
 class _Worker:
+    """A process that runs checks one after another and sends their verdicts, until one of them breaks it."""
+
     def __init__(self, checks: Sequence[Check], fit_options: Sequence[str], log: Path | None) -> None:
         self.is_broken = False
         self._log = log
@@ -43,7 +45,7 @@ class _Worker:
         theirs.close()
 
     def verdict(self, check: Check) -> Verdict:
-        """Of the check that it is at. After an exception it is not used again, as a CUDA error lasts."""
+        """Waits for the next verdict. After an exception the worker is not used again, as a CUDA error lasts."""
         try:
             answered = self._connection.poll(check.seconds)
             answer = self._connection.recv() if answered else f"It did not finish within {check.seconds:g} seconds"
@@ -55,7 +57,7 @@ class _Worker:
         return Verdict(Status.FAILED, f"{answer.rstrip('.')}. {check.remedy}")
 
     def close(self) -> None:
-        """Ends the processes that its checks have started too."""
+        """Ends the worker, and the processes that its checks have started."""
         assert self._process.pid is not None
         self._connection.close()
         if not self.is_broken:
@@ -104,7 +106,7 @@ def _work(
 
 
 def _end_with_parent() -> None:
-    """In a session of its own, this process gets none of the signals that end the command."""
+    """Ends the worker when the command ends. In a session of its own, it gets none of the command's signals."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()

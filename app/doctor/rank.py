@@ -11,6 +11,7 @@ _VALUES = 1 << 20  # for each rank: enough to leave the protocols of small messa
 
 
 def exchange(backend: str) -> None:
+    """Each rank sends its number, counted from 1, so that every result is known beforehand."""
     rank = int(os.environ["RANK"])
     count = int(os.environ["WORLD_SIZE"])
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if backend == "nccl" else torch.device("cpu")

@@ -37,7 +37,7 @@ def driver(fit_options: Sequence[str]) -> Verdict:
 
 
 def c_compiler(fit_options: Sequence[str]) -> Verdict:
-    """Triton compiles a Python extension as a run starts, with the compiler and the headers that are tried here."""
+    """Tries the compiler and the headers with which Triton builds a Python extension as a run starts."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     fault = None
     if not compiler or not shutil.which(compiler):

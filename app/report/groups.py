@@ -14,13 +14,14 @@ _MEDIA_TYPES = {"jpg": "image/jpeg", "mp3": "audio/mpeg"}
 
 
 def logged_groups(run: Run, budget: float, steps: Collection[int] = ()) -> Record:
-    """Those of `steps`, or else of steps spread over the run, until about `budget` bytes are taken."""
+    """The groups to show: those of `steps`, or else of steps spread over the run, up to about `budget` bytes."""
     files = {kind: _files(run, kind) for kind in ("train", "val")}
     turns = zip_longest(*([(kind, step) for step in _spread(list(found))] for kind, found in files.items()))
     batches: list[Record] = []
     previews: dict[str, str] = {}
     for kind, step in filter(None, chain.from_iterable(turns)):
-        if (step not in steps) if steps else (budget <= 0):
+        is_wanted = step in steps if steps else budget > 0
+        if not is_wanted:
             continue
         groups = [group for group in read_records(files[kind][step], formats.ROLLOUTS)[0] if group.get("rollouts")]
         budget -= files[kind][step].stat().st_size
@@ -37,13 +38,13 @@ def logged_groups(run: Run, budget: float, steps: Collection[int] = ()) -> Recor
 
 
 def _files(run: Run, kind: str) -> dict[int, Path]:
-    """Without those of later steps, which are from before a restart."""
+    """The logs of training or validation, by step. Those beyond the run's step are from before a restart."""
     found = ((re.fullmatch(rf"{kind}-(\d+)\.jsonl", path.name), path) for path in run.folder.glob("rollouts/*"))
     return dict(sorted((int(match[1]), path) for match, path in found if match and int(match[1]) <= run.step))
 
 
 def _spread(steps: Sequence[int]) -> Iterator[int]:
-    """The last, the first, and then ever finer in between: wherever one stops, the whole run is covered."""
+    """Orders steps so that wherever one stops, the whole run is covered: the last, the first, then ever finer."""
     yield from dict.fromkeys([*steps[-1:], *steps[:1]])
     gaps = deque([(0, len(steps) - 1)])
     while gaps:
@@ -54,7 +55,7 @@ def _spread(steps: Sequence[int]) -> Iterator[int]:
 
 
 def _inlined(folder: Path, name: str) -> str | None:
-    """A page gets passed around, so a line of the log must not be able to put any other file into it."""
+    """A preview as a data URL. Pages get passed around, so a line of the log must not bring in any other file."""
     match = re.fullmatch(r"[\w-]+\.(jpg|mp3)", name)
     if not match or (folder / name).is_symlink() or not (folder / name).is_file():
         return None

@@ -1,15 +1,18 @@
-"""vLLM's API key leaves its development routes open, and those can replace the weights. This guards every route."""
+"""Makes a server demand its token on every route. vLLM's own API key leaves open those that replace the weights."""
 
 import hmac
 import os
 from typing import Any
 
+from omni.modules.engines.server.client import TOKEN_VARIABLE
+
 
 class TokenGuard:
-    """ASGI middleware, for `vllm serve --middleware`."""
+    """Refuses requests without the token. It is ASGI middleware, which `vllm serve --middleware` imports by name."""
 
     def __init__(self, app: Any) -> None:
-        self.app, self._expected = app, f"Bearer {os.environ['OMNI_SERVER_TOKEN']}".encode()
+        self.app = app
+        self._expected = f"Bearer {os.environ[TOKEN_VARIABLE]}".encode()
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         given = dict(scope.get("headers", ())).get(b"authorization", b"")
@@ -17,6 +20,6 @@ class TokenGuard:
             await self.app(scope, receive, send)
         elif scope["type"] == "http":
             await send({"type": "http.response.start", "status": 401, "headers": []})
-            await send({"type": "http.response.body", "body": b"This server needs its OMNI_SERVER_TOKEN."})
+            await send({"type": "http.response.body", "body": f"This server needs its {TOKEN_VARIABLE}.".encode()})
         else:
             await send({"type": "websocket.close"})

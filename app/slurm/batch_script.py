@@ -1,4 +1,4 @@
-"""The batch script of a job."""
+"""Writes the bash script that sbatch runs: it starts servers and trainer, requeues the job, and exports."""
 
 import shlex
 import signal
@@ -23,7 +23,9 @@ _CORE_LAYOUTS = ("--cpus-per-gpu", "--hint", "--threads-per-core")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class BatchJob:
+    """What one submission runs, and on how many nodes. `omni slurm` makes it from the options of the run."""
+
     run_folder: Path
     submission: Path  # holds the configuration and the code as they were submitted
     nodes: int
@@ -36,7 +38,8 @@ class Job:
     devices_per_server: int = 1
 
 
-def batch_script(cluster: Cluster, job: Job) -> str:
+def batch_script(cluster: Cluster, job: BatchJob) -> str:
+    """The text of the script. Every value that a user gave is quoted, so that the shell runs none of it."""
     config = ["--config", str(job.submission / "config.yaml")]
     srun = _srun(cluster, job)
     omni = _omni(cluster, job)
@@ -55,7 +58,7 @@ def batch_script(cluster: Cluster, job: Job) -> str:
         fit = f'{srun} {place}{task} fit {shlex.join(config)} --model.server.urls "[${{urls#,}}]"'
     lines = [
         "#!/bin/bash",
-        *(f"#SBATCH {shlex.quote(option)}" for option in _options(cluster, job)),
+        *(f"#SBATCH {shlex.quote(option)}" for option in _sbatch_options(cluster, job)),
         "set -euo pipefail",
         f"cd {shlex.quote(str(Path.cwd()))}",
         *(f"export {name}={shlex.quote(value)}" for name, value in _environment(cluster).items()),
@@ -67,7 +70,7 @@ def batch_script(cluster: Cluster, job: Job) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _count_cores(cluster: Cluster, job: Job) -> list[str]:
+def _count_cores(cluster: Cluster, job: BatchJob) -> list[str]:
     """Sets `cores` to a task's share of the smallest node, which only the running job knows."""
     if cluster.cpus_per_task:
         return [f"cores={shlex.quote(cluster.cpus_per_task)}"]
@@ -79,7 +82,7 @@ def _count_cores(cluster: Cluster, job: Job) -> list[str]:
     ]
 
 
-def _train(job: Job, fit: str) -> list[str]:
+def _train(job: BatchJob, fit: str) -> list[str]:
     """Runs `fit`, and goes on only if it has finished. A run that has saved and stopped is requeued."""
     return [
         f"export {MARKER_VARIABLE}={shlex.quote(str(job.submission / 'status'))}",
@@ -101,7 +104,7 @@ def _train(job: Job, fit: str) -> list[str]:
     ]
 
 
-def _options(cluster: Cluster, job: Job) -> list[str]:
+def _sbatch_options(cluster: Cluster, job: BatchJob) -> list[str]:
     directives = {
         "job-name": f"omni-{job.run_folder.name}",
         "account": cluster.account,
@@ -126,12 +129,12 @@ def _options(cluster: Cluster, job: Job) -> list[str]:
 
 
 def _environment(cluster: Cluster) -> dict[str, str]:
-    """A container may have another home folder, and would not find the caches by their defaults."""
+    """The variables that the script exports. A container has another home folder, so it is told of the caches."""
     return (cache_variables(cluster) if cluster.container_image else {}) | cluster.environment
 
 
-def _srun(cluster: Cluster, job: Job) -> str:
-    """What starts tasks."""
+def _srun(cluster: Cluster, job: BatchJob) -> str:
+    """The `srun` command that starts a task, inside the container if there is one."""
     srun = ["srun", f"--wait={_EXIT_SECONDS}"]
     if cluster.container_image:
         mounts = container_mounts(cluster, [Path.cwd(), job.run_folder, *job.outputs], job.inputs)
@@ -140,8 +143,8 @@ def _srun(cluster: Cluster, job: Job) -> str:
     return shlex.join(srun)
 
 
-def _omni(cluster: Cluster, job: Job) -> str:
-    """What `omni` is within a task."""
+def _omni(cluster: Cluster, job: BatchJob) -> str:
+    """The command that stands for `omni` within a task. It runs the code as it was submitted."""
     # Set inside the container, where they win over the image's own values and over any Omni installed there.
     variables = {name: value for name, value in cluster.environment.items() if name in CACHE_VARIABLES}
     variables["PYTHONPATH"] = ":".join(
@@ -152,8 +155,11 @@ def _omni(cluster: Cluster, job: Job) -> str:
     return shlex.join(["env", *settings, python, "-u", "-m", "omni.app.main"])
 
 
-def _start_servers(job: Job, srun: str, serve: str) -> list[str]:
-    """Each is a job step of its own, so that one that fails can start again. They end with the job."""
+def _start_servers(job: BatchJob, srun: str, serve: str) -> list[str]:
+    """Starts the servers in the background, and sets `trainers` and `urls`.
+
+    Each server is a job step of its own, so that one that fails can start again. They end with the job.
+    """
     size = job.devices_per_server
     step = f'{srun} --overlap --whole --nodes=1 --ntasks=1 --nodelist="$node"'
     devices = f' env CUDA_VISIBLE_DEVICES="$(seq -s, "$first" $((first + {size - 1})))"' if job.uses_gpus else ""

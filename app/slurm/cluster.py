@@ -1,4 +1,4 @@
-"""The cluster file."""
+"""Reads the file of `omni slurm --cluster`, which says how jobs are submitted at one site."""
 
 import difflib
 import re
@@ -16,6 +16,8 @@ _MOVING_TAGS = ("latest", "nightly", "main", "master", "dev", "stable", "edge")
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
+    """The settings of a cluster file. Single values stay texts, as SLURM is given them."""
+
     time: str = "4:00:00"
     account: str = ""
     partition: str = ""
@@ -45,7 +47,10 @@ class Cluster:
         return parse_duration(self.signal_lead, "signal_lead") or 0
 
     def whole_node_options(self) -> list[str]:
-        """Without them SLURM gives a task one core and a few GB. What `sbatch_options` decides is left to it."""
+        """The sbatch options that ask for all cores and memory, as far as `sbatch_options` has not decided that.
+
+        Without them SLURM gives a task one core and a few GB.
+        """
         if self.whole_nodes.lower() == "false" or self.has_sbatch_option("--oversubscribe", "-s"):
             return []
         options = []
@@ -59,7 +64,7 @@ class Cluster:
         return any(re.split(r"[= ]", option.strip())[0] in names for option in self.sbatch_options)
 
     def has_moving_image(self) -> bool:
-        """A requeued job pulls the image again, and could resume in another environment."""
+        """Whether the image has a tag such as `latest`. A requeued job pulls it again, and could get another one."""
         image = self.container_image
         if not image or "@sha256:" in image or image.endswith(".sqsh"):
             return False
@@ -88,7 +93,7 @@ def read_cluster(path: Path) -> Cluster:
 
 
 def _slurm_seconds(text: str) -> int:
-    """As sbatch reads it: minutes, M:S, H:M:S, or days followed by H, H:M or H:M:S."""
+    """Reads a time limit as sbatch does: minutes, M:S, H:M:S, or days followed by H, H:M or H:M:S."""
     match = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text)
     if not match:
         raise OmniError(f"time is {text}. Write it as SLURM does, such as 4:00:00.")

@@ -12,7 +12,7 @@ from typing import Any
 
 from omni.app.cli import ResolvedOptions
 from omni.app.export.command import check_target, step_numbers
-from omni.app.slurm.batch_script import Job, batch_script
+from omni.app.slurm.batch_script import BatchJob, batch_script
 from omni.app.slurm.cluster import read_cluster
 from omni.app.slurm.mounts import cache_folders, local_paths
 from omni.modules.errors import OmniError, require
@@ -34,7 +34,7 @@ def main(arguments: Sequence[str]) -> None:
         "model.vllm.tensor_parallel_size or trainer.devices.",
     )
     caches = cache_folders(cluster) if cluster.container_image else []
-    job = Job(
+    job = BatchJob(
         run_folder=run_folder,
         submission=run_folder / "slurm" / f"{datetime.now():%Y%m%d-%H%M%S-%f}",
         nodes=trainer.num_nodes,
@@ -94,11 +94,12 @@ def _afterwards(options: argparse.Namespace, run_folder: Path, fit: Any) -> list
 
 
 def _check_kept(steps: Sequence[int], checkpoint: Any, last: int) -> None:
-    """Now, and not after the run has deleted them."""
+    """Refuses steps to average whose checkpoints will not be there when the run ends."""
     period = checkpoint.every_n_steps
     for step in steps:
+        is_reached = step > 0 and (last < 0 or step <= last)
         require(
-            step == last or (step > 0 and step % period == 0 and not 0 <= last < step),
+            step == last or (is_reached and step % period == 0),
             f"--average names step {step}, which will not be saved. Check checkpoint.every_n_steps and "
             "trainer.max_steps.",
         )
@@ -108,7 +109,7 @@ def _check_kept(steps: Sequence[int], checkpoint: Any, last: int) -> None:
 
 
 def _copy_code(target: Path) -> None:
-    """The job may start in a week, and restart many times."""
+    """Gives the job its own copy of Omni, since it may start in a week and restart many times."""
     for package in ("app", "configs", "datamodules", "modules"):
         source = Path(str(resources.files(f"omni.{package}")))
         shutil.copytree(source, target / package, ignore=shutil.ignore_patterns("__pycache__"))

@@ -30,14 +30,14 @@ _SYSTEM_FOLDERS = re.compile(r"/|/(dev|etc|opt|proc|sys|var|usr|usr/local)|(/usr
 
 
 def cache_variables(cluster: Cluster) -> dict[str, str]:
-    """Those that the job will have. It inherits the submitting shell's, and `HF_HOME` always has a value."""
+    """The cache variables that the job will have. It inherits the submitting shell's, and `HF_HOME` is always set."""
     environment = dict(os.environ) | cluster.environment
     usual_home = Path(environment.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface")
     return {"HF_HOME": str(usual_home)} | {name: environment[name] for name in CACHE_VARIABLES if environment.get(name)}
 
 
 def cache_folders(cluster: Cluster) -> list[Path]:
-    """Those that exist here or can be made. Any other is taken to be a path of the image."""
+    """The cache folders to mount: those that exist here or can be made. Any other is taken for a path of the image."""
     folders = [Path(value).expanduser().absolute() for value in cache_variables(cluster).values()]
     return [folder for folder in folders if _can_be_made(folder) and not _is_mounted_by_user(cluster, folder)]
 
@@ -51,7 +51,7 @@ def local_paths(cluster: Cluster, config_text: str) -> list[Path]:
 
 
 def container_mounts(cluster: Cluster, own: Sequence[Path], inputs: Sequence[Path]) -> list[str]:
-    """As pyxis takes them. Each folder keeps its path, and the cluster file's mounts come last."""
+    """The mounts, written as pyxis takes them. Each folder keeps its path, and the cluster file's mounts come last."""
     folders = list(dict.fromkeys(own))
     for folder in sorted({*inputs, *(path.resolve() for path in (*own, *inputs))}):  # parents before their children
         is_covered = any(folder.is_relative_to(other) for other in folders) or _is_mounted_by_user(cluster, folder)
@@ -84,7 +84,10 @@ def _existing_path(text: str) -> Path | None:
 
 
 def _needed_folder(path: Path) -> Path:
-    """Rows find their media beside the data file, and a snapshot in the hub's cache is all links into that cache."""
+    """The folder to mount for a path.
+
+    Rows find their media beside the data file, and a snapshot in the hub's cache is all links into that cache.
+    """
     for parent in path.parents:
         if parent.name == "snapshots" and parent.parent.name.startswith(("models--", "datasets--")):
             return parent.parent.parent

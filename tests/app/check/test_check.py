@@ -129,7 +129,7 @@ def answer_findings(part, *answers, row=None):
     findings = Findings(20)
     check = AnswerCheck(findings)
     for number, answer in enumerate(answers, 1):
-        check.check(rows.Row(f"row {number}", task=Task(answer, row or {}, [turn("user", "?")]), rewards=[part]))
+        check.check(rows.CheckedRow(f"row {number}", task=Task(answer, row or {}, [turn("user", "?")]), rewards=[part]))
     return [line.strip() for line in findings.lines()]
 
 

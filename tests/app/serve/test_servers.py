@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import urllib.error
 import urllib.request
 from contextlib import closing
@@ -179,3 +181,8 @@ def test_a_server_without_a_token_stays_on_loopback(monkeypatch, capsys):
     assert "Set OMNI_SERVER_TOKEN" in capsys.readouterr().err
     assert run(f"serve {SMALL} --dry-run".split()) == 0
     assert "--host=127.0.0.1" in capsys.readouterr().out
+
+
+def test_the_guard_that_a_server_imports_loads_neither_torch_nor_lightning():
+    code = "import sys, omni.app.serve.token_guard; sys.exit(bool({'torch', 'lightning'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from omni.app.commands import run
-from omni.app.slurm.batch_script import Job, batch_script
+from omni.app.slurm.batch_script import BatchJob, batch_script
 from omni.app.slurm.cluster import Cluster
 from omni.app.slurm.mounts import CACHE_VARIABLES
 
@@ -89,7 +89,7 @@ def directives(script):
 def job(**settings):
     folder = Path("run").absolute()
     folder.mkdir(exist_ok=True)
-    return Job(run_folder=folder, submission=folder, nodes=2, tasks_per_node=8, uses_gpus=True, **settings)
+    return BatchJob(run_folder=folder, submission=folder, nodes=2, tasks_per_node=8, uses_gpus=True, **settings)
 
 
 def execute(script, srun='echo "$*"', **environment):
