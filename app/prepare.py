@@ -7,7 +7,7 @@ import datasets
 import huggingface_hub
 from huggingface_hub import constants
 
-from omni.app.check.caches import SPLITS, missing_weights, open_dataset, read_recipe, reward_models
+from omni.app.check.caches import SPLITS, missing_weights, read_recipe
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families.loading import load_family, model_folder
 
@@ -24,9 +24,9 @@ def main(arguments: Sequence[str]) -> None:
     module, data = read_recipe(arguments)
     for split in SPLITS:
         for name in data.datasets(split):
-            print(f"{name} ({split}): {len(open_dataset(data, split, name)):,} rows", flush=True)
+            print(f"{name} ({split}): {len(data.open(split, name)):,} rows", flush=True)
     # Loading the family also records which optional files do not exist; offline, nobody could be asked.
-    for path in (load_family(module.name_or_path, module.policy_settings).path, *reward_models(data)):
+    for path in (load_family(module.name_or_path, module.policy_settings).path, *data.reward_models()):
         _download(path)
         missing = missing_weights(path)
         require(not missing, f"{path} lacks {missing}. Choose a model with safetensors or PyTorch weights.")

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -12,10 +12,11 @@ from lightning.pytorch import LightningDataModule
 from omni.datamodules.bad_rows import MAX_BAD_FRACTION
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.settings import DatasetSettings
-from omni.datamodules.sources import Source, UnreadablePrompt, open_source
-from omni.datamodules.stream import Concatenation, Slice, Stream
+from omni.datamodules.sources import Source, open_source
+from omni.datamodules.stream import SinglePass, Stream
 from omni.datamodules.tables.fetching import fetch_in_turn
 from omni.datamodules.tables.files import could_be_hub_name
+from omni.datamodules.tables.paths import repair_backslashes
 from omni.datamodules.tables.repositories import Commits
 from omni.modules.distributed.seeds import run_seed
 from omni.modules.errors import OmniError, require
@@ -31,6 +32,8 @@ _VAL_PROMPTS_PER_BATCH = 512  # enough to keep an engine busy, and a bound on th
 
 
 class PromptDataModule(LightningDataModule):
+    """Opens the data sets, holds out rows for validation, and keeps a run's place in the data."""
+
     def __init__(
         self,
         train: Datasets = "builtin:colors",
@@ -69,26 +72,33 @@ class PromptDataModule(LightningDataModule):
         require(0 <= max_bad_fraction < 1, "data.max_bad_fraction must be at least 0 and below 1.")
         require(train, "data.train is empty. Give a file, a folder or a hub name.")
         _check_weights(train)
-        self.train, self.val, self.prompts_per_step = train, val, prompts_per_step
-        self.prompt_template, self.rewards, self.media_roots = prompt_template, rewards, media_roots or []
-        self.val_fraction, self.max_val_prompts, self.shuffle = val_fraction, max_val_prompts, shuffle
-        self.allow_media_urls, self.max_bad_fraction = allow_media_urls, max_bad_fraction
+        self.train = train
+        self.val = val
+        self.prompts_per_step = prompts_per_step
+        self.prompt_template = prompt_template
+        self.rewards = rewards
+        self.val_fraction = val_fraction
+        self.max_val_prompts = max_val_prompts
+        self.max_bad_fraction = max_bad_fraction
+        self.shuffle = shuffle
+        self.media_roots = media_roots or []
+        self.allow_media_urls = allow_media_urls
+        # Both have no sources until `setup`.
+        self.stream = Stream([], seed=None)
+        self.val_rows = SinglePass([])
         self._commits: Commits = {}
 
     def setup(self, stage: str) -> None:
-        train = self._open("train") if stage == "fit" or not self.val else []
+        train = self._open_all("train") if stage == "fit" or not self.val else []
         if self.val:
-            val = [source.split_off(self._val_size(len(source)))[0] for source in self._open("validation")]
-            for name in {source.name for source in val if source.first_row in {other.first_row for other in train}}:
-                log.warning("The validation set `%s` is also training data, so nothing is held out.", name)
+            val = [source.split_off(self._val_size(len(source)))[0] for source in self._open_all("validation")]
+            _warn_of_overlap(val, train)
         else:
-            pairs = [self.hold_out(source) for source in train]
-            val, train = [held for held, _ in pairs if len(held)], [rest for _, rest in pairs]
+            val, train = self.hold_out(train)
         require(val or stage == "fit", "There is nothing to validate on. Set data.val, or raise data.val_fraction.")
-        self.val_rows = Concatenation(val)
+        self.val_rows = SinglePass(val)
         if stage == "fit":
-            seed = run_seed()
-            self.stream = Stream(train, seed if self.shuffle else None)
+            self.stream = Stream(train, run_seed() if self.shuffle else None)
         if self.trainer is None or self.trainer.is_global_zero:
             held_out = " (held out)" if val and not self.val else ""
             training = f"Training rows: {_describe(train)}. " if stage == "fit" else ""
@@ -97,17 +107,17 @@ class PromptDataModule(LightningDataModule):
     def prompts(self, split: Split = "train") -> Iterator[Prompt]:
         """The usable rows of a split, once and in order, to look at. It does not move a run's place in the data."""
         require(split in ("train", "validation"), f"The split is `train` or `validation`, not `{split}`.")
-        if not hasattr(self, "stream"):
+        if not self.stream.sources:
             self.setup("fit")
         sources = self.stream.sources if split == "train" else self.val_rows.sources
         prompts = (source.draw(index) for source in sources for index in range(len(source)))
-        return (prompt for prompt in prompts if not isinstance(prompt, UnreadablePrompt))
+        return (prompt for prompt in prompts if prompt.fault is None)
 
     def datasets(self, split: Split) -> dict[str, DatasetSettings]:
-        """By name, with the settings that they inherit."""
+        """The data sets of a split by name, each with the settings that it inherits."""
         entries = (self.train if split == "train" else self.val) or {}
         if not isinstance(entries, dict):
-            entries = {Path(str(entries).removeprefix("builtin:").replace("\\", "/")).stem or "data": str(entries)}
+            entries = {Path(repair_backslashes(str(entries).removeprefix("builtin:"))).stem or "data": str(entries)}
         found = {}
         for name, entry in entries.items():
             settings = entry if isinstance(entry, DatasetSettings) else DatasetSettings(str(entry))
@@ -118,29 +128,43 @@ class PromptDataModule(LightningDataModule):
             )
         return found
 
-    def hold_out(self, source: Source) -> tuple[Source, Source]:
-        """Its rows for validation, if `val` is unset, and those for training."""
-        return source.split_off(self._val_size(min(round(self.val_fraction * len(source)), len(source) - 1)))
+    def reward_models(self) -> list[str]:
+        """The names or paths of the models that the rewards will load."""
+        datasets = [*self.datasets("train").values(), *self.datasets("validation").values()]
+        parts = [part for dataset in datasets for part in dataset.rewards or () if part.name == "reward_model"]
+        paths = filter(None, (part.options.get("name_or_path") for part in parts))
+        return sorted({str(Path(str(path)).expanduser()) for path in paths})
+
+    def open(self, split: Split, name: str, max_bad_fraction: float | None = None) -> Source:
+        """One whole data set. Without `max_bad_fraction`, no row is read yet and any number may be bad."""
+        entry = self.datasets(split)[name]
+        return open_source(name, entry, split, self.media_roots, self.allow_media_urls, max_bad_fraction, self._commits)
+
+    def hold_out(self, sources: Sequence[Source]) -> tuple[list[Source], list[Source]]:
+        """Divides training sets, for a run without `val`, into the rows for validation and those for training."""
+        sizes = [min(round(self.val_fraction * len(source)), len(source) - 1) for source in sources]
+        pairs = [source.split_off(self._val_size(size)) for source, size in zip(sources, sizes, strict=True)]
+        return [held for held, _ in pairs if len(held)], [rest for _, rest in pairs]
 
     def train_dataloader(self) -> "Steps":
-        several = len(self.stream.sources) > 1
-        return Steps(self._total_steps(), lambda _: Step(self.stream, self.prompts_per_step, several))
+        is_mixture = len(self.stream.sources) > 1
+        return Steps(self._total_steps(), lambda _: Step(self.stream, self.prompts_per_step, is_mixture))
 
-    def val_dataloader(self) -> Any:
-        rows = range(len(self.val_rows))
-        batches = [rows[start : start + _VAL_PROMPTS_PER_BATCH] for start in rows[::_VAL_PROMPTS_PER_BATCH]]
-        if not batches:
-            return []
-        return Steps(len(batches), lambda index: Step(Slice(self.val_rows, batches[index]), len(batches[index])))
+    def val_dataloader(self) -> "Steps | list[Step]":
+        starts = range(0, len(self.val_rows), _VAL_PROMPTS_PER_BATCH)
+
+        def step(index: int) -> Step:
+            batch = SinglePass(self.val_rows.sources, slice(starts[index], starts[index] + _VAL_PROMPTS_PER_BATCH))
+            return Step(batch, len(batch))
+
+        return Steps(len(starts), step) if starts else []
 
     def state_dict(self) -> dict[str, Any]:
-        if not hasattr(self, "stream"):
-            return {}
         commits = {"hub_commits": dict(self._commits)} if self._commits else {}
-        return {"position": self.stream.position, **commits}
+        return {"position": self.stream.position, **commits} if self.stream.sources else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if hasattr(self, "stream"):
+        if self.stream.sources:  # a validation alone has no place in the training data
             self._return_to(state_dict.get("hub_commits", {}))
             self.stream.position = state_dict["position"]
 
@@ -175,25 +199,20 @@ class PromptDataModule(LightningDataModule):
     def _val_size(self, available: int) -> int:
         return min(available, self.max_val_prompts or available)
 
-    def _open(self, split: Split) -> list[Source]:
+    def _open_all(self, split: Split) -> list[Source]:
         datasets = self.datasets(split)
-
-        def open_one(name: str, max_bad_fraction: float | None) -> Source:
-            return open_source(
-                name, datasets[name], split, self.media_roots, self.allow_media_urls, max_bad_fraction, self._commits
-            )
-
         on_hub = [name for name, settings in datasets.items() if could_be_hub_name(settings.path)]
         if on_hub and self.trainer is not None:
-            fetch_in_turn(self.trainer, lambda: [open_one(name, None) for name in on_hub], self._commits)
-        return [open_one(name, self.max_bad_fraction) for name in datasets]
+            fetch_in_turn(self.trainer, lambda: [self.open(split, name) for name in on_hub], self._commits)
+        return [self.open(split, name, self.max_bad_fraction) for name in datasets]
 
 
 class Steps:
     """A loader with a length, which Lightning does not read ahead of the weights."""
 
     def __init__(self, length: int, make: Callable[[int], Step]) -> None:
-        self._length, self._make = length, make
+        self._length = length
+        self._make = make
 
     def __len__(self) -> int:
         return self._length
@@ -210,6 +229,13 @@ def _check_weights(train: Datasets) -> None:
     for name, weight in weights.items():
         require(weight is not None, f"data.train.{name} has no weight. Give every data set one, or none of them.")
         require(0 < (weight or 0) < math.inf, f"data.train.{name} has the weight {weight}; it must be above 0.")
+
+
+def _warn_of_overlap(val: Sequence[Source], train: Sequence[Source]) -> None:
+    first_rows = {source.layout.where(0) for source in train}  # equal for two data sets that read the same file
+    for source in val:
+        if source.layout.where(0) in first_rows:
+            log.warning("The validation set `%s` is also training data, so nothing is held out.", source.name)
 
 
 def _describe(sources: list[Source]) -> str:

@@ -4,11 +4,10 @@ import logging
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from omni.datamodules import rewards
 from omni.datamodules.bad_rows import MAX_BAD_FRACTION, BadRows
-from omni.datamodules.generated import clips, scenes
+from omni.datamodules.generated.clips import Beeps, Blinks
+from omni.datamodules.generated.scenes import Colors, Counting
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, Layout, TableLayout
@@ -22,43 +21,28 @@ from omni.datamodules.layouts.verl import Verl
 from omni.datamodules.media.containers import MissingDecoder
 from omni.datamodules.media.markers import interleave
 from omni.datamodules.media.reader import MediaReader
+from omni.datamodules.rewards.catalog import BUILT_IN
 from omni.datamodules.settings import DatasetSettings
 from omni.datamodules.tables.files import data_files
 from omni.datamodules.tables.processing import ProcessedTable, check_mapping, load_processor
 from omni.datamodules.tables.repositories import Commits
 from omni.datamodules.tables.table import Table
 from omni.modules.errors import OmniError, require
-from omni.modules.types.prompts import Environment, Message, Prompt
+from omni.modules.types.prompts import Environment, Prompt
 
 log = logging.getLogger(__name__)
 
-BUILTIN = {**scenes.BUILTIN, **clips.BUILTIN}
+_GENERATED = {layout.name: layout for layout in (Counting, Colors, Blinks, Beeps)}
 QUESTION = "{question}"
 MAX_PROMPT_CHARACTERS = 8_000_000  # about two million tokens; more would only keep the tokenizer busy
 # The first that fits is taken. A published layout may carry a `question` column beside its own.
 _LAYOUTS: tuple[type[TableLayout], ...] = (Gym, Mmpr, Verl, Tulu3, OwnRows, Clevr, Geometry3k, HelpSteer3)
 
 
-class UnreadablePrompt(Prompt):
-    """Stands in for a row that cannot be read. Its `messages` raise the error, as a broken image's pixels would.
-
-    Drawing therefore never fails, every rank stays at the same position, and whoever encodes can skip the row.
-    """
-
-    def __init__(self, fault: str, **fields: Any) -> None:
-        vars(self).update(fields, answer="", row={}, template_kwargs={})
-        self.fault = fault
-
-    def __repr__(self) -> str:
-        return f"UnreadablePrompt({self.id}: {self.fault})"
-
-    @property
-    def messages(self) -> tuple[Message, ...]:
-        raise OmniError(self.fault)
-
-
 @dataclass(frozen=True)
 class Source:
+    """A data set, or a part of one, from which prompts are drawn by index. `open_source` makes it."""
+
     name: str
     layout: Layout
     rows: Sequence[int]  # the rows of the layout that are in use
@@ -71,19 +55,11 @@ class Source:
     def __len__(self) -> int:
         return len(self.rows)
 
-    @property
-    def first_row(self) -> str:
-        """Equal for two data sets that read the same file."""
-        return self.layout.where(0)
-
-    def prompt(self, index: int) -> Prompt:
-        """Raises an error that names the row, if that cannot be read."""
-        prompt = self.draw(index)
-        if isinstance(prompt, UnreadablePrompt):
-            raise OmniError(f"{prompt.id}: {prompt.fault}")
-        return prompt
-
     def draw(self, index: int) -> Prompt:
+        """The prompt of a row. One that cannot be read gives a prompt with a `fault`, for the encoder to skip.
+
+        So drawing never fails, and every rank stays at the same position.
+        """
         where = self.layout.where(self.rows[index])
         try:
             return self._read(self.rows[index], where)
@@ -91,9 +67,10 @@ class Source:
             raise
         except OmniError as error:
             environment = self._environment(self.rewards or self.layout.rewards)
-            return UnreadablePrompt(str(error), id=where, source=self.name, environment=environment)
+            return Prompt(where, self.name, messages=(), answer="", environment=environment, fault=str(error))
 
     def rewards_of(self, prompt: Prompt) -> Sequence[RewardSettings]:
+        """The settings from which the prompt's environment was made."""
         return self.rewards or self.layout.rewards_for(Example((), (), prompt.answer, row=prompt.row))
 
     def split_off(self, count: int) -> tuple["Source", "Source"]:
@@ -112,8 +89,9 @@ class Source:
             f"its text has over {MAX_PROMPT_CHARACTERS:,} characters. Shorten it or remove the row.",
         )
         parts = self.rewards or self.layout.rewards_for(example)
+        needs_answer = any(part.name in BUILT_IN and BUILT_IN[part.name].right_responses for part in parts)
         require(
-            example.answer or not _needs_answers(parts),
+            example.answer or not needs_answer,  # a reward model, or a grader of the user's, may do without
             "`answer` is empty or missing. Fill it in, name its column under `columns`, or remove the row.",
         )
         *history, (role, question) = example.turns
@@ -159,9 +137,9 @@ def open_source(
     if settings.rewards is not None:  # a mistake in them shows before a download
         environments[repr(settings.rewards)] = WeightedRewards(settings.rewards)
     if settings.path.startswith("builtin:"):
-        layout = _builtin(settings, default_split)
+        layout = _generated_layout(settings, default_split)
     else:
-        layout = _stored(settings, default_split, media_roots, allow_urls, commits)
+        layout = _stored_layout(settings, default_split, media_roots, allow_urls, commits)
     template = template or layout.prompt_template
     bad_rows = BadRows(name, len(layout), 1 if max_bad_fraction is None else max_bad_fraction)
     rows = range(len(layout))
@@ -171,21 +149,16 @@ def open_source(
     return source
 
 
-def _needs_answers(parts: Sequence[RewardSettings]) -> bool:
-    """A reward model, or a grader of the user's, may do without."""
-    return any(part.name in rewards.__all__ and part.name != "format" for part in parts)
-
-
-def _builtin(settings: DatasetSettings, default_split: str) -> Layout:
-    require(settings.path in BUILTIN, f"There is no data set {settings.path}. Choose from: {', '.join(BUILTIN)}.")
+def _generated_layout(settings: DatasetSettings, default_split: str) -> Layout:
+    require(settings.path in _GENERATED, f"There is no data set {settings.path}. Choose from: {', '.join(_GENERATED)}.")
     require(
         not (settings.subset or settings.processor or settings.columns),
         f"{settings.path} is generated, so it takes no `subset`, `processor` or `columns`. Remove them.",
     )
-    return BUILTIN[settings.path](settings.split or default_split)
+    return _GENERATED[settings.path](settings.split or default_split)
 
 
-def _stored(
+def _stored_layout(
     settings: DatasetSettings, default_split: str, media_roots: Sequence[str], allow_urls: bool, commits: Commits | None
 ) -> Layout:
     check_mapping(settings.columns)
@@ -193,8 +166,8 @@ def _stored(
     files = data_files(settings.path, settings.subset, settings.split, default_split, commits)
     is_plain = not (processor or settings.columns)
     table = Table(files) if is_plain else ProcessedTable(files, processor, settings.columns)
-    says_own = {"question", "messages"} & set(settings.columns)
-    for layout in (OwnRows,) if says_own else _LAYOUTS:
+    maps_prompt = {"question", "messages"} & set(settings.columns)
+    for layout in (OwnRows,) if maps_prompt else _LAYOUTS:
         if layout.fits(table):
             in_one_folder = len({file.parent for file in files}) == 1
             return layout(table, MediaReader(files[0].parent, media_roots, allow_urls, in_one_folder))
@@ -208,6 +181,6 @@ def _stored(
 def _read_every_row(source: Source) -> None:
     """Find bad rows now, not at step 400. Media files are looked for, but not decoded."""
     prompts = map(source.draw, range(len(source)))
-    if faults := {prompt.id: prompt.fault for prompt in prompts if isinstance(prompt, UnreadablePrompt)}:
+    if faults := {prompt.id: prompt.fault for prompt in prompts if prompt.fault is not None}:
         source.bad_rows.add_from_all(faults)
         log.warning("%s\nThey will be skipped.", source.bad_rows.summary(len(source)))

@@ -11,28 +11,16 @@ from omni.datamodules.sources import Source
 from omni.modules.types.prompts import Prompt
 
 
-class Concatenation:
-    def __init__(self, sources: Sequence[Source]) -> None:
-        self.sources = list(sources)
-        self._starts = [0, *accumulate(map(len, sources))]
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def draw(self, index: int) -> Prompt:
-        which = bisect_right(self._starts, index) - 1
-        return self.sources[which].draw(index - self._starts[which])
-
-
 class Stream:
-    """Prompts without end. Data sets take turns by weight, and each goes through epochs of its own.
+    """Training prompts, without end. Data sets take turns by weight, and each goes through epochs of its own.
 
     The whole state is `position`, which is the same on every rank. How the draws were divided into calls is not in it.
     """
 
     def __init__(self, sources: Sequence[Source], seed: int | None) -> None:
         """With `seed` None the rows keep their order."""
-        self.sources, self.seed = list(sources), seed
+        self.sources = list(sources)
+        self.seed = seed
         self.weights = [source.weight or len(source) for source in sources]
         self.position = 0
         self._orders: dict[int, tuple[int, numpy.ndarray]] = {}  # each data set's latest epoch
@@ -61,6 +49,33 @@ class Stream:
         return int(self._orders[which][1][index])
 
 
+class SinglePass:
+    """The rows of some data sets, once and in order. Validation takes its prompts from it, a batch at a time."""
+
+    def __init__(self, sources: Sequence[Source], batch: slice = slice(None)) -> None:
+        self.sources = list(sources)
+        self.position = 0
+        self._starts = [0, *accumulate(map(len, sources))]
+        self._indices = range(self._starts[-1])[batch]
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def take(self, count: int) -> list[Prompt]:
+        indices = self._indices[self.position : self.position + count]
+        self.position += len(indices)
+        return [self.draw(index) for index in indices]
+
+    def draw(self, index: int) -> Prompt:
+        """The prompt at this place among all rows of all the data sets."""
+        which = bisect_right(self._starts, index) - 1
+        return self.sources[which].draw(index - self._starts[which])
+
+    def skip(self, prompt: Prompt, cause: str) -> None:
+        source = _source_of(prompt, self.sources)
+        source.bad_rows.add({prompt.id: cause}, len(source))
+
+
 def _source_of(prompt: Prompt, sources: Sequence[Source]) -> Source:
     return next(source for source in sources if source.name == prompt.source)
 
@@ -71,29 +86,11 @@ def _turns(weights: Sequence[float], position: int) -> Iterator[tuple[int, int]]
     A data set's turn k is due at (k + 1/2) / weight, so every step holds the shares as nearly as whole rows can.
     """
     # No data set is further than this behind its share, so the earlier draws need no replay.
-    had = [max(int(position * weight / sum(weights)) - len(weights), 0) for weight in weights]
+    max_lag = len(weights)
+    turns_had = [max(int(position * weight / sum(weights)) - max_lag, 0) for weight in weights]
     while True:
-        which = min(range(len(weights)), key=lambda index: (had[index] + 0.5) / weights[index])
-        if sum(had) >= position:
-            yield which, had[which]
-        had[which] += 1
-
-
-class Slice:
-    """Some rows, once."""
-
-    def __init__(self, rows: Concatenation, indices: range) -> None:
-        self.rows, self._indices = rows, indices
-        self._taken = 0
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def take(self, count: int) -> list[Prompt]:
-        indices = self._indices[self._taken : self._taken + count]
-        self._taken += len(indices)
-        return [self.rows.draw(index) for index in indices]
-
-    def skip(self, prompt: Prompt, cause: str) -> None:
-        source = _source_of(prompt, self.rows.sources)
-        source.bad_rows.add({prompt.id: cause}, len(source))
+        due = [(turns + 0.5) / weight for turns, weight in zip(turns_had, weights, strict=True)]
+        which = due.index(min(due))
+        if sum(turns_had) >= position:
+            yield which, turns_had[which]
+        turns_had[which] += 1

@@ -11,7 +11,6 @@ from omni.app.check.findings import Findings, Kind
 from omni.app.cli import ResolvedOptions
 from omni.datamodules import PromptDataModule
 from omni.datamodules.datamodule import Split
-from omni.datamodules.sources import Source, open_source
 from omni.modules.methods.base import PolicyModule
 
 SPLITS: tuple[Split, ...] = ("train", "validation")
@@ -22,17 +21,6 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 def read_recipe(arguments: Sequence[str]) -> tuple[PolicyModule, PromptDataModule]:
     resolved = ResolvedOptions(list(arguments), run=False)
     return resolved.module, resolved.datamodule
-
-
-def open_dataset(data: PromptDataModule, split: Split, name: str) -> Source:
-    """Opens a data set however many of its rows are bad."""
-    return open_source(name, data.datasets(split)[name], split, data.media_roots, data.allow_media_urls, None)
-
-
-def reward_models(data: PromptDataModule) -> list[str]:
-    parts = [part for split in SPLITS for settings in data.datasets(split).values() for part in settings.rewards or ()]
-    names = {part.options.get("name_or_path") for part in parts if part.name == "reward_model"}
-    return sorted(str(Path(str(name)).expanduser()) for name in names if name)
 
 
 def check_weights(path: str, findings: Findings) -> None:

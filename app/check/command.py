@@ -66,9 +66,8 @@ def _parser() -> argparse.ArgumentParser:
 def _check_data(module: PolicyModule, data: PromptDataModule, findings: Findings, workers: int) -> None:
     train, val = (list(_sources(data, split, findings)) for split in caches.SPLITS)
     if not data.val:
-        pairs = [data.hold_out(source) for source in train]
-        val, train = [held for held, _ in pairs if len(held)], [rest for _, rest in pairs]
-    for path in caches.reward_models(data) if isinstance(module, GRPO) else ():
+        val, train = data.hold_out(train)
+    for path in data.reward_models() if isinstance(module, GRPO) else ():
         caches.check_weights(path, findings)
     try:
         family = load_family(module.name_or_path, module.policy_settings)
@@ -95,7 +94,7 @@ def _check_data(module: PolicyModule, data: PromptDataModule, findings: Findings
 def _sources(data: PromptDataModule, split: Split, findings: Findings) -> Iterator[Source]:
     for name in data.datasets(split):
         try:
-            yield caches.open_dataset(data, split, name)
+            yield data.open(split, name)
         except OmniError as error:
             findings.add(Kind.UNAVAILABLE, f"{name} ({split})", str(error))
 

@@ -38,9 +38,6 @@ class CheckedRow:
     rewards: Sequence[RewardSettings] = ()
 
 
-Row = CheckedRow
-
-
 @dataclass(frozen=True)
 class RowChecker:
     """Reads and encodes a row as training would, and keeps only what the check needs."""

@@ -51,9 +51,6 @@ class Beeps(_Scenes):
         return Example([("user", self.question)], [AudioFile(self.where(index), lambda: wav(samples))], answer)
 
 
-BUILTIN = {clips.name: clips for clips in (Blinks, Beeps)}
-
-
 def both_colors(response: str, answer: str) -> dict[str, float]:
     """The overlap of the colours named after any thinking with the answer's. Correct if they are the same."""
     named, shown = (set(re.findall("|".join(COLORS), split_reasoning(text)[1].lower())) for text in (response, answer))

@@ -67,9 +67,6 @@ class Colors(_Scenes):
         return Example([("user", "Color?")], [self._picture(index, (128, 128), [shape])], color)
 
 
-BUILTIN = {scenes.name: scenes for scenes in (Counting, Colors)}
-
-
 def _draw(size: tuple[int, int], shapes: Sequence[_Shape]) -> bytes:
     image = PIL.Image.new("RGB", size, (145, 145, 145))
     canvas = ImageDraw.Draw(image)

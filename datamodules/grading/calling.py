@@ -13,9 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from omni.datamodules import rewards
+from omni.datamodules.rewards.catalog import MATHS
 from omni.datamodules.rewards.maths import same_math
-
-MATHS = ("geo3k", "math_expr", "math_verify")
 
 Outcome = dict[str, Any]  # the fields of a `Score` as plain values, and `stalled` if the grader never answered
 

@@ -37,9 +37,9 @@ class WeightedRewards:
     def score(self, prompt: Prompt, responses: Sequence[str]) -> list[Score]:
         return self._score(Task.of(prompt), responses)
 
-    def grade(self, response: str, answer: str) -> Score:
-        """One response, without a row or messages."""
-        return self._score(Task(answer), [response])[0]
+    def grade(self, response: str, answer: str, row: Mapping[str, Any] = {}, messages: Sequence[Any] = ()) -> Score:
+        """Scores one response without a `Prompt`."""
+        return self._score(Task(answer, dict(row), list(messages)), [response])[0]
 
     def _score(self, task: Task, responses: Sequence[str]) -> list[Score]:
         outcomes: dict[str, dict[str, Outcome]] = {response: {} for response in responses}  # equal ones once

@@ -12,10 +12,11 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 
 from omni.datamodules import rewards
-from omni.datamodules.grading.calling import MATHS, Outcome, build, call, describe, resolve
+from omni.datamodules.grading.calling import Outcome, build, call, describe, resolve
 from omni.datamodules.grading.grader import CONTEXT, SLOW_SECONDS, Task, check_options
 from omni.datamodules.grading.pool import Pool, StartError
 from omni.datamodules.grading.settings import RewardSettings
+from omni.datamodules.rewards.catalog import MATHS
 from omni.modules.errors import OmniError, require
 
 _MATHS_SECONDS = 10.0

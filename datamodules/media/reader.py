@@ -15,6 +15,7 @@ from omni.datamodules.media.audio import AudioFile
 from omni.datamodules.media.download import download
 from omni.datamodules.media.images import MAX_IMAGE_BYTES, ImageFile
 from omni.datamodules.media.video import VideoFile, VideoFrames
+from omni.datamodules.tables.paths import repair_backslashes
 from omni.datamodules.tables.values import flag_of, is_blank
 from omni.modules.errors import OmniError, require
 from omni.modules.types.prompts import Image, MediaPart, Video
@@ -34,7 +35,7 @@ class MediaReader:
     ) -> None:
         self._takes_relative = takes_relative
         self.base, self.other_roots, self.allow_urls = base, other_roots, allow_urls
-        others = (Path(str(root).replace("\\", "/")).expanduser() for root in other_roots)
+        others = (Path(repair_backslashes(str(root))).expanduser() for root in other_roots)
         self._roots = [root.resolve() for root in (base, *others)]
         # A hub download is a tree of links into the `blobs` of its repository, or those of the whole cache.
         for parent in self._roots[0].parents:
@@ -60,7 +61,7 @@ class MediaReader:
             f"{written} is a relative path, but the data files lie in several folders. Name each as a data set.",
         )
         try:
-            path = (self.base / written.replace("\\", "/")).resolve()
+            path = (self.base / repair_backslashes(written, self.base)).resolve()
             require(
                 any(path.is_relative_to(root) for root in self._roots),
                 f"{written} lies outside {self.base.absolute()}. To allow it, add its folder to data.media_roots.",

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from omni.datamodules.tables.paths import repair_backslashes
 from omni.datamodules.tables.repositories import CARD, Commits, Folder, HubRepository
 from omni.datamodules.tables.table import SUFFIXES, suffix
 from omni.modules.errors import OmniError, first_line, require
@@ -33,7 +34,7 @@ def data_files(
     path: str, subset: str | None, split: str | None, default_split: str, commits: Commits | None = None
 ) -> list[Path]:
     """The file, or the shards of one split. Nothing is guessed, lest held-out rows be trained on."""
-    local = Path(path if Path(path).exists() else path.replace("\\", "/")).expanduser()  # as Windows writes it
+    local = Path(repair_backslashes(path)).expanduser()
     if local.is_file():
         require(suffix(local) in SUFFIXES, f"{local}: a data file ends in one of {', '.join(SUFFIXES)}.")
         require(subset is None, f"{local} is one file, so it has no subset `{subset}`. Give the folder, or no subset.")

@@ -13,6 +13,7 @@ import pyarrow.parquet
 
 from omni.datamodules import DatasetSettings, PromptDataModule
 from omni.datamodules.sources import open_source
+from omni.modules.errors import require
 from tests.helpers import picture, write_jsonl
 
 HELPSTEER3_CARD = """---
@@ -31,7 +32,15 @@ configs:
 
 def opened(path, default_split="train", **settings):
     source = open_source("test", DatasetSettings(str(path), **settings), default_split)
-    return [source.prompt(index) for index in range(len(source))]
+    return prompts_of(source)
+
+
+def prompts_of(source):
+    """All its prompts. A row that cannot be read raises, under its name."""
+    prompts = [source.draw(index) for index in range(len(source))]
+    for prompt in prompts:
+        require(prompt.fault is None, f"{prompt.id}: {prompt.fault}")
+    return prompts
 
 
 def ready(*args, **options):

@@ -73,12 +73,12 @@ def test_one_data_set_can_meet_two_environments():
     assert [reward(prompt, "<answer>0</answer>") for prompt in prompts] == [1, 0.75]
 
 
-def test_a_bad_row_is_drawn_like_any_other_and_raises_when_it_is_used():
+def test_a_bad_row_is_drawn_like_any_other_and_carries_its_fault():
     """So all ranks stay at one position, and the row can be skipped."""
     chats = [{"id": text, "messages": [turn("user", "?"), turn("assistant", text)], "source": "s"} for text in "a b"]
     stream = ready(str(write_parquet("tulu.parquet", chats)), val_fraction=0, shuffle=False).stream
     first, bad, last = stream.take(3)
     assert (first.response, last.response, stream.position) == ("a", "b", 3)
     assert (bad.id, bad.source) == ("tulu.parquet row 2", "tulu")
-    with pytest.raises(OmniError, match="`content` is empty"):
-        questions([bad])
+    assert "`content` is empty" in bad.fault
+    assert (bad.messages, first.fault) == ((), None)

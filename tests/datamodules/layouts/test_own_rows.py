@@ -14,7 +14,7 @@ from omni.datamodules.sources import open_source
 from omni.datamodules.tables import table as tables
 from omni.datamodules.tables import text_files
 from omni.modules import OmniError
-from tests.datamodules.samples import contents, opened, turn
+from tests.datamodules.samples import contents, opened, prompts_of, turn
 from tests.helpers import write_jsonl
 
 ROWS = [
@@ -60,7 +60,7 @@ def read(path, media_roots=(), **settings):
     colors = {(255, 0, 0): "red", (0, 0, 255): "blue"}
     return [
         ([p if isinstance(p, str) else colors[p.load().getpixel((0, 0))] for p in row.messages[-1].parts], row.answer)
-        for row in map(source.prompt, range(len(source)))
+        for row in prompts_of(source)
     ]
 
 
