@@ -23,6 +23,7 @@ def test_a_notebook_has_no_outputs_and_imports_only_public_names(path):
             assert set(names.split(", ")) <= set(public[module])
 
 
+@pytest.mark.slow
 def test_the_notebooks_run(monkeypatch):
     """In one kernel, emptied in between, which saves importing torch again."""
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

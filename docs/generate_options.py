@@ -1,0 +1,123 @@
+"""Writes options.md from the parser of `omni fit`. Run it after changing an option: python docs/generate_options.py"""
+
+import inspect
+import json
+import re
+from argparse import SUPPRESS
+from collections.abc import Iterable
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from jsonargparse import ArgumentParser
+from lightning.pytorch import Trainer
+
+from omni.app.cli import ResolvedOptions
+from omni.app.run.acceptance import Threshold
+from omni.datamodules import DatasetSettings, RewardSettings
+
+PAGE = Path(__file__).with_name("options.md")
+
+_INTRODUCTION = """\
+# Options
+
+<!-- Generated from the code. Change the option's docstring, then run: python docs/generate_options.py -->
+
+These are the options of `omni fit`, with the defaults that apply where no [recipe](configuration.md#recipes) sets them.
+The option `group_size` under `model.rollout` is the flag `--model.rollout.group_size`, or the same keys nested in YAML.
+For the other commands' own flags, run `omni COMMAND --help`."""
+
+_SEED_HELP = "The seed of the data's order, of sampling and of new adapters. `true` picks a random one."
+
+_TRAINER = """\
+## trainer
+
+These are the arguments of [Lightning's Trainer](https://lightning.ai/docs/pytorch/stable/common/trainer.html). Omni
+changes the defaults below, and adds [strategies](clusters.md#strategies). In place of `gradient_clip_val` and
+`accumulate_grad_batches`, use `max_grad_norm` and `rollouts_per_update` under `model.optimizer`."""
+
+# Options that hold a list or a mapping of these classes. The parser does not list their keys.
+_ENTRIES: dict[type, tuple[str, str]] = {
+    DatasetSettings: ("data set", "A named entry of `data.train` or `data.val`."),
+    RewardSettings: ("reward", "An entry of `data.rewards`, or of a data set's `rewards`."),
+    Threshold: ("threshold", "An entry of `acceptance`."),
+}
+
+
+def page() -> str:
+    """The whole text of options.md."""
+    groups: dict[str, list[Any]] = {"": []}
+    for option in fit_options():
+        groups.setdefault(option.dest.rpartition(".")[0], []).append(option)
+    trainer = groups.pop("trainer")
+
+    sections = [_INTRODUCTION]
+    for group, options in groups.items():
+        sections += [f"## {group or 'Top level'}", _table(options)]
+    sections += [_TRAINER, _changed_defaults(trainer)]
+    for entry, (name, place) in _ENTRIES.items():
+        parser = ArgumentParser()
+        parser.add_class_arguments(entry)
+        sections += [f"## A {name}", place, _table(_options(parser))]
+    return "\n\n".join(sections) + "\n"
+
+
+def fit_options() -> list[Any]:
+    """The parser's action for each option of `omni fit`."""
+    return _options(ResolvedOptions(["--config", "tiny.yaml"], run=False).parser)
+
+
+def _options(parser: ArgumentParser) -> list[Any]:
+    """The actions that take a typed value. The others print help, or load a file."""
+    return [action for action in parser._actions if hasattr(action, "_typehint") and action.default != SUPPRESS]
+
+
+def _table(options: Iterable[Any]) -> str:
+    lines = ["| Option | Type | Default | Meaning |", "|---|---|---|---|"]
+    for option in options:
+        is_required = option.default is None and NoneType not in get_args(option._typehint)
+        default = "required" if is_required else _value(option.default)
+        text = _SEED_HELP if option.dest == "seed_everything" else option.help  # Lightning's own does not say
+        meaning = re.sub(r"\s+", " ", text).replace("%%", "%").replace("|", r"\|")
+        lines.append(f"| `{option.dest.rpartition('.')[2]}` | {_type(option._typehint)} | {default} | {meaning} |")
+    return "\n".join(lines)
+
+
+def _changed_defaults(options: Iterable[Any]) -> str:
+    lightning = inspect.signature(Trainer).parameters
+    lines = ["| Option | Omni's default | Lightning's |", "|---|---|---|"]
+    for option in options:
+        name = option.dest.removeprefix("trainer.")
+        if option.default != lightning[name].default:
+            lines.append(f"| `{name}` | {_value(option.default)} | {_value(lightning[name].default)} |")
+    return "\n".join(lines)
+
+
+def _value(value: object) -> str:
+    """As it is written in a recipe."""
+    return f"`{value if isinstance(value, str) else json.dumps(value)}`"
+
+
+def _type(hint: Any) -> str:
+    """A type in words, such as `list of str or null`."""
+    origin = get_origin(hint)
+    arguments = get_args(hint)
+    if origin in (Union, UnionType):
+        return "any" if Any in arguments else " or ".join(map(_type, arguments))
+    if origin is Literal:
+        return " or ".join(map(_value, arguments))
+    if origin is list:
+        return f"list of {_type(arguments[0])}"
+    if origin is tuple:
+        return f"[{', '.join(map(_type, arguments))}]"
+    if origin is dict:
+        values = _type(arguments[1])
+        return "mapping" if values == "any" else f"mapping of names to {values}"
+    if hint in _ENTRIES:
+        name = _ENTRIES[hint][0]
+        return f"[{name}](#a-{name.replace(' ', '-')})"
+    return "null" if hint is NoneType else hint.__name__.lower()
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
