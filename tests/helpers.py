@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy
@@ -67,7 +68,12 @@ def random_ids(length, seed=0):
 
 
 def sample(encoded, length, seed=0):
-    return Sample(encoded, random_ids(length, seed), torch.zeros(length))
+    return Sample.of_response(encoded, random_ids(length, seed))
+
+
+def blank_sample(length, **fields):
+    """For the objective and the guards, which read no tokens."""
+    return replace(Sample.of_response(None, torch.zeros(length)), **fields)
 
 
 @torch.no_grad()
@@ -82,7 +88,7 @@ def perturb(module, scale=0.3):
 def disagreement(policy, engine, encoded, temperature=1.0, count=4, tokens=12):
     """|engine - trainer| for each log-prob of freshly sampled rollouts."""
     (rollouts,) = engine.generate([Request(encoded, count, tokens)], temperature, seed=0)
-    scored = policy(plain_batch([Sample(encoded, r.ids, r.logprobs) for r in rollouts]), temperature)
+    scored = policy(plain_batch([Sample.of_rollout(encoded, r) for r in rollouts]), temperature)
     return (scored - torch.cat([rollout.logprobs for rollout in rollouts])).abs()
 
 
@@ -159,7 +165,7 @@ class GivenRollouts(GRPO):
         for number, (length, reward, *truncated) in enumerate(rollouts):
             item = sample(encoded, length, seed=100 * index + number)
             logprobs = self.policy(plain_batch([item]), self.rollout_settings.temperature)
-            made.append(Rollout(item.ids, logprobs, any(truncated), score=Score(reward, reward >= 1)))
+            made.append(Rollout(item.targets, logprobs, any(truncated), score=Score(reward, reward >= 1)))
         return Group(prompt(messages, f"row {index}"), encoded, tuple(made))
 
 

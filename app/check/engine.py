@@ -131,9 +131,9 @@ def _compare(module: GRPO, engine: Engine, groups: Sequence[Group]) -> dict[str,
 
     decoded = {group: _sample(group, group.rollouts[0].ids) for group in groups}
     others = {  # where the prefill chose another token
-        (group, place): _sample(group, torch.cat([decoded[group].ids[:place], prefill.ids]))
+        (group, place): _sample(group, torch.cat([decoded[group].targets[:place], prefill.ids]))
         for (group, place, _), (prefill,) in zip(places, prefills, strict=True)
-        if prefill.ids[0] != decoded[group].ids[place]
+        if prefill.ids[0] != decoded[group].targets[place]
     }
     module.scorer.temperature = 1.0  # as greedy log-probs have it
     module.scorer.compare_paths_once(list(decoded.values()))
@@ -153,7 +153,7 @@ def _compare(module: GRPO, engine: Engine, groups: Sequence[Group]) -> dict[str,
 
 
 def _sample(group: Group, ids: torch.Tensor) -> Sample:
-    return Sample(group.encoded, ids, torch.zeros(len(ids)))
+    return Sample.of_response(group.encoded, ids)
 
 
 def _places(length: int) -> range:
@@ -167,10 +167,4 @@ def _continued(family: Family, prompt: Encoded, ids: torch.Tensor) -> Encoded | 
     takes_text = prompt.media and not family.engine_takes_features
     if takes_text and family.tokenize(text) != family.tokenize(prompt.text) + ids.tolist():
         return None
-    return replace(
-        prompt,
-        ids=torch.cat([prompt.ids, ids]),
-        positions=torch.cat([prompt.positions, prompt.response_positions(len(ids))], dim=1),
-        is_media=torch.cat([prompt.is_media, torch.zeros(len(ids), dtype=torch.bool)]),
-        text=text,
-    )
+    return replace(prompt.followed_by(Encoded.of_tokens(ids)), text=text)

@@ -59,7 +59,7 @@ class RowChecker:
         if not self.is_supervised:
             return len(self.encoder.encode(prompt.messages, prompt.template_kwargs) or ())
         require(prompt.response or prompt.answer, "it has nothing to teach. Fill in `response` or remove the row.")
-        return max(len(sample.prompt) for sample in conversation_samples(self.encoder, prompt) or ())
+        return max(len(sample.tail) for sample in conversation_samples(self.encoder, prompt) or ())
 
 
 _work: tuple[RowChecker, Source]  # set once in each worker process, so that a task is only an index

@@ -67,7 +67,7 @@ def _refit_and_compare(engine: VLLMEngine, policy: Policy) -> None:
     prompt = Encoder(policy, _CONTEXT_LENGTH, _NEW_TOKENS).encode(messages)
     assert prompt is not None
     (rollouts,) = engine.generate([Request(prompt, 8, _NEW_TOKENS)], temperature=1.0, seed=0)
-    scored = policy(plain_batch([Sample(prompt, rollout.ids, rollout.logprobs) for rollout in rollouts]))
+    scored = policy(plain_batch([Sample.of_rollout(prompt, rollout) for rollout in rollouts]))
     difference = float((scored.cpu() - torch.cat([rollout.logprobs for rollout in rollouts])).abs().median())
     bound = MEDIAN_BOUND[policy.compute_dtype]
     require(

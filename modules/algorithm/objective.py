@@ -62,7 +62,7 @@ class Objective:
 
     def loss(self, current: Mapping[Sample, Tensor], update: Iterable[Sample]) -> Tensor:
         """The share that the samples with these log-probs have in the loss of `update`."""
-        lengths = [len(sample.ids) for sample in update if not sample.masked]
+        lengths = [sample.target_count for sample in update if not sample.masked]
         return policy_loss(self._inputs(current), Totals(sum(lengths), len(lengths)), self.max_length, self.settings)
 
     def add_update(self, means: Means, current: Mapping[Sample, Tensor], is_first: bool) -> None:
@@ -90,7 +90,7 @@ class Objective:
 
     def _reward_penalty(self, sample: Sample) -> Tensor:
         if not self.advantage_settings.kl_in_reward:
-            return torch.zeros(len(sample.ids))
+            return torch.zeros(sample.target_count)
         assert sample.reference_logprobs is not None and sample.old_logprobs is not None
         return self.settings.kl_coefficient * kl_penalty(sample.reference_logprobs - sample.old_logprobs, self.settings)
 
@@ -109,11 +109,11 @@ class Objective:
             generation=padded(sample.generation_logprobs for sample in current),
             reference=padded(sample.reference_logprobs for sample in current) if self.has_kl_term else None,
             advantages=padded(map(_advantages, current)),
-            mask=padded(torch.ones(len(sample.ids)) for sample in current).bool(),
+            mask=padded(torch.ones(sample.target_count) for sample in current).bool(),
         )
 
 
 def _advantages(sample: Sample) -> Tensor:
     if sample.token_advantages is not None:
         return sample.token_advantages
-    return torch.full((len(sample.ids),), sample.advantage, dtype=torch.float64)
+    return torch.full((sample.target_count,), sample.advantage, dtype=torch.float64)

@@ -75,5 +75,5 @@ def _sample(encoded: Encoded, turns: Sequence[_Turn], stop_ids: Sequence[int]) -
             encoded.ids[spans[-1]].tolist() == turn.ids[-turn.length :],
             "an assistant turn holds media. Put media in user turns only.",
         )
-    within = torch.cat(spans)
-    return Sample(encoded, encoded.ids[within], torch.zeros(len(within)), within=within)
+    is_target = torch.zeros(len(encoded), dtype=torch.bool).index_fill(0, torch.cat(spans), True)
+    return Sample(prefix=Encoded.of_tokens(encoded.ids[:0]), tail=encoded, is_target=is_target)

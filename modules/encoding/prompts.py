@@ -58,6 +58,7 @@ def draw(
     skipped: list[str] = []
     in_a_row = 0
     while len(drawn) < count and (prompts := step.source.take(count - len(drawn))):
+        step.taken += prompts
         results = ranks.map(lambda own: [attempt(encode, prompt) for prompt in own], prompts)
         for prompt, result in zip(prompts, results, strict=True):
             if isinstance(result, Fault):

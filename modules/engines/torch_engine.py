@@ -107,7 +107,8 @@ class _RunningBatch:
             media=tuple(media for prompt in prompts for media in prompt.media),
         )
         mask = left_padded(torch.ones_like(prompt.ids) for prompt in prompts).to(policy.device)
-        self.positions = torch.stack([prompt.response_positions(1) for prompt in prompts], dim=1).to(policy.device)
+        next_positions = torch.tensor([[prompt.next_position] for prompt in prompts], device=policy.device)
+        self.positions = next_positions.expand(len(tokens.positions), -1, -1)  # [A, B, 1]
         config, room = policy.decoder.config, max(requests[owner].max_new_tokens for owner in distinct)
         self.cache = SharedKeys(config, mask, room) if policy.shares_prompts else DynamicCache(config=config)
         self.mask = None if policy.shares_prompts else mask  # shared keys know their padding

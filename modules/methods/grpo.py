@@ -1,5 +1,6 @@
 """GRPO: groups of rollouts in, optimizer updates out."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -183,7 +184,7 @@ class GRPO(PolicyModule):
 
     def _sample(self, group: Group, rollout: Rollout) -> Sample:
         masked = rollout.score.error is not None or (rollout.truncated and self.loss_settings.mask_truncated)
-        sample = Sample(group.encoded, rollout.ids, rollout.logprobs, masked=masked, routes=rollout.routes)
+        sample = replace(Sample.of_rollout(group.encoded, rollout), masked=masked)
         if self.scorer.has_banned_token(sample):
             self.warn(f"{group.prompt.id}: the engine sampled a banned media token. That rollout is not trained on.")
             sample.masked = True

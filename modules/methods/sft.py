@@ -60,7 +60,7 @@ class SFT(PolicyModule):
                 losses = self._losses(_samples(rows[start : start + size]))
                 for name, value in self.update(losses, ends_step=start + size >= len(rows)).items():
                     means.add(name, [value])
-        means.add("response_length", [sum(len(sample.ids) for sample in samples) for _, samples in rows])
+        means.add("response_length", [sum(sample.target_count for sample in samples) for _, samples in rows])
         self.report_step(step, means.compute())
 
     def validation_step(self, step: Step, batch_idx: int) -> None:
@@ -80,7 +80,7 @@ class SFT(PolicyModule):
 
     def _losses(self, samples: Sequence[Sample]) -> Iterator[Tensor]:
         """This rank's micro-batch losses, each already divided by the whole update's token count."""
-        tokens = sum(len(sample.ids) for sample in samples)
+        tokens = sum(sample.target_count for sample in samples)
         for logprobs in self.scorer.own_passes(self.policy, samples):
             is_idle = next(iter(logprobs)).masked
             yield torch.cat(list(logprobs.values())).sum() * (0 if is_idle else -1 / tokens)

@@ -1,6 +1,7 @@
 """Samples to micro-batches: which rank gets which, and how their tokens are laid out."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import torch
@@ -8,12 +9,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from omni.modules.types.rollouts import Encoded, Routes
-from omni.modules.types.samples import Branches, MicroBatch, Sample, Tokens
+from omni.modules.types.samples import Branches, MicroBatch, Offsets, Sample, Tokens
 
 
 def split_over_ranks(samples: Sequence[Sample], ranks: int) -> list[list[Sample]]:
     """Consecutive runs of about equal token counts. Groups are cut only where runs meet."""
-    costs = [len(sample.prompt) + len(sample.ids) for sample in samples]
+    costs = [len(sample.prefix) + len(sample.tail) for sample in samples]
     shares: list[list[Sample]] = []
     start = 0
     for ranks_left in range(ranks, 0, -1):
@@ -34,11 +35,11 @@ def micro_batches(samples: Sequence[Sample], budget: int, min_saving: float) -> 
     """
     shared: list[Sample] = []
     plain: list[Sample] = []
-    for group in _by_prompt(samples):
-        group.sort(key=lambda sample: len(sample.ids))  # neighbours of like length need little padding
-        saving = sum(map(_row_length, group)) / _token_count(group)
+    for group in by_prefix(samples):
+        group.sort(key=lambda sample: sample.input_count)  # neighbours of like length need little padding
+        saving = sum(map(row_length, group)) / _token_count(group)
         (shared if saving >= min_saving else plain).extend(group)
-    plain.sort(key=_row_length)
+    plain.sort(key=row_length)
     return [
         *map(shared_batch, _fill(shared, budget, _shared_cost)),
         *map(plain_batch, _fill(plain, budget, _plain_cost)),
@@ -47,65 +48,62 @@ def micro_batches(samples: Sequence[Sample], budget: int, min_saving: float) -> 
 
 def plain_batch(samples: Sequence[Sample]) -> MicroBatch:
     """One row per sample, padded on the right, where a causal model never looks."""
-    width = max(map(_row_length, samples))
-    ids, positions, predictors = [], [], []
-    for row, sample in enumerate(samples):
-        prompt = sample.prompt
-        ids.append(torch.cat([prompt.ids, sample.ids[: _row_length(sample) - len(prompt)]]))
-        positions.append(torch.cat([prompt.positions, prompt.response_positions(width - len(prompt))], dim=1))
-        places = len(prompt) + torch.arange(len(sample.ids)) if sample.within is None else sample.within
-        predictors.append(row * width + places - 1)
-    is_media = [torch.nn.functional.pad(s.prompt.is_media, (0, width - len(s.prompt))) for s in samples]
+    width = max(map(row_length, samples))
+    rows = []
+    offsets = []
+    for index, sample in enumerate(samples):
+        padding = Encoded.of_tokens(torch.zeros(width - row_length(sample), dtype=torch.long))
+        rows.append(sample.prefix.followed_by(_tail_inputs(sample)).followed_by(padding))
+        offsets.append(Offsets(prefix=index * width, tail=index * width + len(sample.prefix)))
     tokens = Tokens(
-        ids=pad_sequence(ids, batch_first=True),
-        positions=torch.stack(positions, dim=1),
-        is_media=torch.stack(is_media),
-        media=tuple(media for sample in samples for media in sample.prompt.media),
+        ids=torch.stack([row.ids for row in rows]),
+        positions=torch.stack([row.positions for row in rows], dim=1),
+        is_media=torch.stack([row.is_media for row in rows]),
+        media=tuple(media for row in rows for media in row.media),
         routes=_joined_routes([[sample] for sample in samples], packed=False),
     )
-    return MicroBatch(tuple(samples), tokens, torch.cat(predictors), branches=None)
+    return MicroBatch(tuple(samples), tokens, tuple(offsets), branches=None)
 
 
 def shared_batch(samples: Sequence[Sample]) -> MicroBatch:
-    """One row without padding: each prompt once, then its responses. `branches` tells the layers where they end."""
-    ids, positions, is_media, predictors, branches = [], [], [], [], []
-    prompts: list[Encoded] = []
+    """One row without padding: each prefix once, then its tails. `branches` tells the layers where they end."""
+    groups = by_prefix(samples)
+    parts: list[Encoded] = []
+    offsets = []
+    branches = []
     length = 0
-    for group in _by_prompt(samples):
-        prompt = group[0].prompt
-        prompts.append(prompt)
-        ids.append(prompt.ids)
-        positions.append(prompt.positions)
-        is_media.append(prompt.is_media)
-        length += len(prompt)
-        prompt_end = torch.tensor([length - 1])
+    for group in groups:
+        prefix = group[0].prefix
+        assert len(prefix), "there is no prefix to share"
+        prefix_start = length
+        parts.append(prefix)
+        length += len(prefix)
         for sample in group:
-            inputs = len(sample.ids) - 1  # the last token predicts nothing
-            ids.append(sample.ids[:-1])
-            positions.append(prompt.response_positions(inputs))
-            is_media.append(torch.zeros(inputs, dtype=torch.bool))
-            predictors += [prompt_end, length + torch.arange(inputs)]
-            length += inputs
-        branches.append(Branches(len(prompt), tuple(len(s.ids) - 1 for s in group if len(s.ids) > 1)))
+            tail = _tail_inputs(sample)
+            positions = tail.positions.expand(len(prefix.positions), -1) + prefix.next_position
+            parts.append(replace(tail, positions=positions))
+            offsets.append(Offsets(prefix=prefix_start, tail=length))
+            length += len(tail)
+        branches.append(Branches(len(prefix), tuple(sample.input_count for sample in group if sample.input_count)))
     tokens = Tokens(
-        ids=torch.cat(ids)[None],
-        positions=torch.cat(positions, dim=1)[:, None],
-        is_media=torch.cat(is_media)[None],
-        media=tuple(media for prompt in prompts for media in prompt.media),
-        routes=_joined_routes(_by_prompt(samples), packed=True),
+        ids=torch.cat([part.ids for part in parts])[None],
+        positions=torch.cat([part.positions for part in parts], dim=1)[:, None],
+        is_media=torch.cat([part.is_media for part in parts])[None],
+        media=tuple(media for part in parts for media in part.media),
+        routes=_joined_routes(groups, packed=True),
     )
-    return MicroBatch(tuple(samples), tokens, torch.cat(predictors), tuple(branches))
+    return MicroBatch(tuple(samples), tokens, tuple(offsets), tuple(branches))
 
 
 def split_routes(batch: MicroBatch, routes: Tensor) -> dict[Sample, Routes]:
     """Each sample's part of the routes [B * L, layers, experts per token] of a pass. Padding is left behind."""
-    found, prompts = {}, {}
     routes = routes.cpu()
-    for sample, places in zip(batch.samples, batch.predictors.split([len(s.ids) for s in batch.samples]), strict=True):
-        end = int(places[0]) + 1  # the prompt's last token predicts the response's first
-        if sample.prompt not in prompts:
-            prompts[sample.prompt] = routes[end - len(sample.prompt) : end].clone()
-        found[sample] = Routes(prompts[sample.prompt], routes[places[1:]])
+    of_prefix: dict[Encoded, Tensor] = {}
+    found = {}
+    for sample, start in zip(batch.samples, batch.offsets, strict=True):
+        if sample.prefix not in of_prefix:
+            of_prefix[sample.prefix] = routes[start.prefix : start.prefix + len(sample.prefix)].clone()
+        found[sample] = Routes(of_prefix[sample.prefix], routes[start.tail : start.tail + sample.input_count].clone())
     return found
 
 
@@ -124,8 +122,8 @@ def _joined_routes(groups: Sequence[Sequence[Sample]], packed: bool) -> Tensor |
     return torch.cat(rows)[None] if packed else pad_sequence(rows, batch_first=True)
 
 
-def _by_prompt(samples: Sequence[Sample]) -> list[list[Sample]]:
-    return [list(group) for _, group in groupby(samples, key=lambda sample: id(sample.prompt))]
+def by_prefix(samples: Sequence[Sample]) -> list[list[Sample]]:
+    return [list(group) for _, group in groupby(samples, key=lambda sample: id(sample.prefix))]
 
 
 def _fill(samples: Sequence[Sample], budget: int, cost: Callable[[Sequence[Sample]], int]) -> Iterator[list[Sample]]:
@@ -139,21 +137,27 @@ def _fill(samples: Sequence[Sample], budget: int, cost: Callable[[Sequence[Sampl
         yield batch
 
 
-def _row_length(sample: Sample) -> int:
-    return len(sample.prompt) + (len(sample.ids) - 1 if sample.within is None else 0)
+def row_length(sample: Sample) -> int:
+    """The tokens that the decoder reads for a sample that runs alone."""
+    return len(sample.prefix) + sample.input_count
+
+
+def _tail_inputs(sample: Sample) -> Encoded:
+    tail = sample.tail
+    count = sample.input_count
+    return replace(tail, ids=tail.ids[:count], positions=tail.positions[:, :count], is_media=tail.is_media[:count])
 
 
 def _token_count(group: Sequence[Sample]) -> int:
-    return len(group[0].prompt) + sum(len(sample.ids) - 1 for sample in group)
+    return len(group[0].prefix) + sum(sample.input_count for sample in group)
 
 
 def _plain_cost(samples: Sequence[Sample]) -> int:
-    return len(samples) * max(map(_row_length, samples))
+    return len(samples) * max(map(row_length, samples))
 
 
 def _shared_cost(samples: Sequence[Sample]) -> int:
     # Attention and Mamba layers pad a group's responses to the longest.
     return sum(
-        len(group[0].prompt) + len(group) * max(len(sample.ids) - 1 for sample in group)
-        for group in _by_prompt(samples)
+        len(group[0].prefix) + len(group) * max(sample.input_count for sample in group) for group in by_prefix(samples)
     )

@@ -128,7 +128,7 @@ class Policy(nn.Module):
             arguments["branches"] = batch.branches
         hidden = self.hidden_states(batch.tokens, use_cache=False, **arguments)
         hidden = hidden.flatten(0, 1)[batch.predictors.to(self.device)].to(self.compute_dtype)
-        targets = torch.cat([sample.ids for sample in batch.samples]).to(self.device)
+        targets = batch.targets.to(self.device)
         chunk = self.settings.head_chunk_tokens
         logprobs = token_logprobs(hidden, self.head, targets, self._banned, temperature, chunk)
         # Ranks must reduce the same gradients, whether or not their batch had media for a trained tower.
@@ -139,7 +139,7 @@ class Policy(nn.Module):
         """The smallest batch, for a pass that only keeps step with other ranks."""
         ids = torch.tensor(self.stop_ids[:1] * 2)
         prompt = Encoded(ids, self.family.positions(self.model, ids, ()), torch.zeros(2, dtype=torch.bool))
-        return plain_batch([Sample(prompt, ids[:1], torch.zeros(1), masked=True)])
+        return plain_batch([replace(Sample.of_response(prompt, ids[:1]), masked=True)])
 
     def hidden_states(self, tokens: Tokens, reuse_features: bool = False, **arguments: Any) -> Tensor:
         """[B, L, width]. Features go where the prompt put them, whatever ids a response holds."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from itertools import chain, groupby
 from typing import TypeVar
 
@@ -36,11 +35,11 @@ class Scorer:
         """GPU kernels are not the ones that the tests ran, so try the shared path on the first group."""
         if self._compared or math.isinf(self._min_saving):
             return
-        usable = (sample for sample in samples if len(sample.ids) > 1 and not self.has_banned_token(sample))
-        first_group = next((list(group) for _, group in groupby(usable, key=lambda s: id(s.prompt))), None)
+        usable = (sample for sample in samples if sample.target_count > 1 and not self.has_banned_token(sample))
+        first_group = next((list(group) for _, group in groupby(usable, key=lambda s: id(s.prefix))), None)
         if first_group is None:
             return
-        probes = [replace(s, ids=s.ids[:_COMPARED_TOKENS], routes=None) for s in first_group[:_COMPARED_ROLLOUTS]]
+        probes = [Sample.of_response(s.prefix, s.targets[:_COMPARED_TOKENS]) for s in first_group[:_COMPARED_ROLLOUTS]]
         faults = [fault for fault in self.ranks.gather(lambda: shared_prompt_fault(self.policy, probes)) if fault]
         self._compared = True
         if faults:
@@ -48,7 +47,7 @@ class Scorer:
             self.warn(f"The shared-prompt path is switched off, because {faults[0]}. Training goes on, more slowly.")
 
     def has_banned_token(self, sample: Sample) -> bool:
-        return bool(torch.isin(sample.ids, torch.tensor(self.policy.banned_ids, dtype=torch.long)).any())
+        return bool(torch.isin(sample.targets, torch.tensor(self.policy.banned_ids, dtype=torch.long)).any())
 
     def own_passes(
         self, policy: Policy, samples: Sequence[Sample], observe: RouteObserver | None = None
@@ -76,7 +75,7 @@ class Scorer:
         own: dict[Sample, Routes] = {}
         logprobs = self.logprobs(self.policy, samples, lambda batch, routes: own.update(split_routes(batch, routes)))
         found = self._gathered(samples, own.__getitem__)
-        groups = (list(group) for _, group in groupby(found.items(), key=lambda item: id(item[0].prompt)))
+        groups = (list(group) for _, group in groupby(found.items(), key=lambda item: id(item[0].prefix)))
         shared = chain.from_iterable(sharing_prompt([routes for _, routes in group]) for group in groups)
         return logprobs, dict(zip(samples, shared, strict=True))
 
@@ -98,7 +97,7 @@ class Scorer:
         else:
             logprobs, routes = with_routes(routers_of(policy.decoder), lambda: policy(batch, self.temperature))
             observe(batch, routes)
-        return dict(zip(batch.samples, logprobs.split([len(sample.ids) for sample in batch.samples]), strict=True))
+        return dict(zip(batch.samples, logprobs.split([sample.target_count for sample in batch.samples]), strict=True))
 
     def _own(self, samples: Sequence[Sample]) -> list[Sample]:
         return split_over_ranks(samples, self.ranks.count)[self.ranks.index]

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import PIL.Image
 import torch
@@ -18,56 +19,112 @@ _UNGRADED = Score(0.0)
 
 @dataclass(frozen=True, eq=False)
 class Media:
-    """One image, video or sound as the model sees it. Every rollout and every pass refers to the same object."""
+    """One image, video or sound as the model sees it.
+
+    A family's processor makes it, and the encoder adds the features. All rollouts and passes refer to the same object.
+    """
 
     text: str  # what replaces the placeholder in the prompt
     inputs: Mapping[str, Tensor]  # the processor's output; pixels and spectra go once a frozen tower has seen them
-    features: Tensor | None = None  # [media tokens, width], in host memory
+    features: Tensor | None = None  # [media tokens, width], in host memory; None until a tower has run
     image: PIL.Image.Image | None = None  # only for engines that need raw media
     kind: MediaKind = "image"
 
 
 @dataclass(frozen=True, eq=False)
 class Encoded:
-    """A prompt, tokenised once."""
+    """A stretch of tokens with its media, such as a prompt. The encoder makes it; engines and the policy read it.
+
+    It is never tokenised again, only appended to. Positions start at 0, and `media` fill the marked places in order.
+    """
 
     ids: Tensor  # [P], placeholders expanded
     positions: Tensor  # [A, P]
     is_media: Tensor  # [P], where features replace token embeddings
     media: tuple[Media, ...] = ()
-    text: str = ""  # the rendered prompt, placeholders not expanded
+    text: str = ""  # as rendered, placeholders not expanded
+
+    @classmethod
+    def of_tokens(cls, ids: Tensor, text: str = "") -> Encoded:
+        """Tokens without media. Their one position axis stands for all that the model has."""
+        return cls(ids, torch.arange(len(ids))[None], torch.zeros(len(ids), dtype=torch.bool), text=text)
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def response_positions(self, length: int) -> Tensor:
-        """[A, length]: text after the prompt advances all axes together."""
-        start = int(self.positions.max()) + 1
-        return torch.arange(start, start + length).expand(len(self.positions), -1)
+    @property
+    def next_position(self) -> int:
+        """Where the tokens that follow begin, on every axis."""
+        return int(self.positions.max()) + 1 if len(self) else 0
+
+    def followed_by(self, other: Encoded) -> Encoded:
+        """Both as one stretch, in which the other's positions go on from these."""
+        axes = max(len(self.positions), len(other.positions))
+        later = other.positions + self.next_position
+        return Encoded(
+            ids=torch.cat([self.ids, other.ids]),
+            positions=torch.cat([self.positions.expand(axes, -1), later.expand(axes, -1)], dim=1),
+            is_media=torch.cat([self.is_media, other.is_media]),
+            media=self.media + other.media,
+            text=self.text + other.text,
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Routes:
-    """The experts that each input token was sent to, in each MoE layer."""
+    """The experts that each input token was sent to, in each MoE layer. An engine or a pass records them for replay."""
 
     prompt: Tensor  # [P, layers, experts per token]; one object for a whole group
-    response: Tensor  # [R - 1, layers, experts per token]
+    response: Tensor  # [input tokens of the tail, layers, experts per token]
+
+
+class Observation(NamedTuple):
+    """Tokens that the policy read in the middle of a rollout, but did not write."""
+
+    after: int  # how many sampled tokens precede it
+    encoded: Encoded
+
+
+class Segment(NamedTuple):
+    """One part of a rollout: sampled tokens, or an observation."""
+
+    encoded: Encoded
+    is_sampled: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Rollout:
+    """One attempt at a prompt. An engine makes it, the collector adds text and score, and GRPO trains on it.
+
+    `ids` and `logprobs` hold the sampled tokens alone, and at least one. `segments` has all that follows the prompt.
+    """
+
     ids: Tensor  # [R], exactly as sampled, the stop token included
     logprobs: Tensor  # [R], float32, after the ban and the temperature
     truncated: bool  # ran out of room before a stop token
     policy_version: int = 0  # steps finished when it was sampled
     text: str = ""
     score: Score = _UNGRADED
-    routes: Routes | None = None
+    routes: Routes | None = None  # None unless the request asked for them
+    observations: tuple[Observation, ...] = ()  # in order; a single reply has none
+
+    @property
+    def segments(self) -> list[Segment]:
+        """Sampled and observed stretches, in the order in which the policy met them."""
+        first, *later = self.ids.tensor_split([observation.after for observation in self.observations])
+        segments = [Segment(Encoded.of_tokens(first), is_sampled=True)]
+        for observation, ids in zip(self.observations, later, strict=True):
+            segments.append(Segment(observation.encoded, is_sampled=False))
+            segments.append(Segment(Encoded.of_tokens(ids), is_sampled=True))
+        return segments
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """One draw of one prompt. Advantages compare rollouts within this object, whatever their tokens."""
+    """One prompt with its graded rollouts. The collector makes it, and GRPO compares the rollouts within it.
+
+    A prompt that is drawn twice gives two groups, and so do two rows with the same tokens.
+    """
 
     prompt: Prompt
     encoded: Encoded
@@ -75,20 +132,21 @@ class Group:
 
 
 class Step:
-    """Lightning's batch: it arrives empty and the rollout callback fills it.
+    """Lightning's batch. The data module makes it empty, the rollout callback fills it, and the module trains on it.
 
-    Not a dataclass, which Lightning would copy and cast on its way to `training_step`.
+    Once filled, it is the same on every rank. It is no dataclass, because Lightning would copy and cast one.
     """
 
     def __init__(self, source: PromptSource, size: int, has_several_sources: bool = False) -> None:
         self.source = source
-        self.size = size
+        self.size = size  # how many usable prompts it asks for
         self.has_several_sources = has_several_sources
+        self.taken: list[Prompt] = []  # all that it took from the source, usable or not
+        self.dropped: list[str] = []  # ids of those that were too long for the context
         self.groups: list[Group] = []
-        self.dropped: list[str] = []  # ids of prompts too long for the context
-        self.seconds: dict[str, float] = {}
+        self.seconds: dict[str, float] = {}  # by phase
         self.metrics: dict[str, float] = {}  # what filling it has to report
-        self.start_clock()
+        self._started = time.perf_counter()
 
     def start_clock(self) -> None:
         self._started = time.perf_counter()

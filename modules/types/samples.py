@@ -1,34 +1,74 @@
 """What the policy is trained on."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
-from omni.modules.types.rollouts import Encoded, Media, Routes
+from omni.modules.types.rollouts import Encoded, Media, Rollout, Routes
 
 
 @dataclass(eq=False)
 class Sample:
-    """One rollout as the loss sees it."""
+    """A rollout or a conversation as the loss sees it: a prefix, a tail, and which of the tail's tokens are targets.
 
-    prompt: Encoded
-    ids: Tensor  # [R]
-    generation_logprobs: Tensor  # [R], from the engine
+    GRPO makes one of each rollout and SFT of each conversation; batching and the objective read them. Samples with the
+    same `prefix` object can share its computation. Every per-token tensor has one entry for each target.
+
+        one reply       prefix: the prompt    tail: the reply                targets: all
+        several turns   prefix: the prompt    tail: replies, observations    targets: the replies
+        supervised      prefix: empty         tail: the conversation         targets: the assistant's turns
+    """
+
+    prefix: Encoded
+    tail: Encoded
+    is_target: Tensor  # [T], bool; never a media token, nor a token with nothing before it
+    generation_logprobs: Tensor | None = None  # [R], from the engine; None if no engine wrote the targets
     advantage: float = 0.0
     masked: bool = False  # left out of the loss and its denominators
-    old_logprobs: Tensor | None = None  # [R], from the trainer before the step's first update
-    reference_logprobs: Tensor | None = None  # [R]
+    old_logprobs: Tensor | None = None  # [R], from the trainer before the step's first update; None if not needed
+    reference_logprobs: Tensor | None = None  # [R]; None without a KL penalty
     token_advantages: Tensor | None = None  # [R], in place of `advantage` where a rollout's tokens differ
-    routes: Routes | None = None
-    within: Tensor | None = None  # [R], for a whole conversation as `prompt`: where `ids` stand in it
+    routes: Routes | None = None  # None: the routers choose freely
+
+    @classmethod
+    def of_response(cls, prefix: Encoded, ids: Tensor) -> Sample:
+        """Tokens that continue `prefix`, all of them targets."""
+        return cls(prefix, Encoded.of_tokens(ids), torch.ones(len(ids), dtype=torch.bool))
+
+    @classmethod
+    def of_rollout(cls, prefix: Encoded, rollout: Rollout) -> Sample:
+        """The sampled tokens are the targets, and observations only context."""
+        segments = rollout.segments
+        tail = reduce(Encoded.followed_by, (segment.encoded for segment in segments))
+        is_target = torch.cat([torch.full((len(segment.encoded),), segment.is_sampled) for segment in segments])
+        return cls(prefix, tail, is_target, rollout.logprobs, routes=rollout.routes)
+
+    @property
+    def targets(self) -> Tensor:
+        """[R]: the ids whose log-probs a pass returns."""
+        return self.tail.ids[self.is_target]
+
+    @cached_property
+    def target_count(self) -> int:
+        return int(self.is_target.sum())
+
+    @cached_property
+    def input_count(self) -> int:
+        """How many of the tail's tokens the decoder reads. A last target predicts nothing, so it is left out."""
+        return len(self.tail) - int(self.is_target[-1])
 
 
 @dataclass(frozen=True)
 class Branches:
-    """A prompt followed, in one packed row, by the responses that each continue it."""
+    """The lengths of a prefix and of the tails that each continue it, as they lie in one packed row."""
 
     prompt: int
-    responses: tuple[int, ...]  # input tokens of each response; never 0
+    responses: tuple[int, ...]  # input tokens of each tail; never 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,11 +82,33 @@ class Tokens:
     routes: Tensor | None = None  # [B, L, layers, experts per token], to be replayed
 
 
+class Offsets(NamedTuple):
+    """Where a sample's two parts begin among the B * L tokens of a micro-batch."""
+
+    prefix: int
+    tail: int
+
+
 @dataclass(frozen=True, eq=False)
 class MicroBatch:
-    """One forward pass."""
+    """The input of one forward pass. Batching makes it, and the policy returns a log-prob for each of its targets."""
 
     samples: tuple[Sample, ...]
     tokens: Tokens
-    predictors: Tensor  # [sum of R]: for each response token, the flat position whose output predicts it
+    offsets: tuple[Offsets, ...]  # of each sample
     branches: tuple[Branches, ...] | None  # None: the plain path, one padded row per sample
+
+    @property
+    def targets(self) -> Tensor:
+        """[sum of R], one sample after another."""
+        return torch.cat([sample.targets for sample in self.samples])
+
+    @property
+    def predictors(self) -> Tensor:
+        """[sum of R]: for each target, the place of the token before it, whose output predicts it."""
+        places = []
+        for sample, start in zip(self.samples, self.offsets, strict=True):
+            in_tail = sample.is_target.nonzero()[:, 0]
+            prefix_end = start.prefix + len(sample.prefix)
+            places.append(torch.where(in_tail == 0, prefix_end, start.tail + in_tail) - 1)
+        return torch.cat(places)

@@ -4,8 +4,8 @@ import torch
 from omni.modules import AdvantageSettings, LossSettings
 from omni.modules.algorithm.metrics import Means
 from omni.modules.algorithm.objective import Objective
-from omni.modules.types.samples import Sample
 from tests.golden import cases, close, wanted
+from tests.helpers import blank_sample
 
 pytestmark = pytest.mark.golden
 
@@ -20,7 +20,9 @@ def samples_of(case, token_mask, sample_mask):
     lengths = [max(sum(row), 1) for row in token_mask]
     logprobs = zip(*(rows(case, name, lengths) for name in ("generation", "old", "reference")), strict=True)
     return [
-        Sample(None, torch.zeros(len(old)), engine, masked=not kept, old_logprobs=old, reference_logprobs=reference)
+        blank_sample(
+            len(old), generation_logprobs=engine, masked=not kept, old_logprobs=old, reference_logprobs=reference
+        )
         for (engine, old, reference), kept in zip(logprobs, sample_mask, strict=True)
     ]
 
@@ -44,7 +46,9 @@ def test_advantages(case):
     objective.assign_advantages(groups.values())
 
     for sample, expected in zip(samples, wanted(case)["token_advantages"], strict=True):
-        tokens = [sample.advantage] * len(sample.ids) if sample.token_advantages is None else sample.token_advantages
+        tokens = (
+            [sample.advantage] * sample.target_count if sample.token_advantages is None else sample.token_advantages
+        )
         assert padded([] if sample.masked else list(map(float, tokens)), len(expected)) == close(expected)
     if options["estimator"] == "grpo":
         assert [sample.advantage for sample in samples] == close(wanted(case)["sequence_advantages"])
@@ -61,7 +65,7 @@ def test_loss(case):
     objective.mask_disagreeing(samples)
     assert [int(not sample.masked) for sample in samples] == expected["sample_mask"]
     trained = objective.contributing(samples)
-    current = {sample: logprobs[samples.index(sample), : len(sample.ids)] for sample in trained}
+    current = {sample: logprobs[samples.index(sample), : sample.target_count] for sample in trained}
     loss = sum((objective.loss({sample: current[sample]}, samples) for sample in trained), 0 * logprobs.sum())
     loss.backward()
     assert loss.item() == close(expected["loss"])

@@ -65,7 +65,7 @@ def _fault(policy: Policy, name: str, what: str, probe: Callable[[], Tensor], pl
 def _text_probe(policy: Policy) -> Callable[[], Tensor]:
     first, rest = torch.tensor(policy.family.tokenize(_TEXT)).tensor_split([2])
     prompt = Encoded(first, policy.family.positions(policy.model, first, ()), torch.zeros(2, dtype=torch.bool))
-    batch = plain_batch([Sample(prompt, rest, torch.zeros(len(rest)))])
+    batch = plain_batch([Sample.of_response(prompt, rest)])
     return lambda: policy(batch)[:, None]
 
 

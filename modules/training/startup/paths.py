@@ -32,7 +32,7 @@ def shared_prompt_fault(policy: Policy, samples: Sequence[Sample]) -> str | None
     except KERNEL_ERRORS as error:
         return f"it raised {type(error).__name__}: {error}"
     # Each first token is predicted by the prompt alone, and would agree even if no response saw its prompt.
-    continues = torch.cat([torch.arange(len(sample.ids)) > 0 for sample in samples]).to(plain.device)
+    continues = torch.cat([torch.arange(sample.target_count) > 0 for sample in samples]).to(plain.device)
     difference = float((shared - plain)[continues].abs().median())
     bound = MEDIAN_BOUND[policy.compute_dtype]
     if difference <= bound:
@@ -67,7 +67,7 @@ def check_against_own_forward(policy: Policy) -> None:
         )
     with policy.attention_kernels():
         own = policy.model(**{name: value.to(policy.device) for name, value in inputs.items()}).logits[0, -1].float()
-    tokens = plain_batch([Sample(encoded, torch.zeros(1, dtype=torch.long), torch.zeros(1))]).tokens
+    tokens = plain_batch([Sample.of_response(encoded, torch.zeros(1, dtype=torch.long))]).tokens
     ours = policy.head(policy.hidden_states(tokens, use_cache=False)[0, -1].to(policy.head.weight.dtype)).float()
     difference = float((own.log_softmax(-1) - ours.log_softmax(-1)).abs().median())
     require(

@@ -120,7 +120,7 @@ def trained_and_exported(source, out, messages, **processor):
     case = {"text": encoded.text, "prompt": encoded.ids.tolist(), "ids": rollout.ids.tolist()}
     if encoded.media:
         messages[0].parts[1].load().save(case.setdefault("image", f"{out}.png"))
-    return case | {"logprobs": policy(plain_batch([Sample(encoded, rollout.ids, rollout.logprobs)])).tolist()}
+    return case | {"logprobs": policy(plain_batch([Sample.of_rollout(encoded, rollout)])).tolist()}
 
 
 def assert_plain_libraries_agree(cases):

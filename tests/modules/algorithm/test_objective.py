@@ -13,7 +13,7 @@ from omni.modules.algorithm.metrics import Means
 from omni.modules.algorithm.objective import Objective
 from omni.modules.algorithm.shaping import shaped_reward
 from omni.modules.types.rollouts import Rollout
-from omni.modules.types.samples import Sample
+from tests.helpers import blank_sample
 
 SEEDS = range(25)
 REINFORCE = AdvantageSettings(estimator="reinforce_plus_plus")
@@ -32,7 +32,8 @@ def random_update(seed):
     for _ in range(generator.randint(2, 8)):
         base = torch.tensor([generator.uniform(-5, -1) for _ in range(generator.randint(1, 9))], dtype=torch.float64)
         engine, old, reference, now = (base + torch.tensor([generator.gauss(0, 0.2) for _ in base]) for _ in range(4))
-        item = Sample(None, torch.zeros(len(base)), engine, generator.gauss(0, 1), False, old, reference)
+        logprobs = {"generation_logprobs": engine, "old_logprobs": old, "reference_logprobs": reference}
+        item = blank_sample(len(base), advantage=generator.gauss(0, 1), **logprobs)
         current[item] = now.requires_grad_()
     return current
 

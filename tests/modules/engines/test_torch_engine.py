@@ -29,7 +29,7 @@ def test_logprobs_equal_the_trainers_in_a_padded_batch(checkpoint, kind, budget,
     for request, rollouts in zip(requests, results, strict=True):
         check_rollouts(request, rollouts)
         for rollout in rollouts:
-            scored = policy(plain_batch([Sample(request.prompt, rollout.ids, rollout.logprobs)]), 0.6)
+            scored = policy(plain_batch([Sample.of_rollout(request.prompt, rollout)]), 0.6)
             torch.testing.assert_close(rollout.logprobs, scored, atol=1e-4, rtol=0)
             stops = [token in policy.stop_ids for token in rollout.ids.tolist()]
             assert stops == [False] * (len(stops) - 1) + [not rollout.truncated]

@@ -278,7 +278,9 @@ def test_vllm_given_raw_media_agrees_in_bf16(checkpoint, tmp_path):
             def ours(shown, dtype, output=output):
                 policy.compute_dtype = dtype
                 seen = encode(policy, shown)
-                return policy(plain_batch([Sample(seen, torch.tensor(c.token_ids), None) for c in output.outputs]))
+                return policy(
+                    plain_batch([Sample.of_response(seen, torch.tensor(c.token_ids)) for c in output.outputs])
+                )
 
             exact = ours(messages, torch.float32)
             rounding = (ours(messages, torch.bfloat16) - exact).abs().median()

@@ -33,7 +33,7 @@ def textbook_gradient(path, module, aggregation):
         advantages = group_advantages([rollout.score.reward for rollout in group.rollouts], AdvantageSettings())
         encoded = encode(policy, group.prompt.messages)
         for rollout, advantage in zip(group.rollouts, advantages, strict=True):
-            terms.append(-advantage * policy(plain_batch([Sample(encoded, rollout.ids, rollout.logprobs)])))
+            terms.append(-advantage * policy(plain_batch([Sample.of_rollout(encoded, rollout)])))
     (torch.cat(terms) if aggregation == "token" else torch.stack([term.mean() for term in terms])).mean().backward()
     return {f"policy.{name}": gradient for name, gradient in gradients_of(policy).items()}
 

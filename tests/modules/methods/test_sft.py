@@ -38,7 +38,7 @@ CHAT = (
 
 def taught(policy, row, context=2048):
     samples = conversation_samples(Encoder(policy, context, 1), row)
-    return samples and [policy.family.tokenizer.decode(sample.ids) for sample in samples]
+    return samples and [policy.family.tokenizer.decode(sample.targets) for sample in samples]
 
 
 @pytest.mark.parametrize(
@@ -72,6 +72,8 @@ def test_a_conversation_is_never_cut_and_must_teach_the_model_to_stop(checkpoint
 
 
 class Given(list):
+    position = 0
+
     def take(self, count):
         return self[:count]
 
@@ -88,11 +90,13 @@ def test_the_gradient_is_that_of_transformers_own_loss(checkpoint, monkeypatch, 
     losses = []
     for row in rows:
         (sample,) = conversation_samples(Encoder(policy, 2048, 1), row)
-        embeddings = policy.decoder.get_input_embeddings()(sample.prompt.ids)
-        embeddings[sample.prompt.is_media] = torch.cat([media.features for media in sample.prompt.media])
+        embeddings = policy.decoder.get_input_embeddings()(sample.tail.ids)
+        embeddings[sample.tail.is_media] = torch.cat([media.features for media in sample.tail.media])
         logits = policy.model.language_model(inputs_embeds=embeddings[None], use_cache=False).logits[0]
         logits = logits.index_fill(-1, torch.tensor(policy.banned_ids), -torch.inf)
-        losses.append(torch.nn.functional.cross_entropy(logits[sample.within - 1], sample.ids, reduction="none"))
+        losses.append(
+            torch.nn.functional.cross_entropy(logits[:-1][sample.is_target[1:]], sample.targets, reduction="none")
+        )
     loss = torch.cat(losses).mean()
     loss.backward()
     assert module.latest_metrics["train/loss"] == pytest.approx(loss.item(), rel=1e-5)

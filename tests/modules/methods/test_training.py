@@ -25,8 +25,7 @@ from omni.modules.engines.vllm_engine import VLLMEngine
 from omni.modules.families.nemotron.omni import Omni
 from omni.modules.policy.policy import Policy
 from omni.modules.training.guards import Guard
-from omni.modules.types.samples import Sample
-from tests.helpers import Recorder, quiet_trainer
+from tests.helpers import Recorder, blank_sample, quiet_trainer
 
 
 def fit(path, steps, group_size=8, data=None, trainer=None, rollout=None, **settings):
@@ -112,7 +111,7 @@ def test_an_engine_that_disagrees_from_the_start_stops_the_run_before_any_update
 
 
 def test_a_few_disagreeing_rollouts_do_not_stop_the_start():
-    samples, sizes = [Sample(None, torch.zeros(1), torch.zeros(1)) for _ in range(64)], []
+    samples, sizes = [blank_sample(1, generation_logprobs=torch.zeros(1)) for _ in range(64)], []
 
     def score(probes):
         sizes.append(len(probes))
@@ -124,7 +123,7 @@ def test_a_few_disagreeing_rollouts_do_not_stop_the_start():
 
 @pytest.mark.parametrize("max_age", [0, 1])
 def test_old_rollouts_are_named_as_a_cause_of_disagreement(max_age):
-    sample = Sample(None, torch.zeros(1), torch.zeros(1), old_logprobs=-torch.ones(1))
+    sample = blank_sample(1, generation_logprobs=torch.zeros(1), old_logprobs=-torch.ones(1))
     with pytest.raises(OmniError, match="have disagreed") as error:
         Guard(GuardSettings(patience=1)).check_agreement([sample], max_age)
     assert ("model.rollout.max_age" in str(error.value)) == bool(max_age)

@@ -109,7 +109,7 @@ def test_a_media_token_in_a_response_gets_no_features(checkpoint):
     expected = logits.log_softmax(-1).gather(1, ids[:, None])[:, 0]
     assert expected.isinf().tolist() == [False, True, True, False]
     for batch in (plain_batch, shared_batch):
-        torch.testing.assert_close(policy(batch([Sample(encoded, ids, torch.zeros(4))])), expected)
+        torch.testing.assert_close(policy(batch([Sample.of_response(encoded, ids)])), expected)
 
 
 @torch.no_grad()

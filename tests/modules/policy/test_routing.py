@@ -93,7 +93,7 @@ def test_the_torch_engine_returns_the_routes_that_it_used(checkpoint, budget):
         check_rollouts(request, rollouts)
         for rollout in rollouts:
             assert rollout.routes.prompt is rollouts[0].routes.prompt
-            expected = own_routes(policy, Sample(request.prompt, rollout.ids, rollout.logprobs))
+            expected = own_routes(policy, Sample.of_rollout(request.prompt, rollout))
             assert torch.equal(flat(rollout.routes), flat(expected))
     with pytest.raises(OmniError, match="some are missing"):
         check_rollouts(request, [replace(rollout, routes=None) for rollout in rollouts])
@@ -197,7 +197,7 @@ def test_expert_load_counts_each_trained_token_once(checkpoint):
         module = fit_given_rollouts(checkpoint("omni"), [GROUP, TEXT], policy=settings)
         reported.append({name: value for name, value in module.latest_metrics.items() if name.startswith("train/")})
     assert reported[0] == pytest.approx(reported[1], rel=1e-4, abs=1e-6)
-    samples = [Sample(group.encoded, r.ids, r.logprobs) for group in module.groups for r in group.rollouts]
-    counts = expert_counts(torch.cat([flat(own_routes(policy, item))[-len(item.ids) :] for item in samples]), 8)
+    samples = [Sample.of_rollout(group.encoded, r) for group in module.groups for r in group.rollouts]
+    counts = expert_counts(torch.cat([flat(own_routes(policy, item))[-item.target_count :] for item in samples]), 8)
     assert counts.sum(1).tolist() == [2 * 48] * 2
     assert {name: reported[0][f"train/{name}"] for name in load_metrics(counts)} == load_metrics(counts)

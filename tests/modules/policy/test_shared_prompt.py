@@ -30,7 +30,7 @@ def samples_for(policy):
 def gradients(policy, batches):
     policy.zero_grad()
     for batch in batches:
-        weights = torch.cat([item.ids for item in batch.samples]).float().cos()
+        weights = torch.cat([item.targets for item in batch.samples]).float().cos()
         (policy(batch, temperature=0.8) * weights).sum().backward()
     return gradients_of(policy)
 
@@ -62,10 +62,10 @@ def test_nothing_leaks_between_packed_samples(checkpoint):
     samples = [sample(first, 6), sample(first, 9), sample(second, 5)]
     alone = [policy(plain_batch([item])) for item in samples]
     for changed in (0, 1):
-        original = samples[changed].ids.clone()
-        samples[changed].ids[-2] += 1  # the last token that is an input
+        original = samples[changed].tail.ids.clone()
+        samples[changed].tail.ids[-2] += 1  # the last token that is an input
         packed = policy(shared_batch(samples)).split([6, 9, 5])
-        samples[changed].ids = original
+        samples[changed].tail.ids.copy_(original)
         moved = [not torch.allclose(ours, theirs, atol=1e-5) for ours, theirs in zip(packed, alone, strict=True)]
         assert moved == [index == changed for index in range(3)]
 
@@ -123,5 +123,5 @@ def test_ranks_get_balanced_shares_even_of_fewer_groups(ranks):
     shares = split_over_ranks(samples, ranks)
     assert [item for share in shares for item in share] == samples
     assert sum(map(bool, shares)) == min(ranks, 32)
-    loads = [sum(len(item.prompt) + len(item.ids) for item in share) for share in shares]
+    loads = [sum(len(item.prefix) + len(item.tail) for item in share) for share in shares]
     assert max(loads) <= sum(loads) / ranks + 500
