@@ -13,7 +13,7 @@ from omni.app.commands import run
 
 FORKED = multiprocessing.get_context("forkserver")
 # Only installed modules: the server does not get pytest's import path, and passes over what it cannot import.
-FORKED.set_forkserver_preload(["omni.app.commands"])
+FORKED.set_forkserver_preload(["omni.app.commands", "omni.app.fit"])
 _RESERVATIONS = []
 
 

@@ -11,15 +11,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback
 
 from omni.app.cli import OmniCLI
 from omni.datamodules.datamodule import Steps
-from omni.modules.engines.engine import Engine, Request
+from omni.modules.engines.engine import Request
 from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.methods.grpo import GRPO
-from omni.modules.rollout.callback import RolloutCallback
+from omni.modules.rollout.collector import Sampling
 from omni.modules.types.rollouts import Encoded, Group, Step
 from omni.modules.types.samples import Sample
 
@@ -94,7 +94,7 @@ class EngineCheck(OmniCLI):
     def validate(self, ckpt_path: str | None = None, **kwargs: Any) -> None:
         module, data, probe = self.model, self.datamodule, _Probe()
         limit = min(module.rollout_settings.max_new_tokens, _NEW_TOKENS)
-        module.rollout_settings = replace(module.rollout_settings, val_temperature=0.0, max_new_tokens=limit)
+        module.rollouts.validation = Sampling(count=1, temperature=0.0, max_new_tokens=limit)
         data.setup("fit")
         self.plan_memory(trains=False)
         self.trainer.callbacks.append(probe)  # type: ignore[attr-defined]
@@ -107,17 +107,10 @@ class _Probe(Callback):
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Step, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self.comparisons = _compare(pl_module, _engine_of(trainer), batch.groups)
+        self.comparisons = _compare(pl_module, batch.groups)
 
 
-def _engine_of(trainer: Trainer) -> Engine:
-    callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    (collector,) = (callback.collector for callback in callbacks if isinstance(callback, RolloutCallback))
-    assert collector is not None
-    return collector.engine
-
-
-def _compare(module: GRPO, engine: Engine, groups: Sequence[Group]) -> dict[str, Comparison]:
+def _compare(module: GRPO, groups: Sequence[Group]) -> dict[str, Comparison]:
     places = [
         (group, place, context)
         for group in groups
@@ -125,9 +118,7 @@ def _compare(module: GRPO, engine: Engine, groups: Sequence[Group]) -> dict[str,
         if (context := _continued(module.family, group.encoded, group.rollouts[0].ids[:place]))
     ]
     require(places, "No response had a second token to compare. Raise model.rollout.max_new_tokens.")
-    engine.refit(module.policy.engine_weights())  # which empties the cache that decoding has filled
-    requests = [Request(context, 1, 1) for *_, context in places]
-    prefills = module.ranks.map(lambda own: engine.generate(own, 0.0, 0), requests, engine.team_size)
+    prefills = module.rollouts.generate([Request(context, 1, 1) for *_, context in places], temperature=0.0)
 
     decoded = {group: _sample(group, group.rollouts[0].ids) for group in groups}
     others = {  # where the prefill chose another token

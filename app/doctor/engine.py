@@ -62,7 +62,7 @@ def _without_vllm(device: torch.device, fit_options: Sequence[str]) -> Verdict:
 
 
 def _refit_and_compare(engine: VLLMEngine, policy: Policy) -> None:
-    engine.refit(policy.engine_weights())
+    engine.refit()
     messages = (Message("user", (Gradient(), "What is shown?")),)
     prompt = Encoder(policy, _CONTEXT_LENGTH, _NEW_TOKENS).encode(messages)
     assert prompt is not None

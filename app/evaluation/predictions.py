@@ -3,19 +3,18 @@
 import json
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 
 from omni.app.cli import OmniCLI
 from omni.app.run import formats
 from omni.app.run.records import Record, read_records
 from omni.app.run.rollout_log import rollout_record
 from omni.modules.errors import OmniError, require
-from omni.modules.methods.grpo import GRPO
-from omni.modules.rollout.callback import RolloutCallback
 from omni.modules.types.prompts import Prompt
 from omni.modules.types.rollouts import Group, Step
 
@@ -51,8 +50,9 @@ class Evaluation(OmniCLI):
 
     def predict(self, name: str, folder: Path) -> list[Record]:
         """On every rank. The first one writes them."""
-        sampling = _Sampling(self.model, self._samples, name)
-        self.model.configure_callbacks = lambda: sampling
+        sampling = _Sampling(name)
+        self.model.rollouts.validation = replace(self.model.rollouts.validation, count=self._samples)
+        self.trainer.callbacks.append(sampling)  # type: ignore[attr-defined]
         if self.trainer.is_global_zero:
             log.info("Evaluating %s.", name)
             write_text(folder / "config.yaml", self.config_text())
@@ -65,19 +65,16 @@ class Evaluation(OmniCLI):
         return sampling.rows
 
 
-class _Sampling(RolloutCallback):
-    def __init__(self, module: GRPO, samples: int, model: str) -> None:
-        super().__init__(module.start_engine, module.rollout_settings, samples)
+class _Sampling(Callback):
+    def __init__(self, model: str) -> None:
         self._model = model
         self.rows: list[Record] = []
 
-    def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: Any, batch: Step, batch_idx: int, dataloader_idx: int = 0
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Step, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        batch.source = taken = _Taken(batch.source)
-        super().on_validation_batch_start(trainer, pl_module, batch, batch_idx)  # seeded alike for every model
         groups = {id(group.prompt): group for group in batch.groups}
-        self.rows += [self._row(prompt, groups.get(id(prompt)), batch) for prompt in taken.prompts]
+        self.rows += [self._row(prompt, groups.get(id(prompt)), batch) for prompt in batch.taken]
         if trainer.is_global_zero:
             log.info("%d of %d batches done, %d prompts.", batch_idx + 1, sum(trainer.num_val_batches), len(self.rows))
 
@@ -92,24 +89,6 @@ class _Sampling(RolloutCallback):
             "dropped": None if group else "too_long" if prompt.id in step.dropped else "unreadable",
             "rollouts": [rollout_record(rollout) for rollout in group.rollouts] if group else [],
         }
-
-
-class _Taken:
-    """Remembers the prompts, so that those which get no rollouts are accounted for."""
-
-    def __init__(self, source: Any) -> None:
-        self._source = source
-        self.prompts: list[Prompt] = []
-
-    def __len__(self) -> int:
-        return len(self._source)
-
-    def take(self, count: int) -> list[Prompt]:
-        self.prompts += (prompts := self._source.take(count))
-        return prompts
-
-    def skip(self, prompt: Prompt, cause: str) -> None:
-        self._source.skip(prompt, cause)
 
 
 def read_predictions(path: Path) -> list[Record]:

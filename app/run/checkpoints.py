@@ -95,7 +95,7 @@ class Checkpoints(Callback):
             known = [f"val/{source}{name}" for source in sources for name in pl_module.val_metrics]
             require(monitor in known, f"checkpoint.monitor is {monitor}, but the run reports: {', '.join(known)}.")
         self.stop_requests.listen()
-        pl_module.is_asked_to_stop = lambda: self.stop_requests.received is not None
+        self.stop_requests.on_signal = lambda: setattr(pl_module, "stop_requested", True)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
         # This comes before the rollout callback, which the module appends, draws the next prompts.

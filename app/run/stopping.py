@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,7 @@ class StopRequests:
         started = float(os.environ.get("SLURM_JOB_START_TIME") or psutil.Process().create_time())
         self._deadline = None if deadline is None else started + deadline
         self.received: str | None = None
+        self.on_signal: Callable[[], None] = lambda: None
         self._previous_handlers: dict[int, Any] = {}
         self._last_boundary: float | None = None
         self._longest_step = 0.0
@@ -92,3 +93,4 @@ class StopRequests:
                 raise KeyboardInterrupt
             os.write(sys.__stderr__.fileno(), b"\nSaving after this step. Ctrl-C again quits at once.\n")  # type: ignore[union-attr]
         self.received = self.received or name
+        self.on_signal()

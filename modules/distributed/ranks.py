@@ -14,6 +14,8 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process among those of the run. All must call the methods that exchange results, in the same order."""
+
     index: int = 0
     count: int = 1
     nodes: int = 1
@@ -45,13 +47,18 @@ class Ranks:
                 raise outcome
         return outcomes
 
-    def map(
-        self, work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item], team_size: int = 1
-    ) -> list[Result]:
-        """One result per item, in order, on every rank. Neighbouring ranks of a team all get the same items."""
-        teams = self.count // team_size
-        shares = self.gather(lambda: work(items[self.index // team_size :: teams]))[::team_size]
-        return [shares[index % teams][index // teams] for index in range(len(items))]
+    def share(self, items: Sequence[Item], group_size: int = 1) -> Sequence[Item]:
+        """This rank's part of `items`, dealt in turn. Each `group_size` neighbouring ranks get the same part."""
+        return items[self.index // group_size :: self.count // group_size]
+
+    def merge(self, work: Callable[[], Sequence[Result]], group_size: int = 1) -> list[Result]:
+        """The reverse of `share`: `work` gives a result for each own item, and every rank gets all of them in order."""
+        shares = self.gather(work)[::group_size]
+        return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]
+
+    def map(self, work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]) -> list[Result]:
+        """Divide work on `items` among the ranks. Every rank gets one result for each item, in order."""
+        return self.merge(lambda: work(self.share(items)))
 
 
 class Lockstep:
@@ -59,13 +66,15 @@ class Lockstep:
 
     def __init__(self, device: torch.device | None = None, with_gradients_only: bool = False) -> None:
         """Without a device, the model is not sharded and ranks need not agree."""
-        self._device, self._with_gradients_only = device, with_gradients_only
+        self._device = device
+        self._with_gradients_only = with_gradients_only
 
     @property
     def is_sharded(self) -> bool:
         return self._device is not None and not self._with_gradients_only
 
     def begin_pass(self) -> None:
+        """Tell the other ranks that this one has work for another pass."""
         self._any_rank_works(True)
 
     def idle_passes(self) -> Iterator[None]:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import TypeVar
 
 import jinja2
 
@@ -28,14 +28,6 @@ class Fault:
     cause: str
 
 
-@runtime_checkable
-class SkipsRows(Protocol):
-    """A source of prompts that puts up with some bad ones. With any other, the first stops the run."""
-
-    def skip(self, prompt: Prompt, cause: str) -> None:
-        """Raises if that makes too many."""
-
-
 def attempt(encode: Callable[[Prompt], Result], prompt: Prompt) -> Result | Fault:
     if prompt.fault is not None:
         return Fault(prompt.fault)
@@ -49,20 +41,21 @@ def attempt(encode: Callable[[Prompt], Result], prompt: Prompt) -> Result | Faul
         return Fault(f"the model's processor fails on it ({first_line(error)}). If an image is very thin, pad it.")
 
 
-def draw(
-    step: Step, count: int, encode: Callable[[Prompt], Result | None], context_length: int, ranks: Ranks
+def take_usable(
+    step: Step, encode: Callable[[Prompt], Result | None], context_length: int, ranks: Ranks
 ) -> list[tuple[Prompt, Result]]:
-    """`count` prompts of the step's source, fewer only if that ends. `encode` gives None for one that is too long."""
+    """`step.size` encoded prompts, fewer only if the source ends. `encode` gives None for one that is too long."""
     drawn: list[tuple[Prompt, Result]] = []
     dropped: list[str] = []
     skipped: list[str] = []
     in_a_row = 0
-    while len(drawn) < count and (prompts := step.source.take(count - len(drawn))):
+    while len(drawn) < step.size and (prompts := step.source.take(step.size - len(drawn))):
         step.taken += prompts
         results = ranks.map(lambda own: [attempt(encode, prompt) for prompt in own], prompts)
         for prompt, result in zip(prompts, results, strict=True):
             if isinstance(result, Fault):
-                skipped.append(_skip(step, prompt, result))
+                step.source.skip(prompt, result.cause)
+                skipped.append(f"{prompt.id}: {result.cause}")
             elif result is None:
                 dropped.append(prompt.id)
             else:
@@ -87,14 +80,6 @@ def too_long_message(dropped: Sequence[str], context_length: int) -> str:
         f"All of the {len(set(dropped))} prompts tried, such as {dropped[0]}, fill the context of "
         f"{context_length} tokens. Raise model.policy.context_length, or use smaller images or prompts."
     )
-
-
-def _skip(step: Step, prompt: Prompt, fault: Fault) -> str:
-    text = f"{prompt.id}: {fault.cause}"
-    if not isinstance(step.source, SkipsRows):
-        raise OmniError(text)
-    step.source.skip(prompt, fault.cause)
-    return text
 
 
 def _log(skipped: Sequence[str], dropped: Sequence[str]) -> None:

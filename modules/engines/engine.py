@@ -1,36 +1,67 @@
-"""What the trainer asks of a generation engine."""
+"""What the trainer asks of a generation engine. This is the whole contract: no caller knows which engine it has."""
 
-from collections.abc import Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
-
-from torch import Tensor
+from functools import partial
 
 from omni.modules.errors import require
 from omni.modules.types.rollouts import Encoded, Rollout
 
+Collect = Callable[[], list[list[Rollout]]]  # waits for submitted requests, and returns the rollouts of each
+
 
 @dataclass(frozen=True)
 class Request:
+    """Asks for several rollouts of one prompt."""
+
     prompt: Encoded
     count: int
     max_new_tokens: int
     routes: bool = False  # return each rollout's routes too
 
 
-class Engine(Protocol):
-    team_size: int  # neighbouring ranks that must submit the same requests
+class Engine(ABC):
+    """Samples rollouts from the policy that it was made for. Only `generate` must be written.
 
-    def refit(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Wake up, and take these weights: all of `Policy.engine_weights()`."""
+    Every rank calls every method, in the same order, so they may hold collectives. A step goes:
 
+        engine.refit()                                       # only if the weights are stale or gone
+        collect = engine.submit(requests, temperature, seed)
+        rollouts = collect()
+        engine.sleep()
+    """
+
+    parallel_size = 1  # this many neighbouring ranks form one engine, and are given the same requests
+
+    @abstractmethod
     def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
-        """`count` rollouts per request. Temperature 0 is greedy."""
+        """`count` rollouts for each request, of which there may be none. Temperature 0 is greedy.
+
+        Log-probs are those of the distribution that was sampled: without `Policy.banned_ids`, and at the temperature.
+        The same seed gives the same rollouts, unless the engine is in another process that batches as it likes.
+        """
+
+    def submit(self, requests: Sequence[Request], temperature: float, seed: int) -> Collect:
+        """`generate` in two halves. An engine with devices of its own begins at once; others wait to be collected."""
+        return partial(self.generate, requests, temperature, seed)
+
+    def refit(self) -> None:
+        """Wake up if asleep, and take the policy's current weights from `Policy.engine_weights()`."""
 
     def sleep(self) -> bool:
         """Leave the device to the trainer. True if the weights are gone, so that a refit must come next."""
+        return False
 
-    def close(self) -> None: ...
+    def expect_load(self, prompts_at_once: int) -> None:
+        """Called before the first training step, so that an engine can warn of hardware that would stand idle."""
+
+    def take_idle_seconds(self) -> float | None:
+        """How long it had nothing to do since the last call. None if it only works while the trainer waits."""
+        return None
+
+    def close(self) -> None:
+        """Release all that it holds. This is also called after an error, and must not wait for other ranks."""
 
 
 def check_rollouts(request: Request, rollouts: Sequence[Rollout]) -> None:

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 
 from omni.modules.distributed.gathering import outer_weights_gathered
-from omni.modules.engines.engine import Request
+from omni.modules.engines.engine import Engine, Request
 from omni.modules.policy.batching import sharing_prompt
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import routers_of, with_routes
@@ -25,20 +25,11 @@ _CACHE_FACTOR = 8
 _MAX_ROLLOUTS = 256  # in a batch: each has a row of logits, and a state in every Mamba layer
 
 
-class TorchEngine:
-    team_size = 1
+class TorchEngine(Engine):
+    """Decodes with the trainer's own weights, so it has nothing to refit, put to sleep or release."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-
-    def refit(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Nothing to copy: the weights are the trainer's."""
-
-    def sleep(self) -> bool:
-        return False
-
-    def close(self) -> None:
-        """Nothing to release."""
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:

@@ -18,7 +18,7 @@ from torch import Tensor
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.distributed.threads import torch_threads
 from omni.modules.engines import vllm_compat
-from omni.modules.engines.engine import Request
+from omni.modules.engines.engine import Engine, Request
 from omni.modules.errors import require
 from omni.modules.families.transformers_compat import expert_modules
 from omni.modules.policy.policy import Policy
@@ -28,14 +28,14 @@ from omni.modules.types import Arguments
 from omni.modules.types.rollouts import Encoded, Rollout, Routes
 
 
-class VLLMEngine:
+class VLLMEngine(Engine):
     """Starts without weights, so that whatever a refit left out could not pass for the initial model."""
 
     def __init__(
         self, policy: Policy, settings: VLLMSettings, context_length: int, ranks: Ranks, routes: bool = False
     ) -> None:
         """Only with `routes` can requests ask for them."""
-        self.policy, self.team_size = policy, settings.tensor_parallel_size
+        self.policy, self.parallel_size = policy, settings.tensor_parallel_size
         self._on_gpu = policy.device.type == "cuda"
         self._shapes = policy.engine_shapes()
         self._asleep, self._has_weights = False, False
@@ -54,7 +54,11 @@ class VLLMEngine:
         with isolate_rng(), self._own_threads():
             self.llm = vllm_compat.start_llm(path, **(arguments | settings.engine_kwargs))
 
-    def refit(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+    def refit(self) -> None:
+        self.load_weights(self.policy.engine_weights())
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Wake up and take these weights, which must be all that the engine holds."""
         self._has_weights = False
         if self._asleep:
             torch.cuda.empty_cache()

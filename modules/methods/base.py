@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -60,7 +60,7 @@ class PolicyModule(LightningModule):
         self.automatic_optimization = False
         self.strict_loading = False  # checkpoints hold the trained weights only
         self.latest_metrics: Metrics = {}
-        self.is_asked_to_stop: Callable[[], bool] = lambda: False  # for whoever handles signals to replace
+        self.stop_requested = False  # a signal handler sets it, which ends a wait for servers
 
     @property
     def ranks(self) -> Ranks:

@@ -10,20 +10,26 @@ from lightning.pytorch import Callback
 from omni.modules.algorithm.metrics import Means, add_rollouts
 from omni.modules.algorithm.objective import Objective
 from omni.modules.algorithm.shaping import is_clamped, shaped_reward, trained_groups
-from omni.modules.engines.choice import EngineName, check_server_family, check_vllm_routes, choose_engine
+from omni.modules.encoding.encoder import Encoder
+from omni.modules.engines.choice import EngineFactory, resolve_engine
 from omni.modules.engines.engine import Engine
-from omni.modules.engines.server.engine import ServerEngine
-from omni.modules.engines.torch_engine import TorchEngine
-from omni.modules.engines.vllm_engine import VLLMEngine
 from omni.modules.errors import require
 from omni.modules.methods.base import PolicyModule
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import enable_replay, moe_layers
 from omni.modules.rollout.callback import RolloutCallback
+from omni.modules.rollout.collector import Collector
 from omni.modules.settings.combinations import check_combination, check_engine
 from omni.modules.settings.objective import AdvantageSettings, LossSettings, ShapingSettings
 from omni.modules.settings.policy import PolicySettings
-from omni.modules.settings.rollout import GuardSettings, RolloutSettings, RouteSource, ServerSettings, VLLMSettings
+from omni.modules.settings.rollout import (
+    EngineName,
+    GuardSettings,
+    RolloutSettings,
+    RouteSource,
+    ServerSettings,
+    VLLMSettings,
+)
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
 from omni.modules.training.guards import Guard
 from omni.modules.training.learner import Learner
@@ -77,18 +83,16 @@ class GRPO(PolicyModule):
         self.loss_settings, self.guard_settings = loss, guard
         self.shaping_settings, self.objective = shaping, Objective(advantage, loss, rollout.max_new_tokens)
         self.reference: Policy | None = None
+        self.rollouts = RolloutCallback(self._start_collector, rollout)
 
     def configure_callbacks(self) -> Callback:
-        return RolloutCallback(self.start_engine, self.rollout_settings)
+        return self.rollouts
 
     def setup(self, stage: str) -> None:
-        device, replay = self.trainer.strategy.root_device, self._replay
-        self._engine = choose_engine(self.engine_name, device, self.vllm_settings, self.ranks)
-        if replay == "engine" and self._engine == "vllm":
-            check_vllm_routes(device, self.vllm_settings)
+        replay = self._replay
+        self._engine_factory.check_device(self.trainer.strategy.root_device)
         super().setup(stage)
-        if self._engine == "server":
-            check_server_family(self.family)
+        self._engine_factory.check_family(self.family)
         require(
             replay is None or moe_layers(self.family.config),
             f"model.rollout.routing_replay needs a Nemotron model with experts, which {self.name_or_path} is not. "
@@ -103,16 +107,11 @@ class GRPO(PolicyModule):
         if self._replay:
             enable_replay(self.policy)
         self.scorer = Scorer(self.policy, self.rollout_settings.temperature, self.ranks, self.warn)
-        self.guard, self._is_engine_compared = Guard(self.guard_settings), self._engine == "torch"
+        self.guard, self._is_engine_compared = Guard(self.guard_settings), self._engine_factory.runs_the_policy_itself
 
     def start_engine(self) -> Engine:
-        if self._engine == "torch":
-            return TorchEngine(self.policy)
-        if self._engine == "server":
-            folder = Path(self.trainer.default_root_dir, "server-weights")
-            return ServerEngine(self.policy, self.server_settings, self.ranks, folder, lambda: self.is_asked_to_stop())
-        context_length, routes = self.policy_settings.context_length, self._replay == "engine"
-        return VLLMEngine(self.policy, self.vllm_settings, context_length, self.ranks, routes)
+        """The engine that `model.engine` names. A subclass may return one of its own."""
+        return self._engine_factory.start(self.policy, Path(self.trainer.default_root_dir), lambda: self.stop_requested)
 
     def training_step(self, step: Step, batch_idx: int) -> dict[str, Any]:
         """For callbacks, returns `credits`: the shaped reward and the sample of each rollout that was kept."""
@@ -153,6 +152,16 @@ class GRPO(PolicyModule):
     @property
     def _replay(self) -> RouteSource | None:
         return self.rollout_settings.routing_replay if self.trainer.state.fn == "fit" else None
+
+    @property
+    def _engine_factory(self) -> EngineFactory:
+        name = resolve_engine(self.engine_name, self.trainer.strategy.root_device)
+        return EngineFactory(name, self.vllm_settings, self.server_settings, self.ranks, self._replay == "engine")
+
+    def _start_collector(self) -> Collector:
+        self.family.check_reasoning_tags()
+        encoder = Encoder(self.policy, self.policy_settings.context_length, self.rollout_settings.max_new_tokens)
+        return Collector(encoder, self.start_engine(), self.ranks)
 
     def _compare_engine_once(self, samples: list[Sample]) -> None:
         if not self._is_engine_compared:

@@ -11,7 +11,7 @@ from omni.modules.algorithm.metrics import Means
 from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.encoding.conversations import conversation_samples
 from omni.modules.encoding.encoder import Encoder
-from omni.modules.encoding.prompts import draw
+from omni.modules.encoding.prompts import take_usable
 from omni.modules.methods.base import PolicyModule
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
@@ -76,7 +76,7 @@ class SFT(PolicyModule):
         step.start_clock()
         with step.timed("encode"), outer_weights_gathered(self.policy):
             encode = partial(conversation_samples, self.encoder)
-            return draw(step, step.size, encode, self.policy_settings.context_length, self.ranks)
+            return take_usable(step, encode, self.policy_settings.context_length, self.ranks)
 
     def _losses(self, samples: Sequence[Sample]) -> Iterator[Tensor]:
         """This rank's micro-batch losses, each already divided by the whole update's token count."""

@@ -4,15 +4,14 @@ import logging
 import re
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
-from omni.modules.algorithm.shaping import is_informative
 from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.distributed.ranks import Ranks
-from omni.modules.distributed.seeds import derived_seed
 from omni.modules.encoding.encoder import Encoder
-from omni.modules.encoding.prompts import draw
-from omni.modules.engines.engine import Engine, Request, check_rollouts
+from omni.modules.encoding.prompts import take_usable
+from omni.modules.engines.engine import Collect, Engine, Request, check_rollouts
 from omni.modules.errors import require
 from omni.modules.rollout.grading import score_groups
 from omni.modules.settings.rollout import RolloutSettings
@@ -23,84 +22,97 @@ log = logging.getLogger(__name__)
 
 _JUDGED_ROLLOUTS = 256
 
-Drawn = list[tuple[Prompt, Encoded]]
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the rollouts of a prompt are sampled."""
+
+    count: int
+    temperature: float
+    max_new_tokens: int
+    routes: bool = False
+
+    @classmethod
+    def for_training(cls, settings: RolloutSettings) -> "Sampling":
+        routes = settings.routing_replay == "engine"
+        return cls(settings.group_size, settings.temperature, settings.max_new_tokens, routes)
+
+    @classmethod
+    def for_validation(cls, settings: RolloutSettings) -> "Sampling":
+        temperature = settings.temperature if settings.val_temperature is None else settings.val_temperature
+        return cls(1, temperature, settings.max_new_tokens)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One batch of prompts that is with the engine."""
+
+    prompts: list[tuple[Prompt, Encoded]]
+    collect: Collect
+    policy_version: int  # steps finished when it was submitted
 
 
 class Collector:
-    def __init__(self, encoder: Encoder, engine: Engine, settings: RolloutSettings, ranks: Ranks) -> None:
-        self.encoder, self.engine, self.settings, self.ranks = encoder, engine, settings, ranks
+    """Turns prompts into graded groups. Training, validation and generating ahead all go `submit`, then `collect`."""
+
+    def __init__(self, encoder: Encoder, engine: Engine, ranks: Ranks) -> None:
+        self.encoder = encoder
+        self.engine = engine
+        self.ranks = ranks
         self._latest_failed: dict[str, deque[bool]] = defaultdict(lambda: deque(maxlen=_JUDGED_ROLLOUTS))
 
-    def fill(
-        self, step: Step, group_size: int, temperature: float, seed: int, policy_version: int, routes: bool = False
-    ) -> None:
-        """Add one draw of `step.size` groups to the step."""
-        drawn = self.draw(step)
-        with step.timed("generate"):
-            team_seed = (seed + self.ranks.index // self.engine.team_size) % 2**32
-            requests = self.requests(drawn, group_size, routes)
-            results = self.ranks.map(
-                lambda own: self._generate(own, temperature, team_seed), requests, self.engine.team_size
-            )
-        self.grade(step, drawn, results, policy_version)
-
-    def draw(self, step: Step) -> Drawn:
+    def submit(self, step: Step, sampling: Sampling, seed: int, policy_version: int) -> Draw:
+        """Take `step.size` usable prompts from the step's source, encode them, and hand them to the engine."""
+        context_length = self.encoder.context_length
         with step.timed("encode"), outer_weights_gathered(self.encoder.policy):
-            return draw(step, step.size, self._encode, self.encoder.context_length, self.ranks)
+            prompts = take_usable(step, self._encode, context_length, self.ranks)
+        requests = []
+        for _, encoded in prompts:
+            limit = min(sampling.max_new_tokens, context_length - len(encoded))
+            requests.append(Request(encoded, sampling.count, limit, sampling.routes))
+        with step.timed("generate"):
+            return Draw(prompts, self.submit_requests(requests, sampling.temperature, seed), policy_version)
 
-    def requests(self, drawn: Drawn, group_size: int, routes: bool = False) -> list[Request]:
-        return [Request(encoded, group_size, self._room(encoded), routes) for _, encoded in drawn]
-
-    def grade(self, step: Step, drawn: Drawn, results: Sequence[Sequence[Rollout]], policy_version: int) -> None:
+    def collect(self, step: Step, draw: Draw) -> None:
+        """Wait for a draw's rollouts, grade them, and add the groups to the step."""
+        with step.timed("generate"):
+            results = draw.collect()
         with step.timed("grade"):
-            groups = [Group(*pair, tuple(rollouts)) for pair, rollouts in zip(drawn, results, strict=True)]
+            groups = [Group(*pair, tuple(rollouts)) for pair, rollouts in zip(draw.prompts, results, strict=True)]
             grades = self.ranks.map(self._grade, groups)
-            groups = [_graded(*pair, policy_version) for pair in zip(groups, grades, strict=True)]
+            groups = [_graded(*pair, draw.policy_version) for pair in zip(groups, grades, strict=True)]
         self._check_graders(groups)
         step.groups += groups
 
-    def fill_for_training(self, step: Step, seed: int, policy_version: int) -> None:
-        """Under dynamic sampling, draws until enough groups are informative. The step keeps the others too."""
-        settings, key = self.settings, self.settings.dynamic_sampling
-        routes = settings.routing_replay == "engine"
-        self.fill(step, settings.group_size, settings.temperature, seed, policy_version, routes)
-        if key is None:
-            return
-        draws = 1
-        while draws < settings.max_draws and sum(is_informative(group, key) for group in step.groups) < step.size:
-            self.fill(
-                step, settings.group_size, settings.temperature, derived_seed(seed, draws), policy_version, routes
-            )
-            # The first group stays whole: a step with nothing to train on measures agreement on it.
-            step.groups[1:] = [
-                group if is_informative(group, key) else _for_reports(group) for group in step.groups[1:]
-            ]
-            draws += 1
-        step.metrics["draws"] = float(draws)
+    def submit_requests(self, requests: Sequence[Request], temperature: float, seed: int) -> Collect:
+        """Divide requests among the ranks' engines. Collecting gives every rank the rollouts of all."""
+        size = self.engine.parallel_size
+        own = self.ranks.share(requests, size)
+        own_seed = (seed + self.ranks.index // size) % 2**32
+        collect_own = self.engine.submit(own, temperature, own_seed)  # even for none: a sharded model needs all ranks
+
+        def checked() -> list[list[Rollout]]:
+            results = collect_own()
+            for request, rollouts in zip(own, results, strict=True):
+                check_rollouts(request, rollouts)
+            return results
+
+        return partial(self.ranks.merge, checked, size)
 
     def _encode(self, prompt: Prompt) -> Encoded | None:
         return self.encoder.encode(prompt.messages, prompt.template_kwargs)
 
-    def _room(self, prompt: Encoded) -> int:
-        return self.settings.token_limit(len(prompt), self.encoder.context_length)
-
-    def _generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
-        results = self.engine.generate(requests, temperature, seed)  # even for none: a sharded model needs all ranks
-        for request, rollouts in zip(requests, results, strict=True):
-            check_rollouts(request, rollouts)
-        return results
-
     def _grade(self, groups: Sequence[Group]) -> list[list[tuple[str, Score]]]:
-        texts = [self._texts(group) for group in groups]
+        texts = [[self._text(group, rollout) for rollout in group.rollouts] for group in groups]
         scores = score_groups([group.prompt for group in groups], texts)
         return [list(zip(*pair, strict=True)) for pair in zip(texts, scores, strict=True)]
 
-    def _texts(self, group: Group) -> list[str]:
-        opened = opened_tag(group.encoded.text)
-        decode = self.encoder.family.response_text
-        return [opened + decode((r.ids if r.truncated else r.ids[:-1]).tolist()) for r in group.rollouts]
+    def _text(self, group: Group, rollout: Rollout) -> str:
+        without_stop_token = rollout.ids if rollout.truncated else rollout.ids[:-1]
+        return opened_tag(group.encoded.text) + self.encoder.family.response_text(without_stop_token.tolist())
 
     def _check_graders(self, groups: Sequence[Group]) -> None:
+        """Warn of a few failures, and stop the run if most rollouts cannot be graded."""
         scores = [(group.prompt, rollout.score) for group in groups for rollout in group.rollouts]
         for prompt, score in scores:
             self._latest_failed[prompt.source].append(score.error is not None)
@@ -125,12 +137,6 @@ def _graded(group: Group, grades: Sequence[tuple[str, Score]], policy_version: i
         for rollout, (text, score) in zip(group.rollouts, grades, strict=True)
     )
     return replace(group, rollouts=rollouts)
-
-
-def _for_reports(group: Group) -> Group:
-    """Without the features and routes that only training needs, so that they do not pile up over the draws."""
-    rollouts = tuple(replace(rollout, routes=None) for rollout in group.rollouts)
-    return replace(group, encoded=replace(group.encoded, media=()), rollouts=rollouts)
 
 
 def opened_tag(prompt: str) -> str:

@@ -1,49 +1,51 @@
-"""Asynchronous GRPO: the prompts of later steps are with the servers while the trainer works on this one."""
+"""The training draws that are with the engine. In asynchronous GRPO, those of later steps are among them."""
 
 from collections import deque
-from dataclasses import dataclass
-from typing import Any
 
-from omni.modules.engines.server.engine import ServerEngine
-from omni.modules.engines.server.servers import Job
-from omni.modules.rollout.collector import Collector, Drawn
+from omni.modules.rollout.collector import Collector, Draw, Sampling
+from omni.modules.settings.rollout import RolloutSettings
+from omni.modules.types.prompts import PromptSource
 from omni.modules.types.rollouts import Step
 
 
-@dataclass(frozen=True)
-class _Pending:
-    position: int  # of the data, before these prompts were drawn
-    policy_version: int
-    drawn: Drawn
-    jobs: list[Job]
-
-
 class Lookahead:
-    """Step t + max_age is submitted under the weights of step t, so nothing older exists that could be trained on."""
+    """Step t + max_age is submitted under the weights of step t, so nothing older exists that could be trained on.
 
-    def __init__(self, collector: Collector, engine: ServerEngine) -> None:
-        self.collector, self.engine, self.settings = collector, engine, collector.settings
-        self._pending: deque[_Pending] = deque()
+    With `max_age` 0, a step collects the very draw that it submitted.
+    """
 
-    @property
-    def position(self) -> int | None:
-        """Where the first prompt stands that was drawn but has not been handed to a step."""
-        return self._pending[0].position if self._pending else None
+    def __init__(self, settings: RolloutSettings) -> None:
+        self.settings = settings
+        # Where a resumed run must take up the data: before the first prompt that was drawn but not trained on.
+        self.position: int | None = None
+        self._pending: deque[tuple[int, Draw]] = deque()  # each with the data's position before it
 
-    def fill(self, step: Step, policy_version: int, steps_left: int) -> None:
-        source: Any = step.source
+    def begin(self, source: PromptSource) -> None:
+        """Note where this step's prompts begin, since a run that loses its servers saves in the middle of it."""
+        if self.position is None:
+            self.position = source.position
+        elif not self._pending:  # the position is a checkpoint's
+            source.position = self.position
+
+    def finish(self) -> None:
+        """Note that the step has all its groups."""
+        self.position = self._pending[0][0] if self._pending else None
+
+    def abandon(self) -> None:
+        """Let go of the draws of an engine that is closed. `position` still leads back to them."""
+        self._pending.clear()
+
+    def fill(self, collector: Collector, step: Step, seed: int, policy_version: int, steps_left: int) -> None:
+        """Submit draws until they reach `max_age` steps ahead, and give the oldest to `step`."""
+        sampling = Sampling.for_training(self.settings)
         while len(self._pending) < min(1 + self.settings.max_age, steps_left):
-            position = source.position
-            drawn = self.collector.draw(step)
-            with step.timed("generate"):
-                requests = self.collector.requests(drawn, self.settings.group_size)
-                jobs = self.engine.submit(requests, self.settings.temperature)
-            self._pending.append(_Pending(position, policy_version, drawn, jobs))
-        oldest = self._pending[0]
-        with step.timed("generate"):
-            results = self.engine.collect(oldest.jobs)
-        self.collector.grade(step, oldest.drawn, results, oldest.policy_version)
-        self._pending.popleft()
-        step.metrics["rollout_age"] = float(policy_version - oldest.policy_version)
-        step.seconds["trainer_idle"] = step.seconds["generate"] + step.seconds["refit"]
-        step.seconds["engine_idle"] = self.engine.take_idle_seconds()
+            position = step.source.position
+            self._pending.append((position, collector.submit(step, sampling, seed, policy_version)))
+
+        _, oldest = self._pending.popleft()
+        collector.collect(step, oldest)
+        if self.settings.max_age:
+            step.metrics["rollout_age"] = float(policy_version - oldest.policy_version)
+            step.seconds["trainer_idle"] = step.seconds["generate"] + step.seconds["refit"]
+            if (idle := collector.engine.take_idle_seconds()) is not None:
+                step.seconds["engine_idle"] = idle

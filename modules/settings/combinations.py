@@ -2,7 +2,7 @@
 
 from omni.modules.errors import require
 from omni.modules.settings.objective import AdvantageSettings, LossSettings
-from omni.modules.settings.rollout import RolloutSettings, ServerSettings
+from omni.modules.settings.rollout import EngineName, RolloutSettings, ServerSettings
 from omni.modules.settings.training import OptimizerSettings
 
 
@@ -25,7 +25,7 @@ def check_combination(
     )
 
 
-def check_engine(engine: str, rollout: RolloutSettings, server: ServerSettings, loss: LossSettings) -> None:
+def check_engine(engine: EngineName, rollout: RolloutSettings, server: ServerSettings, loss: LossSettings) -> None:
     require(
         engine != "server" or rollout.routing_replay != "engine",
         "Servers do not return their routes. Set model.rollout.routing_replay to `old_policy`.",

@@ -6,8 +6,11 @@ from typing import Any, Literal
 from omni.modules.errors import require
 from omni.modules.settings.bounds import at_least
 
+EngineName = Literal["auto", "vllm", "torch", "server"]
 DynamicSampling = Literal["reward", "correctness"]
 RouteSource = Literal["engine", "old_policy"]
+
+HEALTHY_PROB_ERROR = 1.05  # a healthy run's `token_mult_prob_error` stays below this, in bf16 too
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from omni.modules.algorithm.metrics import sequence_error
 from omni.modules.errors import OmniError, require
-from omni.modules.settings.rollout import GuardSettings, VLLMSettings
+from omni.modules.settings.rollout import HEALTHY_PROB_ERROR, GuardSettings, VLLMSettings
 from omni.modules.types.samples import Sample
 
 _FLAT_STEPS = 5
@@ -61,7 +61,7 @@ class Guard:
         require(
             self._disagreeing_steps < self.settings.patience,
             f"Engine and trainer have disagreed for {self._disagreeing_steps} steps: their token probabilities "
-            f"typically differ by a factor of {typical:.3g}, where a healthy run stays below 1.05 and "
+            f"typically differ by a factor of {typical:.3g}, where a healthy run stays below {HEALTHY_PROB_ERROR} and "
             f"model.guard.max_prob_error allows {limit}. The rollouts do not come from the policy being trained. "
             f"{if_ahead if max_age else ''}"
             "Check model.vllm.engine_kwargs and the versions in constraints.txt, or use --model.engine torch.",

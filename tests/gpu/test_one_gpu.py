@@ -29,7 +29,7 @@ def sleep_and_wake(path):
     free_asleep = []
     for _ in range(3):
         perturb(policy.decoder)
-        engine.refit(policy.engine_weights())
+        engine.refit()
         assert disagreement(policy, engine, prompt).median() < 0.1
         free_awake, total = torch.cuda.mem_get_info()
         assert engine.sleep()

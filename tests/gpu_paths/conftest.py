@@ -31,7 +31,7 @@ def running(_started):
     """The published Omni's tiny stand-in, with its initial weights, and a CPU engine that holds them."""
     policy, engine, initial = _started
     policy.load_state_dict(initial)
-    engine.refit(policy.engine_weights())
+    engine.refit()
     core = engine.llm.llm_engine.engine_core.engine_core
     return SimpleNamespace(policy=policy, engine=engine, core=core, worker=core.model_executor.driver_worker.worker)
 

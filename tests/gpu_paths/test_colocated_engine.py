@@ -55,7 +55,7 @@ def memory(running, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "synchronize", lambda: None)
     monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda: (1, 2))
     yield memory
-    running.engine.refit(running.policy.engine_weights())
+    running.engine.refit()
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_nothing_of_the_model_is_missing_after_a_sleep_and_a_refit(running, memo
         assert running.engine.sleep()
         assert all(parameter.isnan().all() for parameter in memory.model.parameters())
         perturb(running.policy.decoder, 0.1)
-        running.engine.refit(running.policy.engine_weights())
+        running.engine.refit()
         assert not memory.asleep
         assert disagreement(running.policy, running.engine, encoded).max() < 1e-3
 

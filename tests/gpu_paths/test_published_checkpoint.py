@@ -10,13 +10,13 @@ import safetensors.torch
 import torch
 
 from omni.app.commands import run
-from omni.modules import OmniError, PolicySettings, RolloutSettings
+from omni.modules import OmniError, PolicySettings
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.families.loading import empty_model, fill_model, load_family, load_model
 from omni.modules.families.transformers_compat import checkpoint_tensors
 from omni.modules.policy.policy import Policy
-from omni.modules.rollout.collector import Collector
+from omni.modules.rollout.collector import Collector, Draw
 from omni.modules.types.prompts import Message
 from omni.modules.types.rollouts import Rollout, Step
 from tests.helpers import encode, load_policy, picture, prompt, question, read_jsonl
@@ -101,9 +101,10 @@ def test_graders_see_the_reasoning_tags_and_no_other_special_token(checkpoint, k
     assert family.tokenizer.added_tokens_decoder[13].special == (kind == "omni-special-tags")
     family.check_reasoning_tags()
     ids = torch.tensor(family.tokenize("<s>Hm<|im_start|>.</think><SPECIAL_3></img>1<|im_end|>"))
-    collector = Collector(Encoder(policy, 512, 16), None, RolloutSettings(), Ranks())
+    collector = Collector(Encoder(policy, 512, 16), None, Ranks())
     step = Step(None, 1)
-    collector.grade(step, [(prompt(question()), encode(policy, question()))], [[Rollout(ids, ids * 0.0, False)]], 0)
+    prompts = [(prompt(question()), encode(policy, question()))]
+    collector.collect(step, Draw(prompts, lambda: [[Rollout(ids, ids * 0.0, False)]], policy_version=0))
     assert step.groups[0].rollouts[0].text == "<think>Hm.</think>1"
 
 

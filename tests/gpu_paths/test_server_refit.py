@@ -67,7 +67,7 @@ def post(server, route, body=None):
 
 def assert_hold_the_policy(running, *servers):
     """The yardstick is the colocated engine, whose log-probs other tests compare with the trainer's."""
-    running.engine.refit(running.policy.engine_weights())
+    running.engine.refit()
     expected = dict(running.worker.get_model().named_parameters())
     assert len(expected) > 30
     for server in servers:
@@ -82,7 +82,7 @@ def test_every_worker_gets_every_parameter_over_nccl(running, network, serve, tr
     engine = trainer(*servers)
     for _ in range(2):
         perturb(running.policy.decoder)
-        engine.refit(())
+        engine.refit()
         assert_hold_the_policy(running, *servers)
     assert sorted(network.joined) == list(range(1 + sum(sizes)))
     assert [server.restarts for server in servers] == [0] * len(servers)
@@ -104,7 +104,7 @@ def test_a_trainer_takes_over_from_one_that_left_in_mid_update(running, network,
     post(server, "update_weights", {"update_info": update})
 
     perturb(running.policy.decoder)
-    trainer(server, route=route).refit(())
+    trainer(server, route=route).refit()
     assert_hold_the_policy(running, server)
     assert server.restarts == 0
 
@@ -117,10 +117,10 @@ def expert_name(weights):
 def test_a_broadcast_that_breaks_is_made_good_after_a_restart(running, network, serve, trainer, size):
     server = serve(size)
     engine = trainer(server)
-    engine.refit(())
+    engine.refit()
     perturb(running.policy.decoder)
     network.breaks_after = 20
-    engine.refit(())
+    engine.refit()
     assert_hold_the_policy(running, server)
     assert server.restarts == 1
 
@@ -135,7 +135,7 @@ def test_an_exception_in_one_worker_is_reported_and_restarts_its_server_alone(
     failing = serve(2)
     healthy = serve(2)
     failing.workers[0].get_model().load_weights = fail
-    trainer(failing, healthy, route=route).refit(())
+    trainer(failing, healthy, route=route).refit()
     assert f"A worker of {failing.url} has failed (ValueError: planted)" in caplog.text
     assert network.unreceived() == 0
     assert (failing.restarts, healthy.restarts) == (1, 0)
@@ -151,7 +151,7 @@ def test_a_server_whose_replies_are_out_of_step_is_restarted(running, serve, tra
     with pytest.raises(urllib.error.HTTPError, match="500"):
         post(server, "collective_rpc", {"method": "foreign_call"})
     assert server.unread_replies() == 1
-    trainer(server).refit(())
+    trainer(server).refit()
     assert "It has been told to end" in caplog.text
     assert server.restarts == 1
     assert_hold_the_policy(running, server)
@@ -165,7 +165,7 @@ def test_a_parameter_that_receives_nothing_is_an_error(running, serve, trainer, 
     monkeypatch.setattr(engine.policy, "engine_weights", weights.items)
     monkeypatch.setattr(engine.policy, "engine_shapes", lambda: {name: t.shape for name, t in weights.items()})
     with pytest.raises(OmniError, match=r"1 of its tensors received nothing.*lm_head"):
-        engine.refit(())
+        engine.refit()
     assert (server.restarts, server.unread_replies()) == (0, 0)
 
 
@@ -182,7 +182,7 @@ def test_a_server_of_an_earlier_omni_is_refused_and_left_in_step(serve, trainer)
     for worker in server.workers:
         worker.omni_describe = lambda: {"dtype": "torch.float32"}
     with pytest.raises(OmniError, match="runs an earlier Omni"):
-        trainer(server).refit(())
+        trainer(server).refit()
     assert (server.restarts, server.unread_replies()) == (0, 0)
 
 
@@ -196,7 +196,7 @@ def test_a_running_rollout_keeps_its_cache_through_a_refit(running, serve, train
     llm.step()
     (request,) = running.core.scheduler.requests.values()
     before = request.num_computed_tokens
-    trainer(serve(1)).refit(())
+    trainer(serve(1)).refit()
     after = request.num_computed_tokens
     while llm.has_unfinished_requests():
         llm.step()
@@ -207,7 +207,7 @@ def test_a_running_rollout_keeps_its_cache_through_a_refit(running, serve, train
 def test_servers_that_can_never_get_work_are_pointed_out(running, caplog):
     settings = ServerSettings(urls=[f"http://127.0.0.1:{port}" for port in range(1, 11)])  # none is contacted
     with closing(ServerEngine(running.policy, settings, Ranks(), Path("weights"), lambda: False)) as engine:
-        engine.warn_of_idle_servers(10)
+        engine.expect_load(10)
         assert not caplog.text
-        engine.warn_of_idle_servers(8)
+        engine.expect_load(8)
     assert "At least 2 of the 10 servers are always idle" in caplog.text

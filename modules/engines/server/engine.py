@@ -1,15 +1,14 @@
 """The engine on servers. Only the first rank talks to them; the others lend their shards and get the results."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from torch import Tensor
-
 from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.distributed.ranks import Ranks
-from omni.modules.engines.engine import Request
+from omni.modules.engines.engine import Collect, Engine, Request
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.engines.server.servers import Job, Servers
 from omni.modules.engines.server.transfer import travel_dtype
@@ -24,37 +23,40 @@ Result = TypeVar("Result")
 _RECOVERIES = 3  # within one refit or one wait
 
 
-class ServerEngine:
+class ServerEngine(Engine):
+    """Generates on vLLM servers while the trainer works, and recovers when one of them restarts."""
+
     def __init__(
         self, policy: Policy, settings: ServerSettings, ranks: Ranks, folder: Path, gives_up: Callable[[], bool]
     ) -> None:
         """`folder` is for the weights on their way, and is removed at the end. `gives_up` ends a wait for servers."""
-        self.policy, self.settings, self.ranks, self.team_size = policy, settings, ranks, ranks.count
+        self.policy = policy
+        self.settings = settings
+        self.ranks = ranks
+        self.parallel_size = ranks.count
         self._servers = Servers(policy, settings, folder) if ranks.index == 0 else None
-        self._connected, self._gives_up = False, gives_up
+        self._gives_up = gives_up
+        self._connected = False
 
-    def refit(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """The weights are taken from the policy, since a recovery may need them again."""
+    def refit(self) -> None:
         if self._connected and not self.settings.in_flight_updates:
             self._recovering(lambda: self._on_first_rank(Servers.wait))
         if self._connected:
             self._recovering(self._send_weights)
         else:
-            self._recovering(lambda: None)
+            self._recovering(lambda: None)  # connecting sends the weights
 
-    def submit(self, requests: Sequence[Request], temperature: float) -> list[Job]:
-        """Returns at once."""
+    def submit(self, requests: Sequence[Request], temperature: float, seed: int) -> Collect:
+        """The seed has no effect: what a server samples depends on how requests happen to be batched."""
+        jobs: list[Job] = []
         with outer_weights_gathered(self.policy):
-            return [self._servers.submit(request, temperature) for request in requests] if self._servers else []
-
-    def collect(self, jobs: list[Job]) -> list[list[Rollout]]:
-        return self._recovering(lambda: self._on_first_rank(lambda servers: servers.take(jobs)))
+            self._on_first_rank(lambda servers: jobs.extend(servers.submit(each, temperature) for each in requests))
+        return partial(self._recovering, lambda: self._on_first_rank(lambda servers: servers.take(jobs)))
 
     def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
-        """Not seeded: what a server samples depends on how requests happen to be batched."""
-        return self.collect(self.submit(requests, temperature))
+        return self.submit(requests, temperature, seed)()
 
-    def warn_of_idle_servers(self, prompts_at_once: int) -> None:
+    def expect_load(self, prompts_at_once: int) -> None:
         """A prompt's whole group goes to one server, so servers beyond the number of prompts have no work."""
         count = len(self.settings.urls)
         if self._servers and count > prompts_at_once:
@@ -68,9 +70,6 @@ class ServerEngine:
 
     def take_idle_seconds(self) -> float:
         return self._on_first_rank(Servers.take_idle_seconds)
-
-    def sleep(self) -> bool:
-        return False
 
     def close(self) -> None:
         if self._servers:
@@ -89,7 +88,8 @@ class ServerEngine:
                     self._connected = True
                 return work()
             except ServerLost as error:
-                self._connected, failures = False, failures + 1
+                self._connected = False
+                failures += 1
                 if failures > _RECOVERIES:
                     raise ServerLost(f"{error}, after {_RECOVERIES} recoveries") from error
                 if self._servers:
@@ -111,4 +111,6 @@ class ServerEngine:
         self.ranks.gather(send)
 
     def _on_first_rank(self, work: Callable[[Servers], Result]) -> Result:
-        return self.ranks.gather(lambda: self._servers and work(self._servers))[0]  # type: ignore[return-value]
+        """The result of work that the first rank does with the servers, on every rank."""
+        results = self.ranks.gather(lambda: [work(self._servers)] if self._servers else [])
+        return results[0][0]

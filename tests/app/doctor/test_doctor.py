@@ -201,9 +201,9 @@ def test_a_wrong_backward_kernel(monkeypatch):
 def vllm_that_takes_weights_only_once(fit_options):
     refit = VLLMEngine.refit
 
-    def first_refit(self, weights):
-        refit(self, weights)
-        VLLMEngine.refit = lambda self, weights: None
+    def first_refit(self):
+        refit(self)
+        VLLMEngine.refit = lambda self: None
 
     VLLMEngine.refit = first_refit
     return engine.vllm(fit_options)

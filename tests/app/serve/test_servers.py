@@ -120,7 +120,7 @@ def test_a_prompt_seen_before_a_refit_is_not_served_from_the_old_cache(server, i
     settings = ServerSettings(urls=[server.url], start_timeout=400)
     with closing(ServerEngine(policy, settings, Ranks(), Path("weights"), lambda: False)) as engine:
         for _ in range(2):
-            engine.refit(())
+            engine.refit()
             assert disagreement(policy, engine, encoded).mean() < 1e-4
             perturb(policy.decoder.layers)
 

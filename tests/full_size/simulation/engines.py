@@ -3,9 +3,9 @@
 import torch
 
 from omni.modules.engines import choice
+from omni.modules.engines.engine import Engine
 from omni.modules.engines.server import engine as server_engine
 from omni.modules.engines.server.completions import completion_body
-from omni.modules.methods import grpo
 from omni.modules.types.rollouts import Rollout
 from tests.full_size.simulation.device import MEMORY
 from tests.full_size.simulation.tensors import Memory
@@ -15,22 +15,22 @@ REFITS = []  # how many tensors each brought
 
 def install():
     choice.is_vllm_installed = lambda device: True
-    grpo.VLLMEngine = Colocated
+    choice.VLLMEngine = Colocated
     server_engine.Servers = Servers
 
 
-class Colocated:
+class Colocated(Engine):
     """Holds its share of the GPU while it is awake."""
 
     def __init__(self, policy, settings, *_):
         self.policy = policy
-        self.team_size = settings.tensor_parallel_size
+        self.parallel_size = settings.tensor_parallel_size
         self.share = int(settings.gpu_memory_utilization * MEMORY)
         self.memory = Memory("cuda", self.share)
 
-    def refit(self, weights):
+    def refit(self):
         self.memory.resize_(self.share)
-        _receive(self.policy, weights)
+        _receive(self.policy, self.policy.engine_weights())
 
     def generate(self, requests, temperature, seed):
         return [_rollouts(self.policy, request) for request in requests]

@@ -10,7 +10,7 @@ from omni.modules import OmniError, RolloutSettings
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.engines.torch_engine import TorchEngine
-from omni.modules.rollout.collector import Collector
+from omni.modules.rollout.collector import Collector, Sampling
 from omni.modules.types.prompts import Message
 from omni.modules.types.rollouts import Step
 from tests.helpers import encode, load_policy, perturb, picture, prompt, question
@@ -29,11 +29,15 @@ class Cycle:
         self.position += count
         return [self.prompts[index % len(self)] for index in range(self.position - count, self.position)]
 
+    def skip(self, prompt, cause):
+        raise OmniError(f"{prompt.id}: {cause}")
+
 
 def collect(policy, prompts, size, context_length=4096, **options):
     settings, step = RolloutSettings(**options), Step(Cycle(prompts), size)
     encoder = Encoder(policy, context_length, settings.max_new_tokens)
-    Collector(encoder, TorchEngine(policy), settings, Ranks()).fill(step, 2, 1.0, seed=0, policy_version=0)
+    collector = Collector(encoder, TorchEngine(policy), Ranks())
+    collector.collect(step, collector.submit(step, Sampling(2, 1.0, settings.max_new_tokens), seed=0, policy_version=0))
     return step
 
 

@@ -47,7 +47,7 @@ def running(checkpoint):
     def reset(kind):
         policy, engine, initial = start(kind)
         policy.load_state_dict(initial)
-        engine.refit(policy.engine_weights())
+        engine.refit()
         return policy, engine
 
     yield reset
@@ -63,7 +63,7 @@ def test_engine_and_trainer_agree_after_a_refit_and_only_then(running, kind, ima
     assert disagreement(policy, engine, encoded).median() < AGREES
     perturb(policy.decoder, 0.1)
     assert disagreement(policy, engine, encoded).median() > 100 * AGREES
-    engine.refit(policy.engine_weights())
+    engine.refit()
     assert disagreement(policy, engine, encoded).median() < AGREES
 
 
@@ -99,7 +99,7 @@ def test_a_group_shares_its_prefill_and_nothing_stale(running, kind):
     for item in (encoded, other):  # the same ids, with another picture
         assert disagreement(policy, engine, item).mean() < AGREES
     perturb(policy.decoder, 0.1)
-    engine.refit(policy.engine_weights())
+    engine.refit()
     assert disagreement(policy, engine, encoded).mean() < AGREES
 
 
@@ -114,7 +114,7 @@ def test_every_tensor_reaches_the_engine(running):
     for kind, tensor in kinds.items():
         tensor += 0.5 * tensor.abs().mean().clamp(min=0.2) * torch.randn(tensor.shape, generator=generator)
         assert disagreement(policy, engine, encoded, count=2).mean() > AGREES, kind
-        engine.refit(policy.engine_weights())
+        engine.refit()
         assert disagreement(policy, engine, encoded, count=2).median() < AGREES, kind
 
 
@@ -123,7 +123,7 @@ def test_a_missing_name_is_an_error(running, part):
     """The engine would otherwise keep an old weight in silence."""
     policy, engine = running("omni")
     with pytest.raises(OmniError, match=f"were not sent.*{part}"):
-        engine.refit(item for item in policy.engine_weights() if part not in item[0])
+        engine.load_weights(item for item in policy.engine_weights() if part not in item[0])
     with pytest.raises(OmniError, match="holds no weights"):
         disagreement(policy, engine, encode(policy, question()))
 
@@ -132,7 +132,7 @@ def test_an_unknown_name_is_an_error(running):
     """Its weight would otherwise never reach the engine."""
     policy, engine = running("omni")
     with pytest.raises(OmniError, match=r"unknown.*language_model\.adapter"):
-        engine.refit([*policy.engine_weights(), ("language_model.adapter", torch.zeros(1))])
+        engine.load_weights([*policy.engine_weights(), ("language_model.adapter", torch.zeros(1))])
 
 
 def test_a_name_that_vllm_ignores_is_an_error(running, monkeypatch):
@@ -141,7 +141,7 @@ def test_a_name_that_vllm_ignores_is_an_error(running, monkeypatch):
     weights = {name.replace("language_model.lm_head", "head"): tensor for name, tensor in policy.engine_weights()}
     monkeypatch.setattr(engine, "_shapes", {name: tensor.shape for name, tensor in weights.items()})
     with pytest.raises(OmniError, match=r"received nothing.*lm_head"):
-        engine.refit(weights.items())
+        engine.load_weights(weights.items())
 
 
 @torch.no_grad()
@@ -149,7 +149,7 @@ def test_ban_and_temperature_enter_both_sides_alike(running):
     """The model would sample little but media tokens."""
     policy, engine = running("omni")
     policy.head.weight[policy.banned_ids, 0] = 5.0
-    engine.refit(policy.engine_weights())
+    engine.refit()
     differences = disagreement(policy, engine, encode(policy, question(1)), temperature=0.6, count=8)
     assert differences.isfinite().all()
     assert differences.median() < AGREES
@@ -175,7 +175,7 @@ def test_a_changed_projector_reaches_an_image_seen_before(running, kind, project
     assert disagreement(policy, engine, stale).median() < AGREES
     perturb(policy.model.get_submodule(projector), 1.0)
     assert disagreement(policy, engine, stale).median() > 10 * AGREES
-    engine.refit(policy.engine_weights())
+    engine.refit()
     assert disagreement(policy, engine, encode(policy, question(2))).median() < AGREES
 
 
@@ -311,6 +311,6 @@ def test_the_engine_sleeps_and_wakes_by_the_gpu_protocol(running, monkeypatch):
     for _ in range(2):
         assert engine.sleep()
         assert engine.llm.llm_engine.is_sleeping()
-        engine.refit(policy.engine_weights())
+        engine.refit()
         assert not engine.llm.llm_engine.is_sleeping()
         assert disagreement(policy, engine, encode(policy, question(1))).median() < AGREES

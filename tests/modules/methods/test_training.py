@@ -96,15 +96,17 @@ def test_without_refit_the_run_stops_with_an_explanation(checkpoint, monkeypatch
     assert [step.groups[0].rollouts[0].policy_version for step in recorder.steps] == [0, 1, 2, 3]
 
     refit = VLLMEngine.refit
-    monkeypatch.setattr(VLLMEngine, "refit", lambda engine, weights: engine._has_weights or refit(engine, weights))
+    monkeypatch.setattr(VLLMEngine, "refit", lambda engine: engine._has_weights or refit(engine))
     with pytest.raises(OmniError, match="Engine and trainer have disagreed for 2 steps"):
         fit(checkpoint("omni"), 4, **settings)
 
 
 @pytest.mark.vllm
 def test_an_engine_that_disagrees_from_the_start_stops_the_run_before_any_update(checkpoint, monkeypatch):
-    refit = VLLMEngine.refit
-    monkeypatch.setattr(VLLMEngine, "refit", lambda engine, weights: refit(engine, ((n, 2 * w) for n, w in weights)))
+    def doubled(engine):
+        engine.load_weights((name, 2 * weight) for name, weight in engine.policy.engine_weights())
+
+    monkeypatch.setattr(VLLMEngine, "refit", doubled)
     monkeypatch.setattr(GRPO, "update", lambda *_: pytest.fail("an update was made"))
     with pytest.raises(OmniError, match=r"from the start.*order: --model.vllm.prefix_caching false; --model.engine"):
         fit(checkpoint("omni"), 1, engine="vllm")

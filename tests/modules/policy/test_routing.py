@@ -162,7 +162,7 @@ def test_routes_that_cannot_be_had_are_refused_before_the_model_loads(checkpoint
     """Without them, the trainer may choose other experts than the engine did."""
     monkeypatch.setattr(GRPO, "configure_model", lambda _: pytest.fail("the model was loaded"))
     monkeypatch.setattr(
-        "omni.modules.methods.grpo.choose_engine", lambda name, *_: name
+        "omni.modules.engines.choice.is_vllm_installed", lambda _: True
     )  # whether or not it is installed
     for kind, engine, source, complaint in (
         ("llama", "torch", "engine", "needs a Nemotron model with experts"),
