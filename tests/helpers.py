@@ -132,11 +132,12 @@ class GivenRollouts(GRPO):
 
     def on_train_batch_start(self, batch, batch_idx):
         self.groups = batch.groups = [self._group(index, *spec) for index, spec in enumerate(self.specs)]
-        for name, policy in (("policy", self.policy), ("reference", self.reference)):
-            if policy is not None and batch_idx == 0:
-                policy.register_forward_pre_hook(
-                    lambda _, args, name=name: self.passes.append((name, torch.is_grad_enabled(), args[0]))
-                )
+        if batch_idx == 0:
+            for policy in self.policies:
+                policy.register_forward_pre_hook(self._record_pass)
+
+    def _record_pass(self, policy, arguments):
+        self.passes.append(("policy" if policy is self.policy else "reference", torch.is_grad_enabled(), arguments[0]))
 
     def on_before_optimizer_step(self, optimizer):
         if not isinstance(self.trainer.strategy, ZeROStrategy):

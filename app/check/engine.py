@@ -20,6 +20,7 @@ from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.methods.grpo import GRPO
 from omni.modules.rollout.collector import Sampling
+from omni.modules.training.passes import Passes
 from omni.modules.types.rollouts import Encoded, Group, Step
 from omni.modules.types.samples import Sample
 
@@ -126,9 +127,9 @@ def _compare(module: GRPO, groups: Sequence[Group]) -> dict[str, Comparison]:
         for (group, place, _), (prefill,) in zip(places, prefills, strict=True)
         if prefill.ids[0] != decoded[group].targets[place]
     }
-    module.scorer.temperature = 1.0  # as greedy log-probs have it
-    module.scorer.compare_paths_once(list(decoded.values()))
-    trainer = module.scorer.logprobs(module.policy, [*decoded.values(), *others.values()])
+    module.guard.compare_paths_once(list(decoded.values()), module.policies, module.ranks)
+    passes = Passes(module.policy, temperature=1.0, ranks=module.ranks)  # as greedy log-probs have it
+    trainer = passes.logprobs([*decoded.values(), *others.values()])
 
     found: dict[str, dict[Group, list[float]]] = {_DECODE_TRAINER: {}, _PREFILL_TRAINER: {}, _DECODE_PREFILL: {}}
     for (group, place, _), (prefill,) in zip(places, prefills, strict=True):

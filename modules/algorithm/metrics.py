@@ -25,8 +25,13 @@ class Means:
             self._means[name].set_dtype(torch.float64)
         self._means[name].update(torch.as_tensor(values, dtype=torch.float64, device="cpu"))
 
+    def add_each(self, metrics: Metrics) -> None:
+        """Add one value to each of several means."""
+        for name, value in metrics.items():
+            self.add(name, [value])
+
     def add_extremes(self, name: str, values: Tensor) -> None:
-        """Reported as NAME_min and NAME_max."""
+        """Keep the least and the greatest value, which are reported as NAME_min and NAME_max."""
         for key, kind in ((f"{name}_min", MinMetric), (f"{name}_max", MaxMetric)):
             self._extremes.setdefault(key, kind(nan_strategy="disable", sync_on_compute=False)).update(values)
 
@@ -36,6 +41,7 @@ class Means:
 
 
 def add_rollouts(means: Means, groups: Iterable[Group], by_source: bool) -> None:
+    """Add the rewards, accuracy and lengths of graded groups, and with `by_source` also those of each data set."""
     for group in groups:
         scores = [rollout.score for rollout in group.rollouts if rollout.score.error is None]
         for prefix in ("", f"{group.prompt.source}/") if by_source else ("",):
@@ -49,7 +55,8 @@ def add_rollouts(means: Means, groups: Iterable[Group], by_source: bool) -> None
 
 
 def sequence_error(sample: Sample) -> float:
-    assert sample.old_logprobs is not None
+    """The mean factor by which the engine's and the trainer's probabilities of a sample's targets differ."""
+    assert sample.old_logprobs is not None and sample.generation_logprobs is not None
     return float(probability_error(sample.old_logprobs, sample.generation_logprobs).mean())
 
 

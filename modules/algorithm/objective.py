@@ -1,7 +1,8 @@
 """Applies the advantage and loss functions to samples. It runs no model, and gives the same on every rank."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -18,75 +19,97 @@ from omni.modules.algorithm.losses import (
 )
 from omni.modules.algorithm.metrics import Means, sequence_error
 from omni.modules.settings.objective import AdvantageSettings, LossSettings
-from omni.modules.types.samples import Sample
+from omni.modules.types.samples import LogProbs, Sample
 
-Rewards = Mapping[Sample, float | None]  # of one whole group; None where the grader failed
+Rewards = Sequence[float | None]  # of one whole group; None where the grader failed
 
 
 @dataclass(frozen=True)
 class Objective:
+    """What GRPO optimises: which samples count, what each one's advantage is, and the loss that follows."""
+
     advantage_settings: AdvantageSettings
     settings: LossSettings
     max_length: int  # the divisor of the `constant` aggregation
 
     @property
     def has_kl_term(self) -> bool:
+        """Whether the KL penalty is part of the loss, as opposed to absent or part of the reward."""
         return bool(self.settings.kl_coefficient) and not self.advantage_settings.kl_in_reward
 
-    def mask_disagreeing(self, samples: Iterable[Sample]) -> None:
+    def mask_disagreeing(self, samples: Sequence[Sample]) -> list[Sample]:
+        """Mask the samples on which engine and trainer differ by more than `sequence_error_threshold`."""
         threshold = self.settings.sequence_error_threshold
-        for sample in samples:
-            sample.masked = sample.masked or (threshold is not None and not sequence_error(sample) <= threshold)
+        if threshold is None:
+            return list(samples)
+        return [replace(sample, masked=sample.masked or not sequence_error(sample) <= threshold) for sample in samples]
 
-    def assign_advantages(self, groups: Iterable[Rewards]) -> None:
-        """For all groups of a step at once, after masking. KL in the reward needs old and reference log-probs."""
+    def with_advantages(self, samples: Sequence[Sample], rewards: Sequence[Rewards]) -> list[Sample]:
+        """All samples of a step with their advantages. `rewards` has theirs in the same order, group by group.
+
+        Masking must be done by now, and KL in the reward needs the old and the reference log-probs.
+        """
         settings = self.advantage_settings
-        graded = [{sample: reward for sample, reward in group.items() if reward is not None} for group in groups]
+        against_group = chain.from_iterable(map(self._against_group, rewards))
         rows = {
             sample: torch.tensor([advantage], dtype=torch.float64)
-            for group in graded
-            for sample, advantage in zip(group, group_advantages(list(group.values()), settings), strict=True)
+            for sample, advantage in zip(samples, against_group, strict=True)
+            if advantage is not None
         }
         if settings.estimator == "reinforce_plus_plus":
             counted = [sample for sample in rows if not sample.masked]
             tokens = whitened([rows[sample] - self._reward_penalty(sample) for sample in counted])
             rows = dict(zip(counted, tokens, strict=True))
-        for sample, row in rows.items():
-            advantages = bounded(row, settings)
-            sample.advantage = float(advantages.mean())
-            sample.token_advantages = advantages if settings.kl_in_reward else None
+        return [self._with_advantage(sample, rows[sample]) if sample in rows else sample for sample in samples]
 
     def contributing(self, samples: Iterable[Sample]) -> list[Sample]:
         """The samples with a gradient. The other unmasked ones still count in the denominators."""
-        return [s for s in samples if not s.masked and (self.has_kl_term or s.advantage or _advantages(s).any())]
+        unmasked = (sample for sample in samples if not sample.masked)
+        return [sample for sample in unmasked if self.has_kl_term or sample.advantage or _advantages(sample).any()]
 
-    def loss(self, current: Mapping[Sample, Tensor], update: Iterable[Sample]) -> Tensor:
+    def loss(self, current: LogProbs, update: Iterable[Sample]) -> Tensor:
         """The share that the samples with these log-probs have in the loss of `update`."""
         lengths = [sample.target_count for sample in update if not sample.masked]
-        return policy_loss(self._inputs(current), Totals(sum(lengths), len(lengths)), self.max_length, self.settings)
+        totals = Totals(tokens=sum(lengths), rollouts=len(lengths))
+        return policy_loss(self._inputs(current), totals, self.max_length, self.settings)
 
-    def add_update(self, means: Means, current: Mapping[Sample, Tensor], is_first: bool) -> None:
-        """Takes the log-probs that one update was trained on. Those of a step's first are its old log-probs too."""
+    def with_first_update(self, samples: Sequence[Sample], trained_on: LogProbs) -> list[Sample]:
+        """The log-probs of a step's first update are those of the old weights, so they serve as the old log-probs."""
+        is_forced = self.settings.force_on_policy
+        old = {sample: values for sample, values in trained_on.items() if is_forced or sample.old_logprobs is None}
+        return [replace(sample, old_logprobs=old[sample]) if sample in old else sample for sample in samples]
+
+    def add_loss_metrics(self, means: Means, current: LogProbs) -> None:
+        """Add the ratios, clipping and entropy of one update, given the log-probs that it was trained on."""
         if not current:
             return
         statistics = loss_statistics(self._inputs(current), self.max_length, self.settings)
         for name, values in statistics.items():
             means.add(name, values)
         means.add_extremes("ratio", statistics["ratio_mean"])
-        for sample, logprobs in current.items():
-            if is_first and (sample.old_logprobs is None or self.settings.force_on_policy):
-                sample.old_logprobs = logprobs
 
-    def add_step(self, means: Means, samples: Sequence[Sample]) -> None:
-        """What was measured before the weights changed, on every sample that the trainer scored."""
+    def add_agreement_metrics(self, means: Means, samples: Sequence[Sample]) -> None:
+        """Add how far the trainer's old log-probs are from the engine's, on the samples that have both."""
         for sample in samples:
-            if sample.old_logprobs is None:
+            old = sample.old_logprobs
+            if old is None or sample.generation_logprobs is None:
                 continue
-            old, generation = sample.old_logprobs, sample.generation_logprobs
-            for name, values in agreement_statistics(old, generation, self.settings.kl_estimator).items():
+            for name, values in agreement_statistics(
+                old, sample.generation_logprobs, self.settings.kl_estimator
+            ).items():
                 means.add(name, values)
             if self.advantage_settings.kl_in_reward and sample.reference_logprobs is not None:
                 means.add("kl", kl_penalty(sample.reference_logprobs - old, self.settings))
+
+    def _against_group(self, rewards: Rewards) -> list[float | None]:
+        graded = [reward for reward in rewards if reward is not None]
+        advantages = iter(group_advantages(graded, self.advantage_settings))
+        return [None if reward is None else next(advantages) for reward in rewards]
+
+    def _with_advantage(self, sample: Sample, unbounded: Tensor) -> Sample:
+        advantages = bounded(unbounded, self.advantage_settings)
+        by_token = advantages if self.advantage_settings.kl_in_reward else None
+        return replace(sample, advantage=float(advantages.mean()), token_advantages=by_token)
 
     def _reward_penalty(self, sample: Sample) -> Tensor:
         if not self.advantage_settings.kl_in_reward:
@@ -94,7 +117,7 @@ class Objective:
         assert sample.reference_logprobs is not None and sample.old_logprobs is not None
         return self.settings.kl_coefficient * kl_penalty(sample.reference_logprobs - sample.old_logprobs, self.settings)
 
-    def _inputs(self, current: Mapping[Sample, Tensor]) -> LossInputs:
+    def _inputs(self, current: LogProbs) -> LossInputs:
         values = pad_sequence(list(current.values()), batch_first=True)
 
         def padded(rows: Iterable[Tensor | None]) -> Tensor:

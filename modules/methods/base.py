@@ -4,7 +4,8 @@ import logging
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from omni.modules.families.loading import load_family
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
-from omni.modules.sharding.parallel import parallel_for
+from omni.modules.sharding.parallel import Parallel, parallel_for
 from omni.modules.training.startup.choice import drop_faulty_kernels, prepare_mamba_kernels
 from omni.modules.training.startup.paths import check_against_own_forward
 from omni.modules.types import Metrics
@@ -35,11 +36,21 @@ log = logging.getLogger(__name__)
 CHECKPOINT_FORMAT = 1
 
 
-class PolicyModule(LightningModule):
-    """`global_step` counts steps, however many updates each makes, so all of Lightning runs on one clock."""
+@dataclass
+class _ValidationTotals:
+    """What the batches of one validation add up to, besides the means."""
 
-    family: Family
-    policy: Policy
+    seconds: float = 0.0
+    skipped: float = 0.0
+    dropped: list[str] = field(default_factory=list)
+
+
+class PolicyModule(LightningModule):
+    """The base of GRPO and SFT. It holds the policy, and owns the optimizer, since a step may make several updates.
+
+    `global_step` counts steps, however many updates each makes, so all of Lightning runs on one clock.
+    """
+
     val_metrics: tuple[str, ...]  # those by which checkpoints can be ranked
 
     def __init__(
@@ -51,8 +62,11 @@ class PolicyModule(LightningModule):
         optimizer: OptimizerSettings,
     ) -> None:
         super().__init__()
-        self.name_or_path, self.policy_settings, self.optimizer_settings = name_or_path, policy, optimizer
-        self.lora_settings, self.sharding_settings = lora, sharding
+        self.name_or_path = name_or_path
+        self.policy_settings = policy
+        self.lora_settings = lora
+        self.sharding_settings = sharding
+        self.optimizer_settings = optimizer
         require(
             not lora.rank or not (policy.train_vision or policy.train_audio),
             "With model.lora only the adapters are trained. Set model.policy.train_vision and train_audio to false.",
@@ -61,6 +75,33 @@ class PolicyModule(LightningModule):
         self.strict_loading = False  # checkpoints hold the trained weights only
         self.latest_metrics: Metrics = {}
         self.stop_requested = False  # a signal handler sets it, which ends a wait for servers
+        self.val_means = Means()
+        self._val_totals = _ValidationTotals()
+        self._parallel: Parallel | None = None
+
+    @cached_property
+    def family(self) -> Family:
+        """The model's config and tokenizer, read on first use."""
+        return load_family(self.name_or_path, self.policy_settings)
+
+    @property
+    def policy(self) -> Policy:
+        """The model being trained. It is loaded by `configure_model`, once Lightning has started the ranks."""
+        policy = self._modules.get("policy")
+        if not isinstance(policy, Policy):
+            raise AttributeError("policy")
+        return policy
+
+    @property
+    def policies(self) -> list[Policy]:
+        """The policy, then any frozen copies of it."""
+        return [child for child in self.children() if isinstance(child, Policy)]
+
+    @property
+    def parallel(self) -> Parallel:
+        """What the trainer's strategy means for loading and for gradients."""
+        assert self._parallel is not None, "Lightning calls `setup` first"
+        return self._parallel
 
     @property
     def ranks(self) -> Ranks:
@@ -68,9 +109,7 @@ class PolicyModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         set_up_threads(self.ranks.index, self.ranks.count // self.ranks.nodes)
-        self.parallel = parallel_for(self.trainer, self.sharding_settings)
-        if not hasattr(self, "family"):
-            self.family = load_family(self.name_or_path, self.policy_settings)
+        self._parallel = parallel_for(self.trainer, self.sharding_settings)
         # The towers are meant to stay in evaluation mode, the data does resume, and metrics are those of all ranks.
         warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
         warnings.filterwarnings("ignore", message="You're resuming from a checkpoint that ended before the epoch")
@@ -78,15 +117,14 @@ class PolicyModule(LightningModule):
         prepare_mamba_kernels(self.family, self.trainer.strategy.root_device, self.parallel.compute_dtype, self.warn)
 
     def configure_model(self) -> None:
-        if not hasattr(self, "policy"):
-            self.policy = self.parallel.load_policy(self.family, frozen=bool(self.lora_settings.rank))
+        if not self.policies:
+            self._modules["policy"] = self.parallel.load_policy(self.family, frozen=bool(self.lora_settings.rank))
             if self.lora_settings.rank:
                 self.policy.add_adapters(self.lora_settings)
         self.policy.compute_dtype = self.parallel.compute_dtype
 
     def on_fit_start(self) -> None:
-        policies = [module for module in self.modules() if isinstance(module, Policy)]  # the reference comes second
-        drop_faulty_kernels(policies, self.trainer.state.fn == "fit", self.ranks, self.warn)
+        drop_faulty_kernels(self.policies, self.trainer.state.fn == "fit", self.ranks, self.warn)
         with outer_weights_gathered(self.policy):
             check_against_own_forward(self.policy)
 
@@ -117,7 +155,8 @@ class PolicyModule(LightningModule):
         with torch.autocast(self.policy.device.type, enabled=False), self.policy.attention_kernels():
             self.parallel.accumulate_gradients(self, recorded())
         settings = self.optimizer_settings
-        loss, norm = sum(self.ranks.gather(lambda: float(sum(values)))), math.nan
+        loss = sum(self.ranks.gather(lambda: float(sum(values))))
+        norm = math.nan
         rate = learning_rate(settings, self.global_step, int(self.trainer.num_training_batches))
         if math.isfinite(loss):
             step = partial(self._step_optimizer, rate, ends_step)
@@ -140,28 +179,32 @@ class PolicyModule(LightningModule):
                 logger.log_metrics(metrics, step=self.global_step)
 
     def on_validation_epoch_start(self) -> None:
-        self.val_means, self._val_seconds, self._val_skipped = Means(), 0.0, 0.0
-        self._val_dropped: list[str] = []
+        self.val_means = Means()
+        self._val_totals = _ValidationTotals()
 
     def on_validation_batch_end(self, outputs: Any, batch: Step, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._val_dropped += batch.dropped
-        self._val_skipped += batch.metrics.get(SKIPPED, 0.0)
-        self._val_seconds += batch.elapsed()
+        self._val_totals.dropped += batch.dropped
+        self._val_totals.skipped += batch.metrics.get(SKIPPED, 0.0)
+        self._val_totals.seconds += batch.elapsed()
 
     def on_validation_epoch_end(self) -> None:
         metrics = self.val_means.compute()
         if not metrics:
-            raise OmniError(f"data.val: {too_long_message(self._val_dropped, self.policy_settings.context_length)}")
+            raise OmniError(
+                f"data.val: {too_long_message(self._val_totals.dropped, self.policy_settings.context_length)}"
+            )
         # The sanity check serves as the validation before training, but only if it saw every prompt.
         if not self.trainer.sanity_checking or self.trainer.num_sanity_val_batches == self.trainer.num_val_batches:
-            metrics |= {"dropped_prompts": float(len(self._val_dropped)), SKIPPED: self._val_skipped}
-            self.report(prefixed("val", metrics) | {"time/validation": self._val_seconds})
+            metrics |= {"dropped_prompts": float(len(self._val_totals.dropped)), SKIPPED: self._val_totals.skipped}
+            self.report(prefixed("val", metrics) | {"time/validation": self._val_totals.seconds})
 
     def report_step(self, step: Step, metrics: Metrics) -> None:
+        """Log a training step's metrics under `train/`, and its phases under `time/`."""
         metrics = metrics | step.metrics | {"dropped_prompts": float(len(step.dropped))}
         self.report(prefixed("train", metrics) | prefixed("time", {"step": step.elapsed(), **step.seconds}))
 
     def warn(self, message: str) -> None:
+        """Log a warning once, although every rank calls this."""
         if self.trainer.is_global_zero:
             log.warning(message)
 
@@ -219,6 +262,7 @@ class PolicyModule(LightningModule):
 
 
 def check_checkpoint_format(checkpoint: dict[str, Any]) -> None:
+    """Refuse a checkpoint that a newer Omni wrote."""
     version = checkpoint.get("format_version")
     require(
         version in range(1, CHECKPOINT_FORMAT + 1),

@@ -1,14 +1,16 @@
 """GRPO: groups of rollouts in, optimizer updates out."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
+import torch
 from lightning.pytorch import Callback
+from torch import Tensor
 
 from omni.modules.algorithm.metrics import Means, add_rollouts
-from omni.modules.algorithm.objective import Objective
+from omni.modules.algorithm.objective import Objective, Rewards
 from omni.modules.algorithm.shaping import is_clamped, shaped_reward, trained_groups
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.engines.choice import EngineFactory, resolve_engine
@@ -33,12 +35,15 @@ from omni.modules.settings.rollout import (
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
 from omni.modules.training.guards import Guard
 from omni.modules.training.learner import Learner
-from omni.modules.training.passes import Scorer
+from omni.modules.training.passes import Passes
+from omni.modules.training.reference import LogProbSource, WithoutAdapters
 from omni.modules.types.rollouts import Group, Rollout, Step
-from omni.modules.types.samples import Sample
+from omni.modules.types.samples import Credit, Sample
 
 
 class GRPO(PolicyModule):
+    """Reinforcement learning with any objective of the GRPO family."""
+
     val_metrics = ("reward", "accuracy", "response_length", "truncated_response_fraction", "grader_error_fraction")
 
     def __init__(
@@ -78,76 +83,147 @@ class GRPO(PolicyModule):
         super().__init__(name_or_path, policy, lora, sharding, optimizer)
         check_combination(rollout, advantage, loss, optimizer)
         check_engine(engine, rollout, server, loss)
+        self.engine_name = engine
+        self.rollout_settings = rollout
+        self.vllm_settings = vllm
         self.server_settings = server
-        self.engine_name, self.rollout_settings, self.vllm_settings = engine, rollout, vllm
-        self.loss_settings, self.guard_settings = loss, guard
-        self.shaping_settings, self.objective = shaping, Objective(advantage, loss, rollout.max_new_tokens)
-        self.reference: Policy | None = None
+        self.shaping_settings = shaping
+        self.loss_settings = loss
+        self.guard_settings = guard
+        self.objective = Objective(advantage, loss, rollout.max_new_tokens)
         self.rollouts = RolloutCallback(self._start_collector, rollout)
+        self.guard = Guard(guard, self.warn)
+        self.reference: Policy | None = None  # a frozen copy of the initial model, where a KL penalty needs one
+
+    def training_step(self, step: Step, batch_idx: int) -> dict[str, dict[Rollout, Credit]]:
+        """Train on a step that `self.rollouts` has filled. Callbacks get the `Credit` of each rollout that was kept."""
+        groups = self._select(step)
+        rewards = [self._shaped_rewards(group) for group in groups]
+        samples = self._samples(groups)
+        learner = self._learner(len(samples))
+        means = Means()
+
+        with step.timed("score"):
+            comparable = self._comparable(samples or self._samples(step.groups[:1]))
+            self._compare_once(comparable)
+            samples = learner.score_for_advantages(samples)
+            samples = self.objective.with_advantages(samples, rewards)
+            samples = learner.score_for_loss(samples)
+            probes = learner.probe_agreement(samples, comparable)
+        with step.timed("update"):
+            samples = learner.train(samples, self.update, means)
+
+        self._add_metrics(means, step, samples, probes)
+        self.report_step(step, means.compute() | learner.expert_metrics())
+        self.guard.check_agreement(samples + probes, self.rollout_settings.max_age)
+        self.guard.check_advantages(samples)
+
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        credits = map(Credit, chain.from_iterable(rewards), samples)
+        return {"credits": dict(zip(rollouts, credits, strict=True))}
+
+    def validation_step(self, step: Step, batch_idx: int) -> None:
+        add_rollouts(self.val_means, step.groups, by_source=True)
 
     def configure_callbacks(self) -> Callback:
         return self.rollouts
 
     def setup(self, stage: str) -> None:
-        replay = self._replay
         self._engine_factory.check_device(self.trainer.strategy.root_device)
         super().setup(stage)
         self._engine_factory.check_family(self.family)
         require(
-            replay is None or moe_layers(self.family.config),
+            self._replay is None or moe_layers(self.family.config),
             f"model.rollout.routing_replay needs a Nemotron model with experts, which {self.name_or_path} is not. "
             "Set it to null.",
         )
+        self.guard = Guard(self.guard_settings, self.warn)
 
     def configure_model(self) -> None:
         super().configure_model()
+        needs_copy = self.loss_settings.kl_coefficient and not self.policy.adapters and self.trainer.state.fn == "fit"
         # Lightning restores a checkpoint after this hook, so the copy is of the initial weights.
-        if self.loss_settings.kl_coefficient and self.reference is None and self.trainer.state.fn == "fit":
+        if needs_copy and self.reference is None:
             self.reference = self.parallel.load_reference(self.policy)
         if self._replay:
             enable_replay(self.policy)
-        self.scorer = Scorer(self.policy, self.rollout_settings.temperature, self.ranks, self.warn)
-        self.guard, self._is_engine_compared = Guard(self.guard_settings), self._engine_factory.runs_the_policy_itself
+        if self.policy_settings.share_prompts == "always" and not self.policy.can_share_prompts:
+            self.warn("This model has layers that cannot share a prompt between responses. Using the plain path.")
 
     def start_engine(self) -> Engine:
         """The engine that `model.engine` names. A subclass may return one of its own."""
         return self._engine_factory.start(self.policy, Path(self.trainer.default_root_dir), lambda: self.stop_requested)
 
-    def training_step(self, step: Step, batch_idx: int) -> dict[str, Any]:
-        """For callbacks, returns `credits`: the shaped reward and the sample of each rollout that was kept."""
-        groups = self._trained_groups(step)
-        samples = {rollout: self._sample(group, rollout) for group in groups for rollout in group.rollouts}
-        rewards = [{samples[rollout]: self._reward(group, rollout) for rollout in group.rollouts} for group in groups]
-        ordered = list(samples.values())
-        size = self.optimizer_settings.rollouts_per_update or len(ordered) or 1
-        updates = [ordered[start : start + size] for start in range(0, len(ordered), size)] or [[]]
-        learner = Learner(self.objective, self.scorer, self.reference, keeps_old_routes=self._replay == "old_policy")
-        with step.timed("score"):
-            spare = [] if groups else [self._sample(step.groups[0], rollout) for rollout in step.groups[0].rollouts]
-            self._compare_engine_once(ordered or spare)
-            learner.prepare(rewards, size, spare)
+    def _select(self, step: Step) -> list[Group]:
+        """The groups to train on: all, or under dynamic sampling those whose rollouts differ."""
+        key = self.rollout_settings.dynamic_sampling
+        groups = trained_groups(step.groups, key, step.size)
+        if key is not None:
+            step.metrics["kept_groups"] = float(len(groups))
+            if len(groups) < step.size:
+                self.warn(
+                    f"Step {self.global_step + 1} trains on {len(groups)} groups instead of {step.size}: no more of "
+                    f"the {len(step.groups)} sampled differ in {key}. Raise model.rollout.max_draws or group_size, "
+                    "unless the task is solved or out of reach."
+                )
+        rollouts = (rollout for group in groups for rollout in group.rollouts)
+        if clamped := [rollout.score.reward for rollout in rollouts if is_clamped(rollout, self.shaping_settings)]:
+            self.warn(f"Rewards such as {clamped[0]:g} lie outside model.shaping.source_range, and are clamped to it.")
+        return groups
 
-        means = Means()
-        with step.timed("update"):
-            for update in updates:
-                losses = learner.losses(update, is_first=update is updates[0])
-                for name, value in self.update(losses, update is updates[-1]).items():
-                    means.add(name, [value])
+    def _shaped_rewards(self, group: Group) -> Rewards:
+        limit = self.rollout_settings.token_limit(len(group.encoded), self.policy_settings.context_length)
+        return [
+            shaped_reward(rollout, limit, self.shaping_settings) if rollout.score.error is None else None
+            for rollout in group.rollouts
+        ]
 
-        shaped = {sample: reward for group in rewards for sample, reward in group.items()}
+    def _samples(self, groups: Sequence[Group]) -> list[Sample]:
+        """A sample for each rollout, masked where it cannot be trained on."""
+        samples = []
+        for group in groups:
+            for rollout in group.rollouts:
+                masked = rollout.score.error is not None or (rollout.truncated and self.loss_settings.mask_truncated)
+                if self._has_banned_token(rollout.ids):
+                    self.warn(
+                        f"{group.prompt.id}: the engine sampled a banned media token. That rollout is not trained on."
+                    )
+                    masked = True
+                samples.append(replace(Sample.of_rollout(group.encoded, rollout), masked=masked))
+        return samples
+
+    def _learner(self, sample_count: int) -> Learner:
+        reference: LogProbSource | None = None
+        if self.reference is not None:
+            reference = self._passes(self.reference)
+        elif self.policy.adapters:
+            reference = WithoutAdapters(self._passes(self.policy))
+        update_size = self.optimizer_settings.rollouts_per_update or max(sample_count, 1)
+        return Learner(self.objective, self._passes(self.policy), reference, update_size, self._replay == "old_policy")
+
+    def _passes(self, policy: Policy) -> Passes:
+        return Passes(policy, self.rollout_settings.temperature, self.ranks)
+
+    def _comparable(self, samples: Sequence[Sample]) -> list[Sample]:
+        """The samples on which engine and trainer can be compared. The trainer gives a banned token no probability."""
+        return [sample for sample in samples if not self._has_banned_token(sample.targets)]
+
+    def _has_banned_token(self, ids: Tensor) -> bool:
+        return bool(torch.isin(ids, torch.tensor(self.policy.banned_ids, dtype=torch.long)).any())
+
+    def _compare_once(self, samples: Sequence[Sample]) -> None:
+        self.guard.compare_paths_once(samples, self.policies, self.ranks)
+        if not self._engine_factory.runs_the_policy_itself:
+            self.guard.compare_engine_once(samples, self._passes(self.policy), self.vllm_settings)
+
+    def _add_metrics(self, means: Means, step: Step, samples: list[Sample], probes: list[Sample]) -> None:
+        """Rewards are those of all that was sampled, whether or not it was trained on."""
         add_rollouts(means, step.groups, by_source=step.has_several_sources)
-        means.add("masked_fraction", [sample.masked for sample in ordered])
+        means.add("masked_fraction", [sample.masked for sample in samples])
         if self.shaping_settings != ShapingSettings():
-            sampled = (self._reward(group, rollout) for group in step.groups for rollout in group.rollouts)
-            means.add("shaped_reward", [reward for reward in sampled if reward is not None])
-        self.report_step(step, means.compute() | learner.metrics())
-        self.guard.check_agreement(learner.scored, self.rollout_settings.max_age)
-        if warning := self.guard.flat_warning(ordered):
-            self.warn(warning)
-        return {"credits": {rollout: (shaped[sample], sample) for rollout, sample in samples.items()}}
-
-    def validation_step(self, step: Step, batch_idx: int) -> None:
-        add_rollouts(self.val_means, step.groups, by_source=True)
+            shaped = chain.from_iterable(map(self._shaped_rewards, step.groups))
+            means.add("shaped_reward", [reward for reward in shaped if reward is not None])
+        self.objective.add_agreement_metrics(means, samples + probes)
 
     @property
     def _replay(self) -> RouteSource | None:
@@ -162,39 +238,3 @@ class GRPO(PolicyModule):
         self.family.check_reasoning_tags()
         encoder = Encoder(self.policy, self.policy_settings.context_length, self.rollout_settings.max_new_tokens)
         return Collector(encoder, self.start_engine(), self.ranks)
-
-    def _compare_engine_once(self, samples: list[Sample]) -> None:
-        if not self._is_engine_compared:
-            self.scorer.compare_paths_once(samples)
-            usable = [sample for sample in samples if not self.scorer.has_banned_token(sample)]
-            self.guard.check_start(usable, partial(self.scorer.logprobs, self.policy), self.vllm_settings)
-            self._is_engine_compared = True
-
-    def _trained_groups(self, step: Step) -> list[Group]:
-        key = self.rollout_settings.dynamic_sampling
-        groups = trained_groups(step.groups, key, step.size)
-        if key is not None:
-            step.metrics["kept_groups"] = float(len(groups))
-            if len(groups) < step.size:
-                self.warn(
-                    f"Step {self.global_step + 1} trains on {len(groups)} groups instead of {step.size}: no more of "
-                    f"the {len(step.groups)} sampled differ in {key}. Raise model.rollout.max_draws or group_size, "
-                    "unless the task is solved or out of reach."
-                )
-        if clamped := [r.score.reward for g in groups for r in g.rollouts if is_clamped(r, self.shaping_settings)]:
-            self.warn(f"Rewards such as {clamped[0]:g} lie outside model.shaping.source_range, and are clamped to it.")
-        return groups
-
-    def _reward(self, group: Group, rollout: Rollout) -> float | None:
-        if rollout.score.error is not None:
-            return None
-        limit = self.rollout_settings.token_limit(len(group.encoded), self.policy_settings.context_length)
-        return shaped_reward(rollout, limit, self.shaping_settings)
-
-    def _sample(self, group: Group, rollout: Rollout) -> Sample:
-        masked = rollout.score.error is not None or (rollout.truncated and self.loss_settings.mask_truncated)
-        sample = replace(Sample.of_rollout(group.encoded, rollout), masked=masked)
-        if self.scorer.has_banned_token(sample):
-            self.warn(f"{group.prompt.id}: the engine sampled a banned media token. That rollout is not trained on.")
-            sample.masked = True
-        return sample

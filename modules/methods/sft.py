@@ -15,7 +15,7 @@ from omni.modules.encoding.prompts import take_usable
 from omni.modules.methods.base import PolicyModule
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
-from omni.modules.training.passes import Scorer
+from omni.modules.training.passes import Passes
 from omni.modules.types.prompts import Prompt
 from omni.modules.types.rollouts import Step
 from omni.modules.types.samples import Sample
@@ -24,6 +24,8 @@ _Row = tuple[Prompt, list[Sample]]
 
 
 class SFT(PolicyModule):
+    """Supervised fine-tuning on the assistant's turns."""
+
     val_metrics = ("loss",)
 
     def __init__(
@@ -45,11 +47,7 @@ class SFT(PolicyModule):
             optimizer: AdamW and its schedule. `rollouts_per_update` counts rows.
         """
         super().__init__(name_or_path, replace(policy, share_prompts="never"), lora, sharding, optimizer)
-
-    def configure_model(self) -> None:
-        super().configure_model()
-        self.encoder = Encoder(self.policy, self.policy_settings.context_length, max_new_tokens=1)
-        self.scorer = Scorer(self.policy, 1.0, self.ranks, self.warn)
+        self._encoder: Encoder | None = None  # with its feature cache, from a run's first batch on
 
     def training_step(self, step: Step, batch_idx: int) -> None:
         rows = self._draw(step)
@@ -58,32 +56,39 @@ class SFT(PolicyModule):
         with step.timed("update"):
             for start in range(0, len(rows), size):
                 losses = self._losses(_samples(rows[start : start + size]))
-                for name, value in self.update(losses, ends_step=start + size >= len(rows)).items():
-                    means.add(name, [value])
+                means.add_each(self.update(losses, ends_step=start + size >= len(rows)))
         means.add("response_length", [sum(sample.target_count for sample in samples) for _, samples in rows])
         self.report_step(step, means.compute())
 
     def validation_step(self, step: Step, batch_idx: int) -> None:
         rows = self._draw(step)
-        logprobs = self.scorer.logprobs(self.policy, _samples(rows))
+        logprobs = self._passes.logprobs(_samples(rows))
         for prompt, samples in rows:
             for name in ("loss", f"{prompt.source}/loss"):
                 self.val_means.add(name, -torch.cat([logprobs[sample] for sample in samples]))
 
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        self._encoder = None
+
+    @property
+    def _passes(self) -> Passes:
+        return Passes(self.policy, temperature=1.0, ranks=self.ranks)
+
     @torch.inference_mode(False)  # the cached features outlive a validation
     @torch.no_grad()
     def _draw(self, step: Step) -> list[_Row]:
+        context_length = self.policy_settings.context_length
+        if self._encoder is None:
+            self._encoder = Encoder(self.policy, context_length, max_new_tokens=1)
         step.start_clock()
         with step.timed("encode"), outer_weights_gathered(self.policy):
-            encode = partial(conversation_samples, self.encoder)
-            return take_usable(step, encode, self.policy_settings.context_length, self.ranks)
+            return take_usable(step, partial(conversation_samples, self._encoder), context_length, self.ranks)
 
     def _losses(self, samples: Sequence[Sample]) -> Iterator[Tensor]:
         """This rank's micro-batch losses, each already divided by the whole update's token count."""
-        tokens = sum(sample.target_count for sample in samples)
-        for logprobs in self.scorer.own_passes(self.policy, samples):
-            is_idle = next(iter(logprobs)).masked
-            yield torch.cat(list(logprobs.values())).sum() * (0 if is_idle else -1 / tokens)
+        weight = -1 / sum(sample.target_count for sample in samples)
+        return self._passes.losses(samples, lambda logprobs: weight * torch.cat(list(logprobs.values())).sum())
 
 
 def _samples(rows: Sequence[_Row]) -> list[Sample]:

@@ -2,36 +2,65 @@
 
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from torch import Tensor
-
 from omni.modules.algorithm.metrics import sequence_error
+from omni.modules.distributed.ranks import Ranks
 from omni.modules.errors import OmniError, require
+from omni.modules.policy.batching import by_prefix
+from omni.modules.policy.policy import Policy
 from omni.modules.settings.rollout import HEALTHY_PROB_ERROR, GuardSettings, VLLMSettings
+from omni.modules.training.reference import LogProbSource
+from omni.modules.training.startup.paths import shared_prompt_fault
 from omni.modules.types.samples import Sample
 
 _FLAT_STEPS = 5
 _START_PROBES = 8
-
-Score = Callable[[Sequence[Sample]], Mapping[Sample, Tensor]]
+_COMPARED_ROLLOUTS = 2
+_COMPARED_TOKENS = 256
 
 
 class Guard:
-    def __init__(self, settings: GuardSettings) -> None:
+    """Stops or warns a GRPO run whose engine, fast path or rewards are broken. It lives as long as the run."""
+
+    def __init__(self, settings: GuardSettings, warn: Callable[[str], None]) -> None:
         self.settings = settings
+        self.warn = warn
+        self._has_compared_paths = False
+        self._has_compared_engine = False
         self._disagreeing_steps = 0
         self._flat_steps = 0
 
-    def check_start(self, samples: Sequence[Sample], score: Score, vllm: VLLMSettings) -> None:
-        """Before any update. A fault of vLLM's kernels will not pass with patience."""
+    def compare_paths_once(self, samples: Sequence[Sample], policies: Sequence[Policy], ranks: Ranks) -> None:
+        """Try the shared-prompt path on the first group, and switch it off in all `policies` if it is wrong.
+
+        A GPU's kernels are not the ones that the tests ran.
+        """
+        policy = policies[0]
+        groups = by_prefix([sample for sample in samples if sample.target_count > 1])
+        if self._has_compared_paths or not policy.shares_prompts or not groups:
+            return
+        self._has_compared_paths = True
+        probes = [Sample.of_response(s.prefix, s.targets[:_COMPARED_TOKENS]) for s in groups[0][:_COMPARED_ROLLOUTS]]
+        if fault := next(filter(None, ranks.gather(lambda: shared_prompt_fault(policy, probes))), None):
+            self.warn(f"The shared-prompt path is switched off, because {fault}. Training goes on, more slowly.")
+            for each in policies:
+                each.can_share_prompts = False
+
+    def compare_engine_once(self, samples: Sequence[Sample], trainer: LogProbSource, vllm: VLLMSettings) -> None:
+        """Stop before the first update if the engine disagrees. A fault of its kernels will not pass with patience."""
+        if self._has_compared_engine:
+            return
+        self._has_compared_engine = True
         limit = self.settings.max_prob_error
         if limit is None or not samples:
             return
         # A few from all over the step can clear the engine, but it takes all of them to stop the run.
-        for probes in (samples[:: -math.ceil(len(samples) / _START_PROBES)], samples):
-            errors = (sequence_error(replace(sample, old_logprobs=own)) for sample, own in score(probes).items())
+        stride = math.ceil(len(samples) / _START_PROBES)
+        for probes in (samples[::-stride], samples):
+            found = trainer.logprobs(probes)
+            errors = (sequence_error(replace(sample, old_logprobs=found[sample])) for sample in probes)
             if (typical := statistics.median(errors)) <= limit:
                 return
         remedies = [
@@ -47,6 +76,7 @@ class Guard:
         )
 
     def check_agreement(self, samples: Sequence[Sample], max_age: int) -> None:
+        """After each step: stop if engine and trainer have disagreed for `patience` steps in a row."""
         errors = [sequence_error(sample) for sample in samples if sample.old_logprobs is not None]
         limit = self.settings.max_prob_error
         if limit is None or not errors:
@@ -67,11 +97,12 @@ class Guard:
             "Check model.vllm.engine_kwargs and the versions in constraints.txt, or use --model.engine torch.",
         )
 
-    def flat_warning(self, samples: Sequence[Sample]) -> str | None:
+    def check_advantages(self, samples: Sequence[Sample]) -> None:
+        """After each step: warn if there has been nothing to learn for a while."""
         self._flat_steps = 0 if any(sample.advantage for sample in samples) else self._flat_steps + 1
         if self._flat_steps != _FLAT_STEPS:
-            return None
-        return (
+            return
+        self.warn(
             f"For {_FLAT_STEPS} steps, all rollouts of each prompt have had the same reward, so there is nothing to "
             "learn from. Unless the task is solved, read the run's rollouts/ folder: data.rewards may expect "
             "another format, or model.rollout.max_new_tokens may cut the answers off."

@@ -1,90 +1,145 @@
-"""The forward passes of one step: those that score its samples, then those of each update. None lacks a purpose."""
+"""The forward passes of one GRPO step. A pass is made only where a setting needs its result.
 
-from collections.abc import Iterator, Sequence
+    pass                 over which samples                     needed by
+    old, at the start    all that are unmasked                  `sequence_error_threshold`, `kl_in_reward`
+    reference, likewise  all that are unmasked                  `kl_in_reward`
+    old                  those of later updates that have       `rollouts_per_update`, unless `force_on_policy`
+                         a gradient
+    reference            all that have a gradient               `kl_coefficient` in the loss
+    probe                two                                    a step whose first update has no gradient
+    training             all that have a gradient               every step
+
+The first update needs no old pass: its own training pass is made with the old weights.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from omni.modules.algorithm.metrics import Means
-from omni.modules.algorithm.objective import Objective, Rewards
-from omni.modules.policy.policy import Policy
+from omni.modules.algorithm.objective import Objective
 from omni.modules.policy.routing import expert_counts, load_metrics, routers_of
-from omni.modules.training.passes import Scorer
+from omni.modules.training.passes import Passes
+from omni.modules.training.reference import LogProbSource
 from omni.modules.types import Metrics
-from omni.modules.types.samples import MicroBatch, Sample
+from omni.modules.types.samples import LogProbs, MicroBatch, Sample
 
 _AGREEMENT_PROBES = 2
 
+# Makes one optimizer update on these losses. The flag says whether it is the step's last.
+Optimize = Callable[[Iterable[Tensor], bool], Metrics]
+
 
 class Learner:
-    """Lives for one step. Every rank holds all samples and all their log-probs."""
+    """Lives for one step. Its methods come in the order of their use, and each returns the samples with more filled in.
 
-    def __init__(self, objective: Objective, scorer: Scorer, reference: Policy | None, keeps_old_routes: bool) -> None:
-        self.objective, self.scorer, self.policy, self.reference = objective, scorer, scorer.policy, reference
-        self.scored: list[Sample] = []  # all on which engine and trainer may have been compared
-        self._means, self._keeps_old_routes = Means(), keeps_old_routes
-        routers = routers_of(self.policy.decoder)
-        self._load = torch.zeros(len(routers), routers[0].num_experts, dtype=torch.long) if routers else None
+    Args:
+        objective: What is optimised.
+        passes: Those of the policy.
+        reference: The model of the KL penalty, if there is one.
+        update_size: Samples in each optimizer update.
+        keeps_old_routes: Whether later updates replay the experts of the old pass.
+    """
 
-    def prepare(self, groups: Sequence[Rewards], first_update: int, spare: Sequence[Sample]) -> None:
-        """Mask, assign advantages and score. The first update has that many samples; `spare` stand in for none."""
-        objective, settings = self.objective, self.objective.settings
-        samples = [sample for group in groups for sample in group]
-        self.scored = samples or list(spare)
-        self.scorer.compare_paths_once(samples)
-        kl_in_reward = objective.advantage_settings.kl_in_reward
-        if kl_in_reward or settings.sequence_error_threshold is not None:
-            self._score_old([sample for sample in samples if not sample.masked])
-            objective.mask_disagreeing(samples)
+    def __init__(
+        self,
+        objective: Objective,
+        passes: Passes,
+        reference: LogProbSource | None,
+        update_size: int,
+        keeps_old_routes: bool,
+    ) -> None:
+        self.objective = objective
+        self.passes = passes
+        self.reference = reference
+        self.update_size = update_size
+        self.keeps_old_routes = keeps_old_routes
+        routers = routers_of(passes.policy.decoder)
+        # [layers, experts]: how many targets each expert was chosen for, on this rank.
+        self._expert_load = torch.zeros(len(routers), routers[0].num_experts, dtype=torch.long) if routers else None
+
+    def score_for_advantages(self, samples: list[Sample]) -> list[Sample]:
+        """Add the log-probs on which masks and advantages depend, and mask."""
+        kl_in_reward = self.objective.advantage_settings.kl_in_reward
+        if kl_in_reward or self.objective.settings.sequence_error_threshold is not None:
+            samples = self._with_old(samples, _unmasked(samples))
+            samples = self.objective.mask_disagreeing(samples)
         if kl_in_reward:
-            self._score_reference([sample for sample in samples if not sample.masked])
-        objective.assign_advantages(groups)
+            samples = self._with_reference(samples, _unmasked(samples))
+        return samples
 
-        if not settings.force_on_policy:  # the first update's own forward pass gives its old log-probs
-            self._score_old(objective.contributing(samples[first_update:]))
-        if not objective.contributing(samples[:first_update]) and all(s.old_logprobs is None for s in self.scored):
-            # A broken engine makes every group flat, so agreement must be measured even with nothing to train on.
-            self._score_old([s for s in self.scored if not self.scorer.has_banned_token(s)][:_AGREEMENT_PROBES])
-        if objective.has_kl_term:
-            self._score_reference(objective.contributing(samples))
+    def score_for_loss(self, samples: list[Sample]) -> list[Sample]:
+        """Add the log-probs that the loss needs, now that advantages tell which samples have a gradient."""
+        if not self.objective.settings.force_on_policy:
+            samples = self._with_old(samples, self.objective.contributing(samples[self.update_size :]))
+        if self.objective.has_kl_term:
+            samples = self._with_reference(samples, self.objective.contributing(samples))
+        return samples
 
-    def losses(self, update: Sequence[Sample], is_first: bool) -> Iterator[Tensor]:
-        """This rank's micro-batch losses, each already divided by the whole update's count."""
+    def probe_agreement(self, samples: Sequence[Sample], candidates: Sequence[Sample]) -> list[Sample]:
+        """A few `candidates` with old log-probs, if none of `samples` has or will get any.
+
+        A broken engine makes every group flat, so agreement must be measured even with nothing to train on.
+        """
+        has_old = any(sample.old_logprobs is not None for sample in samples)
+        if has_old or self.objective.contributing(samples[: self.update_size]):
+            return []
+        probes = list(candidates[:_AGREEMENT_PROBES])
+        return self._with_old(probes, probes)
+
+    def train(self, samples: list[Sample], optimize: Optimize, means: Means) -> list[Sample]:
+        """Make the step's updates, at least one, and add their metrics. Those of the first get their old log-probs."""
+        starts = range(0, max(len(samples), 1), self.update_size)
+        trained_on = [self._update(samples, start, optimize, means) for start in starts]
+        return self.objective.with_first_update(samples, trained_on[0])
+
+    def expert_metrics(self) -> Metrics:
+        """How evenly the updates' tokens were spread over the experts. All ranks must ask."""
+        load = self._expert_load
+        return {} if load is None else load_metrics(torch.stack(self.passes.ranks.gather(lambda: load)).sum(0))
+
+    def _update(self, samples: list[Sample], start: int, optimize: Optimize, means: Means) -> LogProbs:
+        """One optimizer update. Returns the log-probs that it was trained on."""
+        end = start + self.update_size
+        update = samples[start:end]
         contributing = self.objective.contributing(update)
-        seen: dict[Sample, Tensor] = {}
-        for current in self.scorer.own_passes(self.policy, contributing, None if self._load is None else self._count):
-            if next(iter(current)).masked:
-                yield 0 * torch.cat(list(current.values())).sum()
-                continue
-            seen |= {sample: values.detach() for sample, values in current.items()}
-            yield self.objective.loss(current, update)
-        self.objective.add_update(self._means, self.scorer.exchange(contributing, seen), is_first)
+        own: dict[Sample, Tensor] = {}
 
-    def metrics(self) -> Metrics:
-        """Once, after the last update."""
-        self.objective.add_step(self._means, self.scored)
-        if self._load is None:
-            return self._means.compute()
-        load = self._load
-        return self._means.compute() | load_metrics(torch.stack(self.scorer.ranks.gather(lambda: load)).sum(0))
+        def loss(current: LogProbs) -> Tensor:
+            own.update({sample: values.detach() for sample, values in current.items()})
+            return self.objective.loss(current, update)
 
-    def _count(self, batch: MicroBatch, routes: Tensor) -> None:
-        """Only positions that predict a response token. How often a prompt runs depends on the micro-batches."""
-        assert self._load is not None
-        self._load += expert_counts(routes[batch.predictors.to(routes.device)], self._load.shape[1]).cpu()
+        observe = None if self._expert_load is None else self._count_experts
+        means.add_each(optimize(self.passes.losses(contributing, loss, observe), end >= len(samples)))
+        trained_on = self.passes.exchange(contributing, own)
+        self.objective.add_loss_metrics(means, trained_on)
+        return trained_on
 
-    def _score_old(self, samples: Sequence[Sample]) -> None:
-        needed = [sample for sample in samples if sample.old_logprobs is None]
-        if self._keeps_old_routes:
-            logprobs, routes = self.scorer.logprobs_and_routes(needed)
+    def _count_experts(self, batch: MicroBatch, routes: Tensor) -> None:
+        """Only positions that predict a target count. How often a prefix runs depends on the micro-batches."""
+        assert self._expert_load is not None
+        chosen = routes[batch.predictors.to(routes.device)]
+        self._expert_load += expert_counts(chosen, self._expert_load.shape[1]).cpu()
+
+    def _with_old(self, samples: list[Sample], wanted: Sequence[Sample]) -> list[Sample]:
+        missing = [sample for sample in wanted if sample.old_logprobs is None]
+        if not missing:
+            return samples
+        if self.keeps_old_routes:
+            old, routes = self.passes.logprobs_and_routes(missing)
         else:
-            logprobs, routes = self.scorer.logprobs(self.policy, needed), {}
-        for sample in needed:
-            sample.old_logprobs, sample.routes = logprobs[sample], routes.get(sample, sample.routes)
+            old = self.passes.logprobs(missing)
+            routes = {}
+        return [replace(s, old_logprobs=old[s], routes=routes.get(s, s.routes)) if s in old else s for s in samples]
 
-    def _score_reference(self, samples: Sequence[Sample]) -> None:
+    def _with_reference(self, samples: list[Sample], wanted: Sequence[Sample]) -> list[Sample]:
         assert self.reference is not None
-        unrouted = [replace(sample, routes=None) for sample in samples]  # the reference chooses its own experts
-        for sample, logprobs in zip(samples, self.scorer.logprobs(self.reference, unrouted).values(), strict=True):
-            sample.reference_logprobs = logprobs
+        unrouted = {sample: replace(sample, routes=None) for sample in wanted}  # the reference chooses its own experts
+        found = self.reference.logprobs(list(unrouted.values()))
+        return [replace(s, reference_logprobs=found[unrouted[s]]) if s in unrouted else s for s in samples]
+
+
+def _unmasked(samples: Iterable[Sample]) -> list[Sample]:
+    return [sample for sample in samples if not sample.masked]

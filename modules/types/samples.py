@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import NamedTuple
@@ -12,12 +13,13 @@ from torch import Tensor
 from omni.modules.types.rollouts import Encoded, Media, Rollout, Routes
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Sample:
     """A rollout or a conversation as the loss sees it: a prefix, a tail, and which of the tail's tokens are targets.
 
     GRPO makes one of each rollout and SFT of each conversation; batching and the objective read them. Samples with the
-    same `prefix` object can share its computation. Every per-token tensor has one entry for each target.
+    same `prefix` object can share its computation. Every per-token tensor has one entry for each target. A sample
+    never changes: each stage of a step returns copies with more fields filled in.
 
         one reply       prefix: the prompt    tail: the reply                targets: all
         several turns   prefix: the prompt    tail: replies, observations    targets: the replies
@@ -61,6 +63,16 @@ class Sample:
     def input_count(self) -> int:
         """How many of the tail's tokens the decoder reads. A last target predicts nothing, so it is left out."""
         return len(self.tail) - int(self.is_target[-1])
+
+
+LogProbs = Mapping[Sample, Tensor]  # [R] for each sample
+
+
+class Credit(NamedTuple):
+    """What a rollout was trained with. `GRPO.training_step` returns one for each, for callbacks to read."""
+
+    reward: float | None  # after shaping; None if the grader failed
+    sample: Sample
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from omni.app.commands import run
 from omni.datamodules.bad_rows import BadRows
 from omni.modules import OmniError
 from omni.modules.distributed.ranks import Ranks
-from omni.modules.encoding.prompts import draw
+from omni.modules.encoding.prompts import take_usable
 from omni.modules.types.rollouts import Step
 from tests import processes
 from tests.datamodules.samples import ready, rows, write
@@ -80,21 +80,21 @@ def refusing(names):
 
 def test_each_data_set_has_its_own_share_and_a_row_counts_once():
     stream = ready({"a": rows("a", 20), "b": rows("b", 400)}, val_fraction=0).stream
-    step = Step(stream, 0)
-    assert len(draw(step, 3 * 419, refusing({"a 3"}), 1, Ranks())) == 3 * 419
+    step = Step(stream, 3 * 419)
+    assert len(take_usable(step, refusing({"a 3"}), 1, Ranks())) == 3 * 419
     assert step.metrics["skipped_prompts"] == 3
     with pytest.raises(OmniError, match=r"(?s)2 of the 20 rows of `a`.*line 5: it is bad.*data\.max_bad_fraction"):
-        draw(step, 420, refusing({"a 4"}), 1, Ranks())
+        take_usable(Step(stream, 420), refusing({"a 4"}), 1, Ranks())
 
 
 def test_validation_counts_its_bad_rows_and_is_capped_too():
     data = ready(rows("a", 1), rows("b", 40))
     (step,) = data.val_dataloader()
-    assert len(draw(step, step.size, refusing({"b 0", "b 1"}), 1, Ranks())) == 38
+    assert len(take_usable(step, refusing({"b 0", "b 1"}), 1, Ranks())) == 38
     assert step.metrics["skipped_prompts"] == 2
     (step,) = data.val_dataloader()
     with pytest.raises(OmniError, match="3 of the 40 rows of `b`"):
-        draw(step, step.size, refusing({"b 2"}), 1, Ranks())
+        take_usable(step, refusing({"b 2"}), 1, Ranks())
 
 
 def test_a_validation_does_not_take_all_faults_so_far_for_its_own():

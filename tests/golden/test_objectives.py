@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -39,12 +41,15 @@ def test_advantages(case):
     bounds = {"lower_bound": options.pop("clip_low"), "upper_bound": options.pop("clip_high")}
     objective = Objective(AdvantageSettings(**options, **bounds, kl_in_reward=bool(coefficient)), loss, 1)
     samples = samples_of(case, case["mask"], map(any, case["mask"]))
-    groups = {}
-    for group, sample, reward in zip(case["group_ids"], samples, case["rewards"], strict=True):
-        groups.setdefault(group, {})[sample] = reward
+    groups = {}  # the rows of each, which need not be neighbours
+    for row, group in enumerate(case["group_ids"]):
+        groups.setdefault(group, []).append(row)
+    order = [row for group in groups.values() for row in group]
+    rewards = [[case["rewards"][row] for row in group] for group in groups.values()]
 
-    objective.assign_advantages(groups.values())
+    found = objective.with_advantages([samples[row] for row in order], rewards)
 
+    samples = [found[order.index(row)] for row in range(len(samples))]
     for sample, expected in zip(samples, wanted(case)["token_advantages"], strict=True):
         tokens = (
             [sample.advantage] * sample.target_count if sample.token_advantages is None else sample.token_advantages
@@ -58,11 +63,10 @@ def test_advantages(case):
 def test_loss(case):
     objective, expected = Objective(AdvantageSettings(), LossSettings(**case["settings"]), 1), wanted(case)
     samples = samples_of(case, case["token_mask"], case["sample_mask"])
-    for sample, advantage in zip(samples, case["advantages"], strict=True):
-        sample.advantage = advantage
+    samples = [replace(sample, advantage=value) for sample, value in zip(samples, case["advantages"], strict=True)]
     logprobs = torch.tensor(case["current_logprobs"], dtype=torch.float64, requires_grad=True)
 
-    objective.mask_disagreeing(samples)
+    samples = objective.mask_disagreeing(samples)
     assert [int(not sample.masked) for sample in samples] == expected["sample_mask"]
     trained = objective.contributing(samples)
     current = {sample: logprobs[samples.index(sample), : sample.target_count] for sample in trained}
@@ -72,8 +76,9 @@ def test_loss(case):
     assert logprobs.grad.tolist() == [close(row) for row in expected["gradient"]]
 
     means = Means()
-    objective.add_update(means, {sample: values.detach() for sample, values in current.items()}, is_first=True)
-    objective.add_step(means, trained)
+    trained_on = {sample: values.detach() for sample, values in current.items()}
+    objective.add_loss_metrics(means, trained_on)
+    objective.add_agreement_metrics(means, objective.with_first_update(trained, trained_on))
     metrics = means.compute()
     # Where the reference writes 0 for want of anything to measure, a run leaves the metric out.
     unmeasured = set(expected["metrics"]) if not trained else set() if objective.has_kl_term else {"kl"}

@@ -62,15 +62,13 @@ def test_reinforce_plus_plus_whitens_the_tokens_that_count():
     without_baseline = Objective(replace(REINFORCE, subtract_group_mean=False), LossSettings(), 9)
     for seed in SEEDS:
         masked, *samples = *random_update(seed), *random_update(seed + 100)
-        masked.masked = True
         generator = random.Random(seed)
-        objective.assign_advantages(
-            [{s: generator.random() for s in group} for group in ([masked, *samples[:1]], samples[1:])]
-        )
-        tokens = torch.cat([item.token_advantages for item in samples])
+        rewards = [[generator.random() for _ in range(size)] for size in (2, len(samples) - 1)]
+        _, *counted = objective.with_advantages([replace(masked, masked=True), *samples], rewards)
+        tokens = torch.cat([item.token_advantages for item in counted])
         assert (tokens.mean(), tokens.var(correction=0)) == pytest.approx((0, 1))
-        without_baseline.assign_advantages([dict.fromkeys(samples, generator.random())])
-        assert not without_baseline.contributing(samples)
+        flat = without_baseline.with_advantages(samples, [[generator.random()] * len(samples)])
+        assert not without_baseline.contributing(flat)
 
 
 @pytest.mark.parametrize("settings", LOSSES)
@@ -83,9 +81,9 @@ def test_neither_micro_batches_nor_masked_rollouts_change_the_loss_or_its_metric
         parts = sum(objective.loss({item: values}, update) for item, values in current.items())
         torch.testing.assert_close((parts, gradient(parts, current)), (whole, gradient(whole, current)))
         together, apart = Means(), Means()
-        objective.add_update(together, {item: values.detach() for item, values in current.items()}, False)
+        objective.add_loss_metrics(together, {item: values.detach() for item, values in current.items()})
         for item, values in current.items():
-            objective.add_update(apart, {item: values.detach()}, False)
+            objective.add_loss_metrics(apart, {item: values.detach()})
         assert apart.compute() == pytest.approx(together.compute())
 
 

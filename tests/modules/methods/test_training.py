@@ -3,6 +3,7 @@
 import gc
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -42,7 +43,7 @@ def test_tiny_omni_learns_from_the_image(checkpoint, monkeypatch, shuffled):
     if shuffled:
         example, others = Colors.example, random.Random(0).sample(range(2048), 2048)
         monkeypatch.setattr(
-            Colors, "example", lambda self, row: replace(example(self, row), images=example(self, others[row]).images)
+            Colors, "example", lambda self, row: replace(example(self, others[row]), answer=example(self, row).answer)
         )
     module, _ = fit(checkpoint("omni"), 40, group_size=16, data={"max_val_prompts": 100})
     accuracy = module.latest_metrics["val/accuracy"]
@@ -119,7 +120,7 @@ def test_a_few_disagreeing_rollouts_do_not_stop_the_start():
         sizes.append(len(probes))
         return {probe: torch.tensor([-1.0 if samples.index(probe) % 8 == 7 else 0.0]) for probe in probes}
 
-    Guard(GuardSettings()).check_start(samples, score, VLLMSettings())
+    Guard(GuardSettings(), print).compare_engine_once(samples, SimpleNamespace(logprobs=score), VLLMSettings())
     assert sizes == [8, 64]
 
 
@@ -127,7 +128,7 @@ def test_a_few_disagreeing_rollouts_do_not_stop_the_start():
 def test_old_rollouts_are_named_as_a_cause_of_disagreement(max_age):
     sample = blank_sample(1, generation_logprobs=torch.zeros(1), old_logprobs=-torch.ones(1))
     with pytest.raises(OmniError, match="have disagreed") as error:
-        Guard(GuardSettings(patience=1)).check_agreement([sample], max_age)
+        Guard(GuardSettings(patience=1), print).check_agreement([sample], max_age)
     assert ("model.rollout.max_age" in str(error.value)) == bool(max_age)
 
 

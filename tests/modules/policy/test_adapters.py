@@ -71,7 +71,7 @@ def test_only_adapters_are_trained_and_the_reference_is_no_copy(checkpoint, prec
         optimizer=OptimizerSettings(learning_rate=1e-2),
     )
     assert all("lora_" in name and g.dtype == torch.float32 and g.any() for name, g in module.gradients[1].items())
-    assert not list(module.reference.parameters())
+    assert module.reference is None
     assert module.latest_metrics["train/kl"] > 0
 
 

@@ -50,8 +50,10 @@ def test_given_routes_hold_in_the_forward_pass_and_its_recompute(checkpoint):
         encoded = encode(policy, question(1))
         samples = [sample(encoded, length) for length in (1, 4, 9)]
         live = [own_routes(policy, item) for item in samples]
-        for item, routes in zip(samples, live, strict=True):
-            item.routes = Routes((live[0].prompt + 1) % 8, (routes.response + 1) % 8)
+        samples = [
+            replace(item, routes=Routes((live[0].prompt + 1) % 8, (routes.response + 1) % 8))
+            for item, routes in zip(samples, live, strict=True)
+        ]
         batch, used = make(samples), []
         last = policy.decoder.layers[-1].mixer.experts
         last.register_forward_pre_hook(lambda _, args, used=used: used.append(args[1]))
@@ -78,7 +80,7 @@ def test_replaying_the_routers_own_choice_changes_nothing(checkpoint):
         item = sample(encode(policy, question(1)), 9)
         if replays:
             enable_replay(policy)
-            item.routes = own_routes(policy, item)
+            item = replace(item, routes=own_routes(policy, item))
         policy(plain_batch([item])).sum().backward()
         gradients.append(gradients_of(policy))
     assert_same_gradients(*gradients)

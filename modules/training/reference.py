@@ -1,0 +1,28 @@
+"""Models that the policy is compared with, such as the initial one under a KL penalty."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from omni.modules.training.passes import Passes
+from omni.modules.types.samples import LogProbs, Sample
+
+
+class LogProbSource(Protocol):
+    """Another model's view of the policy's tokens. `Passes` over a frozen copy of the policy is one."""
+
+    def logprobs(self, samples: Sequence[Sample]) -> LogProbs:
+        """For each sample, in host memory and without gradients. Every rank calls it with the same samples."""
+
+
+@dataclass(frozen=True)
+class WithoutAdapters:
+    """The initial model of a LoRA run needs no copy: it is the policy with its adapters switched off."""
+
+    passes: Passes
+
+    def logprobs(self, samples: Sequence[Sample]) -> LogProbs:
+        adapters = self.passes.policy.adapters
+        assert adapters is not None
+        with adapters.switched_off():
+            return self.passes.logprobs(samples)
