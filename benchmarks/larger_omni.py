@@ -9,7 +9,8 @@ from safetensors.torch import save_file
 from transformers import NemotronH_Omni_Reasoning_V3
 
 from omni.modules import build_tiny_omni
-from omni.modules.families.transformers_compat import checkpoint_tensors, native_omni_config
+from omni.modules.families.nemotron.config import native_omni_config
+from omni.modules.families.transformers_compat import checkpoint_tensors
 
 LANGUAGE = {
     "hidden_size": 512,

@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of the families other than Omni, built offline."""
+"""Tiny random checkpoints of every family, built offline."""
 
 import json
 from functools import partial
@@ -9,6 +9,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from omni.modules import build_tiny_omni
+from tests.modules.families.decilm import DeciLMConfig, DeciLMForCausalLM
 from tests.published_omni import published_omni
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -158,6 +159,31 @@ def nemotron_v2(folder, is_dense):
     return folder
 
 
+def nemotron_h(folder):
+    """The tiny Omni's language model, as a text-only checkpoint."""
+    build_tiny_omni(folder)
+    config = json.loads((folder / "config.json").read_text())["llm_config"]
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    weights = {k.removeprefix("language_model."): v for k, v in weights.items() if k.startswith("language_model.")}
+    (folder / "preprocessor_config.json").unlink()
+    (folder / "config.json").write_text(json.dumps(config))
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def decilm(folder, **fields):
+    """A Llama-Nemotron with code of its own."""
+    from tests.real_sizes import llama_nemotron  # which imports this file
+
+    sizes = {"vocab_size": 257, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 3}
+    sizes |= {"attention_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    path = llama_nemotron(folder, **sizes, **fields)
+    torch.manual_seed(0)
+    model = DeciLMForCausalLM(DeciLMConfig(**sizes, tie_word_embeddings=False))
+    safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors")
+    return path
+
+
 BUILDERS = {
     "omni": partial(build_tiny_omni, label="released"),
     "omni-native": build_tiny_omni,
@@ -165,6 +191,11 @@ BUILDERS = {
     "omni-special-tags": partial(published_omni, special_think_tags=True),
     "v2-moe": partial(nemotron_v2, is_dense=False),
     "v2-dense": partial(nemotron_v2, is_dense=True),
+    "nemotron-h": nemotron_h,
+    "decilm": decilm,
+    "qwen3-moe": partial(
+        causal, "Qwen3Moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, norm_topk_prob=True
+    ),
     "smolvlm2": smolvlm2,
     "llama": partial(causal, "Llama", tie_word_embeddings=True),
     "mistral": partial(causal, "Mistral", sliding_window=8),

@@ -13,7 +13,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from omni.modules import build_tiny_omni
 from omni.modules.families.nemotron import tiny
-from omni.modules.families.transformers_compat import checkpoint_tensors, native_omni_config
+from omni.modules.families.nemotron.config import native_omni_config
+from omni.modules.families.transformers_compat import checkpoint_tensors
 
 STOP_IDS = [2, 11]
 THINK_TAGS = ("<think>", "</think>")

@@ -6,7 +6,6 @@ import torch
 
 from omni.app.doctor.checks import Status, Verdict
 from omni.modules.families.loading import load_family, load_model
-from omni.modules.families.nemotron.tiny import TINY_OMNI
 from omni.modules.families.transformers_compat import missing_mamba_kernels
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.policy import PolicySettings
@@ -27,7 +26,7 @@ def mamba_kernels(fit_options: Sequence[str]) -> Verdict:
             return Verdict(Status.OK, "mamba-ssm and causal-conv1d load.")
         return Verdict(
             Status.WARNING,
-            f"{' and '.join(missing)} cannot be imported, so Nemotron takes a slow fallback of about 4 GiB a layer. "
+            f"{' and '.join(missing)} cannot be imported, so Mamba takes a slow fallback of about 4 GiB a layer. "
             "Run `make kernels`.",
         )
     if len(missing) < _MAMBA_PACKAGES:
@@ -55,7 +54,7 @@ def tiny_policy() -> Policy:
     """On the device and in the precision that a run takes here."""
     on_gpu = torch.cuda.is_available()
     has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-    family = load_family(TINY_OMNI, PolicySettings())
+    family = load_family("builtin:tiny-omni", PolicySettings())
     policy = Policy(family, load_model(family), torch.bfloat16 if has_bf16 else torch.float32)
     return policy.to("cuda:0" if on_gpu else "cpu")
 

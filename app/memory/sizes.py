@@ -9,9 +9,9 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
 from omni.modules.families.family import Family
+from omni.modules.families.layers import Experts, Mamba, layers_of
 from omni.modules.families.loading import empty_model
-from omni.modules.families.transformers_compat import decoder_blocks, expert_modules, mamba_mixers
-from omni.modules.families.vision_language import MultiAxis
+from omni.modules.families.transformers_compat import decoder_blocks
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.training import LoRASettings
 from omni.modules.sharding.meshes import shard_group_size
@@ -71,8 +71,7 @@ def measure(family: Family, lora: LoRASettings, ranks: int) -> ModelSizes:
     heads = getattr(config, "num_attention_heads", None) or 1
     key_value_heads = getattr(config, "num_key_value_heads", None) or heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    mixers = mamba_mixers(policy.decoder)
-    attention_layers = len(blocks) - len(mixers) - sum(_is_feed_forward(kind) for kind in _layer_kinds(config))
+    mixers = layers_of(policy.decoder, Mamba)
     return ModelSizes(
         trained=trained,
         frozen=_count(policy.parameters()) - trained - frozen_towers,
@@ -87,50 +86,32 @@ def measure(family: Family, lora: LoRASettings, ranks: int) -> ModelSizes:
         attention_heads=heads,
         can_fuse_attention=policy.can_fuse_attention,
         key_value_heads=key_value_heads,
-        cache_per_token=2 * attention_layers * key_value_heads * head_size,
+        cache_per_token=2 * family.layers.attention_layers(policy.decoder) * key_value_heads * head_size,
         mamba_state=sum(mixer.intermediate_size * mixer.ssm_state_size for mixer in mixers),
         widest_tower_projection=max(map(_inputs_and_outputs, tower_layers), default=0),
         trained_tower_activations=2 * sum(_inputs_and_outputs(x) for x in tower_layers if x.weight.requires_grad),
         engine_parameters=_count(language) + (0 if family.engine_takes_features else _count(towers)),
-        engine_patches=_engine_patches(family),
+        engine_patches=family.engine_patches(),
         shard_group=shard_group_size(ranks, policy.decoder),
     )
 
 
 def _block(block: nn.Module, config: Any) -> Block:
     """Each projection's input and output is kept about twice. Mamba is assumed to have its fused kernels."""
-    values = sum(_inputs_and_outputs(part) for part in block.modules() if isinstance(part, nn.Linear))
-    experts = expert_modules(block)
-    for module in experts:
-        values += 2 * config.num_experts_per_tok * sum(module.up_proj.shape[1:])
+    stacks = [weight for experts in layers_of(block, Experts) for weight in experts.parameters()]
+    values = sum(map(_inputs_and_outputs, layers_of(block, nn.Linear)))
+    values += sum(config.num_experts_per_tok * sum(stack.shape[1:]) for stack in stacks)
     return Block(
         parameters=_count(block.parameters()),
-        expert_parameters=sum(_count(module.parameters()) for module in experts),
+        expert_parameters=_count(stacks),
         activations=2 * values,
     )
 
 
 def _tower_layers(policy: Policy, language: set[nn.Parameter]) -> list[nn.Linear]:
     """The projections that see every patch: those of the towers' stacked layers, and not the projector's."""
-    stacks = [module for module in policy.model.modules() if isinstance(module, nn.ModuleList)]
-    layers = {part for stack in stacks for part in stack.modules() if isinstance(part, nn.Linear)}
+    layers = {layer for stack in layers_of(policy.model, nn.ModuleList) for layer in layers_of(stack, nn.Linear)}
     return [layer for layer in layers if layer.weight not in language]
-
-
-def _engine_patches(family: Family) -> int:
-    if not isinstance(family, MultiAxis):
-        return 0
-    images = family.processor.image_processor
-    return images.size["longest_edge"] // images.patch_size**2  # these processors count that size in pixels
-
-
-def _layer_kinds(config: Any) -> list[str]:
-    return getattr(config, "layers_block_type", None) or []
-
-
-def _is_feed_forward(kind: str) -> bool:
-    """A Nemotron layer is attention, Mamba, or one of these."""
-    return kind in ("moe", "mlp")
 
 
 def _inputs_and_outputs(layer: nn.Linear) -> int:

@@ -56,7 +56,6 @@ def main(arguments: Sequence[str]) -> None:
     vllm_compat.prepare_environment(on_cpu=not on_gpu)
     if on_gpu:  # a batch script sets it for the trainer. Without it, vLLM gives each worker one thread
         os.environ.pop("OMP_NUM_THREADS", None)
-    del os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"]  # which is for an engine in the trainer's process
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # SLURM's warning is for the trainer, which still needs its servers
     print(f"Starting vLLM at http://{options.host}:{options.port}", flush=True)
     environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}
@@ -75,9 +74,7 @@ def _server_arguments(resolved: ResolvedOptions) -> tuple[str, Arguments]:
     check_server_family(family)
     dtype = torch.bfloat16 if "bf16" in str(resolved.options.trainer.precision) else torch.float32
     policy = Policy(family, empty_model(family), dtype)
-    model, flags = vllm_compat.model_arguments(family, Path(tempfile.mkdtemp(prefix="omni-serve-")))
-    if "hf_overrides" in flags:  # a command line takes no function, and a server has no towers to configure
-        flags["hf_overrides"] = {"vit_hidden_size": family.config.vision_hidden_size}
+    model, flags = family.engine_model(Path(tempfile.mkdtemp(prefix="omni-serve-")), for_server=True)
     flags |= engine_arguments(policy, module.vllm_settings, module.policy_settings.context_length, on_gpu)
     flags |= {
         "worker_extension_cls": "omni.modules.engines.server.worker.Extension",

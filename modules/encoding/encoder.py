@@ -9,6 +9,7 @@ import torch
 from cachetools import LRUCache
 
 from omni.modules.errors import require
+from omni.modules.families.loading import media_advice
 from omni.modules.policy.policy import Policy
 from omni.modules.types.prompts import Audio, MediaPart, Message, Video
 from omni.modules.types.rollouts import Encoded, Media
@@ -66,7 +67,7 @@ class Encoder:
         require(
             placeholder,
             f"it has {kind} ({part.name}), which {family.path} cannot be given here. Remove it, or change the model: "
-            "Nemotron Omni takes video and sound, and SmolVLM2 and Nemotron Nano VL take video without sound.",
+            f"{media_advice()}.",
         )
         return str(placeholder)
 
@@ -102,8 +103,8 @@ class Encoder:
         if media.features is not None:
             return media
         media = replace(media, features=self.policy.run_tower(media).cpu())
-        if not self.policy.trains_towers:  # positions may still need the grid
-            media = replace(media, inputs={name: value for name, value in media.inputs.items() if "grid" in name})
+        if not self.policy.trains_towers:
+            media = self.family.without_pixels(media)
         if _bytes_held(media) <= self.cache.maxsize:
             self.cache[key] = media
         return media

@@ -43,5 +43,4 @@ class MeasuringEncoder(Encoder):
 
     def _hollow(self, media: Media) -> Media:
         count = int(self.family.is_media(torch.tensor(self.family.tokenize(media.text))).sum())
-        grids = {name: value for name, value in media.inputs.items() if "grid" in name}
-        return replace(media, inputs=grids, features=torch.empty(count, 0))
+        return replace(self.family.without_pixels(media), features=torch.empty(count, 0))

@@ -1,6 +1,5 @@
 """Everything that works around vLLM 0.32 or leans on its internals."""
 
-import json
 import logging
 import os
 import sys
@@ -8,17 +7,14 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
 
 from omni.modules.families.family import Family
-from omni.modules.families.nemotron.omni import Omni
-from omni.modules.families.transformers_compat import NATIVE_OMNI_LABEL
+from omni.modules.families.loading import matching_family
 
 # FlashInfer's all-reduce compiles itself with nvcc in the middle of the first generation. vLLM's own comes built.
 GPU_ENVIRONMENT = {"VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
@@ -28,7 +24,6 @@ _left_asleep: list[Any] = []  # see `leave_asleep`
 
 def prepare_environment(on_cpu: bool, one_machine: bool = True) -> None:
     """Call before vLLM is imported."""
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights reach the engine as tensors of this process
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR" if on_cpu else "WARNING")
     if one_machine:
@@ -45,6 +40,8 @@ def prepare_environment(on_cpu: bool, one_machine: bool = True) -> None:
 
 
 def start_llm(model: str, **arguments: Any) -> Any:
+    """Start an engine that lives in this process, beside the trainer."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights reach the engine as tensors of this process
     from vllm import LLM
     from vllm.model_executor.models import registry
 
@@ -91,38 +88,14 @@ def leave_asleep(llm: Any) -> None:
     llm.llm_engine.engine_core._finalizer.atexit = False
 
 
-def model_arguments(family: Family, scratch: Path) -> tuple[str, dict[str, Any]]:
-    """The folder from which vLLM builds an empty model, and the arguments that this family needs."""
-    if not isinstance(family, Omni):
-        return family.path, {"trust_remote_code": family.settings.trust_remote_code}
-    # vLLM would ask to run the released label's remote code. It reads no weights, so a relabelled config is enough.
-    fields = family.config.to_diff_dict()
-    fields |= {"model_type": NATIVE_OMNI_LABEL, "architectures": ["NemotronH_Omni_Reasoning_V3"]}
-    fields["text_config"]["architectures"] = ["NemotronHForCausalLM"]
-    # The native config refuses a tower without a temporal patch, and the engine builds no tower.
-    fields["vision_config"]["video_temporal_patch_size"] = family.config.video_temporal_patch_size
-    (scratch / "config.json").write_text(json.dumps(fields))
-    family.tokenizer.save_pretrained(scratch)
-    return str(scratch), {"hf_overrides": restore_legacy_fields}
-
-
-def restore_legacy_fields(config: Any) -> Any:
-    """vLLM's Omni reads two fields under the names that transformers' native config replaces."""
-    if config.model_type != NATIVE_OMNI_LABEL:  # vLLM first calls this with a dummy
-        return config
-    config.vit_hidden_size = config.vision_hidden_size
-    if config.audio_config is not None:
-        set_by_vllm = {"model_type", "scale_input", "attention_bias", "max_position_embeddings"}
-        sound = {name: value for name, value in config.audio_config.to_dict().items() if name not in set_by_vllm}
-        config.sound_config = PreTrainedConfig(**sound)
-    return config
-
-
 @contextmanager
-def unloaded_parameters(model: nn.Module) -> Iterator[set[str]]:
-    """The engine's parameters that a reload inside this block has not touched. vLLM at most warns."""
-    # Omni's wrapper discards its language model's report; it holds no towers here, so that report is the whole.
-    target: Any = model.language_model if type(model).__name__ == "NemotronH_Nano_VL_V2" else model
+def unloaded_parameters(model: Any, family: type[Family] | None = None) -> Iterator[set[str]]:
+    """The engine's parameters that a reload inside this block has not touched. vLLM at most warns of them.
+
+    A server's worker gives no `family`, and gets the one that matches its model's config.
+    """
+    family = family or matching_family(model.config.to_dict() if hasattr(model, "config") else {})
+    target = model.get_submodule(family.engine_reporter)
     remaining = set(dict(target.named_parameters()))
     load_weights = target.load_weights
 
@@ -233,7 +206,7 @@ def _split_cpu_mamba_prefills() -> None:
 
 @cache
 def _add_cpu_relu2_experts() -> None:
-    """The CPU build has no experts without a gate, which Nemotron's are. Routing and loading stay vLLM's own."""
+    """Add experts without a gate, which the CPU build lacks. Routing and loading stay vLLM's own."""
     from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
     from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 

@@ -20,9 +20,10 @@ from omni.modules.distributed.threads import torch_threads
 from omni.modules.engines import vllm_compat
 from omni.modules.engines.engine import Engine, Request
 from omni.modules.errors import require
-from omni.modules.families.transformers_compat import expert_modules
+from omni.modules.families.family import Family
+from omni.modules.families.layers import Experts, layers_of
 from omni.modules.policy.policy import Policy
-from omni.modules.policy.routing import moe_layers, routes_dtype
+from omni.modules.policy.routing import routes_dtype
 from omni.modules.settings.rollout import VLLMSettings
 from omni.modules.types import Arguments
 from omni.modules.types.rollouts import Encoded, Rollout, Routes
@@ -42,7 +43,7 @@ class VLLMEngine(Engine):
         self._scratch = tempfile.TemporaryDirectory(prefix="omni-vllm-")
 
         vllm_compat.prepare_environment(on_cpu=not self._on_gpu, one_machine=ranks.nodes == 1)
-        path, arguments = vllm_compat.model_arguments(policy.family, Path(self._scratch.name))
+        path, arguments = policy.family.engine_model(Path(self._scratch.name))
         arguments |= engine_arguments(policy, settings, context_length, self._on_gpu)
         if routes:  # vLLM files them under the prefix cache's block hashes
             arguments |= {"enable_return_routed_experts": True, "enable_prefix_caching": True}
@@ -73,7 +74,8 @@ class VLLMEngine(Engine):
                 else:
                     unknown.append(name)
 
-        with vllm_compat.unloaded_parameters(self.llm.apply_model(lambda model: model)[0]) as unloaded:
+        (model,) = self.llm.apply_model(lambda model: model)
+        with vllm_compat.unloaded_parameters(model, type(self.policy.family)) as unloaded:
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": accounted()})
         self.llm.apply_model(vllm_compat.refresh_mamba_convolutions)
         if self._asleep:
@@ -120,8 +122,8 @@ class VLLMEngine(Engine):
             outputs = self.llm.generate(inputs, parameters, use_tqdm=False)
         for request, output in zip(requests, outputs, strict=True):
             _check_prompt_ids(request.prompt, list(output.prompt_token_ids or ()))
-        config = self.policy.family.config
-        return [to_rollouts(request, output.outputs, config) for request, output in zip(requests, outputs, strict=True)]
+        family = self.policy.family
+        return [to_rollouts(request, output.outputs, family) for request, output in zip(requests, outputs, strict=True)]
 
     def sleep(self) -> bool:
         if self._on_gpu and not self._asleep:
@@ -143,24 +145,12 @@ class VLLMEngine(Engine):
         return torch_threads(1 if self._on_gpu else torch.get_num_threads())
 
     def _input(self, prompt: Encoded) -> Arguments:
-        family = self.policy.family
-        if not prompt.media:
-            return {"prompt_token_ids": prompt.ids.tolist()}
-        if not family.engine_takes_features:
-            # vLLM expands the placeholders itself, and would expand expanded ones again.
-            images = [media.image for media in prompt.media]
-            return {"prompt_token_ids": family.tokenize(prompt.text), "multi_modal_data": {"image": images}}
-        features = torch.cat([media.features for media in prompt.media if media.features is not None])
-        embeddings = features.new_zeros(len(prompt), features.shape[1])
-        embeddings[prompt.is_media] = features
-        return {
-            "prompt_token_ids": prompt.ids.tolist(),
-            "prompt_embeds": embeddings,
-            "prompt_is_token_ids": (~prompt.is_media).tolist(),
-        }
+        return self.policy.family.engine_input(prompt) if prompt.media else {"prompt_token_ids": prompt.ids.tolist()}
 
 
 def engine_arguments(policy: Policy, settings: VLLMSettings, context_length: int, on_gpu: bool) -> Arguments:
+    """How vLLM must be set up to sample what the trainer scores, in its process or as a server."""
+    family = policy.family
     arguments: Arguments = {
         "load_format": "dummy",
         "dtype": str(policy.compute_dtype).removeprefix("torch."),
@@ -171,33 +161,27 @@ def engine_arguments(policy: Policy, settings: VLLMSettings, context_length: int
         "generation_config": "vllm",  # never the checkpoint's own top-p or penalties
         "enable_prefix_caching": settings.prefix_caching,
     }
-    if policy.has_mamba:
+    if family.layers.has_mamba:
         arguments["mamba_ssm_cache_dtype"] = "float32"
     if on_gpu:
         arguments |= {"enable_sleep_mode": True, "gpu_memory_utilization": settings.gpu_share}
-        if expert_modules(policy.decoder):
+        if layers_of(policy.decoder, Experts):
             # Back ends that pad the experts never see a layer as complete, and would hold a whole refit in memory.
             arguments["moe_backend"] = "triton"
         # FlashInfer's tuning and its fused all-reduce compile kernels, and the tuning makes all ranks wait.
         arguments["enable_flashinfer_autotune"] = False
         if not settings.enforce_eager:
             arguments["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
-        if policy.has_mamba and settings.prefix_caching:
+        if family.layers.has_mamba and settings.prefix_caching:
             # Else only whole blocks are shared, and a block is as large as a Mamba state: 528 tokens or more for Omni.
             arguments["prefix_match_unit"] = 16
     else:
         arguments["kv_cache_memory_bytes"] = 1 << 30
-        if not policy.has_mamba:
+        if not family.layers.has_mamba:
             arguments["block_size"] = 32  # rollouts share whole blocks of their prompt, and the default is 128
-    family = policy.family
     if family.image_placeholder:
-        # With every limit at 0, vLLM builds no towers. Its own media cache goes out of step when it sleeps.
-        arguments |= {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_cache_gb": 0}
-        if family.engine_takes_features:
-            arguments["limit_mm_per_prompt"]["image"] = 0
-            arguments["enable_prompt_embeds"] = True
-        else:
-            arguments["mm_processor_kwargs"] = family.settings.processor_kwargs
+        arguments["mm_processor_cache_gb"] = 0  # vLLM's own media cache goes out of step when it sleeps
+        arguments |= family.engine_media_arguments()
     return arguments
 
 
@@ -209,15 +193,17 @@ def _check_prompt_ids(prompt: Encoded, engine_ids: list[int]) -> None:
     )
 
 
-def to_rollouts(request: Request, completions: Sequence[Any], config: Any) -> list[Rollout]:
+def to_rollouts(request: Request, completions: Sequence[Any], family: Family) -> list[Rollout]:
+    """Convert vLLM's completions of one request, with their routes if it asked for them."""
     rollouts = list(map(_rollout, completions))
     if not request.routes:
         return rollouts
     # Each completion repeats the prompt's rows, and a layer without experts has a column of zeros.
-    text, layers, length = config.get_text_config(), moe_layers(config), len(request.prompt)
+    config = family.layers.config
+    length = len(request.prompt)
     for completion in completions:
         shape = getattr(completion.routed_experts, "shape", None)
-        expected = (length + len(completion.token_ids) - 1, len(text.layers_block_type), text.num_experts_per_tok)
+        expected = (length + len(completion.token_ids) - 1, config.num_hidden_layers, config.num_experts_per_tok)
         require(
             shape == expected,
             f"vLLM returned routes of shape {shape} instead of {expected}. Check that it has the version of "
@@ -225,7 +211,8 @@ def to_rollouts(request: Request, completions: Sequence[Any], config: Any) -> li
         )
 
     def converted(rows: numpy.ndarray) -> Tensor:
-        return torch.from_numpy(rows[:, layers].astype(numpy.int16)).to(routes_dtype(text.n_routed_experts))
+        chosen = rows[:, family.layers.moe_layers].astype(numpy.int16)
+        return torch.from_numpy(chosen).to(routes_dtype(config.num_local_experts))
 
     prompt = converted(completions[0].routed_experts[:length])
     return [

@@ -2,34 +2,53 @@
 
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import PIL.Image
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from omni.modules.errors import require
+from omni.modules.errors import OmniError, first_line, require
+from omni.modules.families.layers import Layers
+from omni.modules.families.remote_code import explained_imports
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.types import Arguments
 from omni.modules.types.prompts import Audio, MediaPart, Message, Video
-from omni.modules.types.rollouts import Media
+from omni.modules.types.rollouts import Encoded, Media
 
 
 class Family:
-    """A checkpoint's config, tokenizer and ways. It holds no weights, so it loads in a moment."""
+    """One kind of model: how it is recognised and loaded, what it takes as input, and how vLLM serves it.
+
+    `load_family` makes one for a checkpoint. It holds the config and the tokenizer but no weights, so it loads in a
+    moment. docs/families.md says how to add one.
+    """
 
     model_class: Any = AutoModelForCausalLM
+    layers_class: ClassVar[type[Layers]] = Layers
+    builtin_models: ClassVar[Mapping[str, Callable[[], Path]]] = {}  # by `model.name_or_path`: what makes the folder
+    # The tests compare these model types with their own forward pass. A run compares any other as it starts.
+    tested_model_types: ClassVar[tuple[str, ...]] = ("llama",)
+
     image_placeholder: str | None = None  # how the rendered prompt marks an image; None: the model takes none
     video_placeholder: str | None = None
     audio_placeholder: str | None = None
+    media_note = ""  # a clause that recommends this family to a user whose model takes no video or sound
+    position_inputs: tuple[str, ...] = ()  # those of `Media.inputs` that `positions` reads
+
     engine_takes_features = True  # False: the engine needs raw images, and its own towers
+    engine_reporter = ""  # the submodule of vLLM's model whose list of loaded weights tells that a refit was complete
 
     def __init__(self, path: str, config: Any, settings: PolicySettings) -> None:
-        self.path, self.config, self.settings = path, config, settings
+        self.path = path
+        self.config = config
+        self.settings = settings
+        self.layers = self.layers_class(config.get_text_config())
         limit = getattr(config.get_text_config(), "max_position_embeddings", None)
         require(
             limit is None or settings.context_length <= limit,
@@ -37,6 +56,25 @@ class Family:
             "Lower it.",
         )
         self.tokenizer = self.load_tokenizer()
+
+    # Loading
+
+    @classmethod
+    def matches(cls, fields: Mapping[str, Any]) -> bool:
+        """Whether a checkpoint whose `config.json` has these fields belongs to this family."""
+        return True
+
+    @classmethod
+    def load_config(cls, path: str, fields: Mapping[str, Any], settings: PolicySettings) -> Any:
+        try:
+            with explained_imports(path):
+                return AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
+        except ValueError as error:
+            remedy = first_line(error)
+            if "auto_map" in fields and not settings.trust_remote_code:
+                remedy = "It brings its own code: read that, then set model.policy.trust_remote_code to true."
+            label = fields.get("model_type")
+            raise OmniError(f"transformers cannot load {path} (model type {label}). {remedy}") from error
 
     def load_tokenizer(self) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(
@@ -56,20 +94,22 @@ class Family:
 
     def trains_tower_weight(self, name: str) -> bool:
         """Whether a parameter outside the language model is trained."""
-        is_audio = "audio" in name
-        return self.settings.train_audio if is_audio else self.settings.train_vision
+        return self.settings.train_audio if "audio" in name else self.settings.train_vision
+
+    # Text
 
     def media_token_ids(self) -> list[int]:
         """Tokens that stand for media or enclose it. They are never sampled."""
         return []
 
     def is_media(self, ids: Tensor) -> Tensor:
+        """Where in `ids` features take the place of token embeddings."""
         return torch.zeros_like(ids, dtype=torch.bool)
 
     def placeholder(self, part: MediaPart) -> str | None:
-        if isinstance(part, Video):
-            return self.video_placeholder
-        return self.audio_placeholder if isinstance(part, Audio) else self.image_placeholder
+        return {"image": self.image_placeholder, "video": self.video_placeholder, "audio": self.audio_placeholder}[
+            part.kind
+        ]
 
     def render(self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None) -> str:
         """The text, with placeholders for the media. Unless the assistant has the last word, it asks for one."""
@@ -83,6 +123,7 @@ class Family:
         return self.apply_template(turns, add_generation_prompt=messages[-1].role != "assistant", **options)
 
     def content(self, message: Message) -> Any:
+        """A message in the form that the chat template takes."""
         return "".join(part for part in message.parts if isinstance(part, str))
 
     def apply_template(self, turns: list[Arguments], **kwargs: Any) -> str:
@@ -97,7 +138,7 @@ class Family:
         return self.tokenizer.decode([token for token in ids if token not in self._control_ids])
 
     def check_reasoning_tags(self) -> None:
-        """Rewards look for these tags. If decoding lost one, right answers would be graded as wrong in silence."""
+        """Refuse a tokenizer that loses a tag in decoding: rewards would silently grade right answers as wrong."""
         if "</think>" not in self.tokenizer.get_added_vocab() and "think>" not in str(self.tokenizer.chat_template):
             return
         for tag in ("<think>", "</think>"):
@@ -107,6 +148,8 @@ class Family:
                 f"The tokenizer of {self.path} turns {tag} into {text!r}, so rewards could not tell the reasoning from "
                 "the answer. In its tokenizer files, make the tag an added token that does not also end or pad a text.",
             )
+
+    # Media
 
     def image_limits(self, sizes: Sequence[tuple[int, int]], budget: int) -> list[int | None]:
         """For each image, a token limit that brings them all within `budget`, or None to leave it as it is."""
@@ -122,24 +165,60 @@ class Family:
         raise NotImplementedError("this family has no audio processor")
 
     def features(self, model: Any, media: Media) -> Tensor:
-        """[media tokens, width], from the tower that `media` is for."""
-        return self.image_features(model, media.inputs)
+        """Run the tower for `media.kind`. Returns [media tokens, width]."""
+        raise NotImplementedError("a text-only model has no tower")
 
-    def image_features(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
-        """[image tokens, width] for one processed image."""
-        raise NotImplementedError("a text-only model has no vision tower")
+    def without_pixels(self, media: Media) -> Media:
+        """`media` with only those inputs that are still needed once a frozen tower has seen it."""
+        return replace(media, inputs={name: media.inputs[name] for name in self.position_inputs})
 
     def positions(self, model: Any, ids: Tensor, media: Sequence[Media]) -> Tensor:
+        """The position of each token, [axes, L]."""
         return torch.arange(len(ids))[None]
 
     def insert_features(self, embeddings: Tensor, is_media: Tensor, features: Tensor) -> Arguments:
         """The decoder's arguments for token embeddings [B, L, width] with features at the marked positions."""
         return {"inputs_embeds": embeddings.masked_scatter(is_media[..., None], features)}
 
+    def own_inputs(self, prompt: Encoded, images: Sequence[PIL.Image.Image]) -> Mapping[str, Tensor]:
+        """The arguments with which the model's own forward pass computes `prompt`, for the start-up comparison."""
+        return {"input_ids": prompt.ids[None]}
+
     def save_processor(self, folder: Path) -> None:
         """Write `processor_kwargs` into a copy of the checkpoint's files."""
 
+    # vLLM
+
+    def engine_model(self, scratch: Path, for_server: bool = False) -> tuple[str, Arguments]:
+        """The folder from which vLLM builds an empty model, and the arguments that it needs for this family.
+
+        `scratch` is an empty folder that lasts as long as the engine. A server's arguments must fit a command line.
+        """
+        return self.path, {"trust_remote_code": self.settings.trust_remote_code}
+
+    def engine_media_arguments(self) -> Arguments:
+        """vLLM's arguments for a model that takes media. With every limit at 0, it builds no towers."""
+        return {"limit_mm_per_prompt": {"video": 0, "audio": 0, "image": 0}, "enable_prompt_embeds": True}
+
+    def engine_input(self, prompt: Encoded) -> Arguments:
+        """What vLLM generates from, for a prompt with media: its ids, and the features of the trainer's towers."""
+        features = torch.cat([media.features for media in prompt.media if media.features is not None])
+        embeddings = features.new_zeros(len(prompt), features.shape[1])
+        embeddings[prompt.is_media] = features
+        return {
+            "prompt_token_ids": prompt.ids.tolist(),
+            "prompt_embeds": embeddings,
+            "prompt_is_token_ids": (~prompt.is_media).tolist(),
+        }
+
+    def engine_patches(self) -> int:
+        """The patches of the largest image that a tower of the engine's own may get, for the memory plan."""
+        return 0
+
+    # For subclasses
+
     def known_token_ids(self, tokens: Sequence[str | None]) -> list[int]:
+        """The ids of those of `tokens` that the tokenizer has as added tokens."""
         added = self.tokenizer.get_added_vocab()
         return sorted({added[token] for token in tokens if token in added})
 

@@ -11,18 +11,18 @@ from omni.modules.types.prompts import Video
 
 
 def frame_indices(total: int, wanted: int, patch: int = 1) -> list[int]:
-    """Spread evenly from the first frame to the last, and filling whole temporal patches of `patch` frames."""
+    """Choose frames evenly from the first to the last, so many that they fill whole temporal patches."""
     count = max(patch, min(wanted, total) // patch * patch)
     return [round(step * (total - 1) / max(count - 1, 1)) for step in range(count)]
 
 
 def pixels_of(image: PIL.Image.Image) -> Tensor:
-    """[1, 3, height, width], in bytes."""
+    """The image as bytes, [1, 3, height, width]."""
     return torch.from_numpy(numpy.array(image)).permute(2, 0, 1)[None]
 
 
 def frame_pixels(video: Video, indices: Sequence[int]) -> Iterator[Tensor]:
-    """All of the first one's size, and one at a time, to be shrunk before the next."""
+    """Yield the frames at the first one's size, one at a time so that each is shrunk before the next is read."""
     size = None
     for frame in video.frames(indices):
         size = size or frame.size

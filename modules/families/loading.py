@@ -2,54 +2,46 @@
 
 import copy
 import json
-from collections.abc import Callable
+import pkgutil
+import runpy
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
 from omni.modules.errors import OmniError, first_line, require
+from omni.modules.families import nemotron
 from omni.modules.families.family import Family
-from omni.modules.families.nemotron.omni import Omni
-from omni.modules.families.nemotron.tiny import TINY_OMNI, cached_tiny_omni
-from omni.modules.families.nemotron.v2 import V2_LABEL, load_v2
 from omni.modules.families.remote_code import explained_imports, recompute_buffers
-from omni.modules.families.transformers_compat import (
-    NATIVE_OMNI_LABEL,
-    RELEASED_OMNI_LABEL,
-    load_by_layer,
-    native_omni_config,
-)
+from omni.modules.families.transformers_compat import load_by_layer
 from omni.modules.families.vision_language import MultiAxis, SmolVLM2, VisionLanguage
 from omni.modules.settings.policy import PolicySettings
 
+# The first that matches a checkpoint is its family, so the more special ones come first. The last matches any.
+FAMILIES: tuple[type[Family], ...] = (*nemotron.FAMILIES, SmolVLM2, MultiAxis, VisionLanguage, Family)
+
 
 def load_family(name_or_path: str, settings: PolicySettings) -> Family:
-    path = str(cached_tiny_omni() if name_or_path == TINY_OMNI else Path(name_or_path).expanduser())
+    """The family of a checkpoint: the one that `model.policy.family` names, or else the first that matches."""
+    builtin = {name: build for family in FAMILIES for name, build in family.builtin_models.items()}
+    path = str(builtin[name_or_path]() if name_or_path in builtin else Path(name_or_path).expanduser())
     fields = _config_fields(path)
-    if fields.get("model_type") in (NATIVE_OMNI_LABEL, RELEASED_OMNI_LABEL):
-        return Omni(path, native_omni_config(fields), settings)
-    if fields.get("model_type") == V2_LABEL:
-        return load_v2(path, fields, settings)
-    try:
-        with explained_imports(path):
-            config = AutoConfig.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
-    except ValueError as error:
-        remedy = (
-            "It brings its own code: read that, then set model.policy.trust_remote_code to true."
-            if "auto_map" in fields and not settings.trust_remote_code
-            else first_line(error)
-        )
-        raise OmniError(f"transformers cannot load {path} (model type {fields.get('model_type')}). {remedy}") from error
-    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return Family(path, config, settings)
-    if config.model_type == "smolvlm":
-        return SmolVLM2(path, config, settings)
-    is_multi_axis = "mrope_section" in (getattr(config.get_text_config(), "rope_parameters", None) or {})
-    return (MultiAxis if is_multi_axis else VisionLanguage)(path, config, settings)
+    family = matching_family(fields) if settings.family is None else _import_family(settings.family)
+    return family(path, family.load_config(path, fields, settings), settings)
+
+
+def matching_family(fields: Mapping[str, Any]) -> type[Family]:
+    """The shipped family for a `config.json` with these fields."""
+    return next(family for family in FAMILIES if family.matches(fields))
+
+
+def media_advice() -> str:
+    """Which models take video or sound, for a user whose model does not."""
+    return ", ".join(dict.fromkeys(family.media_note for family in FAMILIES if family.media_note))
 
 
 def load_model(family: Family) -> Any:
@@ -84,6 +76,7 @@ def fill_model(model: Any, family: Family, device: torch.device, after_layer: Ca
 
 
 def model_folder(path: str) -> Path:
+    """Where a model's files lie on this machine. A model of the hub is downloaded first."""
     if Path(path).is_dir():
         return Path(path)
     wanted = ["model*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py", "LICENSE*"]
@@ -94,6 +87,7 @@ def model_folder(path: str) -> Path:
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files of a model folder, all of which must be there."""
     index = folder / "model.safetensors.index.json"
     names = set(json.loads(index.read_text())["weight_map"].values()) if index.exists() else {"model.safetensors"}
     for name in names:
@@ -101,12 +95,33 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names)]
 
 
+def _import_family(class_path: str) -> type[Family]:
+    file, _, name = class_path.rpartition(":")
+    try:
+        if file.endswith(".py"):
+            found: Any = runpy.run_path(str(Path(file).expanduser())).get(name)
+        else:
+            found = pkgutil.resolve_name(class_path)
+    except Exception as error:  # the user's own code may raise anything
+        raise OmniError(
+            f"model.policy.family: cannot import {class_path} ({type(error).__name__}: {first_line(error)}). "
+            "Give package.module.Class or file.py:Class."
+        ) from error
+    require(
+        isinstance(found, type) and issubclass(found, Family),
+        f"model.policy.family: {class_path} names no subclass of omni.modules.families.family.Family.",
+    )
+    return found
+
+
 def _build(family: Family) -> Any:
-    config, remote = copy.deepcopy(family.config), family.settings.trust_remote_code
+    config = copy.deepcopy(family.config)
     if not hasattr(family.model_class, "from_config"):
         return family.model_class._from_config(config, dtype=torch.float32)
     with explained_imports(family.path):
-        return family.model_class.from_config(config, dtype=torch.float32, trust_remote_code=remote)
+        return family.model_class.from_config(
+            config, dtype=torch.float32, trust_remote_code=family.settings.trust_remote_code
+        )
 
 
 def _finish(model: Any, missing_keys: set[str], family: Family) -> None:

@@ -13,7 +13,8 @@ from omni.modules.errors import OmniError, first_line
 
 @contextmanager
 def explained_imports(path: str) -> Iterator[None]:
-    # Llama-Nemotron's code imports these removed names, and uses them only to generate.
+    """Around the import of a repository's code: supply what it misses, and explain a failure."""
+    # Older code imports these removed names, and uses them only to generate.
     for module, name, value in (
         (generation, "NEED_SETUP_CACHE_CLASSES_MAPPING", {}),
         (utils, "is_quanto_available", lambda: False),
@@ -30,9 +31,10 @@ def explained_imports(path: str) -> Iterator[None]:
 
 
 def recompute_buffers(model: Any, build: Callable[[], Any]) -> None:
-    """5.19 leaves a buffer that no checkpoint stores, such as rotary frequencies, to the model's `_init_weights`.
+    """Fill the buffers that no checkpoint stores, such as rotary frequencies, from a newly built model.
 
-    Older code computes it in its constructor alone, so it would silently hold whatever was in memory.
+    5.19 leaves them to `_init_weights`. Older code computes them in its constructor alone, so they would silently hold
+    whatever was in memory.
     """
     with init_empty_weights(include_buffers=False):
         built = build()

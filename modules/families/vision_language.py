@@ -1,4 +1,4 @@
-"""Image-text-to-text models other than Omni."""
+"""The image-text-to-text models that transformers' Auto classes load."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -8,15 +8,21 @@ from typing import Any
 import PIL.Image
 import torch
 from torch import Tensor
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+)
 from transformers.video_utils import VideoMetadata
 
 from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.families.frames import frame_indices, frame_pixels
+from omni.modules.settings.policy import PolicySettings
 from omni.modules.types import Arguments
 from omni.modules.types.prompts import Message, Video
-from omni.modules.types.rollouts import Media
+from omni.modules.types.rollouts import Encoded, Media
 
 _PROCESSOR_TOKENS = ("image_token", "video_token", "audio_token", "fake_image_token", "global_image_tag")
 _ENCLOSING_TOKENS = ("vision_start_token", "vision_end_token", "boi_token", "eoi_token")
@@ -27,18 +33,27 @@ class VisionLanguage(Family):
     """Models whose image features simply replace token embeddings, such as SmolVLM and LLaVA."""
 
     model_class = AutoModelForImageTextToText
+    tested_model_types = ("idefics3", "qwen2_5_vl", "qwen3_vl")
+
+    def __init__(self, path: str, config: Any, settings: PolicySettings) -> None:
+        self.processor = AutoProcessor.from_pretrained(
+            path, trust_remote_code=settings.trust_remote_code, **settings.processor_kwargs
+        )
+        super().__init__(path, config, settings)
+        self.image_placeholder = str(self.processor.image_token)
+
+    @classmethod
+    def matches(cls, fields: Mapping[str, Any]) -> bool:
+        label = fields.get("model_type")
+        return label in CONFIG_MAPPING and CONFIG_MAPPING[label] in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
     def load_tokenizer(self) -> Any:
-        self.processor = AutoProcessor.from_pretrained(
-            self.path, trust_remote_code=self.settings.trust_remote_code, **self.settings.processor_kwargs
-        )
         for name in self.settings.processor_kwargs:
             require(
                 hasattr(self.processor, name) or hasattr(self.processor.image_processor, name),
                 f"model.policy.processor_kwargs has `{name}`, which the processor of {self.path} does not know.",
             )
         require(self.processor.chat_template, f"{self.path} has no chat template. Use its instruction-tuned release.")
-        self.image_placeholder = str(self.processor.image_token)
         return self.processor.tokenizer
 
     def media_token_ids(self) -> list[int]:
@@ -53,10 +68,7 @@ class VisionLanguage(Family):
 
     def content(self, message: Message) -> Any:
         return [
-            {"type": "text", "text": part}
-            if isinstance(part, str)
-            else {"type": "video" if isinstance(part, Video) else "image"}
-            for part in message.parts
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in message.parts
         ]
 
     def apply_template(self, turns: list[Arguments], **kwargs: Any) -> str:
@@ -69,22 +81,32 @@ class VisionLanguage(Family):
         text = self.tokenizer.decode(output["input_ids"][0], clean_up_tokenization_spaces=False)
         return Media(text, {name: value for name, value in output.items() if name not in _TEXT_OUTPUTS})
 
-    def image_features(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
-        return _flatten(self.run_tower(model, inputs).pooler_output)
+    def features(self, model: Any, media: Media) -> Tensor:
+        accepted = inspect.signature(model.model.get_image_features).parameters
+        inputs = {name: value for name, value in media.inputs.items() if name in accepted}
+        return self.tower_features(model.model.get_image_features(**inputs, return_dict=True))
+
+    def tower_features(self, output: Any) -> Tensor:
+        """[media tokens, width], from what the model's `get_image_features` returned."""
+        return _flatten(output.pooler_output)
+
+    def own_inputs(self, prompt: Encoded, images: Sequence[PIL.Image.Image]) -> Mapping[str, Tensor]:
+        return self.processor(text=prompt.text, images=list(images), add_special_tokens=False, return_tensors="pt")
 
     def save_processor(self, folder: Path) -> None:
         self.processor.save_pretrained(folder)
         self.processor.image_processor.save_pretrained(folder)  # the older file, which some servers still read
-
-    def run_tower(self, model: Any, inputs: Mapping[str, Tensor]) -> Any:
-        accepted = inspect.signature(model.model.get_image_features).parameters
-        return model.model.get_image_features(**{k: v for k, v in inputs.items() if k in accepted}, return_dict=True)
 
 
 class SmolVLM2(VisionLanguage):
     """A video is a series of single tiles, each after its time."""
 
     video_placeholder = "<video>"
+    media_note = "SmolVLM2 takes video without sound"
+
+    @classmethod
+    def matches(cls, fields: Mapping[str, Any]) -> bool:
+        return fields.get("model_type") == "smolvlm"
 
     def apply_template(self, turns: list[Arguments], **kwargs: Any) -> str:
         # Without `processor_kwargs`, the processor adds its sampling options as loose arguments and warns of them.
@@ -97,16 +119,24 @@ class SmolVLM2(VisionLanguage):
         frames = [self.processor.video_processor([frame], **options) for frame in frame_pixels(video, indices)]
         inputs = {"pixel_values": torch.cat([frame["pixel_values"] for frame in frames], dim=1)}
         metadata = VideoMetadata(total, fps=fps, duration=total / fps, frames_indices=indices)
-        return Media(self.processor.replace_video_token(inputs | {"video_metadata": [metadata]}, 0), inputs)
+        text = self.processor.replace_video_token(inputs | {"video_metadata": [metadata]}, 0)
+        return Media(text, inputs, kind="video")
 
 
 class MultiAxis(VisionLanguage):
     """Qwen-VL: positions follow the image grid, which an engine cannot recover from features alone."""
 
+    position_inputs = ("image_grid_thw",)
     engine_takes_features = False
 
-    def image_features(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
-        output = self.run_tower(model, inputs)
+    @classmethod
+    def matches(cls, fields: Mapping[str, Any]) -> bool:
+        # Older files keep the language model's fields at the top, and have another name for this one.
+        sections = (fields, fields.get("text_config") or {})
+        ropes = [section.get(name) or {} for section in sections for name in ("rope_parameters", "rope_scaling")]
+        return super().matches(fields) and any("mrope_section" in rope for rope in ropes)
+
+    def tower_features(self, output: Any) -> Tensor:
         # Qwen3-VL also feeds some of the tower's layers to the first decoder layers; they travel side by side.
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return torch.cat([_flatten(level) for level in levels], dim=-1)
@@ -125,6 +155,18 @@ class MultiAxis(VisionLanguage):
         first, *deeper = features.split(embeddings.shape[-1], dim=-1)
         arguments = super().insert_features(embeddings, is_media, first)
         return arguments | ({"visual_pos_masks": is_media, "deepstack_visual_embeds": deeper} if deeper else {})
+
+    def engine_media_arguments(self) -> Arguments:
+        return {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_kwargs": self.settings.processor_kwargs}
+
+    def engine_input(self, prompt: Encoded) -> Arguments:
+        # vLLM expands the placeholders itself, and would expand expanded ones again.
+        images = [media.image for media in prompt.media]
+        return {"prompt_token_ids": self.tokenize(prompt.text), "multi_modal_data": {"image": images}}
+
+    def engine_patches(self) -> int:
+        images = self.processor.image_processor
+        return images.size["longest_edge"] // images.patch_size**2  # these processors count that size in pixels
 
 
 def _flatten(features: Tensor | Sequence[Tensor]) -> Tensor:

@@ -18,7 +18,6 @@ from omni.modules.engines.engine import Engine
 from omni.modules.errors import require
 from omni.modules.methods.base import PolicyModule
 from omni.modules.policy.policy import Policy
-from omni.modules.policy.routing import enable_replay, moe_layers
 from omni.modules.rollout.callback import RolloutCallback
 from omni.modules.rollout.collector import Collector
 from omni.modules.settings.combinations import check_combination, check_engine
@@ -133,9 +132,9 @@ class GRPO(PolicyModule):
         super().setup(stage)
         self._engine_factory.check_family(self.family)
         require(
-            self._replay is None or moe_layers(self.family.config),
-            f"model.rollout.routing_replay needs a Nemotron model with experts, which {self.name_or_path} is not. "
-            "Set it to null.",
+            self._replay is None or self.family.layers.moe_layers,
+            "model.rollout.routing_replay needs a model with experts whose family can replay them, which "
+            f"{self.name_or_path} is not. Set it to null.",
         )
         self.guard = Guard(self.guard_settings, self.warn)
 
@@ -145,8 +144,6 @@ class GRPO(PolicyModule):
         # Lightning restores a checkpoint after this hook, so the copy is of the initial weights.
         if needs_copy and self.reference is None:
             self.reference = self.parallel.load_reference(self.policy)
-        if self._replay:
-            enable_replay(self.policy)
         if self.policy_settings.share_prompts == "always" and not self.policy.can_share_prompts:
             self.warn("This model has layers that cannot share a prompt between responses. Using the plain path.")
 

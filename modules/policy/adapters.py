@@ -12,18 +12,21 @@ from torch import Tensor, nn
 from omni.modules.distributed.gathering import full_shape, partitions_gathered
 from omni.modules.distributed.seeds import run_seed
 from omni.modules.errors import require
-from omni.modules.families.transformers_compat import AdaptableExperts, decoder_blocks
+from omni.modules.families.layers import Experts, Layers
+from omni.modules.families.transformers_compat import decoder_blocks
 from omni.modules.settings.training import LoRASettings
 
 _NAME = "default"
-# Mamba's fused kernel reads these weights directly, so on a GPU an adapter there would silently do nothing.
-_READ_BY_KERNEL = ("out_proj", "conv1d")
 
 
 class Adapters:
-    def __init__(self, model: nn.Module, decoder: nn.Module, settings: LoRASettings, device: torch.device) -> None:
-        """Puts adapters into `decoder`, a part of `model`. They stay whole and in float32, whatever the weights do."""
-        linears, stacks = _targets(decoder, settings.targets)
+    """The low-rank adapters of one policy. They stay whole and in float32, whatever the weights do."""
+
+    def __init__(
+        self, model: nn.Module, decoder: nn.Module, layers: Layers, settings: LoRASettings, device: torch.device
+    ) -> None:
+        """Puts adapters into `decoder`, a part of `model`."""
+        linears, stacks = _targets(decoder, layers, settings.targets)
         config = LoraConfig(
             r=settings.rank, lora_alpha=settings.alpha, target_modules=linears, target_parameters=stacks or None
         )
@@ -38,10 +41,11 @@ class Adapters:
                     if factor[_NAME].weight.is_meta:  # for a plan or an export
                         factor.to_empty(device=device)
                     factor.to(device, torch.float32).requires_grad_(True)
-                if isinstance(layer.get_base_layer(), AdaptableExperts):
+                if isinstance(layer.get_base_layer(), Experts):
                     layer.__class__ = _ExpertsWrapper
 
     def factors(self, name: str) -> list[nn.Parameter]:
+        """The two trained matrices that adapt that weight."""
         return [self.layers[name].lora_A[_NAME].weight, self.layers[name].lora_B[_NAME].weight]
 
     @torch.no_grad()
@@ -56,6 +60,7 @@ class Adapters:
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
+        """Within this block the policy is the model that the run started from."""
         # Not `enable_adapters`, which also changes what requires a gradient.
         for layer in self.layers.values():
             layer._disable_adapters = True
@@ -76,19 +81,20 @@ def is_adapter(name: str) -> bool:
 
 
 class _ExpertsWrapper(ParamWrapper):
-    """peft adapts a weight before the module is called, when spread experts have not been gathered yet."""
+    """Leaves the adapting to the `Experts`. peft would do it before the call, when they are not gathered yet."""
 
     @contextmanager
     def _activate_lora(self, active_adapters: list[str]) -> Iterator[None]:
-        changes = self.get_base_layer().low_rank_changes
-        changes[self.parameter_name] = lambda: self.get_delta_factors(_NAME)
+        experts = self.get_base_layer()
+        others = experts.low_rank_changes
+        experts.low_rank_changes = {**others, self.parameter_name: lambda: self.get_delta_factors(_NAME)}
         try:
             yield
         finally:
-            del changes[self.parameter_name]
+            experts.low_rank_changes = others
 
 
-def _targets(decoder: nn.Module, wanted: list[str] | None) -> tuple[list[str], list[str]]:
+def _targets(decoder: nn.Module, layers: Layers, wanted: list[str] | None) -> tuple[list[str], list[str]]:
     """The linear layers, and the weights that stack several experts."""
     in_blocks = {module for block in decoder_blocks(decoder) for module in block.modules()}
     linears: dict[str, str] = {}
@@ -96,7 +102,7 @@ def _targets(decoder: nn.Module, wanted: list[str] | None) -> tuple[list[str], l
     refused = set()
     for name, module in decoder.named_modules():
         parent, _, kind = name.rpartition(".")
-        if kind in _READ_BY_KERNEL and hasattr(decoder.get_submodule(parent), "conv1d"):
+        if layers.bypasses_adapter(decoder.get_submodule(parent), kind):
             refused.add(kind)
         elif module in in_blocks and isinstance(module, nn.Linear):
             linears[name] = kind

@@ -18,18 +18,13 @@ from omni.modules.distributed.gathering import full_shape, is_partitioned, parti
 from omni.modules.distributed.ranks import Lockstep
 from omni.modules.errors import require
 from omni.modules.families.family import Family
-from omni.modules.families.nemotron.decilm import fuse_decilm_attention
-from omni.modules.families.transformers_compat import (
-    checkpoint_tensors,
-    expert_modules,
-    keeps_float32,
-    mamba_mixers,
-    match_engine_numerics,
-)
+from omni.modules.families.layers import Experts, layers_of
+from omni.modules.families.transformers_compat import checkpoint_tensors, match_engine_numerics
 from omni.modules.policy.adapters import Adapters, base_name, is_adapter
 from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.cpu_linear import speed_up_linear_layers
 from omni.modules.policy.head import sampling_logits, token_logprobs
+from omni.modules.policy.routing import accept_routes
 from omni.modules.policy.shared_prompt import enable_shared_prompts
 from omni.modules.settings.training import LoRASettings
 from omni.modules.types import Arguments
@@ -60,12 +55,11 @@ class Policy(nn.Module):
         self.lockstep = Lockstep()
         self.stop_ids = _stop_ids(model, family)
         match_engine_numerics(model)
+        family.layers.patch(self.decoder)
         speed_up_linear_layers(model)
-        self.can_share_prompts = enable_shared_prompts(self.decoder)
-        self.has_mamba = bool(mamba_mixers(self.decoder))
-        self.can_fuse_attention = (
-            fuse_decilm_attention(self.decoder) or self.decoder.config._attn_implementation != "eager"
-        )
+        accept_routes(self.decoder)
+        self.can_share_prompts = enable_shared_prompts(self.decoder, family.layers)
+        self.can_fuse_attention = family.layers.can_fuse_attention(self.decoder)
         can_group = self.decoder.config._experts_implementation == "grouped_mm"
         self.kernels = Kernels(fused_attention=True, grouped_experts=can_group)
         self.use_kernels(Kernels(self.settings.fused_attention, can_group and self.settings.grouped_experts))
@@ -77,7 +71,7 @@ class Policy(nn.Module):
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name not in self._tower_names or family.trains_tower_weight(name))
         if self.settings.freeze_router:
-            _freeze_routers(self.decoder)
+            _freeze_routers(family.layers.routers(self.decoder))
         towers = [(name, weight) for name, weight in model.named_parameters() if name in self._tower_names]
         self._trained_tower_names = [name for name, weight in towers if weight.requires_grad]
         self.frozen_tower_names = [name for name, weight in towers if not weight.requires_grad]
@@ -196,19 +190,18 @@ class Policy(nn.Module):
         frozen_towers = {self.model.get_parameter(name) for name in self.frozen_tower_names}
         for module in self.modules():
             for parameter in module.parameters(recurse=False):
-                if parameter not in frozen_towers and not keeps_float32(module):
+                if parameter not in frozen_towers and not self.family.layers.keeps_float32(module):
                     parameter.data = parameter.data.to(dtype)
         self.requires_grad_(False)
 
     def add_adapters(self, settings: LoRASettings) -> Adapters:
-        self.adapters = Adapters(self.model, self.decoder, settings, self.device)
+        self.adapters = Adapters(self.model, self.decoder, self.family.layers, settings, self.device)
         self.train()
         return self.adapters
 
     def projection_weights(self) -> set[nn.Parameter]:
         """The language weights that every pass rounds to the compute dtype. Embeddings and norms are used unrounded."""
-        linears = [module for module in self.decoder.modules() if isinstance(module, nn.Linear)]
-        modules = (*linears, *expert_modules(self.decoder), self.head)
+        modules = (*layers_of(self.decoder, nn.Linear), *layers_of(self.decoder, Experts), self.head)
         weights = {weight for module in modules for weight in module.parameters()}
         return weights - {self.decoder.get_input_embeddings().weight}
 
@@ -240,7 +233,7 @@ class Policy(nn.Module):
         """A weight, whole and with its adapter. Shards travel in the dtype in which the trainer computes."""
         if isinstance(tensor, DTensor):
             owner = self.model.get_submodule(name.rpartition(".")[0])
-            dtype = torch.float32 if keeps_float32(owner) else self.compute_dtype
+            dtype = torch.float32 if self.family.layers.keeps_float32(owner) else self.compute_dtype
             tensor = tensor.detach().to(self.device, dtype).full_tensor()  # type: ignore[attr-defined]
         with partitions_gathered([tensor]):
             whole = tensor.detach().clone() if is_partitioned(tensor) else tensor.detach()
@@ -263,8 +256,7 @@ class WithoutAdapters(nn.Module):
             return self._run(batch, temperature)
 
 
-def _freeze_routers(decoder: nn.Module) -> None:
-    routers = [module for module in decoder.modules() if type(module).__name__.endswith("Router")]
+def _freeze_routers(routers: list[nn.Module]) -> None:
     require(routers, "model.policy.freeze_router is set, but this model has no MoE router. Remove the setting.")
     for router in routers:
         router.requires_grad_(False)

@@ -1,67 +1,37 @@
-"""Layers that let many responses continue one prompt, with gradients.
+"""Attention that lets many responses continue one prompt, with gradients.
 
 The decoder gets one packed row (`batching.shared_batch`) and a `branches` argument. Layers that treat each token
-alone need nothing more. Attention and Mamba fan the prompt's keys or state out to its responses inside their own
+alone need nothing more. Attention, and a family's `Mamba`, fan the prompt's keys or state out inside their own
 call, so no state lives between blocks, and activation checkpointing and sharding see an ordinary forward pass.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import pad, scaled_dot_product_attention
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
-from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mixer
 
-from omni.modules.families.transformers_compat import MambaState
+from omni.modules.families.branches import strip_padding, unpack
+from omni.modules.families.layers import Layers
 from omni.modules.policy.shared_keys import SharedKeys
 from omni.modules.types.samples import Branches
 
 ATTENTION = "omni_branching_sdpa"
 
 
-def enable_shared_prompts(decoder: Any) -> bool:
+def enable_shared_prompts(decoder: Any, layers: Layers) -> bool:
     """Teach `decoder` the `branches` and `shared_keys` arguments. False if it has a layer that would ignore them."""
-    config = decoder.config
-    layer_types = set(getattr(config, "layer_types", None) or ["full_attention"])
-    if config.model_type == "nemotron_h":
-        layer_types -= {"linear_attention", "moe", "mlp"}
-    elif decoder._is_stateful:
-        return False
-    windowed = getattr(config, "sliding_window", None) and not getattr(config, "layer_types", None)
-    if layer_types - {"full_attention"} or windowed or not decoder._supports_sdpa:
-        return False
-    if not decoder._can_set_attn_implementation():
+    if not (layers.can_branch(decoder) and decoder._supports_sdpa and decoder._can_set_attn_implementation()):
         return False
     AttentionInterface.register(ATTENTION, _attention)
     AttentionMaskInterface.register(ATTENTION, sdpa_mask)
-    config._attn_implementation = ATTENTION
-    for module in decoder.modules():
-        if type(module) is NemotronHMamba2Mixer:
-            module.__class__ = BranchingMamba
+    decoder.config._attn_implementation = ATTENTION
     return True
-
-
-class BranchingMamba(NemotronHMamba2Mixer):
-    def forward(self, hidden_states: Tensor, branches: Sequence[Branches] | None = None, **kwargs: Any) -> Tensor:
-        mix: Callable[..., Tensor] = super().forward
-        kwargs.pop("shared_keys", None)  # the fused kernels would get it
-        if branches is None:
-            return mix(hidden_states, **kwargs)
-        outputs = []
-        for group, prompt, responses in _unpack(hidden_states[0], branches):
-            state = MambaState(self.layer_idx)
-            outputs.append(mix(prompt[None], cache_params=state)[0])
-            if responses is not None:
-                # A single token would take the decoding kernel, which has no backward pass.
-                responses = pad(responses, (0, 0, 0, 1)) if responses.shape[1] == 1 else responses
-                outputs += _strip_padding(mix(responses, cache_params=state.fan_out(len(responses))), group)
-        return torch.cat(outputs)[None]
 
 
 def _attention(
@@ -83,13 +53,13 @@ def _attention(
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     outputs = []
     # Rotary embeddings leave queries and keys in float32 under autocast, which the masked kernels do not convert.
-    streams = [_unpack(states[0].transpose(0, 1).to(value.dtype), branches) for states in (query, key, value)]
+    streams = [unpack(states[0].transpose(0, 1).to(value.dtype), branches) for states in (query, key, value)]
     for (group, q, branch_q), (_, k, branch_k), (_, v, branch_v) in zip(*streams, strict=True):
         outputs.append(_attend(q[None], k[None], v[None], kwargs.get("scaling"))[0])
         if branch_q is not None and branch_k is not None and branch_v is not None:
             keys = torch.cat([k.expand(len(branch_k), -1, -1, -1), branch_k], dim=1)
             values = torch.cat([v.expand(len(branch_v), -1, -1, -1), branch_v], dim=1)
-            outputs += _strip_padding(_attend(branch_q, keys, values, kwargs.get("scaling")), group)
+            outputs += strip_padding(_attend(branch_q, keys, values, kwargs.get("scaling")), group)
     return torch.cat(outputs)[None], None
 
 
@@ -99,16 +69,3 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> T
     query, key, value = (states.transpose(1, 2) for states in (query, key, value))
     output = scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale, enable_gqa=True)
     return output.transpose(1, 2)
-
-
-def _unpack(row: Tensor, branches: Sequence[Branches]) -> Iterator[tuple[Branches, Tensor, Tensor | None]]:
-    """For each group in `row` [L, ...]: its prompt [P, ...] and its right-padded responses [G, R, ...]."""
-    pieces = iter(row.split([length for group in branches for length in (group.prompt, *group.responses)]))
-    for group in branches:
-        prompt = next(pieces)
-        responses = [next(pieces) for _ in group.responses]
-        yield group, prompt, pad_sequence(responses, batch_first=True) if responses else None
-
-
-def _strip_padding(responses: Tensor, group: Branches) -> list[Tensor]:
-    return [row[:length] for row, length in zip(responses.unbind(), group.responses, strict=True)]

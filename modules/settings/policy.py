@@ -10,6 +10,8 @@ from omni.modules.settings.bounds import at_least
 class PolicySettings:
     """How the model is loaded and run."""
 
+    family: str | None = None
+    """A `Family` class of your own, as `package.module.Class` or `file.py:Class`. By default the config decides."""
     context_length: int = 4096
     """Limit on prompt plus response, in tokens. Rows that leave no room are dropped and counted."""
     train_vision: bool = False
@@ -39,7 +41,7 @@ class PolicySettings:
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments for the chat template, such as `enable_thinking: false`."""
     trust_remote_code: bool = False
-    """Run Python code from the model's repository. Nemotron Omni does not need it."""
+    """Run Python code from the model's repository. Models that transformers knows do not need it."""
 
     def __post_init__(self) -> None:
         at_least(1, "policy", micro_batch_tokens=self.micro_batch_tokens, head_chunk_tokens=self.head_chunk_tokens)

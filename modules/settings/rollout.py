@@ -32,7 +32,7 @@ class RolloutSettings:
     max_draws: int = 10
     """Limit on a step's draws under dynamic sampling. If it is still short, it trains on the groups that it has."""
     routing_replay: RouteSource | None = None
-    """Nemotron: updates use the experts that the engine chose, or that the trainer chose before the step's first."""
+    """With experts: updates use those that the engine chose, or that the trainer chose before the step's first."""
     max_age: int = 0
     """Above 0, servers generate while the trainer works, and rollouts may come from weights this many steps old."""
 

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from omni.modules.errors import require
-from omni.modules.families.transformers_compat import expert_modules
+from omni.modules.families.layers import Experts, layers_of
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Meshes:
 
 def shard_group_size(ranks: int, decoder: nn.Module) -> int:
     """How many ranks hold one copy of the model between them. Each must get a whole number of experts."""
-    return math.gcd(ranks, *(module.num_experts for module in expert_modules(decoder)))
+    return math.gcd(ranks, *(module.num_experts for module in layers_of(decoder, Experts)))
 
 
 def build_meshes(decoder: nn.Module, expert_parallel_size: int, device: torch.device, timeout: timedelta) -> Meshes:
@@ -36,12 +36,13 @@ def build_meshes(decoder: nn.Module, expert_parallel_size: int, device: torch.de
     if expert_parallel_size == 1:
         return Meshes(weights)
     require(
-        expert_modules(decoder), "model.sharding.expert_parallel_size above 1 needs a Nemotron MoE model. Set it to 1."
+        layers_of(decoder, Experts),
+        "model.sharding.expert_parallel_size above 1 needs a model whose family can spread its experts. Set it to 1.",
     )
     require(
         shards % expert_parallel_size == 0,
         f"model.sharding.expert_parallel_size is {expert_parallel_size}, which does not divide the model's "
-        f"{expert_modules(decoder)[0].num_experts} experts. Use {shards}, or a divisor of it.",
+        f"{layers_of(decoder, Experts)[0].num_experts} experts. Use {shards}, or a divisor of it.",
     )
     same_experts = copies | {"replicas": shards // expert_parallel_size}
     mesh = _mesh(same_experts | {"experts": expert_parallel_size}, device, timeout)

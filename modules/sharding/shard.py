@@ -12,14 +12,9 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from omni.modules.distributed.ranks import Lockstep
 from omni.modules.errors import require
 from omni.modules.families.family import Family
+from omni.modules.families.layers import Experts, Layers, layers_of
 from omni.modules.families.loading import empty_model, fill_model
-from omni.modules.families.transformers_compat import (
-    Float32Router,
-    decoder_blocks,
-    expert_modules,
-    mamba_mixers,
-    spread_experts,
-)
+from omni.modules.families.transformers_compat import decoder_blocks, spread_experts
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.training import ShardingSettings
 from omni.modules.sharding import deepspeed_compat
@@ -53,7 +48,7 @@ class Sharder:
             policy.freeze(self.compute_dtype)
         if self._meshes is None:
             self._meshes = build_meshes(policy.decoder, self.settings.expert_parallel_size, self.device, self.timeout)
-        self._shard_blocks(policy.decoder, self._meshes)
+        self._shard_blocks(policy.decoder, family.layers, self._meshes)
         # The little that lies outside the blocks is read whole: a tower's fused tensors cannot be cut by rows.
         if self.settings.cpu_offload:  # a loaded slice lands on its mesh's device, whatever was asked for
             _fill(policy, torch.device("cpu"), lambda block: block.cpu())
@@ -65,24 +60,23 @@ class Sharder:
             policy(policy.filler())
         return policy
 
-    def _shard_blocks(self, decoder: nn.Module, meshes: Meshes) -> None:
+    def _shard_blocks(self, decoder: nn.Module, layers: Layers, meshes: Meshes) -> None:
         if meshes.experts is not None and meshes.expert_weights is not None:
-            spread_experts(decoder, meshes.experts)
-            for experts in expert_modules(decoder):
+            for experts in layers_of(decoder, Experts):
+                experts.first_expert = meshes.experts.get_local_rank() * experts.num_experts // meshes.experts.size()
+            spread_experts(decoder, meshes.experts, layers.expert_plan)
+            for experts in layers_of(decoder, Experts):
                 fully_shard(experts, **self._options(meshes.expert_weights))
         # FSDP gathers a unit in one dtype, so what must stay in float32 forms units of its own.
         in_float32 = self._options(meshes.weights, torch.float32)
         is_mixed = self.compute_dtype != torch.float32
         for block in decoder_blocks(decoder):
-            routers = [module for module in block.modules() if is_mixed and isinstance(module, Float32Router)]
-            mixers = mamba_mixers(block) if is_mixed else []
-            for router in routers:
-                fully_shard(router, **in_float32)
-            # The block comes first and leaves out the mixer's own weights: it would not look inside a sharded mixer.
-            left_out = {weight for mixer in mixers for weight in mixer.parameters(recurse=False)}
+            exact = [module for module in block.modules() if is_mixed and layers.keeps_float32(module)]
+            # The block comes first and leaves their own weights out: it would not look inside a sharded module.
+            left_out = {weight for module in exact for weight in module.parameters(recurse=False)}
             fully_shard(block, ignored_params=left_out or None, **self._options(meshes.weights))
-            for mixer in mixers:
-                fully_shard(mixer, ignored_params=set(mixer.parameters()) - left_out, **in_float32)
+            for module in exact:
+                fully_shard(module, ignored_params=set(module.parameters()) - left_out, **in_float32)
 
     def _options(self, mesh: DeviceMesh, dtype: torch.dtype | None = None) -> dict[str, Any]:
         return {

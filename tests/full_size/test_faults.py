@@ -3,7 +3,7 @@
 import torch
 
 from omni.modules import ShardingSettings
-from omni.modules.families.transformers_compat import AdaptableExperts
+from omni.modules.families.layers import Experts
 from omni.modules.sharding import parallel, shard
 from tests.full_size.commands import command
 from tests.full_size.rehearsal import rehearse
@@ -11,8 +11,8 @@ from tests.full_size.rehearsal import rehearse
 
 def answer_in_the_inputs_dtype(rank):
     """As transformers' experts do, without Omni's cast."""
-    forward = AdaptableExperts.forward
-    AdaptableExperts.forward = lambda experts, tokens, *rest: forward(experts, tokens, *rest).to(tokens.dtype)
+    forward = Experts.forward
+    Experts.forward = lambda experts, tokens, *rest: forward(experts, tokens, *rest).to(tokens.dtype)
 
 
 def skip_the_norms_all_reduce(rank):

@@ -9,7 +9,6 @@ import yaml
 
 from omni.app.commands import run
 from omni.modules import PolicySettings, VLLMSettings
-from omni.modules.engines import vllm_compat
 from omni.modules.engines.vllm_engine import engine_arguments
 from omni.modules.families.loading import empty_model, load_family
 from omni.modules.policy.policy import Policy
@@ -37,7 +36,7 @@ def gpu_config(policy, running, tmp_path):
     from vllm import EngineArgs
 
     def configure(**settings):
-        path, arguments = vllm_compat.model_arguments(policy.family, tmp_path)
+        path, arguments = policy.family.engine_model(tmp_path)
         settings = VLLMSettings(**{"gpu_memory_utilization": 0.5} | settings)
         arguments |= engine_arguments(policy, settings, 8192, on_gpu=True)
         assert arguments.pop("enable_sleep_mode")  # the one thing that the CPU platform refuses

@@ -4,6 +4,7 @@ transformers' own extractor needs librosa, does not cut long sounds into clips, 
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,10 +14,13 @@ from transformers.audio_utils import mel_filter_bank
 from omni.modules.types.prompts import Audio
 from omni.modules.types.rollouts import Media
 
-_CLIP_SECONDS, _SHORTEST_SECONDS = 30, 0.1
+_CLIP_SECONDS = 30
+_SHORTEST_SECONDS = 0.1
 
 
 class AudioInput:
+    """Turns a sound into log-mel spectra, and those into features."""
+
     def __init__(self, config: Any) -> None:
         self._config = config
         self._rate: int = getattr(config, "sampling_rate", 16000)
@@ -33,11 +37,12 @@ class AudioInput:
         samples = torch.from_numpy(audio.samples(self._rate))
         clips = [self._log_mel(clip) for clip in samples.split(_CLIP_SECONDS * self._rate)]
         tokens = sum(self._token_count(len(clip)) for clip in clips)
-        return Media("<so_start>" + "<so_embedding>" * tokens + "<so_end>", {"input_features": torch.cat(clips)})
+        text = "<so_start>" + "<so_embedding>" * tokens + "<so_end>"
+        return Media(text, {"input_features": torch.cat(clips)}, kind="audio")
 
-    def features(self, model: Any, mel: Tensor) -> Tensor:
-        """The tower hears each clip alone, so it needs neither padding nor a mask."""
-        clips = mel.split(_CLIP_SECONDS * self._rate // self._hop)
+    def features(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+        # The tower hears each clip alone, so it needs neither padding nor a mask.
+        clips = inputs["input_features"].split(_CLIP_SECONDS * self._rate // self._hop)
         return torch.cat([model.get_audio_features(clip[None]).pooler_output for clip in clips])
 
     def _log_mel(self, clip: Tensor) -> Tensor:

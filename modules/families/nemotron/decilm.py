@@ -1,8 +1,9 @@
-"""Fused attention for Llama-Nemotron, whose own code (DeciLM) offers only flash-attn or the plain product.
+"""Llama-Nemotron. Its own code (DeciLM) offers only flash-attn or the plain product, so it gets fused attention here.
 
 At 8,192 tokens the plain product needs 52 GB for one layer of the 49B model.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,17 +11,33 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from omni.modules.families.family import Family
+from omni.modules.families.layers import Layers, layers_of
+
 _WINDOW_FIELDS = ("window_length", "prefill_sliding_window")
 
 
-def fuse_decilm_attention(decoder: nn.Module) -> bool:
-    """Whether `decoder` has such layers, all of which now use torch's kernels."""
-    layers = [module for module in decoder.modules() if type(module).__name__ == "DeciLMAttention"]
-    if not layers or any(map(_has_window, layers)):
-        return False
-    for layer in layers:
-        layer.__class__ = type("FusedDeciLMAttention", (_FusedAttention, type(layer)), {})
-    return True
+class DeciLMLayers(Layers):
+    """The classes come from the model's repository, so they are known by name alone."""
+
+    def patch(self, decoder: nn.Module) -> None:
+        layers = [module for module in decoder.modules() if type(module).__name__ == "DeciLMAttention"]
+        if not any(map(_has_window, layers)):
+            for layer in layers:
+                layer.__class__ = type("FusedDeciLMAttention", (_FusedAttention, type(layer)), {})
+
+    def can_fuse_attention(self, decoder: Any) -> bool:
+        return bool(layers_of(decoder, _FusedAttention)) or super().can_fuse_attention(decoder)
+
+
+class LlamaNemotron(Family):
+    """A text-only model that needs `model.policy.trust_remote_code`."""
+
+    layers_class = DeciLMLayers
+
+    @classmethod
+    def matches(cls, fields: Mapping[str, Any]) -> bool:
+        return any("DeciLM" in str(target) for target in (fields.get("auto_map") or {}).values())
 
 
 class _FusedAttention(nn.Module):

@@ -1,64 +1,77 @@
 """Nemotron-3-Nano-Omni, through transformers' native classes and never the checkpoint's own code."""
 
 import json
-from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jinja2
 import PIL.Image
 import torch
 from torch import Tensor, nn
-from transformers import NemotronH_Omni_Reasoning_V3, NemotronH_Omni_Reasoning_V3ImageProcessor
-from transformers.models.nemotron_h_omni.image_processing_nemotron_h_omni import get_patch_grid_size
+from transformers import NemotronH_Omni_Reasoning_V3
 from transformers.utils import cached_file
 
 from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.families.nemotron.audio import AudioInput
+from omni.modules.families.nemotron.config import (
+    MEDIA_TOKENS,
+    NATIVE_OMNI_LABEL,
+    RELEASED_OMNI_LABEL,
+    fields_for_vllm,
+    native_omni_config,
+    restore_legacy_fields,
+)
+from omni.modules.families.nemotron.hybrid import HybridLayers
+from omni.modules.families.nemotron.images import TiledImages, WholeImages
+from omni.modules.families.nemotron.tiny import TINY_OMNI, cached_tiny_omni
 from omni.modules.families.nemotron.video import VIDEO_OPTIONS, VideoInput
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.types import Arguments
 from omni.modules.types.prompts import Audio, MediaPart, Message, Video
 from omni.modules.types.rollouts import Media
 
-MEDIA_TOKENS = ("<image>", "<img>", "</img>", "<so_embedding>", "<so_start>", "<so_end>")
-
 
 class Omni(Family):
+    """The hybrid language model, with a tower for images and videos and, in most checkpoints, one for sound."""
+
     model_class = NemotronH_Omni_Reasoning_V3
+    layers_class = HybridLayers
+    builtin_models: ClassVar = {TINY_OMNI: cached_tiny_omni}
+    tested_model_types = (NATIVE_OMNI_LABEL,)
     image_placeholder = "<image>"
     video_placeholder = "<video>"
+    media_note = "Nemotron Omni takes video and sound"
+    # vLLM's wrapper discards its language model's list. It holds no towers here, so that list is the whole.
+    engine_reporter = "language_model"
 
     def __init__(self, path: str, config: Any, settings: PolicySettings) -> None:
         super().__init__(path, config, settings)
-        self.merge = round(1 / config.downsample_ratio)  # a token stands for `merge` x `merge` patches
-        self._image_overrides = dict(settings.processor_kwargs)
-        self._video_overrides = {
-            name: self._image_overrides.pop(name) for name in VIDEO_OPTIONS if name in settings.processor_kwargs
-        }
-        self.image_processor = images = self.load_image_processor(self._image_overrides)
-        self._video = VideoInput(config, images.image_mean, images.image_std, self._video_overrides)
-        if config.audio_config is not None:
-            self.audio_placeholder, self._audio = "<so_embedding>", AudioInput(config.audio_config)
+        overrides = settings.processor_kwargs.items()
+        self._image_overrides = {name: value for name, value in overrides if name not in VIDEO_OPTIONS}
+        self._video_overrides = {name: value for name, value in overrides if name in VIDEO_OPTIONS}
+        self.images = self.load_images(self._image_overrides)
+        self._video = VideoInput(config, self.images.mean, self.images.std, self._video_overrides)
+        self.audio_placeholder = None if config.audio_config is None else "<so_embedding>"
         self._feature_ids = torch.tensor(self.known_token_ids(["<image>", "<so_embedding>"]))
 
-    def image_fields(self) -> Arguments:
-        """Read directly: the released files name a remote class, which the Auto classes would import."""
+    @classmethod
+    def matches(cls, fields: Mapping[str, Any]) -> bool:
+        return fields.get("model_type") in (NATIVE_OMNI_LABEL, RELEASED_OMNI_LABEL)
+
+    @classmethod
+    def load_config(cls, path: str, fields: Mapping[str, Any], settings: PolicySettings) -> Any:
+        return native_omni_config(fields)
+
+    def load_images(self, overrides: Mapping[str, Any]) -> WholeImages | TiledImages:
+        """How this checkpoint sees images."""
+        # Read directly: the released files name a remote class, which the Auto classes would import.
         fields = _read_json(self.path, "processor_config.json").get("image_processor")
         fields = fields or _read_json(self.path, "preprocessor_config.json")
         require(fields, f"{self.path} has no preprocessor_config.json. Copy it from the released checkpoint.")
-        return fields
-
-    def load_image_processor(self, overrides: Mapping[str, Any]) -> Any:
-        known = NemotronH_Omni_Reasoning_V3ImageProcessor.valid_kwargs.__annotations__
-        for name in overrides:
-            require(name in known, f"model.policy.processor_kwargs has `{name}`, which Omni's image processor lacks.")
-        kept = (*known, "norm_mean", "norm_std")
-        fields = {name: value for name, value in self.image_fields().items() if name in kept}
-        return NemotronH_Omni_Reasoning_V3ImageProcessor(**{**fields, **overrides})
+        return WholeImages(self.config, fields, overrides)
 
     def decoder(self, model: Any) -> nn.Module:
         return model.language_model.model
@@ -91,21 +104,10 @@ class Omni(Family):
         return "\n".join(lines)
 
     def image_limits(self, sizes: Sequence[tuple[int, int]], budget: int) -> list[int | None]:
-        """Shrink the largest images to one common limit, but never below the model's smallest size."""
-        natural = [self._token_count(size, None) for size in sizes]
-        if sum(natural) + 2 * len(sizes) <= budget:
-            return [None] * len(sizes)
-        smallest = self.image_processor.min_num_patches // self.merge**2
-        limits = range(smallest, max(smallest, *natural) + 1)
-        # Each image is also enclosed by two tokens.
-        fitting = bisect_right(limits, budget, key=lambda limit: sum(min(count, limit) + 2 for count in natural))
-        limit = limits[max(fitting - 1, 0)]
-        return [limit if count > limit else None for count in natural]
+        return self.images.limits(sizes, budget)
 
     def process_image(self, image: PIL.Image.Image, limit: int | None) -> Media:
-        output = self.image_processor(images=[image], max_num_patches=self._max_patches(limit), return_tensors="pt")
-        tokens = int(output["image_grid_hw"].prod()) // self.merge**2
-        return Media("<img>" + "<image>" * tokens + "</img>", dict(output))
+        return self.images(image, limit)
 
     def process_video(self, video: Video) -> Media:
         return self._video(video, self.settings.video_frames)
@@ -114,16 +116,9 @@ class Omni(Family):
         return self._audio(audio)
 
     def features(self, model: Any, media: Media) -> Tensor:
-        if "input_features" in media.inputs:
-            return self._audio.features(model, media.inputs["input_features"])
-        if "pixel_values_videos" not in media.inputs:
-            return super().features(model, media)
-        if self.config.vision_config.video_temporal_patch_size is None:
-            return image_features_in_batch(model, media.inputs["pixel_values_videos"])
-        return model.get_video_features(**media.inputs).pooler_output.flatten(0, 1)
-
-    def image_features(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
-        return model.get_image_features(**inputs).pooler_output[0]
+        if media.kind == "audio":
+            return self._audio.features(model, media.inputs)
+        return (self._video if media.kind == "video" else self.images).features(model, media.inputs)
 
     def save_processor(self, folder: Path) -> None:
         overrides = self._image_overrides
@@ -136,9 +131,21 @@ class Omni(Family):
         _update_json(folder, "processor_config.json", ("video_processor",), self._video_overrides)
         _update_json(folder, "video_preprocessor_config.json", (), self._video_overrides)
 
+    def engine_model(self, scratch: Path, for_server: bool = False) -> tuple[str, Arguments]:
+        # vLLM reads no weights, so a relabelled config and the tokenizer are enough.
+        (scratch / "config.json").write_text(json.dumps(fields_for_vllm(self.config)))
+        self.tokenizer.save_pretrained(scratch)
+        # A command line takes no function, and a server has no towers to configure.
+        overrides = {"vit_hidden_size": self.config.vision_hidden_size} if for_server else restore_legacy_fields
+        return str(scratch), {"hf_overrides": overrides}
+
+    @cached_property
+    def _audio(self) -> AudioInput:
+        return AudioInput(self.config.audio_config)
+
     @cached_property
     def _template_takes_parts(self) -> bool:
-        """A template that was written for strings alone fails on a list, or prints it."""
+        """Whether a message may be a list of parts. A template for strings alone fails on a list, or prints it."""
         try:
             text = self.apply_template([{"role": "user", "content": _as_parts(2, "Which?")}])
         except (jinja2.TemplateError, TypeError):
@@ -146,25 +153,9 @@ class Omni(Family):
         return text.count(self.image_placeholder) == 2
 
     def _marks(self, part: MediaPart) -> str:
-        """A sound track follows its video directly, as in vLLM."""
+        """The placeholders for one part. A sound track follows its video directly, as in vLLM."""
         has_sound = isinstance(part, Video) and part.sound is not None
         return f"{self.placeholder(part)}{self.audio_placeholder if has_sound else ''}"
-
-    def _max_patches(self, limit: int | None) -> int:
-        return self.image_processor.max_num_patches if limit is None else limit * self.merge**2
-
-    def _token_count(self, size: tuple[int, int], limit: int | None) -> int:
-        processor = self.image_processor
-        rows, columns = get_patch_grid_size(
-            size[1], size[0], processor.patch_size, self.merge, processor.min_num_patches, self._max_patches(limit)
-        )
-        return rows * columns // self.merge**2
-
-
-def image_features_in_batch(model: Any, pixels: Tensor) -> Tensor:
-    """[tokens, width] for pictures of one size, [count, 3, height, width]."""
-    rows, columns = (side // model.vision_model.patch_size for side in pixels.shape[2:])
-    return model.project_vision_features(model.vision_model(pixels).features, rows, columns).flatten(0, 1)
 
 
 def _as_parts(images: int, text: str) -> list[Arguments]:
@@ -172,7 +163,7 @@ def _as_parts(images: int, text: str) -> list[Arguments]:
 
 
 def _update_json(folder: Path, name: str, keys: Sequence[str], values: Mapping[str, Any]) -> None:
-    """Where the file has such a section."""
+    """Set `values` in the section of a JSON file that `keys` lead to, if there is such a file and section."""
     section = content = _read_json(str(folder), name)
     for key in keys:
         section = section.get(key) or {}

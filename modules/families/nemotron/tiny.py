@@ -16,13 +16,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import NemotronH_Omni_Reasoning_V3, PreTrainedTokenizerFast
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from omni.modules.families.nemotron.omni import MEDIA_TOKENS
-from omni.modules.families.transformers_compat import (
+from omni.modules.families.nemotron.config import (
+    MEDIA_TOKENS,
     NATIVE_OMNI_LABEL,
     RELEASED_OMNI_LABEL,
-    checkpoint_tensors,
     native_omni_config,
 )
+from omni.modules.families.transformers_compat import checkpoint_tensors
 
 TINY_OMNI = "builtin:tiny-omni"
 # Checkpoints of a run hold only what was trained, so a model built under this name must never change.
@@ -46,6 +46,7 @@ _TEMPLATE = (
 
 
 def cached_tiny_omni() -> Path:
+    """The folder of `builtin:tiny-omni`, which the first use builds in the user's cache."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "omni"
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(root / f"{_FOLDER}.lock"):
@@ -115,7 +116,7 @@ def _tokenizer() -> Any:
 
 @torch.no_grad()
 def _randomize(model: Any, likely_tokens: list[int]) -> None:
-    """The default initialisation gives every token the same log-prob, so that nothing could disagree."""
+    """Draw weights under which tokens differ. By default all have the same log-prob, so nothing could disagree."""
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1 and not name.startswith("audio_tower"):
             parameter.normal_(std=parameter.shape[-1] ** -0.5)

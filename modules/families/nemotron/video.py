@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import NemotronH_Omni_Reasoning_V3VideoProcessor
 
 from omni.modules.errors import require
 from omni.modules.families.frames import frame_indices, frame_pixels
+from omni.modules.families.nemotron.images import features_in_batch, image_text
 from omni.modules.types.prompts import Video
 from omni.modules.types.rollouts import Media
 
@@ -19,10 +21,13 @@ VIDEO_OPTIONS = ("video_target_num_patches", "video_maintain_aspect_ratio")
 
 
 class VideoInput:
+    """Turns a video into frames with time stamps, and those into features."""
+
     def __init__(self, config: Any, mean: Sequence[float], std: Sequence[float], overrides: Mapping[str, Any]) -> None:
         vision = config.vision_config
         self._patch = vision.video_temporal_patch_size or 1
-        self._pruning_rate, config.video_pruning_rate = config.video_pruning_rate, 0.0
+        self._pruning_rate = config.video_pruning_rate
+        config.video_pruning_rate = 0.0
         side = getattr(vision, "video_target_img_size", None) or config.force_image_size or 512
         options = {
             "video_target_num_patches": getattr(vision, "video_target_num_patches", None)
@@ -51,7 +56,7 @@ class VideoInput:
             self._processor(videos=[frame], input_data_format="channels_first")
             for frame in frame_pixels(video, indices)
         ]
-        tokens = "<img>" + "<image>" * int(outputs[0]["num_tokens"][0]) + "</img>"
+        tokens = image_text(int(outputs[0]["num_tokens"][0]))
         # vLLM counts in whole milliseconds a frame, so its times run early: by 1% at 30 frames a second.
         stamps = [
             f"{number} sampled at {index * int(1000 / fps) / 1000:.2f} seconds"
@@ -59,7 +64,13 @@ class VideoInput:
         ]
         patches = (stamps[start : start + self._patch] for start in range(0, len(stamps), self._patch))
         text = "\n".join(f"Frame {' and frame '.join(patch)}: {tokens}" for patch in patches)
-        return Media(text, {"pixel_values_videos": torch.cat([output["pixel_values_videos"] for output in outputs])})
+        pixels = torch.cat([output["pixel_values_videos"] for output in outputs])
+        return Media(text, {"pixel_values_videos": pixels}, kind="video")
+
+    def features(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+        if model.config.vision_config.video_temporal_patch_size is None:  # such a tower sees each frame as an image
+            return features_in_batch(model, inputs["pixel_values_videos"])
+        return model.get_video_features(**inputs).pooler_output.flatten(0, 1)
 
     def _mention_pruning(self) -> None:
         if self._pruning_rate:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from omni.modules.distributed.gathering import full_shape
-from omni.modules.families.nemotron.mamba_probe import plain_mamba, random_mamba
 from omni.modules.families.transformers_compat import grouped_linear
 from omni.modules.policy.policy import Policy
 from omni.modules.training.startup.paths import KERNEL_ERRORS
@@ -27,9 +26,9 @@ _TOKENS_PER_EXPERT = (0, 37, 0, 0, 1, 150, 0)
 def backward_faults(policy: Policy) -> dict[str, str]:
     """Why a backward kernel cannot be trusted, under `mamba_kernels`, `share_prompts` or `grouped_experts`."""
     checks: dict[str, Callable[[Policy], str | None]] = {}
-    if policy.has_mamba:
+    if policy.family.layers.has_mamba:
         checks["mamba_kernels"] = partial(_mamba_fault, is_shared=False)
-    if policy.has_mamba and policy.shares_prompts:
+    if policy.family.layers.has_mamba and policy.shares_prompts:
         checks["share_prompts"] = partial(_mamba_fault, is_shared=True)
     if policy.kernels.grouped_experts:
         checks["grouped_experts"] = _grouped_fault
@@ -61,7 +60,7 @@ def _attempt(check: Callable[[Policy], str | None], policy: Policy) -> str | Non
 
 def _mamba_fault(policy: Policy, is_shared: bool) -> str | None:
     """The loss is on two responses alone, so that all of the prompt's gradient passes through Mamba's states."""
-    mixer = random_mamba(policy.decoder.config, policy.device)
+    mixer = policy.family.layers.random_mamba(policy.device)
     length = mixer.chunk_size + 5  # of the prompt, and of each response
     prompt = torch.randn(length, mixer.hidden_size, device=policy.device, requires_grad=True)
     responses = torch.randn(2, length, mixer.hidden_size, device=policy.device, requires_grad=True)
@@ -69,7 +68,7 @@ def _mamba_fault(policy: Policy, is_shared: bool) -> str | None:
     inputs = {"the prompt": prompt, "the responses": responses, **dict(mixer.named_parameters())}
 
     rows = torch.cat([prompt.expand(2, -1, -1), responses], dim=1)
-    expected = _gradients(plain_mamba(mixer, rows)[:, length:], direction, inputs)
+    expected = _gradients(mixer.without_kernels(rows)[:, length:], direction, inputs)
     with policy.autocast():
         if is_shared:
             packed = torch.cat([prompt, *responses])[None]

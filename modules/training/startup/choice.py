@@ -8,19 +8,18 @@ import torch
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.errors import require
 from omni.modules.families.family import Family
-from omni.modules.families.nemotron.mamba_probe import tune_mamba_kernels
 from omni.modules.families.transformers_compat import missing_mamba_kernels
 from omni.modules.policy.policy import Policy
 from omni.modules.training.startup.backward import backward_faults
 from omni.modules.training.startup.kernels import kernel_faults
+from omni.modules.types.samples import Branches
 
 Warn = Callable[[str], None]
 
 
 def prepare_mamba_kernels(family: Family, device: torch.device, dtype: torch.dtype, warn: Warn) -> None:
     """Before the model loads: refuse kernels that cannot run here, warn of missing ones, and tune the others."""
-    config = family.config.get_text_config()
-    if config.model_type != "nemotron_h" or "linear_attention" not in config.layer_types:
+    if not family.layers.has_mamba:
         return
     missing = missing_mamba_kernels()
     if device.type != "cuda":
@@ -35,7 +34,7 @@ def prepare_mamba_kernels(family: Family, device: torch.device, dtype: torch.dty
             "about 4 GiB per layer at 8,000 tokens. `make kernels` builds them, and `omni doctor` says what it needs."
         )
     else:
-        tune_mamba_kernels(config, device, dtype, family.settings.micro_batch_tokens)
+        _tune_mamba_kernels(family, device, dtype)
 
 
 def drop_faulty_kernels(policies: Sequence[Policy], trains: bool, ranks: Ranks, warn: Warn) -> None:
@@ -58,6 +57,23 @@ def drop_faulty_kernels(policies: Sequence[Policy], trains: bool, ranks: Ranks, 
                 each.use_kernels(replace(each.kernels, **{name: False}))
     if on_gpu and not policy.fuses_attention:
         _warn_of_plain_attention(policy, warn)
+
+
+def _tune_mamba_kernels(family: Family, device: torch.device, dtype: torch.dtype) -> None:
+    """Run both of Mamba's paths, forward and backward, on a whole micro-batch.
+
+    Triton times its candidates at a kernel's first call, and keeps the winner for every length. The model's own first
+    pass has two tokens, where it would measure nothing but the launches.
+    """
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([device]):
+        mixer = family.layers.random_mamba(device)
+        quarter = max(family.settings.micro_batch_tokens // 4, 2)
+        hidden = torch.randn(1, 4 * quarter, mixer.hidden_size, device=device, requires_grad=True)
+        for branches in (None, [Branches(2 * quarter, (quarter, quarter))]):
+            with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+                output = mixer(hidden, branches=branches)
+            with torch.autocast(device.type, enabled=False):
+                output.sum().backward()
 
 
 def _warn_of_plain_attention(policy: Policy, warn: Warn) -> None:

@@ -17,9 +17,6 @@ from omni.modules.types.samples import Sample
 MEDIAN_BOUND = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 KERNEL_ERRORS = (RuntimeError, TypeError, AssertionError)  # what a kernel raises for inputs it cannot take
 
-# The test suite compares these with transformers' own forward pass, so their runs need not.
-_TESTED_MODEL_TYPES = {"nemotron_h_omni", "idefics3", "llama", "qwen2_5_vl", "qwen3_vl"}
-
 
 @torch.no_grad()
 def shared_prompt_fault(policy: Policy, samples: Sequence[Sample]) -> str | None:
@@ -47,24 +44,20 @@ def min_sharing_saving(policy: Policy) -> float:
     if policy.settings.share_prompts == "always":
         return 0.0
     # On a GPU, sharing gives up Mamba's fully fused kernel.
-    return 1.5 if policy.has_mamba and policy.device.type == "cuda" else 1.05
+    return 1.5 if policy.family.layers.has_mamba and policy.device.type == "cuda" else 1.05
 
 
 @torch.no_grad()
 def check_against_own_forward(policy: Policy) -> None:
     """Refuse a model that does more than embed, decode and project, which the policy would silently leave out."""
     family = policy.family
-    if family.config.model_type in _TESTED_MODEL_TYPES:
+    if family.config.model_type in family.tested_model_types:
         return
     images = [Gradient()] if family.image_placeholder else []
     messages = (Message("user", (*images, "Describe what you see in a few words.")),)
     encoded = Encoder(policy, context_length=1 << 30, max_new_tokens=1).encode(messages)
     assert encoded is not None
-    inputs = {"input_ids": encoded.ids[None]}
-    if images:
-        inputs = family.processor(  # type: ignore[attr-defined]
-            text=encoded.text, images=[images[0].load()], add_special_tokens=False, return_tensors="pt"
-        )
+    inputs = family.own_inputs(encoded, [image.load() for image in images])
     with policy.attention_kernels():
         own = policy.model(**{name: value.to(policy.device) for name, value in inputs.items()}).logits[0, -1].float()
     tokens = plain_batch([Sample.of_response(encoded, torch.zeros(1, dtype=torch.long))]).tokens

@@ -16,6 +16,7 @@ from omni.modules.engines import vllm_compat
 from omni.modules.engines.engine import Request
 from omni.modules.engines.vllm_engine import VLLMEngine, engine_arguments
 from omni.modules.families.frames import frame_indices
+from omni.modules.families.nemotron.config import restore_legacy_fields
 from omni.modules.policy.batching import plain_batch
 from omni.modules.types.prompts import Audio, Message, Video
 from omni.modules.types.samples import Sample
@@ -215,7 +216,7 @@ def test_pixels_equal_those_of_vllms_own_processor(running, checkpoint, size):
 
     limits = {"min_num_patches": 1024, "max_num_patches": 13312}
     family = load_policy(checkpoint("omni"), processor_kwargs=limits).family
-    statistics = {"norm_mean": family.image_processor.image_mean, "norm_std": family.image_processor.image_std}
+    statistics = {"norm_mean": family.images.mean, "norm_std": family.images.std}
     tiler = Tiler(max_model_len=8192, patch_size=16, downsample_ratio=0.5, **limits, **statistics)
     image = picture(size=size).load()
     theirs, _ = tiler._images_to_pixel_values_lst(text_prompt_length=20, images=[image])
@@ -232,7 +233,7 @@ def served(policy, source, folder):
     vllm_compat.prepare_environment(on_cpu=True)
     llm = vllm_compat.start_llm(
         str(folder),
-        hf_overrides=vllm_compat.restore_legacy_fields,
+        hf_overrides=restore_legacy_fields,
         dtype="bfloat16",
         max_model_len=1024,
         enforce_eager=True,

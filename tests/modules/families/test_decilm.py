@@ -1,34 +1,20 @@
 """Llama-Nemotron's own code has no fused attention, so Omni brings it."""
 
 import pytest
-import safetensors.torch
-import torch
 
 from omni.modules import PolicySettings
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.policy.batching import plain_batch
 from omni.modules.training.startup.choice import drop_faulty_kernels
 from omni.modules.training.startup.kernels import kernel_faults
-from tests import real_sizes
 from tests.helpers import assert_same_gradients, encode, fit_given_rollouts, load_policy, question, sample
-from tests.modules.families.decilm import DeciLMConfig, DeciLMForCausalLM
+from tests.models import decilm
 from tests.modules.training.test_kernels import Kernel
-
-SMALL = {"vocab_size": 257, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 3, "attention_layers": 2}
-HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
-
-
-def build(folder, **fields):
-    path = real_sizes.llama_nemotron(folder, **SMALL, **HEADS, **fields)
-    torch.manual_seed(0)
-    model = DeciLMForCausalLM(DeciLMConfig(**SMALL, **HEADS, tie_word_embeddings=False))
-    safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors")
-    return path
 
 
 @pytest.mark.parametrize("is_on", [True, False])
 def test_the_setting_decides_whether_the_fused_kernel_runs(tmp_path, is_on):
-    policy = load_policy(build(tmp_path), trust_remote_code=True, fused_attention=is_on)
+    policy = load_policy(decilm(tmp_path), trust_remote_code=True, fused_attention=is_on)
     with Kernel("fused_attention") as attention:
         policy(plain_batch([sample(encode(policy, question()), 5)]))
     assert attention.calls == (2 if is_on else 0)
@@ -39,14 +25,14 @@ def test_the_setting_decides_whether_the_fused_kernel_runs(tmp_path, is_on):
 def test_its_gradient_is_that_of_the_repositorys_code(tmp_path):
     specs = [(question(), [(9, 1.0), (20, 0.0)])]
     settings = {"trust_remote_code": True, "activation_checkpointing": True}
-    fused = fit_given_rollouts(build(tmp_path), specs, policy=PolicySettings(**settings))
+    fused = fit_given_rollouts(decilm(tmp_path), specs, policy=PolicySettings(**settings))
     plain = fit_given_rollouts(str(tmp_path), specs, policy=PolicySettings(**settings, fused_attention=False))
     assert fused.policy.fuses_attention
     assert_same_gradients(fused.gradients[0], plain.gradients[0])
 
 
 def test_code_that_attends_in_another_way_keeps_its_own(tmp_path):
-    policy = load_policy(build(tmp_path, attention_scale=1.0), trust_remote_code=True)
+    policy = load_policy(decilm(tmp_path, attention_scale=1.0), trust_remote_code=True)
     warnings = []
     drop_faulty_kernels([policy], True, Ranks(), warnings.append)
     assert "fused_attention is switched off" in warnings[0]

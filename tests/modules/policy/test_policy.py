@@ -1,4 +1,4 @@
-"""Loading, and agreement with transformers' own processors and forward passes."""
+"""Loading a policy, what it trains, and where it must not round."""
 
 import json
 import shutil
@@ -13,48 +13,7 @@ from omni.modules.families.loading import load_family
 from omni.modules.policy.batching import plain_batch, shared_batch
 from omni.modules.training.startup.paths import check_against_own_forward
 from omni.modules.types.samples import Sample
-from tests.helpers import encode, load_policy, question, sample
-
-
-def own_inputs(policy, encoded, messages):
-    """What the model's own processor makes of the whole prompt."""
-    images = [part.load() for part in messages[0].parts if not isinstance(part, str)]
-    family = policy.family
-    if not images:
-        return {"input_ids": torch.tensor([family.tokenize(encoded.text)])}
-    if hasattr(family, "processor"):
-        inputs = family.processor(text=encoded.text, images=images, add_special_tokens=False, return_tensors="pt")
-        return {name: value for name, value in inputs.items() if name != "attention_mask"}
-    inputs = dict(family.image_processor(images=images, return_tensors="pt"))
-    first, *rest = encoded.text.split("<image>")
-    counts = (inputs["image_grid_hw"].prod(1) // 4).tolist()
-    text = first + "".join(f"<img>{'<image>' * count}</img>{after}" for count, after in zip(counts, rest, strict=True))
-    return {"input_ids": torch.tensor([family.tokenize(text)]), **inputs}
-
-
-@pytest.mark.parametrize(
-    ("kind", "images"),
-    [("llama", 0), ("omni", 0), ("smolvlm", 2)]
-    + [(kind, 3) for kind in ("omni", "idefics", "llava", "qwen2.5-vl", "qwen3-vl")],
-)
-@torch.no_grad()
-def test_logprobs_equal_the_models_own(checkpoint, kind, images):
-    options = {"processor_kwargs": {"do_image_splitting": False}} if kind == "smolvlm" else {}
-    policy = load_policy(checkpoint(kind), **options)
-    messages = question(images)
-    encoded = encode(policy, messages)
-    inputs = own_inputs(policy, encoded, messages)
-    assert inputs["input_ids"][0].tolist() == encoded.ids.tolist()
-
-    response = sample(encoded, 9)
-    inputs["input_ids"] = torch.cat([encoded.ids, response.ids])[None]
-    if "mm_token_type_ids" in inputs:
-        inputs["mm_token_type_ids"] = torch.nn.functional.pad(inputs["mm_token_type_ids"], (0, 9))
-    logits = policy.model(**inputs, use_cache=False).logits[0, len(encoded) - 1 : -1]
-    logits[:, policy.banned_ids] = -torch.inf
-    expected = (logits / 0.7).log_softmax(-1).gather(1, response.ids[:, None])[:, 0]
-    for batch in (plain_batch, shared_batch):
-        torch.testing.assert_close(policy(batch([response]), temperature=0.7), expected, atol=1e-4, rtol=1e-5)
+from tests.helpers import encode, load_policy, question
 
 
 def test_the_released_folder_loads_without_its_remote_code(checkpoint):

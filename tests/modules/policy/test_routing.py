@@ -13,7 +13,7 @@ from omni.modules.engines.engine import Request, check_rollouts
 from omni.modules.engines.torch_engine import TorchEngine
 from omni.modules.engines.vllm_engine import to_rollouts
 from omni.modules.policy.batching import plain_batch, shared_batch, split_routes
-from omni.modules.policy.routing import enable_replay, expert_counts, load_metrics, routers_of, with_routes
+from omni.modules.policy.routing import expert_counts, load_metrics, routers_of, with_routes
 from omni.modules.types.rollouts import Routes
 from omni.modules.types.samples import Sample
 from tests.helpers import (
@@ -46,7 +46,6 @@ def test_given_routes_hold_in_the_forward_pass_and_its_recompute(checkpoint):
     gradients = []
     for make, recomputes in ((plain_batch, False), (plain_batch, True), (shared_batch, True)):
         policy = load_policy(checkpoint("omni"), activation_checkpointing=recomputes)
-        enable_replay(policy)
         encoded = encode(policy, question(1))
         samples = [sample(encoded, length) for length in (1, 4, 9)]
         live = [own_routes(policy, item) for item in samples]
@@ -79,7 +78,6 @@ def test_replaying_the_routers_own_choice_changes_nothing(checkpoint):
         policy = load_policy(checkpoint("omni"))
         item = sample(encode(policy, question(1)), 9)
         if replays:
-            enable_replay(policy)
             item = replace(item, routes=own_routes(policy, item))
         policy(plain_batch([item])).sum().backward()
         gradients.append(gradients_of(policy))
@@ -150,14 +148,14 @@ def test_vllms_routes_keep_only_layers_with_experts(checkpoint):
         return SimpleNamespace(token_ids=[7] * tokens, logprobs=logprobs, finish_reason="stop", routed_experts=routes)
 
     completions = [completion(1), completion(4)]
-    first, second = rollouts = to_rollouts(request, completions, policy.family.config)
+    first, second = rollouts = to_rollouts(request, completions, policy.family)
     check_rollouts(request, rollouts)
     assert first.routes.prompt is second.routes.prompt
     assert first.routes.prompt.tolist() == completions[0].routed_experts[:, [1, 4]].tolist()
     assert second.routes.response.tolist() == completions[1].routed_experts[length:, [1, 4]].tolist()
     completions[1].routed_experts = None
     with pytest.raises(OmniError, match="routes of shape None"):
-        to_rollouts(request, completions, policy.family.config)
+        to_rollouts(request, completions, policy.family)
 
 
 def test_routes_that_cannot_be_had_are_refused_before_the_model_loads(checkpoint, monkeypatch):
@@ -167,7 +165,7 @@ def test_routes_that_cannot_be_had_are_refused_before_the_model_loads(checkpoint
         "omni.modules.engines.choice.is_vllm_installed", lambda _: True
     )  # whether or not it is installed
     for kind, engine, source, complaint in (
-        ("llama", "torch", "engine", "needs a Nemotron model with experts"),
+        ("llama", "torch", "engine", "needs a model with experts"),
         ("omni", "vllm", "engine", "does not return its routes on a CPU"),
         ("omni", "torch", "old_policy", "rollouts_per_update"),
     ):

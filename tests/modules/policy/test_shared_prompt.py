@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from omni.modules import PolicySettings
-from omni.modules.families.transformers_compat import MambaState
+from omni.modules.families.nemotron.mamba import MambaState
 from omni.modules.policy.batching import micro_batches, plain_batch, shared_batch, split_over_ranks
 from omni.modules.training.startup.paths import min_sharing_saving
 from omni.modules.types.rollouts import Encoded

@@ -1,0 +1,89 @@
+"""Nemotron-H: the language model of Mamba, attention and expert layers, alone or inside Omni."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers.models.nemotron_h.modeling_nemotron_h import (
+    NemotronHExperts,
+    NemotronHMamba2Mixer,
+    NemotronHTopkRouter,
+)
+
+from omni.modules.families.family import Family
+from omni.modules.families.layers import Experts, Layers, Mamba, Router, layers_of
+from omni.modules.families.nemotron.mamba import BranchingMamba
+
+
+class Float32Router(Router, NemotronHTopkRouter):
+    """Weighs each chosen expert by the sigmoid of its logit."""
+
+    routed_scaling_factor: float
+
+    def weights_of(self, logits: Tensor, chosen: Tensor) -> Tensor:
+        weights = logits.sigmoid().gather(1, chosen)
+        if self.norm_topk_prob:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return weights * self.routed_scaling_factor
+
+
+class AdaptableExperts(Experts, NemotronHExperts):
+    """Experts without a gate: `up_proj`, a squared ReLU, and `down_proj`."""
+
+
+class HybridLayers(Layers):
+    """Each layer is one of four kinds: Mamba, attention, experts, or a dense MLP."""
+
+    replacements: ClassVar = {
+        NemotronHTopkRouter: Float32Router,
+        NemotronHExperts: AdaptableExperts,
+        NemotronHMamba2Mixer: BranchingMamba,
+    }
+    # transformers 5.19 has the mechanism, but no plan for this model.
+    expert_plan: ClassVar = {
+        "layers.*.mixer.experts": "ep_dispatch_experts",
+        "layers.*.mixer.experts.up_proj": "grouped_gemm",
+        "layers.*.mixer.experts.down_proj": "grouped_gemm",
+    }
+
+    @property
+    def moe_layers(self) -> list[int]:
+        return [index for index, kind in enumerate(self.config.layer_types) if kind == "moe"]
+
+    @property
+    def has_mamba(self) -> bool:
+        return "linear_attention" in self.config.layer_types
+
+    @torch.no_grad()
+    def random_mamba(self, device: torch.device) -> Mamba:
+        with torch.device(device):
+            mixer: Any = BranchingMamba(self.config, self.config.layer_types.index("linear_attention"))
+        self.patch(mixer)
+        # Its state fades slowly, so that a fault in passing it on shows.
+        mixer.A_log.uniform_(-3, 0)
+        mixer.dt_bias.uniform_(-3, -1)
+        mixer.D.uniform_(0, 0.1)
+        return mixer
+
+    def patch(self, decoder: nn.Module) -> None:
+        super().patch(decoder)
+        for mixer in layers_of(decoder, BranchingMamba):
+            # transformers 5.19 clamps the time step at its initialisation bound in prefill only; vLLM never does.
+            mixer.time_step_limit = (0.0, float("inf"))
+
+    def can_branch(self, decoder: Any) -> bool:
+        return True
+
+    def attention_layers(self, decoder: nn.Module) -> int:
+        return self.config.layer_types.count("full_attention")
+
+
+class NemotronH(Family):
+    """The text-only models, such as Nemotron 3 Nano."""
+
+    layers_class = HybridLayers
+
+    @classmethod
+    def matches(cls, fields: Mapping[str, Any]) -> bool:
+        return fields.get("model_type") == "nemotron_h"
