@@ -1,76 +1,76 @@
-"""Runs a command, and turns a user's mistake into a few lines and an exit status."""
+"""The table of commands, and what turns a user's mistake into a few lines and an exit status.
 
-import logging
+A command's module is imported only when it runs, so those that need no torch answer at once.
+"""
+
+import pkgutil
 import sys
-import warnings
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Literal, NamedTuple
 
-import datasets
-import torch
-import transformers
-
-from omni.app import prepare
-from omni.app.check import command as check
-from omni.app.cli import OmniCLI
-from omni.app.evaluation import command as evaluation
-from omni.app.export import command as export
-from omni.app.memory import command as plan
-from omni.app.run.failures import MISTAKES, ending_together, report
 from omni.app.run.stopping import Stopped, leave_marker
-from omni.app.serve import command as serve
-from omni.app.slurm import command as slurm
+from omni.modules.errors import OmniError
 
-_COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
-    "average": partial(export.main, "average"),
-    "check": check.main,
-    "eval": evaluation.main,
-    "export": partial(export.main, "export"),
-    "plan": plan.main,
-    "prepare": prepare.main,
-    "serve": serve.main,
-    "slurm": slurm.main,
+
+class Command(NamedTuple):
+    """A row of the table. The function takes the command's arguments, and may return an exit status."""
+
+    summary: str
+    function: str  # below `omni.app`
+    needs: Literal["nothing", "torch", "ranks"]  # `ranks`: torch, and it may run on several ranks
+
+
+COMMANDS = {
+    "doctor": Command(
+        "Tell whether this machine or SLURM allocation can train, without a download.", "doctor.command:main", "nothing"
+    ),
+    "check": Command(
+        "Find bad rows, media and rewards before a run, without loading weights.", "check.command:main", "ranks"
+    ),
+    "prepare": Command(
+        "Download a recipe's models and data, for a cluster without a network.", "prepare:main", "torch"
+    ),
+    "fit": Command("Train a model with GRPO, or by supervised fine-tuning.", "fit:main", "ranks"),
+    "validate": Command("Measure reward and accuracy on the validation data.", "fit:validate", "ranks"),
+    "eval": Command(
+        "Evaluate a model or a run, with confidence intervals and pass@k, or compare two.",
+        "evaluation.command:main",
+        "ranks",
+    ),
+    "report": Command("Write one HTML page about runs: curves, warnings and rollouts.", "report.page:main", "nothing"),
+    "accept": Command("Check a run against its recipe's acceptance thresholds.", "evaluation.accept:main", "nothing"),
+    "export": Command("Write a run's checkpoint as a Hugging Face folder.", "export.command:main", "torch"),
+    "average": Command(
+        "Write the mean of several checkpoints as a Hugging Face folder.", "export.command:average", "torch"
+    ),
+    "plan": Command("Work out the memory and disk that `omni fit` would need.", "memory.command:main", "torch"),
+    "serve": Command("Start a vLLM server for `--model.engine server`.", "serve.command:main", "torch"),
+    "slurm": Command("Submit `omni fit` as a SLURM job that requeues itself.", "slurm.command:main", "torch"),
 }
-_ON_SEVERAL_RANKS = ("check", "eval", "fit", "validate")
 
 
 def run(arguments: Sequence[str]) -> int:
-    _quiet_libraries()
-    command, *rest = arguments
+    """Run the command that the first argument names, and return its exit status."""
+    name, *rest = arguments
+    command = COMMANDS[name]
+    function = pkgutil.resolve_name(f"omni.app.{command.function}")
     try:
-        with ending_together() if command in _ON_SEVERAL_RANKS else nullcontext():
-            if command in _COMMANDS:
-                _COMMANDS[command](rest)
-            else:
-                OmniCLI(arguments)
-    except MISTAKES as error:
-        report(error)
+        with _surroundings(command):
+            status = function(rest)
+    except OmniError as error:
+        print(f"error: {error}", file=sys.stderr)
         return 1
     except Stopped as stop:
         return stop.exit_status
-    if command == "fit":
+    if name == "fit":  # only now, when no other rank's failure can end this process any more
         leave_marker(0)
-    return 0
+    return status or 0
 
 
-def _quiet_libraries() -> None:
-    ours = logging.getLogger("omni")
-    if not ours.handlers:
-        ours.addHandler(logging.StreamHandler())
-        ours.setLevel(logging.INFO)
-        ours.propagate = False
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    # Libraries' notices about each other and about their own defaults, on which a user cannot act.
-    warnings.filterwarnings(
-        "ignore", message=r".*(LeafSpec|Total length of `list`|`srun` command is available|torch.distributed.reduce_op)"
-    )
-    logging.getLogger("transformers.configuration_utils").addFilter(
-        lambda record: not any(word in record.getMessage() for word in ("torch_dtype", "pad_token_id must be"))
-    )
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-        datasets.disable_progress_bars()
-    if not torch.cuda.is_available():  # its advice to install CUDA kernels
-        logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
+def _surroundings(command: Command) -> AbstractContextManager[None]:
+    if command.needs == "nothing":
+        return nullcontext()
+    from omni.app.run.libraries import using_libraries  # only here, because it imports torch
+
+    return using_libraries(on_several_ranks=command.needs == "ranks")

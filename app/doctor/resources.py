@@ -14,7 +14,7 @@ from omni.app.cli import ResolvedOptions
 from omni.app.doctor.allocation import srun_task
 from omni.app.doctor.checks import Status, Verdict
 from omni.app.memory.command import Plan, make_plan
-from omni.app.options.hardware import Hardware, gpu_memories, host_memory_limit
+from omni.app.options.hardware import gpu_memories, host_memory_limit
 from omni.app.run.checkpoints import most_checkpoints_on_disk
 from omni.app.run.failures import MISTAKES
 from omni.modules.distributed.threads import core_share, take_core_share
@@ -45,7 +45,7 @@ def recipe(fit_options: Sequence[str]) -> Verdict:
         return Verdict(Status.NOT_CHECKED, "Add --config RECIPE.yaml to compare this machine with a recipe's needs.")
     try:
         resolved = _resolve(tuple(fit_options))
-        Hardware(**resolved.options.hardware).check(resolved.options.trainer.num_nodes)
+        resolved.options.hardware.check(resolved.options.trainer.num_nodes)
         plan = _make_plan(resolved)
     except MISTAKES as error:
         return Verdict(Status.FAILED, str(error))

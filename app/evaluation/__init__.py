@@ -1,1 +1,1 @@
-"""`omni eval`: how good a model is, and whether another is better."""
+"""`omni eval` and `omni accept`: how good a model is, and whether a run went as it should."""

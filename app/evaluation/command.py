@@ -1,34 +1,32 @@
-"""The command: which models, on which rows, and where the results go."""
+"""`omni eval`: which models, on which rows, and where the results go."""
 
 import argparse
 import gc
 import json
 import re
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 
 import yaml
 from lightning.pytorch.utilities import rank_zero_only
 
-from omni.app.evaluation.predictions import PREDICTIONS, Evaluation, read_predictions, write_text
+from omni.app.evaluation.predictions import PREDICTIONS, predict, read_predictions, write_result
 from omni.app.evaluation.summary import compare, comparison_text, summarize, summary_text
+from omni.app.options.options import TRAINED_PARTS, Options
+from omni.app.options.parser import parse_options
 from omni.app.run import formats
-from omni.app.run.checkpoints import latest_whole_checkpoint, saved_checkpoints
-from omni.app.run.records import Record, read_config
+from omni.app.run.folder import RunFolder
+from omni.app.run.records import Record
 from omni.modules.errors import require
 
 _MODEL = "A hub name, a model folder such as an export, a run folder, or the results of an earlier `omni eval`."
-_TRAINED = ("train_vision", "train_audio", "freeze_router")  # of model.policy: they decide what a checkpoint holds
 
 
 @dataclass(frozen=True)
 class _Target:
-    """Saved predictions, a run, or else a model's name or folder."""
+    """What is to be evaluated: saved predictions, a run, or else a model's name or folder."""
 
     name: str | None = None  # None: the recipe's model
     predictions: Path | None = None
@@ -39,7 +37,7 @@ class _Target:
 def main(arguments: Sequence[str]) -> None:
     # Only in first place can the model be told from the value of an option that this parser does not know.
     model = arguments[0] if arguments and not arguments[0].startswith("-") else None
-    options, rest = _parser().parse_known_args(arguments[model is not None :])
+    options, rest = _parser().parse_known_args(arguments if model is None else arguments[1:])
     require(options.samples >= 1, "--samples must be at least 1.")
     targets = [_target(model, options.step, "--step")]
     if options.against is not None or options.against_step is not None:
@@ -76,81 +74,77 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _target(model: str | None, step: int | None, flag: str) -> _Target:
+    """Find out what the user's word for a model names. `flag` is the one that gave the step."""
     path = Path(model or "").expanduser()
     saved = path if path.is_file() else path / PREDICTIONS
-    is_run = model and not saved.is_file() and (path / "config.yaml").is_file() and not (path / "config.json").exists()
+    folder = RunFolder(path)
+    is_run = model and not saved.is_file() and folder.config_file.is_file() and not (path / "config.json").exists()
     if not is_run:
         require(step is None, f"{flag} needs a run folder, which {model or 'the model of the recipe'} is not.")
         return _Target(model, predictions=saved if model and saved.is_file() else None)
-    checkpoints = saved_checkpoints(path)
-    step = latest_whole_checkpoint(path) if step is None else step
-    require(step is not None, f"{model} has no checkpoint yet. `{flag} 0` evaluates its initial model.")
-    require(
-        step == 0 or step in checkpoints,
-        f"{model} has no checkpoint of step {step}. It has: {', '.join(map(str, [0, *checkpoints]))}.",
-    )
-    return _Target(f"{model} at step {step}", None, read_config(path / "config.yaml"), checkpoints.get(step or 0))
+    step = folder.choose_step(step, initial_flag=flag)
+    return _Target(f"{model} at step {step}", config=folder.read_config(), checkpoint=folder.checkpoints().get(step))
 
 
-def _predictions(targets: Sequence[_Target], rest: Sequence[str], samples: int, out: Path) -> list[list[Record]]:
-    with _base_config(targets) as base:
-        pending: list[list[Record] | Evaluation] = [
-            read_predictions(target.predictions)
-            if target.predictions
-            else Evaluation(_arguments(target, base, rest), samples, partial(_check_held_out, target))
-            for target in targets
-        ]
+def _predictions(targets: Sequence[_Target], arguments: Sequence[str], samples: int, out: Path) -> list[list[Record]]:
+    """The rows of each target. All are read or parsed first, so that a mistake about the second shows at once."""
+    # The first run's configuration lies under both models, so that they get the same rows, rewards and sampling.
+    run_config = next((target.config for target in targets if target.config), None)
+    pending = [
+        read_predictions(target.predictions) if target.predictions else _options(target, run_config, arguments, samples)
+        for target in targets
+    ]
     results = []
     for target, folder in zip(targets, (out, out / "against"), strict=False):
         found = pending.pop(0)
-        if isinstance(found, Evaluation):
-            found = found.predict(target.name or found.options.model.name_or_path, folder)
+        if isinstance(found, Options):
+            found = predict(found, samples, target.name or found.model.name_or_path, folder)
             gc.collect()  # the model and its trainer refer to each other, and the next model needs their memory
         results.append(found)
     return results
 
 
-@contextmanager
-def _base_config(targets: Sequence[_Target]) -> Iterator[Path | None]:
-    """The first run's. It lies under both models, so that they get the same rows, rewards and sampling."""
-    config = next((target.config for target in targets if target.config), None)
-    if config is None:
-        yield None
-        return
-    trainer = config["trainer"] | {"logger": None, "callbacks": None}  # whose packages need not be installed here
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "config.yaml")).write_text(yaml.safe_dump(config | {"trainer": trainer}, sort_keys=False))
-        yield path
-
-
-def _arguments(target: _Target, base: Path | None, rest: Sequence[str]) -> list[str]:
-    """Later ones win: the run's configuration, then the user's arguments, then what makes the model this one."""
+def _options(target: _Target, run_config: Record | None, arguments: Sequence[str], samples: int) -> Options:
+    """Later layers win: the run's configuration, then the user's arguments, then what makes the model this one."""
 
     def is_given(pattern: str) -> bool:
-        return any(re.fullmatch(rf"({pattern})([.=].*)?", argument, re.DOTALL) for argument in rest)
+        return any(re.fullmatch(rf"({pattern})([.=].*)?", argument, re.DOTALL) for argument in arguments)
 
     require(
-        base or is_given("--config|-c|--data.val|--data.train"),
+        run_config or is_given("--config|-c|--data.val|--data.train"),
         "There is no data to evaluate on. Name a run folder, or add --data.val ROWS or --config RECIPE.yaml.",
     )
     require(not is_given("--ckpt_path"), "To evaluate a checkpoint, name its run: omni eval RUN --step N.")
-    before, after = ["--config", str(base)] if base else [], []
+    # A logger would add to the training run's curves, and a limit would leave rows out.
+    trainer = {"logger": False, "callbacks": None, "limit_val_batches": None}
+    # The run's loggers and callbacks are not even parsed, since their packages need not be installed here.
+    base = [run_config | {"trainer": run_config["trainer"] | trainer}] if run_config else []
+    overrides: Record = {
+        "method": "grpo",
+        "trainer": trainer,
+        "ckpt_path": target.checkpoint and str(target.checkpoint),
+    }
     if is_given("--data.val") and not is_given("--data.max_val_prompts"):  # a benchmark means all of its rows
-        after += ["--data.max_val_prompts", "null"]
+        overrides["data"] = {"max_val_prompts": None}
     if model := target.config.get("model"):
-        before += ["--model", json.dumps({"policy": model["policy"]})]
-        policy = {key: model["policy"][key] for key in _TRAINED}
-        after += [
-            "--model",
-            json.dumps({"name_or_path": model["name_or_path"], "lora": model["lora"], "policy": policy}),
-        ]
+        base.append({"model": {"policy": model["policy"]}})
+        policy = {key: model["policy"][key] for key in TRAINED_PARTS}
+        overrides["model"] = {"name_or_path": model["name_or_path"], "lora": model["lora"], "policy": policy}
     elif target.name:
-        after += ["--model.name_or_path", target.name, "--model.lora.rank", "0"]
-    return [*before, *rest, *after, *(["--ckpt_path", str(target.checkpoint)] if target.checkpoint else [])]
+        base.append({"model": {"name_or_path": target.name}})
+        overrides["model"] = {"name_or_path": target.name, "lora": {"rank": 0}}
+    options = parse_options(arguments, "validate", base=base, overrides=overrides)
+    require(
+        samples == 1 or options.model.rollout.val_temperature != 0,
+        f"model.rollout.val_temperature is 0, so all {samples} samples of a prompt would be the same. "
+        "Add --model.rollout.val_temperature 1, or drop --samples.",
+    )
+    _check_held_out(target, yaml.safe_load(options.config_text)["data"])
+    return options
 
 
 def _check_held_out(target: _Target, data: Record) -> None:
-    """The rows that a run holds out follow from these settings. It has trained on all others."""
+    """Refuse data settings under which the held-out rows would be others than the run's, which it has trained on."""
     trained = target.config.get("data")
     if trained and target.checkpoint and not data["val"]:
         for key in ("train", "val", "val_fraction", "max_val_prompts"):
@@ -171,5 +165,5 @@ def _present(rows: list[Record], others: list[Record] | None, out: Path | None) 
         summary["comparison"] = compare(rows, others)
         print(f"\n{comparison_text(summary['comparison'])}")
     if out is not None:
-        write_text(out / "summary.json", json.dumps(summary, indent=2) + "\n")
+        write_result(out / "summary.json", json.dumps(summary, indent=2) + "\n")
         print(f"\nThe results are in {out}")

@@ -17,17 +17,17 @@ class Estimate(TypedDict):
 
 
 def share(values: Sequence[float]) -> Estimate:
-    """Of values from 0 to 1. For zeros and ones, this is the Agresti-Coull interval."""
+    """Estimate the mean of values from 0 to 1. For zeros and ones, this is the Agresti-Coull interval."""
     return _bounded(values, 0, 1, _Z**2 / 2)
 
 
 def share_difference(differences: Sequence[float]) -> Estimate:
-    """Of values from -1 to 1. For one sample per prompt, this is Bonett and Price's interval for paired data."""
+    """Estimate the mean of values from -1 to 1. For one sample per prompt, this is Bonett and Price's interval."""
     return _bounded(differences, -1, 1, 1)
 
 
 def unbounded_mean(values: Sequence[float]) -> Estimate:
-    """The normal approximation."""
+    """Estimate the mean of any values, by the normal approximation."""
     value = fmean(values)
     if len(values) < 2:
         return {"value": value, "low": None, "high": None}
@@ -42,14 +42,18 @@ def pass_at(k: int, samples: int, correct: int) -> float:
 
 def sign_test(better: int, worse: int) -> float:
     """The exact two-sided p-value. For one sample per prompt, this is McNemar's test."""
-    count, log_factorial = better + worse, lambda number: math.lgamma(number + 1)
-    scale = log_factorial(count) - count * math.log(2)
-    tail = sum(math.exp(scale - log_factorial(k) - log_factorial(count - k)) for k in range(min(better, worse) + 1))
+    count = better + worse
+    log_scale = math.lgamma(count + 1) - count * math.log(2)  # in logarithms, because the binomials are huge
+    logs = (log_scale - math.lgamma(k + 1) - math.lgamma(count - k + 1) for k in range(min(better, worse) + 1))
+    tail = sum(map(math.exp, logs))
     return min(2 * tail, 1.0)
 
 
 def _bounded(values: Sequence[float], low: float, high: float, weight: float) -> Estimate:
-    """`weight` imagined prompts at each end keep the interval honest where few prompts, or none, differ."""
+    """Estimate the mean of values from `low` to `high`.
+
+    `weight` imagined prompts at each end keep the interval honest where few prompts, or none, differ.
+    """
     count = len(values) + 2 * weight
     center = (sum(values) + weight * (low + high)) / count
     squares = sum((value - center) ** 2 for value in values) + weight * ((low - center) ** 2 + (high - center) ** 2)

@@ -9,12 +9,13 @@ from omni.modules.errors import require
 
 
 def summarize(rows: Sequence[Record]) -> Record:
+    """The figures of one model's predictions, for each data set and for all together."""
     return {"model": rows[0]["model"], **_by_data_set(rows, _figures)}
 
 
 def compare(rows: Sequence[Record], others: Sequence[Record]) -> Record:
-    """Differences are the first model's figure less the other's."""
-    theirs = {(row["source"], row["id"]): row for row in others if row["rollouts"]}
+    """Compare two models on the rows that both answered. A difference is the first's figure less the other's."""
+    theirs = {_key(row): row for row in others if row["rollouts"]}
     pairs = [row | {"other": other} for row in rows if row["rollouts"] and (other := theirs.get(_key(row)))]
     require(
         pairs,
@@ -45,7 +46,8 @@ def summary_text(summary: Record) -> str:
         ]
         for name, figures in parts.items()
     ]
-    text, total = [summary["model"], *_table([*head, "dropped", "grader errors", "cut off"], lines)], summary["all"]
+    text = [summary["model"], *_table([*head, "dropped", "grader errors", "cut off"], lines)]
+    total = summary["all"]
     if total["dropped"]:
         text.append(
             f"Left out of these figures: {total['dropped']} of {total['dropped'] + total['prompts']} prompts, which "
@@ -88,7 +90,7 @@ def _figures(rows: Sequence[Record]) -> Record:
     rollouts = [rollout for row in answered for rollout in row["rollouts"]]
     verdicts = [_verdicts(row) for row in _judged(answered)]
     samples = min(map(len, verdicts), default=1)
-    ks = sorted({*(2**power for power in range(samples.bit_length())), samples} - {1})
+    ks = sorted({*(2**power for power in range(samples.bit_length())), samples} - {1})  # for pass@2, 4, 8, ...
     return {
         "prompts": len(answered),
         "rollouts": len(rollouts),
@@ -102,14 +104,15 @@ def _figures(rows: Sequence[Record]) -> Record:
 
 
 def _difference(pairs: Sequence[Record]) -> Record:
-    """In accuracy, or in reward where no grader judges correctness."""
+    """How two models differ in accuracy, or in reward where no grader judges correctness."""
     theirs = {_key(row) for row in _judged([pair["other"] for pair in pairs])}
     judged = [pair for pair in _judged(pairs) if _key(pair) in theirs]
     if judged:
         differences = [fmean(_verdicts(pair)) - fmean(_verdicts(pair["other"])) for pair in judged]
     else:
         differences = [_reward(pair) - _reward(pair["other"]) for pair in pairs]
-    better, worse = sum(value > 0 for value in differences), sum(value < 0 for value in differences)
+    better = sum(value > 0 for value in differences)
+    worse = sum(value < 0 for value in differences)
     return {
         "prompts": len(differences),
         "metric": "accuracy" if judged else "reward",
@@ -121,7 +124,10 @@ def _difference(pairs: Sequence[Record]) -> Record:
 
 
 def _judged(rows: Sequence[Record]) -> list[Record]:
-    """A failed grader says "wrong" even where it never judges correctness. That alone makes no accuracy."""
+    """The rows whose correctness was judged.
+
+    A failed grader says "wrong" even in a data set where it never judges correctness. Such a set has no accuracy.
+    """
     judging = {
         row["source"]
         for row in rows

@@ -18,8 +18,7 @@ from safetensors.torch import save_file
 from omni.app.export.trained_weights import MergedAdapters, TrainedWeights
 from omni.app.options import precision
 from omni.app.run import formats
-from omni.app.run.checkpoints import latest_whole_checkpoint, saved_checkpoints
-from omni.app.run.records import read_config
+from omni.app.run.folder import RunFolder
 from omni.modules.errors import OmniError, require
 from omni.modules.families.family import Family
 from omni.modules.families.loading import load_family, model_folder, weight_files
@@ -33,16 +32,23 @@ _RECORD = "omni_export.json"
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".onnx", ".gguf", ".h5", ".msgpack")
 
 
-def main(command: str, arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(f"omni {command}", allow_abbrev=False)
+def main(arguments: Sequence[str]) -> None:
+    """`omni export`."""
+    parser = argparse.ArgumentParser("omni export", allow_abbrev=False)
+    parser.add_argument("--step", dest="steps", type=int, nargs=1, default=[], metavar="N", help="Default: latest.")
+    _parse_and_export(parser, arguments)
+
+
+def average(arguments: Sequence[str]) -> None:
+    """`omni average`."""
+    parser = argparse.ArgumentParser("omni average", allow_abbrev=False)
+    parser.add_argument("--steps", type=step_numbers, required=True, metavar="N,N,...", help="The steps to average.")
+    _parse_and_export(parser, arguments)
+
+
+def _parse_and_export(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="The run folder.")
     parser.add_argument("out", type=Path, metavar="OUT", help="The Hugging Face folder to write.")
-    if command == "export":
-        parser.add_argument("--step", dest="steps", type=int, nargs=1, default=[], metavar="N", help="Default: latest.")
-    else:
-        parser.add_argument(
-            "--steps", type=step_numbers, required=True, metavar="N,N,...", help="The steps to average."
-        )
     parser.add_argument("--float32", action="store_true", help="Write float32 instead of the source's dtypes.")
     parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export at OUT.")
     if "SLURM_JOB_ID" in os.environ:  # the warning of the time limit reaches every step of a job
@@ -52,12 +58,13 @@ def main(command: str, arguments: Sequence[str]) -> None:
 
 def export(run: Path, out: Path, steps: Sequence[int] = (), float32: bool = False, overwrite: bool = False) -> None:
     """Write the mean of the checkpoints at `steps`, or the latest one."""
-    require((run / "config.yaml").is_file(), f"{run} is not a run folder: it has no config.yaml.")
+    run_folder = RunFolder(run)
+    model = run_folder.read_config()["model"]
     check_target(out, overwrite)
-    config = read_config(run / "config.yaml")
-    chosen = _choose(run, steps)
-    family = load_family(config["model"]["name_or_path"], PolicySettings(**config["model"]["policy"]))
-    checkpoints, lora = [StoredCheckpoint(path) for path in chosen.values()], LoRASettings(**config["model"]["lora"])
+    steps = sorted({run_folder.choose_step(step) for step in steps} or {run_folder.choose_step(None)})
+    family = load_family(model["name_or_path"], PolicySettings(**model["policy"]))
+    checkpoints = [StoredCheckpoint(run_folder.checkpoints()[step]) for step in steps]
+    lora = LoRASettings(**model["lora"])
     weights = MergedAdapters(family, checkpoints, lora) if lora.rank else TrainedWeights(family, checkpoints)
     source = model_folder(family.path)
     try:
@@ -66,21 +73,23 @@ def export(run: Path, out: Path, steps: Sequence[int] = (), float32: bool = Fals
             folder = Path(scratch, "new")
             _copy_side_files(source, folder, family)
             dtypes = _write_weights(weight_files(source), folder, weights, float32)
-            record = {"source": config["model"]["name_or_path"], "steps": list(chosen)}
+            record = {"source": model["name_or_path"], "steps": steps}
             _write_json(folder / _RECORD, {"format_version": formats.EXPORT.version, **record})
             if out.exists():
                 out.rename(Path(scratch, "old"))
             folder.rename(out)
     except (OSError, SafetensorError) as error:
         raise OmniError(f"Cannot write {out} ({error}). Free some space or choose another folder.") from error
-    log.info("Wrote step %s of %s to %s", " + ".join(map(str, chosen)), run, out)
-    if dtypes != {torch.float32} and precision.stored_precision(run) == precision.FLOAT32:
+    log.info("Wrote step %s of %s to %s", " + ".join(map(str, steps)), run, out)
+    if dtypes != {torch.float32} and precision.stored_precision(run_folder) == precision.FLOAT32:
         log.warning("The run computed in float32, and 16-bit weights round small updates away. --float32 keeps them.")
 
 
 def _write_weights(files: Sequence[Path], folder: Path, weights: TrainedWeights, float32: bool) -> set[torch.dtype]:
-    """One source file at a time, with its trained tensors replaced. Returns the dtypes that those were given."""
-    unplaced, dtypes, total = weights.names(), set(), 0
+    """Copy the source's files one at a time, with the trained tensors replaced. Returns the dtypes of those."""
+    unplaced = weights.names()
+    dtypes = set()
+    total = 0
     for file in files:
         tensors = {}
         with safe_open(file, "pt") as source:
@@ -107,6 +116,7 @@ def _write_weights(files: Sequence[Path], folder: Path, weights: TrainedWeights,
 
 
 def _copy_side_files(source: Path, folder: Path, family: Family) -> None:
+    """Copy all but the weights: the configuration, the tokenizer, the processor and so on."""
     folder.mkdir()
     for file in source.iterdir():
         if file.is_file() and file.suffix not in _OTHER_WEIGHTS and not file.name.startswith("."):
@@ -115,21 +125,8 @@ def _copy_side_files(source: Path, folder: Path, family: Family) -> None:
         family.save_processor(folder)
 
 
-def _choose(run: Path, steps: Sequence[int]) -> dict[int, Path]:
-    saved = saved_checkpoints(run)
-    if not steps:
-        latest = latest_whole_checkpoint(run)
-        if latest is None:
-            raise OmniError(f"{run} has no checkpoint yet.")
-        steps = [latest]
-    absent = [step for step in steps if step not in saved]
-    require(
-        not absent, f"{run} has no checkpoint of step {next(iter(absent), '')}. It has: {', '.join(map(str, saved))}."
-    )
-    return {step: saved[step] for step in sorted(steps)}
-
-
 def check_target(out: Path, overwrite: bool) -> None:
+    """Refuse to write over anything but an earlier export, and over that only if asked to."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
     require((out / _RECORD).is_file(), f"{out} exists and is not an earlier export. Choose a new folder.")
@@ -137,6 +134,7 @@ def check_target(out: Path, overwrite: bool) -> None:
 
 
 def step_numbers(text: str) -> list[int]:
+    """Read the value of a flag such as `--steps 10,20`."""
     try:
         return [int(number) for number in text.split(",")]
     except ValueError:

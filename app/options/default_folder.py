@@ -18,8 +18,8 @@ import yaml
 
 from omni.app.options import precision
 from omni.app.options.recipes import shipped_recipes
-from omni.app.run.folder import Settings, first_config, flatten
-from omni.app.run.records import InputError
+from omni.app.run.folder import RunFolder
+from omni.app.run.records import Settings, flatten
 from omni.modules.errors import OmniError
 
 _PRECISION = "trainer.precision"
@@ -101,13 +101,17 @@ class DefaultFolder:
         return spellings
 
     def _existing(self, variants: Sequence[Settings]) -> Iterator[Path]:
-        """First by name. Then by content, because a reward or a callback with a new argument does change the name."""
+        """Yield the folders that hold a run of one of these variants of the settings.
+
+        They are found by name, and then by content, because a reward or a callback that gains an argument does
+        change the name.
+        """
         folders = [self._folder(variant) for variant in variants]
         yield from (folder for folder in folders if folder.is_dir())
         plain = [self._folder(_without_collections(variant)) for variant in variants]
         for relative in self.relatives():
             try:
-                path = first_config(relative)
+                path = RunFolder(relative).first_config_file()
                 stored = flatten(path.read_text(encoding="utf-8"))
                 stored = {key: value for key, value in stored.items() if key in variants[0]}  # options may have gone
                 # Parsing takes a while, so first compare what needs none.
@@ -119,12 +123,16 @@ class DefaultFolder:
                 continue
 
     def _suits(self, folder: Path, given_precision: str) -> bool:
+        """Whether a run of this precision may use the folder."""
+        if given_precision == precision.AUTO:
+            return True
         try:
-            return given_precision == precision.AUTO or precision.stored_precision(folder) in (None, given_precision)
-        except InputError:  # which resuming will report
+            return precision.stored_precision(RunFolder(folder)) in (None, given_precision)
+        except OmniError:  # which resuming will report
             return True
 
     def _folder(self, settings: Settings) -> Path:
+        """The folder that is named after these settings."""
         hashed = dict(_released_defaults())
         for key, value in settings.items():
             is_default = key in self._defaults and value == self._defaults[key]

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from omni.app.run.records import leaves
 from omni.datamodules import DatasetSettings, RewardSettings
 from omni.modules.errors import OmniError, require
 
@@ -40,25 +41,25 @@ def check_recipes(arguments: Sequence[str]) -> None:
 
 def check_keys(arguments: Sequence[str], options: Collection[str]) -> None:
     """Raise for the first key, in a recipe or a flag, that is none of the parser's `options` and lies within none."""
-    given: list[tuple[str, str, _Key, Any]]
-    given = [(f"{path}: ", "", (), _loaded(path.read_text(encoding="utf-8"))) for path in _recipes(arguments)]
+    given = [(f"{path}: ", "", _loaded(path.read_text(encoding="utf-8"))) for path in _recipes(arguments)]
     for argument, following in pairwise([*arguments, ""]):
         if argument.startswith("--"):
             name, equals, value = argument[2:].partition("=")
-            given.append(("", "--", tuple(name.split(".")), _loaded(value if equals else following)))
-    for place, dashes, start, content in given:
-        for key in _keys(start, content):
+            given.append(("", "--", {name: _loaded(value if equals else following)}))
+    for place, dashes, content in given:
+        for key in _keys(content):
             if unknown := _unknown(key, options):
                 wrong, candidates = unknown
                 raise OmniError(f"{place}`{dashes}{wrong}` is not an option. {_advice(wrong, candidates, dashes)}")
 
 
 def _recipes(arguments: Sequence[str]) -> list[Path]:
-    """Not a pipe, which only the parser may read."""
+    """The recipe files among the arguments. A pipe is left out, because it can be read only once."""
     return [Path(value) for flag, value in pairwise(arguments) if flag in ("--config", "-c") and Path(value).is_file()]
 
 
 def _invalid(error: yaml.YAMLError, text: str) -> str:
+    """Explain a YAML error, in words that follow the file's name."""
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return "is not a UTF-8 text of YAML. Save the file as UTF-8."
     problem = str(error.problem)
@@ -74,6 +75,7 @@ def _invalid(error: yaml.YAMLError, text: str) -> str:
 
 
 def _check_node(node: Any, name: str, path: Path, text: str, seen: set[int]) -> None:
+    """Refuse a repeated key, and a path in which YAML has read a backslash as an escape."""
     if id(node) in seen:  # an alias
         return
     seen.add(id(node))
@@ -102,21 +104,17 @@ def _loaded(text: str) -> Any:
     return None
 
 
-def _keys(key: _Key, value: Any, depth: int = 8) -> Iterator[_Key]:
-    """The whole path to each value. The items of a list add nothing to it, and an alias may lead in a circle."""
-    if depth and value and isinstance(value, dict):
-        is_named = ".".join(key) in _DATASETS  # a data set's name may hold a dot
-        for name, inner in value.items():
-            yield from _keys((*key, *([str(name)] if is_named else str(name).split("."))), inner, depth - 1)
-    elif depth and value and isinstance(value, list):
-        for item in value:
-            yield from _keys(key, item, depth - 1)
-    else:
-        yield tuple(part.rstrip("+") for part in key)
+def _keys(content: Any) -> Iterator[_Key]:
+    """The key of each value, split at its dots and without positions in lists."""
+    for way, _ in leaves(content, is_leaf=lambda key, _: len(key) > 8):  # an alias may lead in a circle
+        key: _Key = ()
+        for name in (name.rstrip("+") for name in way if isinstance(name, str)):
+            key += (name,) if ".".join(key) in _DATASETS else tuple(name.split("."))  # a data set's name may hold a dot
+        yield key
 
 
 def _unknown(key: _Key, options: Collection[str]) -> tuple[str, list[str]] | None:
-    """The key as far as it is wrong, and all that could stand in its place."""
+    """If the key is no option: the key up to its wrong part, and all that could stand in its place."""
     name = ".".join(key)
     settings: dict[int, Any] = {}  # for a position in the key, the class whose field stands there
     if ".".join(key[:2]) in _DATASETS:
@@ -134,7 +132,11 @@ def _unknown(key: _Key, options: Collection[str]) -> tuple[str, list[str]] | Non
 
 
 def _advice(wrong: str, candidates: Sequence[str], dashes: str) -> str:
-    """Last parts are compared first: the groups before them are alike for many options, or the very mistake."""
+    """Suggest the option that was meant.
+
+    The keys' last parts are compared first, because the groups before them are alike for many options, or are the
+    very mistake. An option of another group must be more similar than one of the same.
+    """
     group, _, last = re.sub(r"[\s-]", "_", wrong.lower()).rpartition(".")
     ends = {candidate: candidate.rpartition(".")[2] for candidate in candidates}
     siblings = [candidate for candidate in candidates if candidate.rpartition(".")[0] == group]

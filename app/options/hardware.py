@@ -53,7 +53,7 @@ def host_memory_limit(root: Path = Path("/")) -> int:
 
 
 def _cgroup_limit_files(root: Path) -> Iterator[Path]:
-    """Those of this process's group and of all above it. SLURM limits the job, and runs a task some levels lower."""
+    """The files that limit this process's cgroup and all above it. SLURM limits the job, and runs a task lower down."""
     membership = root / "proc/self/cgroup"
     for line in membership.read_text(encoding="utf-8").splitlines() if membership.exists() else ():
         _, controllers, path = line.split(":", 2)

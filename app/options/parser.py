@@ -1,61 +1,152 @@
-"""The parser of recipes and flags, with short errors."""
+"""From a command's arguments to its `Options`: parse, check, and settle what the user has left open."""
 
-from typing import Any, Literal, NoReturn
+import logging
+from collections.abc import Sequence
+from copy import deepcopy
+from pathlib import Path
 
-from lightning.fabric.plugins.precision.precision import _PRECISION_INPUT
-from lightning.pytorch import Trainer
-from lightning.pytorch.cli import LightningArgumentParser
+from jsonargparse import Namespace
+from lightning.pytorch import seed_everything
 
-from omni.app.options import diagnostics as mistakes
 from omni.app.options import precision
-from omni.datamodules import PromptDataModule
-from omni.modules.errors import OmniError
+from omni.app.options.default_folder import DefaultFolder
+from omni.app.options.diagnostics import PATH_OPTIONS
+from omni.app.options.flags import Parser, TrainerCommand, make_parser
+from omni.app.options.options import ModelOptions, Options, TrainerOptions
+from omni.app.options.recipes import resolve_recipes
+from omni.app.options.strategies import strategy_name
+from omni.app.run import formats
+from omni.app.run.folder import RunFolder
+from omni.app.run.records import Record, flatten
+from omni.datamodules.tables.paths import repair_backslashes
+from omni.modules.errors import OmniError, require
+from omni.modules.sharding.store import StoredCheckpoint
+
+log = logging.getLogger(__name__)
+
+# Lightning refuses these under manual optimization, without saying what to use instead.
+_REPLACED_TRAINER_KEYS = {
+    "gradient_clip_val": (None, "model.optimizer.max_grad_norm"),
+    "accumulate_grad_batches": (1, "model.optimizer.rollouts_per_update"),
+}
 
 
-class Parser(LightningArgumentParser):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # An abbreviation that works today would break, or change its meaning, with the next new option.
-        kwargs.update(prog="omni", allow_abbrev=False)
-        super().__init__(*args, **kwargs)
+def parse_options(
+    arguments: Sequence[str],
+    command: TrainerCommand | None = None,
+    *,
+    base: Sequence[Record] = (),
+    overrides: Record | None = None,
+) -> Options:
+    """Read the options of `omni fit`, seed the process, and raise an `OmniError` for any mistake in them.
 
-    def add_class_arguments(
-        self, theclass: type, nested_key: str | None = None, *args: Any, **kwargs: Any
-    ) -> list[str]:
-        if theclass is PromptDataModule:  # else the file after --data.train is read as a piece of configuration
-            kwargs["sub_configs"] = False
-        if theclass is not Trainer:
-            return super().add_class_arguments(theclass, nested_key, *args, **kwargs)
-        # Lightning's default is null, for float32. Stored runs say that too, so Omni's default needs another word.
-        added = super().add_class_arguments(theclass, nested_key, *args, skip={"precision"}, **kwargs)
-        self.add_argument(
-            f"--{nested_key}.precision",
-            type=Literal["auto"] | _PRECISION_INPUT | None,
-            default=precision.AUTO,
-            help="`bf16-mixed` or `32-true`. `auto` is that of the run being continued; for a new run, it is "
-            "`bf16-mixed` on a GPU that supports it, and otherwise `32-true`.",
-        )
-        return [*added, f"{nested_key}.precision"]
+    Args:
+        arguments: Recipes and flags, without the command's name.
+        command: What the trainer will do. None is for a command that only looks at the options.
+        base: Configurations that lie under the arguments, in this order. The first must name a model.
+        overrides: A configuration that lies over them.
+    """
+    arguments, recipes = resolve_recipes(arguments)
+    parser = make_parser(command)
+    config = None
+    for layer in base:
+        config = parser.parse_object(deepcopy(layer), config)
+    config = parser.read(arguments, config)
+    if overrides:
+        config = parser.parse_object(deepcopy(overrides), config)
+    _normalize(config)
+    _check(config)
+    if command == "validate":
+        _leave_servers_alone(config.model)
 
-    def parse_args(self, args: Any = None, *rest: Any, **kwargs: Any) -> Any:
-        if "--config" not in self._option_string_actions or not isinstance(args, list):  # it parses a single value
-            return super().parse_args(args, *rest, **kwargs)
-        commands = getattr(self._subcommands_action, "choices", {})
-        parser = commands.get(next(iter(args), None), self)
-        flags = (flag for flag in parser._option_string_actions if flag[:2] == "--" and not flag.endswith(".help"))
-        options = list(dict.fromkeys(flag[2:].rstrip("+") for flag in flags))
-        mistakes.check_recipes(args)
-        try:
-            config = super().parse_args(args, *rest, **kwargs)
-        except OmniError:
-            mistakes.check_keys(args, options)
-            raise
-        if any(str(config.get(key)).startswith("{") for key in ("data.train", "data.val")):
-            mistakes.check_keys(args, options)  # a flag's mapping that the parser cannot read passes as a path
-        for key in mistakes.PATH_OPTIONS:
-            if isinstance(path := config.get(key), str):
-                config[key] = path.replace("\\", "/")
-        return config
+    related: list[Path] = []
+    if config.trainer.default_root_dir is None:
+        config.trainer.default_root_dir, related = _default_folder(parser, config, arguments, recipes)
+    folder = RunFolder(Path(config.trainer.default_root_dir).expanduser())
+    job_config_text = parser.text(config)
+    if config.trainer.precision == precision.AUTO:
+        config.trainer.precision = _continued_precision(config, folder) or _default_precision(config)
 
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        """Without the usage text, which fills several screens."""
-        raise OmniError(f"{message.strip()}\n`omni fit --help` explains every option.") from ex
+    built = parser.instantiate(config)  # each group of settings checks its own values
+    options = Options(
+        method=config.method,
+        model=ModelOptions(**built.model),
+        data=built.data,
+        trainer=_trainer_options(config.trainer, built.trainer),
+        checkpoint=built.checkpoint,
+        log=built.log,
+        hardware=built.hardware,
+        ckpt_path=Path(config.ckpt_path) if config.get("ckpt_path") else None,
+        verbose=config.get("verbose", True),
+        folder=folder,
+        related_folders=[RunFolder(path) for path in related],
+        config_text=parser.text(config),
+        job_config_text=job_config_text,
+    )
+    options.build_module()  # which checks the groups against each other
+    return options
+
+
+def _normalize(config: Namespace) -> None:
+    """Bring values into the form in which they are used and stored. A random seed is drawn here."""
+    if fault := formats.CONFIG.fault(config.format_version):
+        raise OmniError(f"The configuration {fault}")
+    config.format_version = formats.CONFIG.version
+    for key in PATH_OPTIONS:
+        if isinstance(path := config.get(key), str):
+            config[key] = repair_backslashes(path)
+    if str(config.trainer.devices).isdigit():  # a flag's value arrives as text
+        config.trainer.devices = int(config.trainer.devices)
+    if (seed := config.seed_everything) is not False:
+        config.seed_everything = seed_everything(None if seed is True else seed, workers=True)
+
+
+def _check(config: Namespace) -> None:
+    for key, (default, replacement) in _REPLACED_TRAINER_KEYS.items():
+        require(config.trainer[key] == default, f"trainer.{key} has no effect here. Set {replacement} instead.")
+    if checkpoint := config.get("ckpt_path"):
+        require(Path(checkpoint).exists(), f"--ckpt_path {checkpoint} does not exist.")
+        StoredCheckpoint(Path(checkpoint))
+
+
+def _leave_servers_alone(model: Namespace) -> None:
+    """Keep a validation from sending its weights to servers that a run may still be using."""
+    if model.engine == "server":
+        log.info("Generating with model.engine auto, since a run may be using the servers.")
+        model.engine = "auto"
+    model.rollout.max_age = 0
+    model.server.in_flight_updates = False
+
+
+def _default_folder(
+    parser: Parser, config: Namespace, arguments: Sequence[str], recipes: Sequence[Path]
+) -> tuple[str, list[Path]]:
+    """The folder for a run that names none, and all folders of the same recipes."""
+    defaults = flatten(parser.text(parser.get_defaults()))
+    chooser = DefaultFolder(arguments, recipes, defaults, lambda path: flatten(parser.text(parser.parse_path(path))))
+    return str(chooser.choose(flatten(parser.text(config)), lambda: _default_precision(config))), chooser.relatives()
+
+
+def _default_precision(config: Namespace) -> str:
+    return precision.default_precision(config.trainer.accelerator, config.hardware.gpus > 0)
+
+
+def _continued_precision(config: Namespace, folder: RunFolder) -> str | None:
+    """The precision of the run whose checkpoint will be loaded, if there is one."""
+    if checkpoint := config.get("ckpt_path"):
+        parent = Path(checkpoint).absolute().parent
+        folder = RunFolder(parent.parent)
+        return precision.stored_precision(folder) if parent == folder.checkpoints_folder else None
+    return precision.stored_precision(folder) if folder.checkpoints() else None
+
+
+def _trainer_options(given: Namespace, built: Namespace) -> TrainerOptions:
+    return TrainerOptions(
+        accelerator=built.accelerator,
+        devices=built.devices,
+        num_nodes=built.num_nodes,
+        max_steps=built.max_steps,
+        precision=precision.canonical(built.precision),
+        strategy=strategy_name(given.strategy),
+        arguments=dict(built),
+    )

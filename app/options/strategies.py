@@ -1,9 +1,10 @@
 """What the names of `--trainer.strategy` stand for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from jsonargparse import Namespace
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -17,31 +18,40 @@ SHARDING_STRATEGIES: dict[str, Callable[[], RowCheckpoints]] = {
 }
 
 
-def check_strategy(strategy: str) -> None:
+def strategy_name(strategy: str | Namespace) -> str:
+    """The name of the strategy that the options give by name or by class. Refuses Lightning's own sharding ones."""
+    if isinstance(strategy, Namespace):
+        if strategy.class_path.endswith(ZeROStrategy.__name__):
+            return f"deepspeed_stage_{strategy.init_args.stage}"
+        return "fsdp" if strategy.class_path.endswith(FSDP2Strategy.__name__) else strategy.class_path
     require(
         strategy in SHARDING_STRATEGIES or not strategy.startswith(("deepspeed", "fsdp")),
         f"trainer.strategy {strategy} is not supported. Use {', '.join(SHARDING_STRATEGIES)}; to offload, use fsdp "
         "with model.sharding.cpu_offload.",
     )
+    return strategy
 
 
-def strategy_arguments(built: Any) -> dict[str, Any]:
-    """`fsdp` means FSDP2, and ranks wait for each other for as long as rollouts and saves can take."""
-    if built["strategy"] in SHARDING_STRATEGIES:
-        return {"strategy": SHARDING_STRATEGIES[built["strategy"]]()}
-    if isinstance(built["strategy"], RowCheckpoints):
+def strategy_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The Trainer's arguments that replace those given, so that Omni's strategies and checkpoints are used.
+
+    `fsdp` means FSDP2, and ranks wait for each other for as long as rollouts and saves can take.
+    """
+    strategy = given["strategy"]
+    if strategy in SHARDING_STRATEGIES:
+        return {"strategy": SHARDING_STRATEGIES[strategy]()}
+    if isinstance(strategy, RowCheckpoints):
         return {}
-    plugins = as_list(built["plugins"])
+    plugins = as_list(given["plugins"])
     if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
         plugins.append(PlainCheckpointIO())
-    is_ddp = built["strategy"] == "ddp" or (
-        built["strategy"] == "auto" and (built["devices"], built["num_nodes"]) != (1, 1)
-    )
-    strategy = DDPStrategy(timeout=COLLECTIVE_TIMEOUT) if is_ddp else built["strategy"]
+    if strategy == "ddp" or (strategy == "auto" and (given["devices"], given["num_nodes"]) != (1, 1)):
+        strategy = DDPStrategy(timeout=COLLECTIVE_TIMEOUT)
     return {"strategy": strategy, "plugins": plugins}
 
 
 def as_list(value: Any) -> list[Any]:
+    """The items of a Trainer argument that takes one item, several, or none."""
     if value is None or isinstance(value, bool):
         return []
     return list(value) if isinstance(value, list | tuple) else [value]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean, median, variance
 
-from omni.app.run.records import Run
+from omni.app.run.folder import Run
 
 _MIN_STEPS = 6  # for a trend
 _SOLVED = 0.9  # the accuracy from which low entropy and flat groups are what success looks like

@@ -17,7 +17,9 @@ from typing import Any
 from omni.app.report.findings import run_warnings
 from omni.app.report.groups import logged_groups
 from omni.app.run.acceptance import judge, read_thresholds
-from omni.app.run.records import InputError, Record, Run, read_run
+from omni.app.run.folder import Run, RunFolder
+from omni.app.run.records import Record
+from omni.modules.errors import OmniError
 
 _SCRIPTS = ("dom.js", "charts.js", "groups.js", "page.js")
 _DEVICE_STATS = "DeviceStatsMonitor."
@@ -37,11 +39,11 @@ def main(arguments: Sequence[str]) -> int:
         "--step", type=int, action="append", default=[], metavar="N", help="Show only this step's groups. Repeatable."
     )
     options = parser.parse_args(arguments)
-    runs = [read_run(folder) for folder in dict.fromkeys(options.runs)]
-    out = options.out or (runs[0].folder if len(runs) == 1 else Path()) / "report.html"
+    runs = [RunFolder(folder).read() for folder in dict.fromkeys(options.runs)]
+    out = options.out or (runs[0].folder.path if len(runs) == 1 else Path()) / "report.html"
     data = page_data(runs, options.groups_mib * 2**20, options.step)
     if absent := set(options.step) - {batch["step"] for run in data["runs"] for batch in run["batches"]}:
-        raise InputError(f"No groups of step {min(absent)} were logged. Choose a step that rollouts/ has.")
+        raise OmniError(f"No groups of step {min(absent)} were logged. Choose a step that rollouts/ has.")
     _write(out, render(data))
     for run in data["runs"]:
         for warning in run["findings"]:
@@ -51,7 +53,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def page_data(runs: Sequence[Run], budget: float, steps: Collection[int] = ()) -> Record:
-    folders = [run.folder.resolve() for run in runs]
+    folders = [run.folder.path.resolve() for run in runs]
     names = [folder.name for folder in folders]
     if len(set(names)) < len(names):
         base = os.path.commonpath([folder.parent for folder in folders])
@@ -77,7 +79,7 @@ def render(data: Record) -> str:
 
 
 def _summary(run: Run) -> Record:
-    thresholds = read_thresholds(run.setting("acceptance"), run.folder / "config.yaml")
+    thresholds = read_thresholds(run.setting("acceptance"), run.folder.config_file)
     return {
         "step": run.step,
         "planned_steps": run.planned_steps,
@@ -117,11 +119,11 @@ def _asset(name: str) -> str:
 
 def _write(out: Path, page: str) -> None:
     if out.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--out {out} must be a file name that ends in .html.")
+        raise OmniError(f"--out {out} must be a file name that ends in .html.")
     partial = out.with_name(f".{out.name}.{os.getpid()}")  # a browser may be reloading the page
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         partial.write_text(page, encoding="utf-8")
         partial.replace(out)
     except OSError as error:
-        raise InputError(f"Cannot write {out} ({error.strerror}). Choose another place with --out.") from error
+        raise OmniError(f"Cannot write {out} ({error.strerror}). Choose another place with --out.") from error

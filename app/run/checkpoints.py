@@ -1,23 +1,22 @@
 """When checkpoints are written, and which are kept."""
 
-import logging
-import re
-import shutil
+# mypy: disable-error-code="override"
+# The hooks ask for Omni's module, where Lightning's promise only a LightningModule.
+
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 
-from omni.app.run.metrics_log import MetricsLog
-from omni.app.run.stopping import Stopped, StopRequests, parse_duration
-from omni.modules.distributed.ranks import Ranks
+from omni.app.run.folder import RunFolder
+from omni.app.run.stopping import DEADLINE, Stopped, StopRequests, parse_duration
+from omni.datamodules import PromptDataModule
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.errors import OmniError, require
-from omni.modules.sharding.store import StoredCheckpoint
-
-log = logging.getLogger(__name__)
+from omni.modules.methods.base import PolicyModule
+from omni.modules.types import Metrics
+from omni.modules.types.rollouts import Step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,148 +43,134 @@ class CheckpointSettings:
 
 
 def most_checkpoints_on_disk(keep: int, monitor: str | None) -> int:
-    """One more than `keep` is there while the next is written, and ranking keeps the latest beside the best."""
+    """How many checkpoints a run holds at once: those it keeps, the one it writes, and the latest beside the best."""
     return keep + 1 + bool(monitor)
 
 
-def saved_checkpoints(run_folder: Path) -> dict[int, Path]:
-    found = ((re.fullmatch(r"step-(\d+)\.ckpt", path.name), path) for path in run_folder.glob("checkpoints/*"))
-    return dict(sorted((int(match[1]), path) for match, path in found if match))
-
-
-def latest_whole_checkpoint(run_folder: Path, warn: bool = True) -> int | None:
-    for step, path in reversed(saved_checkpoints(run_folder).items()):
-        if not (fault := _fault(path)):
-            return step
-        if warn:
-            log.warning("%s It is passed over.", fault)
-    return None
-
-
-def _fault(checkpoint: Path) -> str | None:
-    try:
-        StoredCheckpoint(checkpoint)
-    except OmniError as error:
-        return str(error)
-    return None
-
-
 class Checkpoints(Callback):
-    """Saves after a step's validation, if it has one: Lightning would not repeat that validation on resume."""
+    """Saves between two steps, and stops the run there if a signal or the deadline asks for it.
 
-    def __init__(self, run_folder: Path, settings: CheckpointSettings, metrics: MetricsLog) -> None:
-        self.run_folder, self.settings, self.metrics = run_folder, settings, metrics
-        self.stop_requests = StopRequests(parse_duration(settings.must_save_by, "checkpoint.must_save_by"))
-        self._saved_step, self._has_started = 0, False
-        self._checked_monitor = settings.monitor is None
+    A step is saved after its validation, if it has one, because Lightning would not repeat that validation on resume.
+    Without one, it is saved at the start of the next step, when Lightning has finished counting it.
+    """
 
-    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.stop_requests.listen()  # Lightning has just installed its own handlers
+    def __init__(self, folder: RunFolder, settings: CheckpointSettings, data: PromptDataModule) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._data = data
+        self._stop_requests = StopRequests(parse_duration(settings.must_save_by, DEADLINE))
+        self._saved_step: int | None = None  # None until training starts
+        self._is_monitor_checked = settings.monitor is None
+        # Set if the servers were lost after a signal. Preemption ends them too, and that is a stop, not a failure.
+        self.preemption: Stopped | None = None
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._saved_step, self._has_started = trainer.global_step, True
-        validates = trainer.enable_validation and sum(trainer.num_val_batches) > 0
-        require(
-            validates or not (self.settings.monitor or "").startswith("val/"),
-            f"checkpoint.monitor is {self.settings.monitor}, but this run has no validation. Set data.val, or set "
-            "checkpoint.monitor to null.",
-        )
-        if validates and (monitor := self.settings.monitor or "").startswith("val/"):
-            sources = ["", *(f"{source.name}/" for source in trainer.datamodule.val_rows.sources)]  # type: ignore[attr-defined]
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: PolicyModule) -> None:
+        self._stop_requests.listen()  # Lightning has just installed its own handlers
+
+    def on_train_start(self, trainer: Trainer, pl_module: PolicyModule) -> None:
+        self._saved_step = trainer.global_step
+        if (monitor := self._settings.monitor or "").startswith("val/"):
+            require(
+                trainer.enable_validation and sum(trainer.num_val_batches) > 0,
+                f"checkpoint.monitor is {monitor}, but this run has no validation. Set data.val, or set "
+                "checkpoint.monitor to null.",
+            )
+            sources = ["", *(f"{source.name}/" for source in self._data.val_rows.sources)]
             known = [f"val/{source}{name}" for source in sources for name in pl_module.val_metrics]
             require(monitor in known, f"checkpoint.monitor is {monitor}, but the run reports: {', '.join(known)}.")
-        self.stop_requests.listen()
-        self.stop_requests.on_signal = lambda: setattr(pl_module, "stop_requested", True)
 
-    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        # This comes before the rollout callback, which the module appends, draws the next prompts.
-        self._save_if_due(trainer)
-        reasons = [reason for reason in pl_module.ranks.gather(self.stop_requests.before_step) if reason]
-        if reasons:
-            self._save_if_due(trainer, is_last=True)
-            raise Stopped(reasons[0], trainer.global_step)
+        def stop_waiting_for_servers() -> None:
+            pl_module.stop_requested = True
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._stop_requests.listen(stop_waiting_for_servers)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: PolicyModule, batch: Step, batch_idx: int) -> None:
+        # Lightning calls the module's own callbacks last. Were that to change, a resumed run would skip prompts.
+        assert not batch.taken, "A checkpoint must be saved before the next step's prompts are drawn."
+        self._save_if_due(pl_module)
+        if reason := _first_reason(pl_module, self._stop_requests.before_step):
+            self._save_if_due(pl_module, is_last=True)
+            raise Stopped(reason, trainer.global_step)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: PolicyModule, outputs: Any, batch: Step, batch_idx: int
+    ) -> None:
         self._check_monitor(pl_module.latest_metrics)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._save_if_due(trainer)
+    def on_validation_end(self, trainer: Trainer, pl_module: PolicyModule) -> None:
+        self._save_if_due(pl_module)
         self._check_monitor(pl_module.latest_metrics)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save_if_due(trainer, is_last=True)
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: PolicyModule) -> None:
+        self._save_if_due(pl_module, is_last=True)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.stop_requests.stop_listening()
+    def on_train_end(self, trainer: Trainer, pl_module: PolicyModule) -> None:
+        self._stop_requests.stop_listening()
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self.stop_requests.stop_listening()
-        if isinstance(exception, ServerLost) and self._has_started:  # all ranks raise it, between two steps
-            self._save_if_due(trainer, is_last=True)
-            signals = Ranks(trainer.global_rank, trainer.world_size).gather(lambda: self.stop_requests.received)
-            if any(signals):  # preemption ends the servers too
-                exception.__cause__ = Stopped(next(filter(None, signals)), trainer.global_step)
+    def on_exception(self, trainer: Trainer, pl_module: PolicyModule, exception: BaseException) -> None:
+        self._stop_requests.stop_listening()
+        if isinstance(exception, ServerLost) and self._saved_step is not None:  # all ranks raise it, between two steps
+            self._save_if_due(pl_module, is_last=True)
+            if signal_name := _first_reason(pl_module, lambda: self._stop_requests.received):
+                self.preemption = Stopped(signal_name, trainer.global_step)
 
-    def _save_if_due(self, trainer: Trainer, is_last: bool = False) -> None:
-        step = trainer.global_step
-        is_due = is_last or trainer.should_stop or step % self.settings.every_n_steps == 0
-        if trainer.sanity_checking or step == self._saved_step or not is_due:
+    def _save_if_due(self, module: PolicyModule, is_last: bool = False) -> None:
+        step = module.global_step
+        is_due = is_last or module.trainer.should_stop or step % self._settings.every_n_steps == 0
+        if self._saved_step in (None, step) or not is_due:
             return
-        path = self.run_folder / "checkpoints" / f"step-{step:06d}.ckpt"
-        partial = path.with_suffix(".partial")
-        with self.stop_requests.saving():
-            self._on_first_rank(trainer, self._remove_partials)
+        with self._stop_requests.saving():
+            _on_first_rank(module, self._folder.remove_partial_checkpoints)
             try:
-                Ranks(trainer.global_rank, trainer.world_size).gather(lambda: self._write(trainer, partial))
+                module.ranks.gather(lambda: self._write(module.trainer, step))
             except OmniError as error:
-                self._on_first_rank(trainer, self._remove_partials)  # the others wait, or they would end this one
+                # The other ranks wait for this, because their leaving would end the first.
+                _on_first_rank(module, self._folder.remove_partial_checkpoints)
+                path = self._folder.checkpoint_path(step)
                 raise OmniError(f"Cannot write {path} ({error}). Earlier checkpoints are intact.") from error
-            self._on_first_rank(trainer, lambda: self._publish(partial, path, step))
+            _on_first_rank(module, lambda: self._publish(step))
         self._saved_step = step
 
-    def _write(self, trainer: Trainer, partial: Path) -> None:
+    def _write(self, trainer: Trainer, step: int) -> None:
         try:
-            trainer.save_checkpoint(partial, weights_only=self.settings.weights_only)
+            trainer.save_checkpoint(self._folder.checkpoint_path(step, ".partial"), self._settings.weights_only)
         except OmniError:
             trainer.strategy.barrier()  # where ranks that had nothing to write are waiting
             raise
 
-    def _on_first_rank(self, trainer: Trainer, work: Callable[[], None]) -> None:
-        Ranks(trainer.global_rank, trainer.world_size).gather(work if trainer.is_global_zero else lambda: None)
-
-    def _remove_partials(self) -> None:
-        for path in self.run_folder.glob("checkpoints/step-*.partial"):
-            _remove(path)
-
-    def _publish(self, partial: Path, path: Path, step: int) -> None:
-        _remove(path)  # one that was passed over as torn
-        partial.rename(path)
-        settings = self.settings
-        saved = {other: file for other, file in saved_checkpoints(self.run_folder).items() if not _fault(file)}
-        sign = 1 if settings.mode == "max" else -1
-        values = {
-            record["step"]: sign * value
-            for record in self.metrics.read()
-            if settings.monitor and (value := record.get(settings.monitor)) is not None
-        }
+    def _publish(self, new_step: int) -> None:
+        """Give the new checkpoint its name, and remove those that are no longer to be kept."""
+        self._folder.publish_checkpoint(new_step)
+        whole = [step for step in self._folder.checkpoints() if not self._folder.checkpoint_fault(step)]
+        merits = self._merits()
         # A step without the metric ranks last, and a tie goes to the newer.
-        ranked = sorted(saved, key=lambda other: (other in values, values.get(other, 0), other), reverse=True)
-        for other in set(saved) - {*ranked[: settings.keep], step}:
-            _remove(saved[other].rename(saved[other].with_suffix(".partial")))
+        ranked = sorted(whole, key=lambda step: (step in merits, merits.get(step, 0), step), reverse=True)
+        for step in set(whole) - {*ranked[: self._settings.keep], new_step}:
+            self._folder.remove_checkpoint(step)
 
-    def _check_monitor(self, reported: dict[str, float]) -> None:
-        """At the first report of its kind, so that a mistyped name does not silently keep the wrong checkpoints."""
-        monitor = self.settings.monitor or ""
+    def _merits(self) -> dict[int, float]:
+        """The monitored metric by step, with the sign that makes more better."""
+        monitor = self._settings.monitor
+        series = self._folder.read().metrics.get(monitor, {}) if monitor else {}
+        sign = 1 if self._settings.mode == "max" else -1
+        return {step: sign * value for step, value in series.items() if value is not None}
+
+    def _check_monitor(self, reported: Metrics) -> None:
+        """Refuse a mistyped name at the first report of its kind, or the wrong checkpoints would be kept in silence."""
+        monitor = self._settings.monitor or ""
         is_validation = any(name.startswith("val/") for name in reported)
-        if reported and not self._checked_monitor and is_validation == monitor.startswith("val/"):
+        if reported and not self._is_monitor_checked and is_validation == monitor.startswith("val/"):
             require(
                 monitor in reported, f"checkpoint.monitor is {monitor}, but the run reports: {', '.join(reported)}."
             )
-            self._checked_monitor = True
+            self._is_monitor_checked = True
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def _first_reason(module: PolicyModule, reason_to_stop: Callable[[], str | None]) -> str | None:
+    """Ask every rank for its reason to stop. All get the same answer, so that they stop together."""
+    return next(filter(None, module.ranks.gather(reason_to_stop)), None)
+
+
+def _on_first_rank(module: PolicyModule, work: Callable[[], None]) -> None:
+    """Do the work on the first rank, while the others wait."""
+    module.ranks.gather(work if module.trainer.is_global_zero else lambda: None)

@@ -20,13 +20,12 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import distributed
 
-from omni.app.run.records import InputError
 from omni.app.run.stopping import Stopped
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.errors import OmniError, WriteFailed
 
-MISTAKES = (OmniError, InputError, MisconfigurationException)  # shown in a few lines, without a traceback
+MISTAKES = (OmniError, MisconfigurationException)  # shown in a few lines, without a traceback
 
 _POLL_SECONDS = 0.25
 _SHARING_SECONDS = 5.0  # for a rank that has met a mistake to hand it to the others
@@ -34,13 +33,6 @@ _CLEANUP_SECONDS = 3.0  # for loggers to flush and engines to close
 _LAG_SECONDS = 2.0  # of the other ranks behind the first, which Lightning would kill if they failed before it
 _FAREWELL = timedelta(seconds=30)
 _FINISHED = "finished"
-
-
-def report(error: BaseException) -> None:
-    if isinstance(error, MISTAKES):
-        print(f"error: {error}", file=sys.stderr)
-    elif not isinstance(error, KeyboardInterrupt | SystemExit):
-        traceback.print_exception(error)
 
 
 @contextmanager
@@ -89,22 +81,23 @@ class _Watch(threading.Thread):
         self._unreported = threading.Lock()
 
     def announce(self, error: BaseException) -> None:
+        """Note this rank's failure, which the thread then puts into the store."""
         self._error = error
         kind = "" if isinstance(error, MISTAKES) else f"{type(error).__name__}: "
         summary = f"{kind}{error}".partition("\n")[0].removesuffix(": ")
         self._summary = f"rank {distributed.get_rank()} failed: {summary:.500}"
 
     def report_once(self, cause: str = "") -> None:
-        """This rank's own error, or else `cause`. Later errors only follow from the other ranks' leaving."""
+        """Print this rank's own error, or else `cause`. Later errors only follow from the other ranks' leaving."""
         if not self._unreported.acquire(blocking=False):
             return
-        if self._error is not None:
-            report(self._error)
-        elif cause:
-            print(f"error: {cause}", file=sys.stderr)
+        if isinstance(self._error, MISTAKES) or (self._error is None and cause):
+            print(f"error: {self._error or cause}", file=sys.stderr)
+        elif not isinstance(self._error, KeyboardInterrupt | SystemExit | None):
+            traceback.print_exception(self._error)
 
     def finish(self) -> None:
-        """The first rank takes the store with it, so it waits until no other would take that for a failure."""
+        """End the watch. The first rank takes the store with it, so it waits until the others expect that."""
         self._is_over.set()
         self.join()
         if not _has_peers() or self._has_seen_the_end:
@@ -129,7 +122,7 @@ class _Watch(threading.Thread):
             self._exit(rank, cause if rank == 0 else "")
 
     def _await_failure(self, rank: int) -> str | None:
-        """What has failed, or None once the run has ended well."""
+        """Wait for the outcome. Returns what has failed, or None once the run has ended well."""
         # A second connection, since the process group's own may be held by a call that waits.
         store = _store().clone()  # type: ignore[attr-defined]
         shared_by = time.monotonic() + _SHARING_SECONDS
@@ -177,7 +170,7 @@ def _is_failure(error: BaseException) -> bool:
 
 
 def _needs_all_ranks_alive(error: BaseException) -> bool:
-    """All ranks come to raise it, and must be left to write their checkpoint or to remove a broken one."""
+    """Whether all ranks come to raise this error, and must be left to write a checkpoint or remove a broken one."""
     return isinstance(error, ServerLost | WriteFailed)
 
 

@@ -1,101 +1,237 @@
-"""The run folder: its lock, its saved configuration, and whether a run continues in it."""
+"""The run folder: where each thing that a run stores lies, and how it is read and written. It imports no torch."""
 
+import json
 import logging
+import math
+import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import filelock
-import yaml
 
-from omni.app.options.precision import canonical
+from omni.app.run import formats
+from omni.app.run.records import Record, check_version, parse_record, read_config, read_records, write_whole
 from omni.modules.errors import OmniError, require
 
 log = logging.getLogger(__name__)
 
-Settings = dict[str, Any]  # by dotted key, such as `model.rollout.group_size`
-
-# A run with another of these is another run, not a continuation.
-_IDENTITY_KEYS = (
-    "method",
-    "model.name_or_path",
-    *(f"model.policy.{name}" for name in ("train_vision", "train_audio", "freeze_router")),
-    *(f"model.lora.{name}" for name in ("rank", "alpha", "targets")),
-)
+Series = dict[int, float | None]  # a metric by step, ascending; None where the value was not finite
 
 
-@contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    """Create the folder, and keep other runs out of it."""
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise OmniError(
-            f"Another run is using {folder}. Stop it, or set another trainer.default_root_dir. If none is running, a "
-            f"killed one has left its lock behind: remove {lock.lock_file}."
-        ) from error
-    except OSError as error:
-        raise OmniError(f"Cannot write to {folder} ({error}). Set another trainer.default_root_dir.") from error
-    try:
-        yield
-    finally:
-        lock.release()
+class RunFolder:
+    """The files of one run. `omni fit` writes through this class, and other commands read, also while it goes on.
+
+    config.yaml                     the options; those that it replaced are config.1.yaml, config.2.yaml and so on
+    metrics.jsonl                   an object for each step and each validation
+    rollouts/train-000003.jsonl     a few groups of step 3; `val-` for those of its validation
+    previews/                       small copies of those groups' media
+    checkpoints/step-000003.ckpt    a file, or a folder of shards; `.partial` while it is written or removed
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.yaml"
+        self.metrics_file = path / "metrics.jsonl"
+        self.previews_folder = path / "previews"
+        self.checkpoints_folder = path / "checkpoints"
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create the folder, and keep other runs out of it."""
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout as error:
+            raise OmniError(
+                f"Another run is using {self}. Stop it, or set another trainer.default_root_dir. If none is running, "
+                f"a killed one has left its lock behind: remove {lock.lock_file}."
+            ) from error
+        except OSError as error:
+            raise OmniError(f"Cannot write to {self} ({error}). Set another trainer.default_root_dir.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def read(self) -> "Run":
+        """Read the configuration and the metrics, as they are at this moment."""
+        config = self.read_config()
+        records, damaged = self.read_metrics()
+        numbered = [record for record in records if isinstance(record.get("step"), int)]
+        metrics: dict[str, Series] = {}
+        for record in sorted(numbered, key=lambda record: record["step"]):
+            for name, value in record.items():
+                if name not in ("format_version", "step") and isinstance(value, int | float | None):
+                    metrics.setdefault(name, {})[record["step"]] = value
+        return Run(self, config, metrics, damaged)
+
+    # The configuration
+
+    def read_config(self) -> Record:
+        if not self.config_file.is_file():
+            inside = sorted(str(path.parent) for path in self.path.glob("*/config.yaml"))
+            hint = f" Name one inside it, such as {inside[0]}." if inside else ""
+            raise OmniError(f"{self} is not a run folder: it has no config.yaml.{hint}")
+        return read_config(self.config_file)
+
+    def save_config(self, text: str) -> None:
+        """Make this the run's configuration, and keep the one that it replaces."""
+        if self.config_file.exists():
+            if self.config_file.read_text(encoding="utf-8") == text:
+                return
+            backups = (self.path / f"config.{number}.yaml" for number in count(1))
+            shutil.copyfile(self.config_file, next(backup for backup in backups if not backup.exists()))
+        write_whole(self.config_file, text)
+
+    def first_config_file(self) -> Path:
+        """The configuration with which the run began."""
+        replaced = self.path / "config.1.yaml"
+        return replaced if replaced.exists() else self.config_file
+
+    # Metrics
+
+    def read_metrics(self) -> tuple[list[Record], int]:
+        """The records in the order in which they were logged, and the number of damaged lines."""
+        return read_records(self.metrics_file, formats.METRICS) if self.metrics_file.exists() else ([], 0)
+
+    def append_metrics(self, step: int | None, metrics: Mapping[str, float]) -> None:
+        values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
+        with self.metrics_file.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"format_version": formats.METRICS.version, "step": step, **values}) + "\n")
+
+    def rewind_metrics(self, step: int | None) -> None:
+        """Move aside what was logged after `step`, or everything for None, because the run is about to repeat it."""
+        kept: list[bytes] = []
+        moved: list[bytes] = []
+        for line in self.metrics_file.read_bytes().splitlines() if self.metrics_file.exists() else ():
+            record = parse_record(line) or {}  # the last line of a run that was killed may hold none
+            check_version(record, formats.METRICS, self.metrics_file)
+            is_kept = record and step is not None and (record["step"] or 0) <= step
+            (kept if is_kept else moved).append(line + b"\n")
+        if moved:
+            with (self.path / "metrics.superseded.jsonl").open("ab") as file:
+                file.writelines(moved)
+            write_whole(self.metrics_file, b"".join(kept))
+
+    # Rollouts. Their `kind` is `train` or `val`.
+
+    def rollout_files(self, kind: str) -> dict[int, Path]:
+        return _by_step(self.path / "rollouts", rf"{kind}-(\d+)\.jsonl")
+
+    def read_rollouts(self, kind: str, step: int) -> list[Record]:
+        """One record for each group that was logged at this step."""
+        return read_records(self._rollout_file(kind, step), formats.ROLLOUTS)[0]
+
+    def write_rollouts(self, kind: str, step: int, groups: Iterable[Record]) -> None:
+        head = {"format_version": formats.ROLLOUTS.version, "step": step}
+        lines = (json.dumps(head | group, ensure_ascii=False) + "\n" for group in groups)
+        write_whole(self._rollout_file(kind, step), "".join(lines))
+
+    def _rollout_file(self, kind: str, step: int) -> Path:
+        return self.path / "rollouts" / f"{kind}-{step:06d}.jsonl"
+
+    # Checkpoints
+
+    def checkpoints(self) -> dict[int, Path]:
+        """Every checkpoint by its step, ascending, whether it can be read or not."""
+        return _by_step(self.checkpoints_folder, r"step-(\d+)\.ckpt")
+
+    def checkpoint_fault(self, step: int) -> str | None:
+        """Why the checkpoint of this step cannot be read, or None if it is whole."""
+        from omni.modules.sharding.store import StoredCheckpoint  # only here, because it imports torch
+
+        try:
+            StoredCheckpoint(self.checkpoints()[step])
+        except OmniError as error:
+            return str(error)
+        return None
+
+    def latest_whole_step(self, warn: bool = True) -> int | None:
+        """The step of the latest checkpoint that can be read, if there is one."""
+        for step in reversed(self.checkpoints()):
+            if not (fault := self.checkpoint_fault(step)):
+                return step
+            if warn:
+                log.warning("%s It is passed over.", fault)
+        return None
+
+    def choose_step(self, step: int | None, initial_flag: str | None = None) -> int:
+        """Check that a step that the user asks for has a checkpoint. None asks for the latest.
+
+        A command that can also use the initial model, as step 0, names the flag that asks for it.
+        """
+        step = self.latest_whole_step() if step is None else step
+        if step is None:
+            hint = f" `{initial_flag} 0` evaluates its initial model." if initial_flag else ""
+            raise OmniError(f"{self} has no checkpoint yet.{hint}")
+        steps = [0, *self.checkpoints()] if initial_flag else list(self.checkpoints())
+        require(step in steps, f"{self} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
+        return step
+
+    def checkpoint_path(self, step: int, suffix: str = ".ckpt") -> Path:
+        """Where a checkpoint belongs. It is written under the suffix `.partial`, and then published."""
+        return self.checkpoints_folder / f"step-{step:06d}{suffix}"
+
+    def publish_checkpoint(self, step: int) -> None:
+        _remove(self.checkpoint_path(step))  # one that was passed over as torn
+        self.checkpoint_path(step, ".partial").rename(self.checkpoint_path(step))
+
+    def remove_checkpoint(self, step: int) -> None:
+        """It is renamed first, so that a run that is killed meanwhile leaves no half of a checkpoint."""
+        _remove(self.checkpoints()[step].rename(self.checkpoint_path(step, ".partial")))
+
+    def remove_partial_checkpoints(self) -> None:
+        for path in self.checkpoints_folder.glob("step-*.partial"):
+            _remove(path)
 
 
-def check_continuation(folder: Path, config_text: str) -> None:
-    """Report how this command differs from the one whose checkpoint it resumes."""
-    path = folder / "config.yaml"
-    if not path.exists():
-        return
-    before = flatten(path.read_text(encoding="utf-8"))
-    now = flatten(config_text)
-    if canonical(before.get("trainer.precision")) == canonical(now["trainer.precision"]):
-        del now["trainer.precision"]
-    changes = {key: f"{key}: {before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]}
-    for key in _IDENTITY_KEYS:
-        require(
-            key not in changes,
-            f"{folder} holds a run of another model ({changes.get(key)}). Set another trainer.default_root_dir.",
-        )
-    if changes:
-        log.warning("The configuration has changed since the last start:\n  %s", "\n  ".join(changes.values()))
+@dataclass(frozen=True)
+class Run:
+    """What a run folder held when it was read. `omni report` and `omni accept` work on this."""
+
+    folder: RunFolder
+    config: Record
+    metrics: dict[str, Series]
+    damaged_lines: int = 0
+
+    @property
+    def step(self) -> int:
+        """How many steps are finished."""
+        return max(self.metrics.get("train/loss", {}), default=0)
+
+    @property
+    def planned_steps(self) -> int | None:
+        steps = self.setting("trainer.max_steps")
+        return steps if isinstance(steps, int) and steps > 0 else None
+
+    def setting(self, key: str) -> Any:
+        """The value under a dotted key, or None if the configuration has none."""
+        value: Any = self.config
+        for name in key.split("."):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+    def values(self, metric: str) -> list[float]:
+        """The finite values of a metric, in the order of their steps."""
+        return [value for value in self.metrics.get(metric, {}).values() if value is not None]
 
 
-def save_config(folder: Path, config_text: str) -> None:
-    """`config.yaml` is the latest; those it replaced stay as `config.1.yaml`, `config.2.yaml` and so on."""
-    path = folder / "config.yaml"
-    if path.exists():
-        if path.read_text(encoding="utf-8") == config_text:
-            return
-        number = 1
-        while (earlier := folder / f"config.{number}.yaml").exists():
-            number += 1
-        shutil.copyfile(path, earlier)
-    # Other ranks read it meanwhile, so it is never missing or half written.
-    partial = path.with_suffix(".partial")
-    partial.write_text(config_text, encoding="utf-8")
-    partial.replace(path)
+def _by_step(folder: Path, pattern: str) -> dict[int, Path]:
+    found = {int(match[1]): path for path in folder.glob("*") if (match := re.fullmatch(pattern, path.name))}
+    return dict(sorted(found.items()))
 
 
-def first_config(folder: Path) -> Path:
-    """That with which the run began."""
-    replaced = folder / "config.1.yaml"
-    return replaced if replaced.exists() else folder / "config.yaml"
-
-
-def flatten(config_text: str) -> Settings:
-    """Default folders are named after the result, so its shape must stay as it is."""
-
-    def items(prefix: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-        # Below a data set's key, or an option's, a mapping is one value.
-        if isinstance(value, Mapping) and depth < (2 if prefix.startswith("data") else 3):
-            for name, inner in value.items():
-                yield from items(f"{prefix}.{name}".lstrip("."), inner, depth + 1)
-        else:
-            yield prefix, value
-
-    return dict(items("", yaml.safe_load(config_text), 0))
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -10,36 +10,38 @@ import numpy
 import PIL.Image
 from PIL import ImageDraw
 
+from omni.app.run.records import Record, write_whole
 from omni.modules.errors import first_line
 from omni.modules.types.prompts import Audio, Image, MediaPart, Prompt, Video
 
 log = logging.getLogger(__name__)
 
 _SIDE = 512  # of an image, and of a video's sheet of two by two frames
-_FRAMES, _GAP = 4, 4
-_SECONDS, _RATE = 15, 16000
+_FRAMES = 4  # on a video's sheet
+_GAP = 4  # pixels between them
+_SECONDS = 15  # of a sound
+_RATE = 16000
 
 
 class Previews:
-    """One file per content digest, until the folder is full. No failure here reaches the run."""
+    """Stores one preview for each distinct image, video or sound, until the folder is full. No failure ends the run."""
 
     def __init__(self, folder: Path, max_mib: float) -> None:
-        self.folder, self._limit = folder, max_mib * 2**20
-        self._used: int | None = None
+        self.folder = folder
+        self._limit = max_mib * 2**20
+        self._used: int | None = None  # bytes; counted before the first write
         self._warned: set[str] = set()
 
-    def describe(self, prompt: Prompt) -> list[dict[str, Any]]:
-        """The prompt's media in order, each with the name of its preview, or None."""
-        return [
-            {"kind": kind, "name": part.name, "preview": self._store(part, kind, suffix, render)}
-            for part, kind, suffix, render in _parts(prompt)
-        ]
+    def describe(self, prompt: Prompt) -> list[Record]:
+        """Store previews of the prompt's media. Returns a record for each, with the name of its preview or None."""
+        return [{"kind": part.kind, "name": part.name, "preview": self._store(part)} for part in _media(prompt)]
 
-    def _store(self, part: MediaPart, kind: str, suffix: str, render: Callable[[Any], bytes]) -> str | None:
+    def _store(self, part: MediaPart) -> str | None:
         if not self._limit:
             return None
+        suffix, render = _RENDERERS[part.kind]
         try:
-            path = self.folder / f"{kind}-{part.digest()}.{suffix}"
+            path = self.folder / f"{part.kind}-{part.digest()}.{suffix}"
             return path.name if path.exists() or self._write(path, lambda: render(part)) else None
         except Exception as error:  # whatever a decoder or a full disk raises
             self._warn_once("failure", f"No preview of {part.name} ({first_line(error)}). The run goes on.")
@@ -47,16 +49,13 @@ class Previews:
 
     def _write(self, path: Path, render: Callable[[], bytes]) -> bool:
         if self._used is None:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._used = sum(file.stat().st_size for file in self.folder.iterdir())
+            self._used = sum(file.stat().st_size for file in self.folder.glob("*"))
         data = render() if self._used < self._limit else b""
         self._used += len(data)
         if not data or self._used > self._limit:
             self._warn_once("full", f"{self.folder} has reached log.preview_mib, so new media get no preview.")
             return False
-        partial = self.folder / "partial"  # a report may be reading
-        partial.write_bytes(data)
-        partial.replace(path)
+        write_whole(path, data)
         return True
 
     def _warn_once(self, topic: str, message: str) -> None:
@@ -65,16 +64,12 @@ class Previews:
             log.warning(message)
 
 
-def _parts(prompt: Prompt) -> Iterator[tuple[MediaPart, str, str, Callable[[Any], bytes]]]:
-    for part in (part for message in prompt.messages for part in message.parts):
-        if isinstance(part, Video):
-            yield part, "video", "jpg", _sheet
-            if part.sound is not None:
-                yield part.sound, "audio", "mp3", _excerpt
-        elif isinstance(part, Audio):
-            yield part, "audio", "mp3", _excerpt
-        elif not isinstance(part, str):
-            yield part, "image", "jpg", _thumbnail
+def _media(prompt: Prompt) -> Iterator[MediaPart]:
+    """The prompt's media in order, with a video's sound after the video."""
+    for part in (part for message in prompt.messages for part in message.parts if not isinstance(part, str)):
+        yield part
+        if isinstance(part, Video) and part.sound is not None:
+            yield part.sound
 
 
 def _thumbnail(image: Image) -> bytes:
@@ -82,7 +77,7 @@ def _thumbnail(image: Image) -> bytes:
 
 
 def _sheet(video: Video) -> bytes:
-    """Evenly spaced frames in reading order, each above its time."""
+    """Draw evenly spaced frames in two columns, each above its time."""
     count, fps = video.timing()
     indices = sorted({round(place * (count - 1) / (_FRAMES - 1)) for place in range(_FRAMES)})
     frames = [_shrunk(frame, _SIDE // 2 - 2 * _GAP) for frame in video.frames(indices)]
@@ -90,7 +85,8 @@ def _sheet(video: Video) -> bytes:
     height = max(frame.height for frame in frames) + 4 * _GAP
     sheet = PIL.Image.new("RGB", (min(len(frames), 2) * width + _GAP, (len(frames) + 1) // 2 * height + _GAP))
     for place, (index, frame) in enumerate(zip(indices, frames, strict=True)):
-        left, top = _GAP + place % 2 * width, _GAP + place // 2 * height
+        left = _GAP + place % 2 * width
+        top = _GAP + place // 2 * height
         sheet.paste(frame, (left, top))
         ImageDraw.Draw(sheet).text((left, top + frame.height + 1), f"{index / fps:.2f} s", fill="white")
     return _jpeg(sheet)
@@ -119,3 +115,11 @@ def _jpeg(image: PIL.Image.Image) -> bytes:
     data = io.BytesIO()
     image.save(data, "JPEG", quality=80, subsampling=0)
     return data.getvalue()
+
+
+# For each kind of media, the suffix of its preview and the function that makes it.
+_RENDERERS: dict[str, tuple[str, Callable[[Any], bytes]]] = {
+    "image": ("jpg", _thumbnail),
+    "video": ("jpg", _sheet),
+    "audio": ("mp3", _excerpt),
+}

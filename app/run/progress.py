@@ -1,18 +1,26 @@
 """What a run shows in the terminal."""
 
+# mypy: disable-error-code="override"
+# The hooks ask for Omni's module, where Lightning's promise only a LightningModule.
+
+import io
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm.auto import tqdm
+
+from omni.app.run.records import Record
+from omni.modules.methods.base import PolicyModule
+from omni.modules.types.rollouts import Step
 
 _BAR = "step {n_fmt}/{total_fmt} |{bar}| {elapsed}, {remaining} left{postfix}"
 
 
 class Progress(ProgressBar):
-    """One bar over the whole run on a terminal; one line per step in a log file."""
+    """Shows one bar over the whole run on a terminal, and prints one line for each step into a log file."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -30,37 +38,39 @@ class Progress(ProgressBar):
             tqdm.write(" ".join(map(str, args)), file=sys.stdout)
             sys.stdout.flush()
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: PolicyModule) -> None:
         if trainer.sanity_checking:
             self.print("Validating before the first step...")
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: PolicyModule) -> None:
         if self._enabled:
             self._bar = tqdm(
                 total=trainer.num_training_batches,
                 initial=trainer.global_step,
                 bar_format=_BAR if sys.stdout.isatty() else _BAR.replace(" |{bar}|", ","),
-                file=sys.stdout if sys.stdout.isatty() else _Nowhere(),
+                file=sys.stdout if sys.stdout.isatty() else io.StringIO(),  # the bar then only keeps the time
                 dynamic_ncols=sys.stdout.isatty(),
                 mininterval=0,
                 smoothing=0.1,
             )
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: PolicyModule, outputs: Any, batch: Step, batch_idx: int
+    ) -> None:
         if self._bar is not None:
             self._bar.set_postfix_str(_scores(pl_module.latest_metrics, "train"), refresh=False)
             self._bar.update()
             if not sys.stdout.isatty():
                 self.print(self._bar)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: PolicyModule) -> None:
         if trainer.state.fn == "fit" and "time/validation" in pl_module.latest_metrics:
             self.print(f"validation at step {trainer.global_step}: {_scores(pl_module.latest_metrics, 'val')}")
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: PolicyModule) -> None:
         self._close()
 
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: PolicyModule, exception: BaseException) -> None:
         self._close()
 
     def _close(self) -> None:
@@ -68,18 +78,12 @@ class Progress(ProgressBar):
             self._bar.close()
 
 
-class _Nowhere:
-    def write(self, text: str) -> None:
-        """The bar still keeps the time; its text is printed as whole lines instead."""
-
-    def flush(self) -> None: ...
-
-
-def before_and_after(records: Sequence[Mapping[str, Any]]) -> str | None:
+def before_and_after(records: Sequence[Record]) -> str | None:
+    """Compare the validation before the first step with the last one, if the run has both."""
     validations = [record for record in records if "time/validation" in record]
     if len(validations) < 2 or validations[0]["step"] != 0:
         return None
-    first, last = validations[0], validations[-1]
+    first, *_, last = validations
     return "\n".join(
         f"Held-out {name}: {first[key]:.3f} before, {last[key]:.3f} after {last['step']} steps"
         for name in _headline(last, "val")
@@ -94,4 +98,5 @@ def _scores(metrics: Mapping[str, float], prefix: str) -> str:
 
 
 def _headline(metrics: Mapping[str, float], prefix: str) -> tuple[str, ...]:
+    """The names of the metrics worth a glance. Supervised fine-tuning has no reward."""
     return ("reward", "accuracy") if f"{prefix}/reward" in metrics else ("loss",)

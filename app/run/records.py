@@ -1,94 +1,98 @@
-"""Reads what a run has stored, also while it is being written. Nothing here imports torch."""
+"""Reading and writing the YAML and JSONL files that Omni stores. Nothing here imports torch."""
 
 import json
 import math
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from omni.app.run import formats
+from omni.modules.errors import OmniError, require
 
-Record = dict[str, Any]
-Series = dict[int, float | None]  # by step, ascending; None where the value was not finite
-
-
-class InputError(Exception):
-    """Printed like an `OmniError`, whose package cannot be imported without torch."""
+Record = dict[str, Any]  # a JSON object or a YAML mapping
+Key = tuple[str | int, ...]  # the way to a value in a record: names in mappings, and positions in lists
+Settings = dict[str, Any]  # a configuration by dotted key, such as `model.rollout.group_size`
 
 
-@dataclass(frozen=True)
-class Run:
-    folder: Path
-    config: Record
-    metrics: dict[str, Series]
-    damaged_lines: int = 0
-
-    @property
-    def step(self) -> int:
-        """How many are finished."""
-        return max(self.metrics.get("train/loss", {}), default=0)
-
-    @property
-    def planned_steps(self) -> int | None:
-        steps = self.setting("trainer.max_steps")
-        return steps if isinstance(steps, int) and steps > 0 else None
-
-    def setting(self, key: str) -> Any:
-        value: Any = self.config
-        for name in key.split("."):
-            value = value.get(name) if isinstance(value, dict) else None
-        return value
-
-    def values(self, metric: str) -> list[float]:
-        return [value for value in self.metrics.get(metric, {}).values() if value is not None]
-
-
-def read_run(folder: Path) -> Run:
-    if not (folder / "config.yaml").is_file():
-        inside = sorted(str(path.parent) for path in folder.glob("*/config.yaml"))
-        hint = f" Name one inside it, such as {inside[0]}." if inside else ""
-        raise InputError(f"{folder} is not a run folder: it has no config.yaml.{hint}")
-    path = folder / "metrics.jsonl"
-    records, damaged = read_records(path, formats.METRICS) if path.exists() else ([], 0)
-    steps = [record for record in records if isinstance(record.get("step"), int)]
-    metrics: dict[str, Series] = {}
-    for record in sorted(steps, key=lambda record: record["step"]):
-        for name, value in record.items():
-            if name not in ("format_version", "step") and isinstance(value, int | float | None):
-                metrics.setdefault(name, {})[record["step"]] = value
-    return Run(folder, read_config(folder / "config.yaml"), metrics, damaged)
+def write_whole(path: Path, content: str | bytes) -> None:
+    """Write a file so that a reader never finds it missing or half written. Its folder is created if need be."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial.write_bytes(content.encode() if isinstance(content, str) else content)
+    partial.replace(path)
 
 
 def read_config(path: Path) -> Record:
+    """Read a stored configuration or a recipe, and refuse one that a newer Omni wrote."""
     try:
         config = yaml.safe_load(_read(path)) or {}
     except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML. Mend it:\n{error}") from error
-    if not isinstance(config, dict):
-        raise InputError(f"{path} is not a configuration. Write it as `key: value` lines.")
+        raise OmniError(f"{path} is not valid YAML. Mend it:\n{error}") from error
+    require(isinstance(config, dict), f"{path} is not a configuration. Write it as `key: value` lines.")
     check_version(config, formats.CONFIG, path)
     return config
 
 
 def read_records(path: Path, kind: formats.Format, is_finished: bool = False) -> tuple[list[Record], int]:
-    """The objects of a JSONL file, and how many lines hold none. Until it is finished, the last may be torn."""
+    """Read the objects of a JSONL file, and count the lines that hold none.
+
+    Unless the file `is_finished`, its last line may still be half written, and does not count as damaged.
+    """
     # As bytes: a writer may stop inside a character, and text would also be split at a U+2028 in a response.
-    *lines, unfinished = (_read(path) + b"\n" * is_finished).split(b"\n")
-    whole = [_parse(line) for line in lines if line.strip()]
-    records = [record for record in (*whole, _parse(unfinished)) if record is not None]
+    content = _read(path) + (b"\n" if is_finished else b"")
+    *lines, unfinished = content.split(b"\n")
+    whole = [parse_record(line) for line in lines if line.strip()]
+    records = [record for record in (*whole, parse_record(unfinished)) if record is not None]
     for record in records:
         check_version(record, kind, path)
     return records, whole.count(None)
 
 
-def _parse(line: bytes) -> Record | None:
+def parse_record(line: bytes) -> Record | None:
+    """The object on a line of JSONL, with None for each number that is not finite. None if the line holds no object."""
     try:
         record = json.loads(line, parse_float=_finite, parse_constant=_finite)
     except ValueError:
         return None
     return record if isinstance(record, dict) else None
+
+
+def check_version(record: Record, kind: formats.Format, path: Path) -> None:
+    """Refuse a record that this Omni cannot read. One that states no version, such as a recipe, has the first."""
+    if fault := kind.fault(record.get("format_version", 1)):
+        raise OmniError(f"{path} {fault}")
+
+
+def leaves(
+    value: Any, is_leaf: Callable[[Key, Any], bool] = lambda key, value: False, key: Key = ()
+) -> Iterator[tuple[Key, Any]]:
+    """Yield each value in a nested configuration with its key.
+
+    It descends into mappings and into lists that hold a mapping, except into those of which `is_leaf` holds.
+    """
+    children: list[tuple[str | int, Any]] = []
+    if isinstance(value, dict):
+        children = [(str(name), child) for name, child in value.items()]
+    elif isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        children = list(enumerate(value))
+    if children and not is_leaf(key, value):
+        for name, child in children:
+            yield from leaves(child, is_leaf, (*key, name))
+    elif key:
+        yield key, value
+
+
+def flatten(config: Record | str) -> Settings:
+    """The value of each option in a configuration or its YAML. Default folders are named after it: keep its shape."""
+
+    def is_option(key: Key, value: Any) -> bool:
+        return isinstance(value, list) or len(key) == (2 if key[:1] == ("data",) else 3)
+
+    tree = yaml.safe_load(config) if isinstance(config, str) else config
+    return {".".join(map(str, key)): value for key, value in leaves(tree, is_option)}
 
 
 def _finite(text: str) -> float | None:
@@ -99,10 +103,4 @@ def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise InputError(f"Cannot read {path} ({error.strerror}).") from error
-
-
-def check_version(record: Record, kind: formats.Format, path: Path) -> None:
-    """A record that states no version, as a recipe does not, has the first."""
-    if fault := kind.fault(record.get("format_version", 1)):
-        raise InputError(f"{path} {fault}")
+        raise OmniError(f"Cannot read {path} ({error.strerror}).") from error

@@ -1,21 +1,19 @@
-"""`rollouts/`: a few groups of every step, to read."""
+"""The callback that keeps a few groups of every step in the run folder, for people to read."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from omni.app.run import formats
+from omni.app.run.folder import RunFolder
 from omni.app.run.previews import Previews
+from omni.app.run.records import Record
 from omni.modules.errors import require
-from omni.modules.methods.grpo import GRPO
 from omni.modules.types.rollouts import Group, Rollout, Step
-from omni.modules.types.samples import Sample
+from omni.modules.types.samples import Credit
 
-Credits = Mapping[Rollout, tuple[float, Sample]]  # shaped reward and sample, as `GRPO.training_step` returns them
+Credits = Mapping[Rollout, Credit]  # as `GRPO.training_step` returns them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,56 +33,58 @@ class LogSettings:
 
 
 class RolloutLog(Callback):
-    def __init__(self, run_folder: Path, settings: LogSettings) -> None:
-        self.folder, self.settings = run_folder / "rollouts", settings
-        self.previews = Previews(run_folder / "previews", settings.preview_mib)
-        self._val_groups: dict[str, list[Group]] = {}
+    """Writes the first groups of each step and of each validation set, with what training made of their rollouts."""
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Step, batch_idx: int) -> None:
+    def __init__(self, folder: RunFolder, settings: LogSettings) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._previews = Previews(folder.previews_folder, settings.preview_mib)
+        self._val_groups: dict[str, list[Group]] = {}  # by data set
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Step, batch_idx: int
+    ) -> None:
         credits: Credits = (outputs or {}).get("credits", {})
-        kept_first = sorted(batch.groups, key=lambda group: group.rollouts[0] not in credits)
-        self._write(pl_module, "train", kept_first[: self.settings.train_groups], credits)
+        trained_first = sorted(batch.groups, key=lambda group: group.rollouts[0] not in credits)
+        self._write(trainer, "train", trained_first[: self._settings.train_groups], credits)
 
     def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: Any, outputs: Any, batch: Step, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Step,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         for group in batch.groups:
             of_source = self._val_groups.setdefault(group.prompt.source, [])
-            if len(of_source) < self.settings.val_groups:
+            if len(of_source) < self._settings.val_groups:
                 of_source.append(group)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self._write(pl_module, "val", [group for groups in self._val_groups.values() for group in groups], {})
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._write(trainer, "val", [group for groups in self._val_groups.values() for group in groups], {})
         self._val_groups = {}
 
-    def _write(self, module: GRPO, kind: str, groups: list[Group], credits: Credits) -> None:
-        if groups and module.trainer.is_global_zero:
-            self.folder.mkdir(exist_ok=True)
-            records = (_record(module, group, credits, self.previews) for group in groups)
-            lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-            path = self.folder / f"{kind}-{module.global_step:06d}.jsonl"
-            path.write_text("".join(lines), encoding="utf-8")
+    def _write(self, trainer: Trainer, kind: str, groups: list[Group], credits: Credits) -> None:
+        if groups and trainer.is_global_zero:
+            self._folder.write_rollouts(kind, trainer.global_step, (self._record(group, credits) for group in groups))
+
+    def _record(self, group: Group, credits: Credits) -> Record:
+        return {
+            "id": group.prompt.id,
+            "source": group.prompt.source,
+            "prompt": group.encoded.text,
+            "prompt_tokens": len(group.encoded),
+            "images": [image.name for image in group.prompt.images],
+            "media": self._previews.describe(group.prompt),
+            "answer": group.prompt.answer,
+            "rollouts": [rollout_record(rollout) | _training_record(rollout, credits) for rollout in group.rollouts],
+        }
 
 
-def _record(module: GRPO, group: Group, credits: Credits, previews: Previews) -> dict[str, Any]:
-    return {
-        "format_version": formats.ROLLOUTS.version,
-        "step": module.global_step,
-        "id": group.prompt.id,
-        "source": group.prompt.source,
-        "prompt": group.encoded.text,
-        "prompt_tokens": len(group.encoded),
-        "images": [image.name for image in group.prompt.images],
-        "media": previews.describe(group.prompt),
-        "answer": group.prompt.answer,
-        "rollouts": [
-            {**rollout_record(rollout), "policy_version": rollout.policy_version, **_credit(credits.get(rollout))}
-            for rollout in group.rollouts
-        ],
-    }
-
-
-def rollout_record(rollout: Rollout) -> dict[str, Any]:
+def rollout_record(rollout: Rollout) -> Record:
+    """A rollout as the run folder and an evaluation's predictions store it."""
     return {
         "text": rollout.text,
         "tokens": len(rollout.ids),
@@ -96,9 +96,11 @@ def rollout_record(rollout: Rollout) -> dict[str, Any]:
     }
 
 
-def _credit(credit: tuple[float, Sample] | None) -> dict[str, float | None]:
-    """Null where training did not use the value: in validation, in a group that was left out, or under a mask."""
-    if credit is None:
-        return {"shaped_reward": None, "advantage": None}
-    reward, sample = credit
-    return {"shaped_reward": reward, "advantage": None if sample.masked else sample.advantage}
+def _training_record(rollout: Rollout, credits: Credits) -> Record:
+    """What training made of a rollout. A value is null in validation, in a group that was left out, or under a mask."""
+    credit = credits.get(rollout)
+    return {
+        "policy_version": rollout.policy_version,
+        "shaped_reward": credit.reward if credit else None,
+        "advantage": credit.sample.advantage if credit and not credit.sample.masked else None,
+    }

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import psutil
@@ -32,14 +33,14 @@ class Stopped(Exception):
 
 
 def leave_marker(status: int) -> None:
-    """Tells the batch script how training ended. srun's status cannot, once it has killed a rank that exits slowly."""
+    """Tell the batch script how training ended. srun's status cannot, once it has killed a rank that exits slowly."""
     if marker := os.environ.get(MARKER_VARIABLE):
         with suppress(OSError):  # the exit status is still there
             Path(f"{marker}.{status}").touch()
 
 
 def parse_duration(text: str | None, key: str) -> int | None:
-    """Seconds. With units, because YAML reads 3:45:00 as a number and SLURM reads 3:45 as minutes."""
+    """Read `3h45m` as seconds. Units are required: YAML reads 3:45:00 as a number, and SLURM 3:45 as minutes."""
     if text is None:
         return None
     match = re.fullmatch(r"(?:(\d+)d)?(?:(\d+)h)?(?:(\d+)m)?(?:(\d+)s)?", str(text).replace(" ", ""))
@@ -49,19 +50,24 @@ def parse_duration(text: str | None, key: str) -> int | None:
 
 
 class StopRequests:
-    """Handlers only take note: saving from one, as Lightning's does, would catch a rank in mid-update."""
+    """Notes signals and watches the deadline, so that the run can stop at the next boundary between two steps.
+
+    The signal handlers only take note. Saving from one, as Lightning's does, would catch a rank in mid-update.
+    """
 
     def __init__(self, deadline: int | None) -> None:
         started = float(os.environ.get("SLURM_JOB_START_TIME") or psutil.Process().create_time())
         self._deadline = None if deadline is None else started + deadline
-        self.received: str | None = None
-        self.on_signal: Callable[[], None] = lambda: None
+        self.received: str | None = None  # the name of the first signal
+        self._on_signal: Callable[[], None] | None = None
         self._previous_handlers: dict[int, Any] = {}
         self._last_boundary: float | None = None
         self._longest_step = 0.0
         self._longest_save: float | None = None
 
-    def listen(self) -> None:
+    def listen(self, on_signal: Callable[[], None] | None = None) -> None:
+        """Take over the signals, until `stop_listening`. `on_signal` is called from their handler."""
+        self._on_signal = on_signal
         if threading.current_thread() is threading.main_thread() and not self._previous_handlers:
             self._previous_handlers = {number: signal.signal(number, self._note) for number in _SIGNALS}
 
@@ -72,7 +78,8 @@ class StopRequests:
 
     def before_step(self) -> str | None:
         """Why the next step should not begin, if there is a reason."""
-        now, is_first = time.time(), self._last_boundary is None
+        now = time.time()
+        is_first = self._last_boundary is None
         self._longest_step = max(self._longest_step, now - (self._last_boundary or now))
         self._last_boundary = now
         # An untimed save is allowed as long as a step. One step always runs, or a job could requeue for ever.
@@ -82,15 +89,17 @@ class StopRequests:
 
     @contextmanager
     def saving(self) -> Iterator[None]:
+        """Time a save, so that the deadline leaves room for the next."""
         start = time.time()
         yield
         self._longest_save = max(self._longest_save or 0.0, time.time() - start)
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _note(self, number: int, frame: FrameType | None) -> None:
         name = signal.Signals(number).name
         if number == signal.SIGINT:
             if self.received == name:
                 raise KeyboardInterrupt
             os.write(sys.__stderr__.fileno(), b"\nSaving after this step. Ctrl-C again quits at once.\n")  # type: ignore[union-attr]
         self.received = self.received or name
-        self.on_signal()
+        if self._on_signal is not None:
+            self._on_signal()

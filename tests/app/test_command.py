@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from omni.app.cli import OmniCLI
 from omni.app.commands import run
+from omni.app.options.flags import make_parser
 from omni.app.options.recipes import describe_recipes, shipped_recipes
 from omni.modules import GRPO, AdvantageSettings, LossSettings
 from tests.helpers import OMNI, read_jsonl
@@ -33,7 +33,7 @@ def test_help_needs_no_heavy_import():
 
 
 def test_every_option_of_ours_is_explained():
-    parser = OmniCLI(["--config", "tiny.yaml"], run=False).parser
+    parser = make_parser()
     ours = [a for a in parser._actions if a.dest.split(".")[0] in ("model", "data", "checkpoint", "log", "hardware")]
     assert len(ours) > 60
     assert [action.dest for action in ours if len((action.help or "").split()) < 2] == []

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from omni.app.commands import run
-from omni.app.run.checkpoints import latest_whole_checkpoint
+from omni.app.run.folder import RunFolder
 from omni.modules.sharding.store import StoredCheckpoint
 from tests import processes
 from tests.helpers import OMNI, read_jsonl
@@ -121,7 +121,7 @@ def test_the_command_starts_its_own_ranks():
 def test_a_checkpoint_that_lacks_a_ranks_file_is_passed_over(sharded_run, caplog):
     shutil.copytree(sharded_run, "run")
     Path("run/checkpoints/step-000004.ckpt/rank-00001-000.safetensors").unlink()
-    assert latest_whole_checkpoint(Path("run")) == 3
+    assert RunFolder(Path("run")).latest_whole_step() == 3
     assert "rows of state_dict/" in caplog.text
 
 

@@ -2,13 +2,16 @@
 
 import json
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import yaml
 
-from omni.app.cli import OmniCLI, ResolvedOptions
 from omni.app.commands import run
+from omni.app.fit import fit
+from omni.app.options.parser import parse_options
+from omni.app.run.rollout_log import LogSettings
 from tests.release.runs import RUNS, STORED
 
 RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())["default_folders"]
@@ -22,7 +25,7 @@ BY_CLASS = "runs/tiny-98e287"
 
 
 def folder(options):
-    return ResolvedOptions(options.split(), run=False).folder
+    return parse_options(options.split()).folder.path
 
 
 @pytest.fixture
@@ -45,14 +48,11 @@ def test_a_stored_run_is_found_by_its_command(stored, name):
 
 
 def test_a_new_option_moves_a_run_only_when_it_is_set(monkeypatch):
-    add = OmniCLI.add_arguments_to_parser
+    @dataclass(frozen=True, kw_only=True)
+    class WithMore(LogSettings):
+        colour: bool = False
 
-    def with_more(cli, parser):
-        add(cli, parser)
-        parser.add_argument("--log.colour", type=bool, default=False)
-
-    monkeypatch.setattr(OmniCLI, "add_arguments_to_parser", with_more)
-    monkeypatch.setattr(ResolvedOptions, "instantiate_classes", lambda cli: None)  # no class takes it
+    monkeypatch.setattr("omni.app.options.flags.LogSettings", WithMore)
     released = Path(RELEASED["--config tiny.yaml"])
     assert folder("--config tiny.yaml") == released
     assert folder("--config tiny.yaml --log.colour false") == released
@@ -96,15 +96,12 @@ def test_on_a_gpu_a_released_run_stays_in_float32_and_bf16_starts_another(stored
     options = RUNS["single-file"].options
     assert folder(f"{options} --trainer.precision bf16-mixed") == Path(SMALL_IN_BF16)
     checkpoint = SINGLE / "checkpoints" / "step-000002.ckpt"
-    for command in (
-        f"validate --config {SINGLE}/config.yaml",
-        f"validate --config small.yaml --ckpt_path {checkpoint}",
-        f"fit {options}",
-    ):
-        assert OmniCLI(command.split()).trainer.precision == "32-true"
+    for arguments in (f"--config {SINGLE}/config.yaml", f"--config small.yaml --ckpt_path {checkpoint}"):
+        assert parse_options(arguments.split(), "validate").build_trainer().precision == "32-true"
+    assert fit(parse_options(options.split(), "fit")).precision == "32-true"
     assert (SINGLE / "checkpoints" / "step-000003.ckpt").exists()
     assert yaml.safe_load((SINGLE / "config.yaml").read_text())["trainer"]["precision"] == "32-true"
-    assert OmniCLI(["validate", "--config", "small.yaml"]).trainer.precision == "bf16-mixed"
+    assert parse_options(["--config", "small.yaml"], "validate").build_trainer().precision == "bf16-mixed"
 
 
 def test_a_retuned_recipe_starts_anew_and_says_how_to_continue_the_old_run(stored, capsys):

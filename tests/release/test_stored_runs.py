@@ -9,7 +9,7 @@ import torch
 
 from omni.app.commands import run
 from omni.app.report import page
-from omni.app.run.records import read_run
+from omni.app.run.folder import RunFolder
 from omni.modules.sharding.store import StoredCheckpoint
 from tests import processes
 from tests.helpers import read_jsonl
@@ -56,7 +56,7 @@ def test_a_run_reports(name):
     folder = Path(EXPECTED[name]["folder"])
     assert page.main([str(folder)]) == 0
     report = (folder / "report.html").read_text()
-    assert read_run(folder).step == 3
+    assert RunFolder(folder).read().step == 3
     assert "train/grad_norm" in report
     if name != "sft":  # which has no rollouts
         assert json.dumps(prompts(folder)[0][0]) in report
@@ -81,8 +81,8 @@ def test_a_run_resumes_with_its_weights_optimizer_and_place_in_the_data(name):
         for moment in ("exp_avg", "exp_avg_sq"):
             torch.testing.assert_close(after[index][moment], state[moment], rtol=1e-6, atol=1e-10)
 
-    released = read_run(STORED / folder).metrics
-    resumed = read_run(folder).metrics
+    released = RunFolder(STORED / folder).read().metrics
+    resumed = RunFolder(folder).read().metrics
     only_with_servers = {"train/rollout_age", "time/trainer_idle", "time/engine_idle"}
     assert {metric for metric in released if 3 not in resumed[metric]} <= only_with_servers
     if name == "sft":  # at the weights of step 2, on the rows that it held out

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from omni.app.cli import OmniCLI
 from omni.app.commands import run
+from omni.app.options.flags import make_parser
+from omni.app.options.parser import parse_options
 from omni.app.options.recipes import shipped_recipes
 from omni.modules import OmniError
 from tests.datamodules.samples import write
@@ -13,11 +14,11 @@ from tests.datamodules.samples import write
 
 @pytest.fixture(scope="module")
 def complaint():
-    parser = OmniCLI(["--config", "tiny.yaml"], run=False).parser
+    parser = make_parser()
 
     def complain(*arguments):
         with pytest.raises(OmniError) as caught:
-            parser.parse_args(["--model.name_or_path", "some/model", *arguments])
+            parser.read(["--model.name_or_path", "some/model", *arguments])
         return str(caught.value)
 
     return complain
@@ -81,6 +82,6 @@ def test_a_recipe_from_windows():
     write("rows/train.csv", "question,answer\nOne?,1\n")
     lines = ["data:", r"  train: rows\train.csv", "trainer:", r"  default_root_dir: runs\a", "model:"]
     write("recipes/mine.yaml", "\ufeff" + "\r\n".join([*lines, "  optimizer: {learning_rate: 1e-6}", ""]))
-    cli = OmniCLI(["--config", "tiny.yaml", "--config", r"recipes\mine.yaml"], run=False)
-    assert (cli.folder, cli.model.optimizer_settings.learning_rate) == (Path("runs/a"), 1e-6)
-    assert [(prompt.source, prompt.answer) for prompt in cli.datamodule.prompts()] == [("train", "1")]
+    options = parse_options(["--config", "tiny.yaml", "--config", r"recipes\mine.yaml"])
+    assert (options.folder.path, options.model.optimizer.learning_rate) == (Path("runs/a"), 1e-6)
+    assert [(prompt.source, prompt.answer) for prompt in options.data.prompts()] == [("train", "1")]

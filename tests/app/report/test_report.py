@@ -10,7 +10,7 @@ import numpy
 import pytest
 
 from omni.app.report.findings import run_warnings
-from omni.app.run.records import read_run
+from omni.app.run.folder import RunFolder
 from tests.app.stored_runs import omni, store_group, stored_run
 from tests.helpers import OMNI
 
@@ -60,13 +60,15 @@ def reported(*arguments):
     ],
 )
 def test_each_warning_appears_alone_and_only_with_its_cause(change, title):
-    found = run_warnings(read_run(stored_run(**HEALTHY | change)))
+    found = run_warnings(RunFolder(stored_run(**HEALTHY | change)).read())
     assert [finding.title for finding in found] == ([title] if title else [])
 
 
 def test_the_advice_on_cut_responses_names_the_option_that_turns_the_penalty_on():
     """`overlong_buffer` does nothing while the penalty is 0."""
-    (warning,) = run_warnings(read_run(stored_run(**HEALTHY | {"train__truncated_response_fraction": [0.6] * 24})))
+    (warning,) = run_warnings(
+        RunFolder(stored_run(**HEALTHY | {"train__truncated_response_fraction": [0.6] * 24})).read()
+    )
     assert "model.shaping.overlong_penalty" in warning.advice
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from omni.app.cli import ResolvedOptions
 from omni.app.commands import run
+from omni.app.options.parser import parse_options
 from tests.app.stored_runs import omni, stored_run
 
 FALLING = [1.9] + [1.6] * 48
@@ -37,7 +37,7 @@ def test_a_run_against_a_recipe(capsys, recipe, curves, statuses):
 def test_a_run_keeps_its_recipes_thresholds_and_tiny_clears_them(capsys):
     folder = stored_run(train__reward=[0.7])
     for overlay, status in (([], 0), (["--config", "tiny.yaml"], 1)):
-        (folder / "config.yaml").write_text(ResolvedOptions(["-c", "clevr.yaml", *overlay], run=False).config_text())
+        (folder / "config.yaml").write_text(parse_options(["-c", "clevr.yaml", *overlay]).config_text)
         assert omni("accept", folder) == status
     assert "states no thresholds" in capsys.readouterr().err
 

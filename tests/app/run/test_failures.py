@@ -18,7 +18,7 @@ import pytest
 from lightning.pytorch import Trainer
 
 from omni.app.commands import run
-from omni.app.run.checkpoints import latest_whole_checkpoint
+from omni.app.run.folder import RunFolder
 from omni.modules import GRPO, OmniError
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.engines.torch_engine import TorchEngine
@@ -157,7 +157,7 @@ def test_a_shared_stop_saves_and_keeps_its_statuses(monkeypatch):
     ranks[1].join(300)
     assert processes.finish(ranks) == 75
     assert ranks[1].exitcode == 0
-    assert latest_whole_checkpoint(Path("run")) == 1
+    assert RunFolder(Path("run")).latest_whole_step() == 1
     assert Path("status.75").exists()
 
 
@@ -181,7 +181,7 @@ def fit_until_the_servers_are_lost():
 
 def test_ranks_that_lose_their_servers_are_left_to_save():
     assert processes.finish(processes.start(fit_until_the_servers_are_lost, ranks=2)) == 1
-    assert latest_whole_checkpoint(Path("run")) == 1
+    assert RunFolder(Path("run")).latest_whole_step() == 1
 
 
 def fit_until_the_disk_is_full():

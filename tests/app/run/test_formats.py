@@ -8,7 +8,7 @@ import pytest
 from omni.app.commands import run
 from omni.app.report import page
 from omni.app.run import formats
-from omni.app.run.records import InputError
+from omni.modules import OmniError
 from tests.helpers import read_jsonl, write_jsonl
 from tests.release.runs import STORED
 
@@ -26,12 +26,12 @@ def set_version(path, version):
 
 def test_a_raised_version_still_reads_earlier_files_and_leaves_other_kinds_alone(monkeypatch):
     set_version(f"{RUN}/rollouts/train-000002.jsonl", 2)
-    with pytest.raises(InputError, match=r"train-000002\.jsonl has format version 2.*Upgrade Omni"):
+    with pytest.raises(OmniError, match=r"train-000002\.jsonl has format version 2.*Upgrade Omni"):
         page.main([RUN])
     monkeypatch.setattr(formats, "ROLLOUTS", formats.Format(2))
     assert page.main([RUN]) == 0
     set_version(f"{RUN}/metrics.jsonl", 2)
-    with pytest.raises(InputError, match=r"metrics\.jsonl has format version 2"):
+    with pytest.raises(OmniError, match=r"metrics\.jsonl has format version 2"):
         page.main([RUN])
 
 

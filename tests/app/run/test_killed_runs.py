@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from omni.app.commands import run
-from omni.app.run.checkpoints import latest_whole_checkpoint
+from omni.app.run.folder import RunFolder
 from tests import processes
 from tests.helpers import read_jsonl
 
@@ -24,7 +24,7 @@ MOMENTS = [
     ("omni.modules.methods.grpo:GRPO", "update", 3, 4),  # between two updates, right after an epoch's end
     ("torch", "save", 2, 5),  # with the file written, but not yet renamed
     ("omni.modules.methods.grpo:GRPO", "validation_step", 1, 5),
-    ("omni.app.run.checkpoints", "_remove", 3, 6),  # in the clearing of old checkpoints
+    ("omni.app.run.folder:RunFolder", "remove_checkpoint", 1, 6),  # in the clearing of old checkpoints
 ]
 
 
@@ -57,7 +57,7 @@ def test_killed_at_five_moments_a_run_ends_on_the_same_weights():
     assert processes.omni(f"{RUN} whole") == 0
     for *moment, saved_step in MOMENTS:
         assert processes.finish(processes.start(run_until_killed, f"{RUN} run", *moment)) == -signal.SIGKILL
-        assert latest_whole_checkpoint(Path("run")) == saved_step, moment
+        assert RunFolder(Path("run")).latest_whole_step() == saved_step, moment
     assert processes.omni(f"{RUN} run") == 0
     assert history("run") == history("whole")
     whole, resumed = (torch.load(f"{name}/checkpoints/step-000008.ckpt") for name in ("whole", "run"))

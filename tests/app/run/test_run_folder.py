@@ -12,8 +12,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from omni.app.commands import run
-from omni.app.run import folder as run_folder
-from omni.app.run.checkpoints import saved_checkpoints
+from omni.app.run.folder import RunFolder
 from omni.modules import GRPO
 from tests.helpers import read_jsonl
 
@@ -26,7 +25,7 @@ def fit(options, folder="run"):
 
 
 def steps_saved(folder="run"):
-    return list(saved_checkpoints(Path(folder)))
+    return list(RunFolder(Path(folder)).checkpoints())
 
 
 def without_times(folder):
@@ -158,7 +157,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(monkeypatch, capsys):
 def test_a_folder_is_not_taken_over(capsys, checkpoint):
     assert fit("--trainer.max_steps 1") == 0
     config = Path("run/config.yaml").read_text()
-    with run_folder.claim(Path("run")):
+    with RunFolder(Path("run")).locked():
         assert fit("--trainer.max_steps 2") == 1
     assert fit(f"--model.name_or_path {checkpoint('idefics')}") == 1
     assert fit("--model.policy.train_vision true") == 1
@@ -184,7 +183,7 @@ def test_a_torn_checkpoint_is_passed_over(capsys):
     assert "step-000003.ckpt is not a usable checkpoint" in capsys.readouterr().err
     torch.testing.assert_close(torch.load(last)["state_dict"], expected, atol=0, rtol=0)
 
-    for path in saved_checkpoints(Path("run")).values():
+    for path in RunFolder(Path("run")).checkpoints().values():
         path.write_bytes(b"")
     assert fit(options) == 1
     assert "None of the checkpoints" in capsys.readouterr().err

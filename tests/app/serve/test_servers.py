@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from omni.app.commands import run
-from omni.app.run.checkpoints import saved_checkpoints
+from omni.app.run.folder import RunFolder
 from omni.modules import GRPO
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.engines.server.client import Client, ServerLost
@@ -168,7 +168,7 @@ def test_with_updates_in_flight_a_resumed_run_loses_and_repeats_no_prompt(server
         assert server.fit(more) == 75
         assert server.fit(f"{more} --model.server.start_timeout 2") == 1
     assert "Start the servers with `omni serve`; the same command then continues" in capsys.readouterr().err
-    assert list(saved_checkpoints(Path("run"))) == [2, 6]
+    assert list(RunFolder(Path("run")).checkpoints()) == [2, 6]
     assert [record["train/rollout_age"] for record in steps()] == [0, 1, 0, 1, 2, 2]
     assert all(record["train/token_mult_prob_error"] < 1.001 for record in steps() if not record["train/rollout_age"])
     assert server.fit("--trainer.max_steps 9 --model.engine torch") == 0

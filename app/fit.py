@@ -1,0 +1,141 @@
+"""`omni fit`, which starts or resumes a run in its folder, and `omni validate`."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import Logger, TensorBoardLogger
+
+from omni.app.memory.start import plan_start
+from omni.app.options import precision
+from omni.app.options.options import TRAINED_PARTS, Options
+from omni.app.options.parser import parse_options
+from omni.app.run.checkpoints import Checkpoints
+from omni.app.run.metrics_log import MetricsLog
+from omni.app.run.progress import before_and_after
+from omni.app.run.records import flatten
+from omni.app.run.rollout_log import RolloutLog
+from omni.app.run.stopping import Stopped
+from omni.modules.engines.server.client import ServerLost
+from omni.modules.errors import OmniError, require
+
+log = logging.getLogger(__name__)
+
+# A run with another value of one of these is another run, not a continuation.
+_IDENTITY_KEYS = (
+    "method",
+    "model.name_or_path",
+    *(f"model.policy.{name}" for name in TRAINED_PARTS),
+    *(f"model.lora.{name}" for name in ("rank", "alpha", "targets")),
+)
+
+
+def main(arguments: Sequence[str]) -> None:
+    fit(parse_options(arguments, "fit"))
+
+
+def fit(options: Options) -> Trainer:
+    """Train until the run is finished. A run that is to stop earlier is saved, and its first rank raises `Stopped`."""
+    folder = options.folder
+    checkpoints = Checkpoints(folder, options.checkpoint, options.data)
+    trainer = _build_trainer(options, checkpoints)
+    module = options.build_module()
+    plan_start(options, module, options.data, trainer, trains=True)
+    with folder.locked() if trainer.is_global_zero else nullcontext():
+        resumed_step = folder.latest_whole_step(warn=trainer.is_global_zero)
+        start = _starting_checkpoint(options, resumed_step)
+        if trainer.is_global_zero:
+            _prepare_folder(options, resumed_step)
+        stop = None
+        try:
+            trainer.fit(module, datamodule=options.data, ckpt_path=start, weights_only=True)
+        except Stopped as stopped:
+            stop = stopped
+        except ServerLost as error:
+            if (stop := checkpoints.preemption) is None:
+                remedy = f"Start the servers with `omni serve`; the same command then continues the run in {folder}"
+                raise OmniError(f"{error}. {remedy}") from error
+    if not trainer.is_global_zero:  # they end well even after a stop, or Lightning would kill the first rank
+        return trainer
+    if stop is not None:
+        print(f"{stop}. The same command resumes the run in {folder}", flush=True)
+        raise stop
+    print(f"Finished at step {trainer.global_step}. The run is in {folder}")
+    if summary := before_and_after(folder.read_metrics()[0]):
+        print(summary)
+    return trainer
+
+
+def validate(arguments: Sequence[str]) -> None:
+    """`omni validate`. It prints its figures, and writes nothing into the run folder."""
+    options = parse_options(arguments, "validate")
+    trainer = options.build_trainer()
+    if trainer.is_global_zero:
+        untrained = f"{options.model.name_or_path} as it is; --ckpt_path picks a checkpoint"
+        log.info("Validating %s.", options.ckpt_path or untrained)
+    module = options.build_module()
+    plan_start(options, module, options.data, trainer, trains=False)
+    trainer.validate(
+        module, datamodule=options.data, ckpt_path=options.ckpt_path, verbose=options.verbose, weights_only=True
+    )
+
+
+def _build_trainer(options: Options, checkpoints: Checkpoints) -> Trainer:
+    """Build the Trainer with the callbacks and loggers that fill the run folder."""
+    given = options.trainer.arguments
+    loggers: list[Logger] = [MetricsLog(options.folder)]
+    if given["logger"] is not False:
+        loggers.append(TensorBoardLogger(options.folder.path, name="tensorboard", version="", default_hp_metric=False))
+    saving = [] if given["enable_checkpointing"] is False else [checkpoints]
+    return options.build_trainer([RolloutLog(options.folder, options.log), *saving], loggers)
+
+
+def _starting_checkpoint(options: Options, resumed_step: int | None) -> Path | None:
+    """The folder's own latest checkpoint, or else that of `--ckpt_path`. Refuses whatever would overwrite a run."""
+    saved = options.folder.checkpoints()
+    if resumed_step is None:
+        require(
+            not saved,
+            f"None of the checkpoints in {options.folder} can be read, and starting over would overwrite them. "
+            "Mend or remove them, or set another trainer.default_root_dir.",
+        )
+        return options.ckpt_path
+    require(
+        options.ckpt_path is None or options.ckpt_path.resolve() == saved[resumed_step].resolve(),
+        f"{options.folder} has checkpoints of its own. Drop --ckpt_path to continue from the latest, or set "
+        "another trainer.default_root_dir to branch.",
+    )
+    return saved[resumed_step]
+
+
+def _prepare_folder(options: Options, resumed_step: int | None) -> None:
+    """Say whether the run starts or resumes, store its configuration, and set aside metrics that it will repeat."""
+    folder = options.folder
+    if resumed_step is None:
+        log.info("Starting a run in %s", folder)
+        if other := next((related for related in options.related_folders if related.checkpoints()), None):
+            advice = f"To continue that run: omni fit --config {other.config_file}"
+            log.info("%s has these recipes with other settings. %s", other, advice)
+    else:
+        if folder.config_file.exists():
+            _check_continuation(options)
+        log.info("Resuming the run in %s from step %d", folder, resumed_step)
+    folder.save_config(options.config_text)
+    folder.rewind_metrics(resumed_step)
+
+
+def _check_continuation(options: Options) -> None:
+    """Report how these options differ from those of the run that they resume, and refuse another model."""
+    before = flatten(options.folder.read_config())
+    now = flatten(options.config_text)
+    if precision.canonical(before.get("trainer.precision")) == options.trainer.precision:
+        del now["trainer.precision"]
+    changes = {key: f"{key}: {before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]}
+    if key := next((key for key in _IDENTITY_KEYS if key in changes), None):
+        raise OmniError(
+            f"{options.folder} holds a run of another model ({changes[key]}). Set another trainer.default_root_dir."
+        )
+    if changes:
+        log.warning("The configuration has changed since the last start:\n  %s", "\n  ".join(changes.values()))

@@ -1,0 +1,48 @@
+"""Setting up torch, Lightning and the Hugging Face libraries for a command that uses them."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import datasets
+import torch
+import transformers
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from omni.app.run.failures import ending_together
+from omni.modules.errors import OmniError
+
+
+@contextmanager
+def using_libraries(on_several_ranks: bool) -> Iterator[None]:
+    """Show Omni's log instead of the libraries' chatter, and treat Lightning's complaints as a user's mistakes."""
+    _set_up_logging()
+    try:
+        with ending_together() if on_several_ranks else nullcontext():
+            yield
+    except MisconfigurationException as error:
+        raise OmniError(str(error)) from error
+
+
+def _set_up_logging() -> None:
+    ours = logging.getLogger("omni")
+    if not ours.handlers:
+        ours.addHandler(logging.StreamHandler())
+        ours.setLevel(logging.INFO)
+        ours.propagate = False
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    # Libraries' notices about each other and about their own defaults, on which a user cannot act.
+    warnings.filterwarnings(
+        "ignore", message=r".*(LeafSpec|Total length of `list`|`srun` command is available|torch.distributed.reduce_op)"
+    )
+    logging.getLogger("transformers.configuration_utils").addFilter(
+        lambda record: not any(word in record.getMessage() for word in ("torch_dtype", "pad_token_id must be"))
+    )
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+        datasets.disable_progress_bars()
+    if not torch.cuda.is_available():  # its advice to install CUDA kernels
+        logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)
