@@ -20,6 +20,7 @@ class ResolvedOptions:
 
 class OmniCLI:
     model: Any
+    trainer: Any
     options: Any
 
     def __init__(self, arguments: Sequence[str], run: bool = True) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 from jsonargparse import ArgumentParser
 from lightning.pytorch import Trainer
 
-from omni.app.cli import ResolvedOptions
+from omni.app.options.flags import make_parser
 from omni.app.run.acceptance import Threshold
 from omni.datamodules import DatasetSettings, RewardSettings
 
@@ -26,8 +26,6 @@ _INTRODUCTION = """\
 These are the options of `omni fit`, with the defaults that apply where no [recipe](configuration.md#recipes) sets them.
 The option `group_size` under `model.rollout` is the flag `--model.rollout.group_size`, or the same keys nested in YAML.
 For the other commands' own flags, run `omni COMMAND --help`."""
-
-_SEED_HELP = "The seed of the data's order, of sampling and of new adapters. `true` picks a random one."
 
 _TRAINER = """\
 ## trainer
@@ -64,7 +62,7 @@ def page() -> str:
 
 def fit_options() -> list[Any]:
     """The parser's action for each option of `omni fit`."""
-    return _options(ResolvedOptions(["--config", "tiny.yaml"], run=False).parser)
+    return _options(make_parser())
 
 
 def _options(parser: ArgumentParser) -> list[Any]:
@@ -77,8 +75,7 @@ def _table(options: Iterable[Any]) -> str:
     for option in options:
         is_required = option.default is None and NoneType not in get_args(option._typehint)
         default = "required" if is_required else _value(option.default)
-        text = _SEED_HELP if option.dest == "seed_everything" else option.help  # Lightning's own does not say
-        meaning = re.sub(r"\s+", " ", text).replace("%%", "%").replace("|", r"\|")
+        meaning = re.sub(r"\s+", " ", option.help).replace("%%", "%").replace("|", r"\|")
         lines.append(f"| `{option.dest.rpartition('.')[2]}` | {_type(option._typehint)} | {default} | {meaning} |")
     return "\n".join(lines)
 

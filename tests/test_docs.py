@@ -15,8 +15,8 @@ import pytest
 import torch
 import yaml
 
-from omni.app.cli import ResolvedOptions
 from omni.app.main import main
+from omni.app.options.parser import parse_options
 from omni.modules import GRPO, Step
 from tests.helpers import ROOT, load_policy, picture, read_jsonl
 
@@ -71,7 +71,7 @@ def write_rows(folder):
 def assert_options_take_effect(options):
     """As written, without the tiny model: they pass every check of the settings, and no flag is overridden."""
     own = shlex.split(re.sub(r" --(cluster|export) \S+", "", shlex.join(options)))
-    config = yaml.safe_load(ResolvedOptions(own, run=False).config_text())
+    config = yaml.safe_load(parse_options(own).job_config_text)
     for flag, value in zip(own[::2], own[1::2], strict=True):
         if flag != "--config":
             found = config

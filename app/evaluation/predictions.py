@@ -14,8 +14,6 @@ from omni.app.run import formats
 from omni.app.run.records import Record, read_records, write_whole
 from omni.app.run.rollout_log import rollout_record
 from omni.modules.errors import OmniError, require
-from omni.modules.methods.grpo import GRPO
-from omni.modules.rollout.callback import RolloutCallback
 from omni.modules.types.prompts import Prompt
 from omni.modules.types.rollouts import Group, Step
 
@@ -48,7 +46,13 @@ class _Recorder(Callback):
         self.rows: list[Record] = []
 
     def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Step, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Step,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         groups = {id(group.prompt): group for group in batch.groups}
         self.rows += [self._row(prompt, groups.get(id(prompt)), batch) for prompt in batch.taken]

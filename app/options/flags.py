@@ -73,7 +73,10 @@ def make_parser(command: TrainerCommand | None = None) -> Parser:
     )
     parser.add_argument("-c", "--config", action="config", help="Path to a configuration file in json or yaml format.")
     parser.add_argument(
-        "--seed_everything", type=bool | int, default=42, help="The seed of the whole run. True picks a random one."
+        "--seed_everything",
+        type=bool | int,
+        default=42,
+        help="The seed of the data's order, of sampling and of new adapters. `true` picks a random one.",
     )
     groups: dict[str, Any] = {"fail_untyped": False, "instantiate": False, "sub_configs": True}
     # Lightning's default precision is null, for float32. Stored runs say that too, so Omni's needs another word.
