@@ -6,6 +6,8 @@ model:
     normalize_by_std: true
     subtract_group_mean: true
     kl_in_reward: false
+    lower_bound: null
+    upper_bound: null
   loss:
     surrogate: ppo
     ratio_level: sequence

@@ -19,6 +19,8 @@ model:
   advantage:
     leave_one_out: true
     normalize_by_std: true
+    lower_bound: -10  # nearly equal peers would otherwise let one rollout steer a whole update
+    upper_bound: 10
   loss:
     ratio_level: sequence
     aggregation: sequence

@@ -26,17 +26,19 @@ _PRECISION = "trainer.precision"
 _UNNAMED_KEYS = ("trainer.max_steps", "trainer.max_epochs", "acceptance", "hardware.check_memory")
 _CONSTANT_KEYS = ("trainer.default_root_dir", "format_version")  # hashed with their first default, whatever they hold
 
-# What shipped recipes said at the release, where they have since changed only in how they use the hardware.
-# Runs are still named after these values. A change to what a recipe learns starts a new run, and is not listed.
+# What shipped recipes said at the release, where they have since changed only to use the hardware better or to
+# mend a fault. Runs are still named after these values. A retuned recipe starts a new run, and is not listed.
 _CACHING = {"model.vllm.prefix_caching": True}
+_UNBOUNDED = {"model.advantage.lower_bound": None, "model.advantage.upper_bound": None}
 _RELEASED_VALUES: dict[str, Settings] = {
-    "audio.yaml": _CACHING,
-    "clevr.yaml": _CACHING,
-    "geometry3k.yaml": _CACHING,
-    "mixture.yaml": _CACHING,
-    "mmpr.yaml": _CACHING,
-    "video.yaml": _CACHING,
-    "video-async.yaml": _CACHING | {"model.server.nodes": 14},
+    "audio.yaml": _CACHING | _UNBOUNDED,
+    "clevr.yaml": _CACHING | _UNBOUNDED,
+    "geometry3k.yaml": _CACHING | _UNBOUNDED,
+    "helpsteer3.yaml": _UNBOUNDED,
+    "mixture.yaml": _CACHING | _UNBOUNDED,
+    "mmpr.yaml": _CACHING | _UNBOUNDED,
+    "video.yaml": _CACHING | _UNBOUNDED,
+    "video-async.yaml": _CACHING | _UNBOUNDED | {"model.server.nodes": 14},
 }
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torchmetrics import MaxMetric, MeanMetric, MinMetric
 
+from omni.modules.algorithm.advantages import is_flat
 from omni.modules.algorithm.losses import probability_error
 from omni.modules.types import Metrics
 from omni.modules.types.rollouts import Group
@@ -51,7 +52,7 @@ def add_rollouts(means: Means, groups: Iterable[Group], by_source: bool) -> None
         means.add("response_length", [len(rollout.ids) for rollout in group.rollouts])
         means.add("truncated_response_fraction", [rollout.truncated for rollout in group.rollouts])
         if len(scores) > 1:
-            means.add("flat_group_fraction", [len({score.reward for score in scores}) == 1])
+            means.add("flat_group_fraction", [is_flat([score.reward for score in scores])])
 
 
 def sequence_error(sample: Sample) -> float:

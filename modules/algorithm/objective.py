@@ -88,6 +88,11 @@ class Objective:
             means.add(name, values)
         means.add_extremes("ratio", statistics["ratio_mean"])
 
+    def add_advantage_metrics(self, means: Means, samples: Sequence[Sample]) -> None:
+        """Add the largest advantage, by size. One far above the rest sets the direction of its whole update."""
+        if sizes := [float(_advantages(sample).abs().max()) for sample in samples if not sample.masked]:
+            means.add("advantage_max", [max(sizes)])
+
     def add_agreement_metrics(self, means: Means, samples: Sequence[Sample]) -> None:
         """Add how far the trainer's old log-probs are from the engine's, on the samples that have both."""
         for sample in samples:

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 
+from omni.modules.algorithm.advantages import is_flat
 from omni.modules.settings.objective import ShapingSettings
 from omni.modules.settings.rollout import DynamicSampling
 from omni.modules.types.rollouts import Group, Rollout
 
 
 def shaped_reward(rollout: Rollout, limit: int, settings: ShapingSettings) -> float:
-    """`limit` is the number of tokens that the rollout was allowed."""
+    """The reward that a rollout is trained with. `limit` is the number of tokens that the rollout was allowed."""
     reward = rollout.score.reward
     if settings.target_range is not None:
-        (low, high), (new_low, new_high) = settings.source_range, settings.target_range
+        low, high = settings.source_range
+        new_low, new_high = settings.target_range
         reward = new_low + (min(max(reward, low), high) - low) / (high - low) * (new_high - new_low)
     if settings.truncated_factor is not None and rollout.truncated:
         return min(reward, reward * settings.truncated_factor)  # being cut off never pays
@@ -21,6 +23,7 @@ def shaped_reward(rollout: Rollout, limit: int, settings: ShapingSettings) -> fl
 
 
 def is_clamped(rollout: Rollout, settings: ShapingSettings) -> bool:
+    """Whether shaping cuts the rollout's reward off at `source_range`."""
     low, high = settings.source_range
     return settings.target_range is not None and not low <= round(rollout.score.reward, 6) <= high
 
@@ -30,9 +33,9 @@ def is_informative(group: Group, key: DynamicSampling) -> bool:
     scores = [rollout.score for rollout in group.rollouts if rollout.score.error is None]
     if key == "correctness" and (verdicts := {score.correct for score in scores} - {None}):
         return len(verdicts) > 1
-    return len({score.reward for score in scores}) > 1
+    return not is_flat([score.reward for score in scores])
 
 
 def trained_groups(groups: Sequence[Group], key: DynamicSampling | None, count: int) -> list[Group]:
-    """All of them, or with dynamic sampling the first `count` informative ones."""
+    """The groups that a step trains on: all, or with dynamic sampling the first `count` informative ones."""
     return list(groups) if key is None else [group for group in groups if is_informative(group, key)][:count]

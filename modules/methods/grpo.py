@@ -220,6 +220,7 @@ class GRPO(PolicyModule):
         if self.shaping_settings != ShapingSettings():
             shaped = chain.from_iterable(map(self._shaped_rewards, step.groups))
             means.add("shaped_reward", [reward for reward in shaped if reward is not None])
+        self.objective.add_advantage_metrics(means, samples)
         self.objective.add_agreement_metrics(means, samples + probes)
 
     @property

@@ -51,7 +51,8 @@ class AdvantageSettings:
     estimator: Literal["grpo", "reinforce_plus_plus"] = "grpo"
     """Normalise within each group, or over all tokens of the step."""
     leave_one_out: bool = False
-    """GRPO: compare a rollout with the rest of its group, as NeMo RL does. A lone success is then left unscaled."""
+    """GRPO: compare a rollout with the rest of its group, as NeMo RL does. A lone success is then left unscaled,
+    but one among nearly equal peers is scaled up without limit, so set the bounds too."""
     normalize_by_std: bool = True
     """GRPO: divide by the standard deviation of those rewards."""
     subtract_group_mean: bool = True

@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import pytest
 import torch
+import yaml
 
+from omni.app.options.recipes import shipped_recipes
 from omni.modules import GRPO, AdvantageSettings, LossSettings, OmniError, Score, ShapingSettings
 from omni.modules.algorithm.advantages import group_advantages
 from omni.modules.algorithm.metrics import Means
@@ -55,6 +57,32 @@ def test_group_advantages_are_centred_ordered_and_blind_to_the_rewards_scale():
         rloo = group_advantages(rewards, AdvantageSettings(leave_one_out=True, normalize_by_std=False))
         assert rloo == pytest.approx([a * count / (count - 1) for a in plain])
         assert group_advantages([generator.random()] * count, AdvantageSettings(leave_one_out=True)) == [0] * count
+
+
+@pytest.mark.parametrize("leave_one_out", [False, True])
+def test_rounding_noise_is_no_spread(leave_one_out):
+    settings = AdvantageSettings(leave_one_out=leave_one_out)
+    noisy = [0.3] * 14 + [0.1 + 0.2]
+    assert group_advantages(noisy, settings) == [0] * 15
+    exact = group_advantages([1.0, *[0.3] * 15], settings)
+    assert group_advantages([1.0, *noisy], settings) == pytest.approx(exact)
+
+
+def test_every_recipe_that_scales_by_the_other_rollouts_bounds_the_advantage():
+    """One peer that differs a little takes a lone success from 0.8 to 62."""
+    rewards = [1.0, 0.15, *[0.2] * 14]
+    assert group_advantages(rewards, AdvantageSettings(leave_one_out=True))[0] == pytest.approx(62, abs=0.5)
+    recipes = [yaml.safe_load(path.read_text()) for path in shipped_recipes().values()]
+    found = [AdvantageSettings(**recipe.get("model", {}).get("advantage", {})) for recipe in recipes]
+    scaling = [settings for settings in found if settings.leave_one_out and settings.normalize_by_std]
+    assert len(scaling) >= 8
+    for settings in scaling:
+        objective, means = Objective(settings, LossSettings(), 9), Means()
+        for sign in (1, -1):
+            samples = objective.with_advantages([blank_sample(2) for _ in rewards], [[sign * r for r in rewards]])
+            objective.add_advantage_metrics(means, samples)
+            assert samples[0].advantage == sign * 10
+        assert means.compute() == {"advantage_max": 10}
 
 
 def test_reinforce_plus_plus_whitens_the_tokens_that_count():

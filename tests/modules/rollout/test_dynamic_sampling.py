@@ -44,6 +44,7 @@ def test_what_counts_as_a_difference():
     assert not is_informative(group(Score(1, True), Score(0, False, error="timed out")), "correctness")
     assert is_informative(group(Score(0.2), Score(0.3)), "correctness")  # no verdicts, so the reward decides
     assert not is_informative(group(Score(0.2), Score(0.2)), "correctness")
+    assert not is_informative(group(Score(0.3), Score(0.1 + 0.2)), "reward")
 
 
 def test_a_step_draws_until_it_is_full_and_reports_all_that_it_sampled(checkpoint):
