@@ -34,6 +34,7 @@ from omni.modules.settings.rollout import (
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
 from omni.modules.training.guards import Guard
 from omni.modules.training.learner import Learner
+from omni.modules.training.packing import Sharing
 from omni.modules.training.passes import Passes
 from omni.modules.training.reference import LogProbSource, WithoutAdapters
 from omni.modules.types.rollouts import Group, Rollout, Step
@@ -110,6 +111,7 @@ class GRPO(PolicyModule):
             samples = learner.score_for_loss(samples)
             probes = learner.probe_agreement(samples, comparable)
         with step.timed("update"):
+            self._report_sharing(means, learner.sharing(samples))
             samples = learner.train(samples, self.update, means)
 
         self._add_metrics(means, step, samples, probes)
@@ -212,6 +214,11 @@ class GRPO(PolicyModule):
         self.guard.compare_paths_once(samples, self.policies, self.ranks)
         if not self._engine_factory.runs_the_policy_itself:
             self.guard.compare_engine_once(samples, self._passes(self.policy), self.vllm_settings)
+
+    def _report_sharing(self, means: Means, sharing: Sharing) -> None:
+        self.guard.check_sharing(sharing, self.policy_settings.micro_batch_tokens)
+        if sharing.tokens:
+            means.add("prompt_sharing_saving", [sharing.unshared_tokens / sharing.tokens])
 
     def _add_metrics(self, means: Means, step: Step, samples: list[Sample], probes: list[Sample]) -> None:
         """Rewards are those of all that was sampled, whether or not it was trained on."""

@@ -1,6 +1,6 @@
-"""Samples to micro-batches: which rank gets which, and how their tokens are laid out."""
+"""How the tokens of a micro-batch are laid out: a row for each sample, or one row in which prefixes are shared."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -10,40 +10,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from omni.modules.types.rollouts import Encoded, Routes
 from omni.modules.types.samples import Branches, MicroBatch, Offsets, Sample, Tokens
-
-
-def split_over_ranks(samples: Sequence[Sample], ranks: int) -> list[list[Sample]]:
-    """Consecutive runs of about equal token counts. Groups are cut only where runs meet."""
-    costs = [len(sample.prefix) + len(sample.tail) for sample in samples]
-    shares: list[list[Sample]] = []
-    start = 0
-    for ranks_left in range(ranks, 0, -1):
-        target, end, taken = sum(costs[start:]) / ranks_left, start, 0
-        last = max(len(samples) - ranks_left + 1, min(start + 1, len(samples)))  # leave work for the later ranks
-        while end < last and (end == start or taken + costs[end] / 2 <= target):
-            taken += costs[end]
-            end += 1
-        shares.append(list(samples[start:end]))
-        start = end
-    return shares
-
-
-def micro_batches(samples: Sequence[Sample], budget: int, min_saving: float) -> list[MicroBatch]:
-    """Forward passes of at most `budget` tokens; a single sample may exceed it.
-
-    A group shares its prompt if that divides its token count by `min_saving` or more.
-    """
-    shared: list[Sample] = []
-    plain: list[Sample] = []
-    for group in by_prefix(samples):
-        group.sort(key=lambda sample: sample.input_count)  # neighbours of like length need little padding
-        saving = sum(map(row_length, group)) / _token_count(group)
-        (shared if saving >= min_saving else plain).extend(group)
-    plain.sort(key=row_length)
-    return [
-        *map(shared_batch, _fill(shared, budget, _shared_cost)),
-        *map(plain_batch, _fill(plain, budget, _plain_cost)),
-    ]
 
 
 def plain_batch(samples: Sequence[Sample]) -> MicroBatch:
@@ -108,7 +74,7 @@ def split_routes(batch: MicroBatch, routes: Tensor) -> dict[Sample, Routes]:
 
 
 def sharing_prompt(routes: Sequence[Routes]) -> list[Routes]:
-    """A group's routes with one set for the prompt. Passes of other shapes may have rounded it differently."""
+    """The routes of a group's rollouts, with one set for the prompt. Passes of other shapes may have rounded it differently."""
     return [Routes(routes[0].prompt, own.response) for own in routes]
 
 
@@ -123,18 +89,8 @@ def _joined_routes(groups: Sequence[Sequence[Sample]], packed: bool) -> Tensor |
 
 
 def by_prefix(samples: Sequence[Sample]) -> list[list[Sample]]:
+    """Runs of neighbouring samples that have the same prefix."""
     return [list(group) for _, group in groupby(samples, key=lambda sample: id(sample.prefix))]
-
-
-def _fill(samples: Sequence[Sample], budget: int, cost: Callable[[Sequence[Sample]], int]) -> Iterator[list[Sample]]:
-    batch: list[Sample] = []
-    for sample in samples:
-        if batch and cost([*batch, sample]) > budget:
-            yield batch
-            batch = []
-        batch.append(sample)
-    if batch:
-        yield batch
 
 
 def row_length(sample: Sample) -> int:
@@ -146,18 +102,3 @@ def _tail_inputs(sample: Sample) -> Encoded:
     tail = sample.tail
     count = sample.input_count
     return replace(tail, ids=tail.ids[:count], positions=tail.positions[:, :count], is_media=tail.is_media[:count])
-
-
-def _token_count(group: Sequence[Sample]) -> int:
-    return len(group[0].prefix) + sum(sample.input_count for sample in group)
-
-
-def _plain_cost(samples: Sequence[Sample]) -> int:
-    return len(samples) * max(map(row_length, samples))
-
-
-def _shared_cost(samples: Sequence[Sample]) -> int:
-    # Attention and Mamba layers pad a group's responses to the longest.
-    return sum(
-        len(group[0].prefix) + len(group) * max(sample.input_count for sample in group) for group in by_prefix(samples)
-    )

@@ -11,11 +11,13 @@ from omni.modules.errors import OmniError, require
 from omni.modules.policy.batching import by_prefix
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.rollout import HEALTHY_PROB_ERROR, GuardSettings, VLLMSettings
+from omni.modules.training.packing import Sharing
 from omni.modules.training.reference import LogProbSource
 from omni.modules.training.startup.paths import shared_prompt_fault
 from omni.modules.types.samples import Sample
 
 _FLAT_STEPS = 5
+_LOST_SHARING = 2  # the factor in tokens above which a run warns
 _START_PROBES = 8
 _COMPARED_ROLLOUTS = 2
 _COMPARED_TOKENS = 256
@@ -29,6 +31,7 @@ class Guard:
         self.warn = warn
         self._has_compared_paths = False
         self._has_compared_engine = False
+        self._has_warned_of_sharing = False
         self._disagreeing_steps = 0
         self._flat_steps = 0
 
@@ -73,6 +76,18 @@ class Guard:
             f"vLLM and the trainer disagree from the start: their token probabilities typically differ by a factor of "
             f"{typical:.3g}, and model.guard.max_prob_error allows {limit}. No update was made. Try, in this order: "
             f"{'; '.join(remedies)}. `omni check --engine` names the side at fault."
+        )
+
+    def check_sharing(self, sharing: Sharing, budget: int) -> None:
+        """Say once if the token budget cuts groups so finely that most of what sharing would save is lost."""
+        if self._has_warned_of_sharing or sharing.tokens <= _LOST_SHARING * sharing.ideal_tokens:
+            return
+        self._has_warned_of_sharing = True
+        self.warn(
+            f"Prompt sharing is lost to the token budget: this step trains on {sharing.tokens:,} tokens instead of "
+            f"{sharing.ideal_tokens:,}, {sharing.tokens / sharing.ideal_tokens:.1f} times as many. With "
+            f"model.policy.micro_batch_tokens {budget}, few responses fit beside their prompt, which runs again in "
+            f"each micro-batch. If memory allows, raise it to {sharing.ideal_budget}; any raise towards that helps."
         )
 
     def check_agreement(self, samples: Sequence[Sample], max_age: int) -> None:

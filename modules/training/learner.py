@@ -21,6 +21,7 @@ from torch import Tensor
 from omni.modules.algorithm.metrics import Means
 from omni.modules.algorithm.objective import Objective
 from omni.modules.policy.routing import expert_counts, load_metrics, routers_of
+from omni.modules.training.packing import Sharing
 from omni.modules.training.passes import Passes
 from omni.modules.training.reference import LogProbSource
 from omni.modules.types import Metrics
@@ -89,10 +90,15 @@ class Learner:
         probes = list(candidates[:_AGREEMENT_PROBES])
         return self._with_old(probes, probes)
 
+    def sharing(self, samples: list[Sample]) -> Sharing:
+        """What sharing prompts will save in the training passes."""
+        updates = [self.objective.contributing(update) for update in self._updates(samples)]
+        return self.passes.packing.sharing(updates, self.passes.ranks.count)
+
     def train(self, samples: list[Sample], optimize: Optimize, means: Means) -> list[Sample]:
         """Make the step's updates, at least one, and add their metrics. Those of the first get their old log-probs."""
-        starts = range(0, max(len(samples), 1), self.update_size)
-        trained_on = [self._update(samples, start, optimize, means) for start in starts]
+        updates = self._updates(samples)
+        trained_on = [self._update(update, update is updates[-1], optimize, means) for update in updates]
         return self.objective.with_first_update(samples, trained_on[0])
 
     def expert_metrics(self) -> Metrics:
@@ -100,10 +106,12 @@ class Learner:
         load = self._expert_load
         return {} if load is None else load_metrics(torch.stack(self.passes.ranks.gather(lambda: load)).sum(0))
 
-    def _update(self, samples: list[Sample], start: int, optimize: Optimize, means: Means) -> LogProbs:
+    def _updates(self, samples: list[Sample]) -> list[list[Sample]]:
+        size = self.update_size
+        return [samples[start : start + size] for start in range(0, len(samples), size)] or [[]]
+
+    def _update(self, update: list[Sample], is_last: bool, optimize: Optimize, means: Means) -> LogProbs:
         """One optimizer update. Returns the log-probs that it was trained on."""
-        end = start + self.update_size
-        update = samples[start:end]
         contributing = self.objective.contributing(update)
         own: dict[Sample, Tensor] = {}
 
@@ -112,7 +120,7 @@ class Learner:
             return self.objective.loss(current, update)
 
         observe = None if self._expert_load is None else self._count_experts
-        means.add_each(optimize(self.passes.losses(contributing, loss, observe), end >= len(samples)))
+        means.add_each(optimize(self.passes.losses(contributing, loss, observe), is_last))
         trained_on = self.passes.exchange(contributing, own)
         self.objective.add_loss_metrics(means, trained_on)
         return trained_on

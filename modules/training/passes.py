@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from omni.modules.distributed.ranks import Ranks
-from omni.modules.policy.batching import by_prefix, micro_batches, split_over_ranks, split_routes
+from omni.modules.policy.batching import by_prefix, split_routes
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import routers_of, with_routes
+from omni.modules.training.packing import Packing
 from omni.modules.training.startup.paths import min_sharing_saving
 from omni.modules.types.rollouts import Routes
 from omni.modules.types.samples import LogProbs, MicroBatch, Sample
@@ -26,6 +27,10 @@ class Passes:
     policy: Policy
     temperature: float
     ranks: Ranks
+
+    @property
+    def packing(self) -> Packing:
+        return Packing(self.policy.settings.micro_batch_tokens, min_sharing_saving(self.policy))
 
     def losses(
         self, samples: Sequence[Sample], loss: Callable[[LogProbs], Tensor], observe: RouteObserver | None = None
@@ -63,8 +68,8 @@ class Passes:
         return self._gathered(samples, {sample: values.to("cpu", copy=True) for sample, values in own.items()})
 
     def _own_batches(self, samples: Sequence[Sample]) -> Iterator[MicroBatch]:
-        own = split_over_ranks(samples, self.ranks.count)[self.ranks.index]
-        for batch in micro_batches(own, self.policy.settings.micro_batch_tokens, min_sharing_saving(self.policy)):
+        own = self.packing.split(samples, self.ranks.count)[self.ranks.index]
+        for batch in self.packing.micro_batches(own):
             self.policy.lockstep.begin_pass()
             yield batch
 

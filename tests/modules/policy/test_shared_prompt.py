@@ -7,9 +7,8 @@ import torch
 
 from omni.modules import PolicySettings
 from omni.modules.families.nemotron.mamba import MambaState
-from omni.modules.policy.batching import micro_batches, plain_batch, shared_batch, split_over_ranks
+from omni.modules.policy.batching import plain_batch, shared_batch
 from omni.modules.training.startup.paths import min_sharing_saving
-from omni.modules.types.rollouts import Encoded
 from tests.helpers import assert_same_gradients, encode, fit_given_rollouts, gradients_of, load_policy, question, sample
 
 
@@ -88,40 +87,3 @@ def test_a_faulty_shared_path_is_noticed_and_left(checkpoint, monkeypatch, caplo
 
 def test_a_sliding_window_takes_the_plain_path(checkpoint):
     assert min_sharing_saving(load_policy(checkpoint("mistral"), share_prompts="always")) == math.inf
-
-
-def text_prompt(length):
-    return Encoded(
-        torch.zeros(length, dtype=torch.long), torch.arange(length)[None], torch.zeros(length, dtype=torch.bool)
-    )
-
-
-def test_the_path_is_chosen_by_cost():
-    long_prompt, short_prompt = text_prompt(400), text_prompt(10)
-    samples = [sample(prompt, length) for prompt, length in ((long_prompt, 10), (short_prompt, 200)) for _ in range(4)]
-    shared, plain = micro_batches(samples, budget=10_000, min_saving=1.5)
-    assert shared.samples == tuple(samples[:4])
-    assert shared.tokens.ids.shape == (1, 400 + 4 * 9)
-    assert plain.samples == tuple(samples[4:])
-    assert plain.branches is None
-
-
-@pytest.mark.parametrize("min_saving", [0, math.inf])
-def test_micro_batches_keep_the_budget_and_every_sample(min_saving):
-    prompts = [text_prompt(length) for length in (30, 70, 500)]
-    samples = [sample(prompt, length) for prompt in prompts for length in (50, 3, 120, 1, 40)]
-    batches = micro_batches(samples, 256, min_saving)
-    assert all(batch.tokens.ids.numel() <= 256 or len(batch.samples) == 1 for batch in batches)
-    assert sorted(id(item) for batch in batches for item in batch.samples) == sorted(map(id, samples))
-    assert len(batches) < len(samples)
-
-
-@pytest.mark.parametrize("ranks", [1, 2, 3, 8, 32, 40])
-def test_ranks_get_balanced_shares_even_of_fewer_groups(ranks):
-    prompts = [text_prompt(50), text_prompt(300)]
-    samples = [sample(prompt, 1 + 37 * index % 200) for prompt in prompts for index in range(16)]
-    shares = split_over_ranks(samples, ranks)
-    assert [item for share in shares for item in share] == samples
-    assert sum(map(bool, shares)) == min(ranks, 32)
-    loads = [sum(len(item.prefix) + len(item.tail) for item in share) for share in shares]
-    assert max(loads) <= sum(loads) / ranks + 500
