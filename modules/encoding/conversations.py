@@ -17,18 +17,21 @@ _MAX_OPENING_TOKENS = 16
 
 @dataclass(frozen=True)
 class _Turn:
+    """One of the assistant's turns, with all that precedes it."""
+
     messages: Sequence[Message]  # up to and including this turn
     ids: list[int]  # theirs, media not expanded, up to the turn's stop token
     length: int  # how many of those the assistant wrote
 
 
 def conversation_samples(encoder: Encoder, prompt: Prompt) -> list[Sample] | None:
-    """None if the conversation fills the context.
+    """The samples that teach a row's conversation and its response. None if they fill the context.
 
     Usually one sample holds all turns. A template that rewrites history, say by dropping earlier reasoning, gives
     several, so that each turn is learnt after the very tokens that would precede it in generation.
     """
     response = prompt.answer if prompt.response is None else prompt.response
+    require(response.strip(), "it has nothing to teach. Fill in `response` or remove the row.")
     messages = (*prompt.messages, Message("assistant", (response,)))
     ends = [end for end in range(2, len(messages) + 1) if messages[end - 1].role == "assistant"]
     chains: list[list[_Turn]] = []
@@ -48,8 +51,10 @@ def conversation_samples(encoder: Encoder, prompt: Prompt) -> list[Sample] | Non
 
 def _turn(encoder: Encoder, prompt: Prompt, messages: Sequence[Message]) -> _Turn:
     family = encoder.family
-    asked, ids = (family.tokenize(family.render(part, prompt.template_kwargs)) for part in (messages[:-1], messages))
-    start = next((index for index, pair in enumerate(zip(asked, ids, strict=False)) if len(set(pair)) > 1), len(asked))
+    asked = family.tokenize(family.render(messages[:-1], prompt.template_kwargs))
+    ids = family.tokenize(family.render(messages, prompt.template_kwargs))
+    differences = (index for index, (before, after) in enumerate(zip(asked, ids, strict=False)) if before != after)
+    start = next(differences, len(asked))
     require(
         len(asked) - start <= _MAX_OPENING_TOKENS,
         f"the chat template of {family.path} rewrites the prompt once it is answered, so the assistant's tokens "
@@ -65,7 +70,7 @@ def _turn(encoder: Encoder, prompt: Prompt, messages: Sequence[Message]) -> _Tur
 
 
 def _sample(encoded: Encoded, turns: Sequence[_Turn], stop_ids: Sequence[int]) -> Sample:
-    """Media move every position, but leave the number of stop tokens before a turn's end as it is."""
+    """Mark the turns in the encoded conversation. Media move every position, so they are found by their stop tokens."""
     stops = torch.isin(encoded.ids, torch.tensor(stop_ids)).nonzero()[:, 0]
     spans = []
     for turn in turns:

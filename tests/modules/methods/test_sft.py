@@ -71,6 +71,12 @@ def test_a_conversation_is_never_cut_and_must_teach_the_model_to_stop(checkpoint
         taught(policy, prompt(question()))
 
 
+@pytest.mark.parametrize("fields", [{"answer": ""}, {"answer": " \n"}, {"response": ""}])
+def test_a_row_without_a_reply_does_not_teach_an_empty_one(checkpoint, fields):
+    with pytest.raises(OmniError, match="nothing to teach"):
+        taught(load_policy(checkpoint("omni")), replace(prompt(question()), **fields))
+
+
 class Given(list):
     position = 0
 
