@@ -2,28 +2,37 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from cachetools import LRUCache
 
-from omni.modules.errors import require
+from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families.loading import media_advice
 from omni.modules.policy.policy import Policy
-from omni.modules.types.prompts import Audio, MediaPart, Message, Video
+from omni.modules.types.prompts import Audio, Image, MediaPart, Message, Video
 from omni.modules.types.rollouts import Encoded, Media
+
+_NOUNS = {"image": "an image", "video": "a video", "audio": "a sound"}
 
 
 class _Key(NamedTuple):
+    """What makes two media the same to the feature cache."""
+
     placeholder: str  # tells a video from its own sound track
     digest: str
     limit: int | None = None  # on an image's tokens
 
 
 class Encoder:
+    """Turns conversations into the policy's input. It runs the towers, and caches the features of frozen ones."""
+
     def __init__(self, policy: Policy, context_length: int, max_new_tokens: int) -> None:
-        self.policy, self.family, self.context_length = policy, policy.family, context_length
+        self.policy = policy
+        self.family = policy.family
+        self.context_length = context_length
         # Images that can shrink do so until this much is left for the response.
         self._answer_room = min(max_new_tokens, context_length // 4)
         capacity = 0 if policy.trains_towers else policy.settings.feature_cache_mib << 20
@@ -31,18 +40,24 @@ class Encoder:
 
     @torch.no_grad()
     def encode(self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None) -> Encoded | None:
-        """None if the prompt leaves no room for a response. Nothing is ever cut."""
+        """The tokens and features of a conversation. None if it leaves no room for a response: nothing is ever cut."""
         parts = list(_media_parts(messages))
         placeholders = [self._placeholder(part) for part in parts]
         self._check_text(messages, placeholders)
         text = self.family.render(messages, template_kwargs)
-        pieces = _split(text, placeholders)
+        texts = _split(text, placeholders)
         keys = [_Key(placeholder, part.digest()) for placeholder, part in zip(placeholders, parts, strict=True)]
         # Videos and sounds have one size. Images share the room that they and the text leave.
-        found = self._processed({key: part for key, part in zip(keys, parts, strict=True) if _is_timed(part)})
-        keys = self._limited(keys, parts, _join(pieces, [found[key].text if key in found else "" for key in keys]))
-        found |= self._processed({key: part for key, part in zip(keys, parts, strict=True) if key not in found})
-        ids = torch.tensor(self.family.tokenize(_join(pieces, [found[key].text for key in keys])))
+        found = self._cached_or_processed(
+            {key: part for key, part in zip(keys, parts, strict=True) if part.kind != "image"}
+        )
+        keys = self._with_image_limits(
+            keys, parts, _join(texts, [found[key].text if key in found else "" for key in keys])
+        )
+        found |= self._cached_or_processed(
+            {key: part for key, part in zip(keys, parts, strict=True) if key not in found}
+        )
+        ids = torch.tensor(self.family.tokenize(_join(texts, [found[key].text for key in keys])))
         if len(ids) >= self.context_length:
             return None
         found = {key: self._with_features(key, media) for key, media in found.items()}
@@ -58,7 +73,7 @@ class Encoder:
 
     def _placeholder(self, part: MediaPart) -> str:
         family = self.family
-        kind = "a video" if isinstance(part, Video) else "a sound" if isinstance(part, Audio) else "an image"
+        kind = _NOUNS[part.kind]
         require(
             family.image_placeholder,
             f"it has {kind}, but {family.path} is a text-only model. Use a multimodal model or text-only data.",
@@ -79,24 +94,26 @@ class Encoder:
                 f"its text contains {token}, which the model reserves for media. Remove it from the row.",
             )
 
-    def _limited(self, keys: list[_Key], parts: Sequence[MediaPart], all_but_images: str) -> list[_Key]:
-        sizes = {index: part.size() for index, part in enumerate(parts) if not isinstance(part, Video | Audio)}
+    def _with_image_limits(self, keys: list[_Key], parts: Sequence[MediaPart], all_but_images: str) -> list[_Key]:
+        sizes = {index: part.size() for index, part in enumerate(parts) if isinstance(part, Image)}
         if not sizes:
             return keys
         budget = self.context_length - self._answer_room - len(self.family.tokenize(all_but_images))
-        limits = dict(zip(sizes, self.family.image_limits(list(sizes.values()), budget), strict=True))
+        with _refusal_as_bad_row():
+            limits = dict(zip(sizes, self.family.image_limits(list(sizes.values()), budget), strict=True))
         return [key._replace(limit=limits.get(index)) for index, key in enumerate(keys)]
 
-    def _processed(self, parts: Mapping[_Key, MediaPart]) -> dict[_Key, Media]:
+    def _cached_or_processed(self, parts: Mapping[_Key, MediaPart]) -> dict[_Key, Media]:
         return {key: self.cache.get(key) or self._process(part, key.limit) for key, part in parts.items()}
 
     def _process(self, part: MediaPart, limit: int | None) -> Media:
-        if isinstance(part, Video):
-            return self.family.process_video(part)
-        if isinstance(part, Audio):
-            return self.family.process_audio(part)
-        pixels = part.load()
-        media = self.family.process_image(pixels, limit)
+        with _refusal_as_bad_row():
+            if isinstance(part, Video):
+                return self.family.process_video(part)
+            if isinstance(part, Audio):
+                return self.family.process_audio(part)
+            pixels = part.load()
+            media = self.family.process_image(pixels, limit)
         return media if self.family.engine_takes_features else replace(media, image=pixels)
 
     def _with_features(self, key: _Key, media: Media) -> Media:
@@ -110,6 +127,16 @@ class Encoder:
         return media
 
 
+@contextmanager
+def _refusal_as_bad_row() -> Iterator[None]:
+    """Only around the processor, which meets a thin strip with these errors. From a tower they would be our fault."""
+    try:
+        yield
+    except (ValueError, ZeroDivisionError) as error:
+        message = f"the model's processor fails on it ({first_line(error)}). If an image is very thin, pad it."
+        raise OmniError(message) from error
+
+
 def _media_parts(messages: Sequence[Message]) -> Iterator[MediaPart]:
     for part in (part for message in messages for part in message.parts if not isinstance(part, str)):
         yield part
@@ -117,25 +144,21 @@ def _media_parts(messages: Sequence[Message]) -> Iterator[MediaPart]:
             yield part.sound
 
 
-def _is_timed(part: MediaPart) -> bool:
-    return isinstance(part, Video | Audio)
-
-
 def _split(text: str, placeholders: list[str]) -> list[str]:
     """The texts before, between and after the placeholders."""
     if not placeholders:
         return [text]
-    pieces = re.split(f"({'|'.join(map(re.escape, set(placeholders)))})", text)
+    texts = re.split(f"({'|'.join(map(re.escape, set(placeholders)))})", text)
     require(
-        pieces[1::2] == placeholders,
-        f"the chat template wrote {len(pieces) // 2} placeholders for {len(placeholders)} images, videos and sounds, "
+        texts[1::2] == placeholders,
+        f"the chat template wrote {len(texts) // 2} placeholders for {len(placeholders)} images, videos and sounds, "
         "or changed their order. Put media in user turns only.",
     )
-    return pieces[::2]
+    return texts[::2]
 
 
-def _join(pieces: Sequence[str], between: Sequence[str]) -> str:
-    return pieces[0] + "".join(text + after for text, after in zip(between, pieces[1:], strict=True))
+def _join(texts: Sequence[str], between: Sequence[str]) -> str:
+    return texts[0] + "".join(text + after for text, after in zip(between, texts[1:], strict=True))
 
 
 def _bytes_held(media: Media) -> int:

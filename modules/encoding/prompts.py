@@ -29,6 +29,7 @@ class Fault:
 
 
 def attempt(encode: Callable[[Prompt], Result], prompt: Prompt) -> Result | Fault:
+    """Encode a prompt, or say what is wrong with its row. A fault of the code is not caught."""
     if prompt.fault is not None:
         return Fault(prompt.fault)
     try:
@@ -37,8 +38,6 @@ def attempt(encode: Callable[[Prompt], Result], prompt: Prompt) -> Result | Faul
         return Fault(str(error))
     except jinja2.TemplateError as error:
         return Fault(f"the chat template refuses it ({first_line(error)}). Change its turns or remove the row.")
-    except (ValueError, ZeroDivisionError) as error:  # how transformers' processors meet a thin strip
-        return Fault(f"the model's processor fails on it ({first_line(error)}). If an image is very thin, pad it.")
 
 
 def take_usable(
@@ -73,7 +72,7 @@ def take_usable(
 
 
 def too_long_message(dropped: Sequence[str], context_length: int) -> str:
-    """Why a source gave no prompt at all."""
+    """Explain why a source gave no prompt at all."""
     if not dropped:
         return "All its rows were skipped, for the reasons above. `omni check` lists them."
     return (

@@ -41,6 +41,22 @@ def collect(policy, prompts, size, context_length=4096, **options):
     return step
 
 
+@pytest.mark.parametrize("error", [ValueError, ZeroDivisionError])
+def test_only_the_processors_refusal_makes_a_bad_row(checkpoint, monkeypatch, error):
+    """Skipping the rows on which a tower fails would bias the data, and hide the traceback."""
+
+    def fail(*_):
+        raise error("planted")
+
+    policy, rows = load_policy(checkpoint("omni")), [prompt(question(1), "row 3")]
+    monkeypatch.setattr(policy, "run_tower", fail)
+    with pytest.raises(error, match="planted"):
+        collect(policy, rows, size=1)
+    monkeypatch.setattr(policy.family, "process_image", fail)
+    with pytest.raises(OmniError, match=r"row 3: the model's processor fails on it \(planted\)"):
+        collect(policy, rows, size=1)
+
+
 @pytest.fixture
 def counted(checkpoint, monkeypatch):
     """A policy, and a count of its decodings and tower runs."""
