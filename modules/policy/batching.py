@@ -74,7 +74,7 @@ def split_routes(batch: MicroBatch, routes: Tensor) -> dict[Sample, Routes]:
 
 
 def sharing_prompt(routes: Sequence[Routes]) -> list[Routes]:
-    """The routes of a group's rollouts, with one set for the prompt. Passes of other shapes may have rounded it differently."""
+    """Give a group's routes one set for the prompt. Passes of other shapes may have rounded it differently."""
     return [Routes(routes[0].prompt, own.response) for own in routes]
 
 

@@ -55,7 +55,7 @@ class Packing:
         return sum(_shared_tokens(chunk) if self._is_shared(chunk) else _unshared_tokens(chunk) for chunk in chunks)
 
     def split(self, samples: Sequence[Sample], ranks: int) -> list[list[Sample]]:
-        """Consecutive samples for each rank, such that the slowest has few `tokens`. Groups are cut where ranks meet."""
+        """Consecutive samples for each rank, such that the slowest has few `tokens`. Their borders may cut groups."""
         if ranks == 1:
             return [list(samples)]
         load = self._load_of(samples)

@@ -58,7 +58,8 @@ def test_an_overlay_trains_and_replaces_a_recipes_algorithm(name):
     """Beneath it lies a recipe with another baseline, ratio, clipping and KL term."""
     Path("other.yaml").write_text(
         "model: {advantage: {leave_one_out: true, normalize_by_std: false, upper_bound: 1}, "
-        "loss: {ratio_level: sequence, aggregation: sequence, clip_low: 0.5, clip_high: 0.5, dual_clip: 2, kl_coefficient: 1}}"
+        "loss: {ratio_level: sequence, aggregation: sequence, "
+        "clip_low: 0.5, clip_high: 0.5, dual_clip: 2, kl_coefficient: 1}}"
     )
     options = "--model.rollout.max_new_tokens 5 --data.prompts_per_step 5 --data.val_fraction 0 --trainer.max_steps 2"
     options += " --trainer.default_root_dir run --trainer.enable_checkpointing false"
