@@ -7,7 +7,7 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from omni.app.run.stopping import Stopped, leave_marker
 from omni.modules.errors import OmniError
@@ -16,47 +16,39 @@ from omni.modules.errors import OmniError
 class Command(NamedTuple):
     """A row of the table. The function takes the command's arguments, and may return an exit status."""
 
-    summary: str
     function: str  # below `omni.app`
-    needs: Literal["nothing", "torch", "ranks"]  # `ranks`: torch, and it may run on several ranks
+    summary: str
 
 
 COMMANDS = {
     "doctor": Command(
-        "Tell whether this machine or SLURM allocation can train, without a download.", "doctor.command:main", "nothing"
+        "doctor.command:main", "Tell whether this machine or SLURM allocation can train, without a download."
     ),
-    "check": Command(
-        "Find bad rows, media and rewards before a run, without loading weights.", "check.command:main", "ranks"
-    ),
-    "prepare": Command(
-        "Download a recipe's models and data, for a cluster without a network.", "prepare:main", "torch"
-    ),
-    "fit": Command("Train a model with GRPO, or by supervised fine-tuning.", "fit:main", "ranks"),
-    "validate": Command("Measure reward and accuracy on the validation data.", "fit:validate", "ranks"),
+    "check": Command("check.command:main", "Find bad rows, media and rewards before a run, without loading weights."),
+    "prepare": Command("prepare:main", "Download a recipe's models and data, for a cluster without a network."),
+    "fit": Command("fit:main", "Train a model with GRPO, or by supervised fine-tuning."),
+    "validate": Command("fit:validate", "Measure reward and accuracy on the validation data."),
     "eval": Command(
-        "Evaluate a model or a run, with confidence intervals and pass@k, or compare two.",
-        "evaluation.command:main",
-        "ranks",
+        "evaluation.command:main", "Evaluate a model or a run, with confidence intervals and pass@k, or compare two."
     ),
-    "report": Command("Write one HTML page about runs: curves, warnings and rollouts.", "report.page:main", "nothing"),
-    "accept": Command("Check a run against its recipe's acceptance thresholds.", "evaluation.accept:main", "nothing"),
-    "export": Command("Write a run's checkpoint as a Hugging Face folder.", "export.command:main", "torch"),
-    "average": Command(
-        "Write the mean of several checkpoints as a Hugging Face folder.", "export.command:average", "torch"
-    ),
-    "plan": Command("Work out the memory and disk that `omni fit` would need.", "memory.command:main", "torch"),
-    "serve": Command("Start a vLLM server for `--model.engine server`.", "serve.command:main", "torch"),
-    "slurm": Command("Submit `omni fit` as a SLURM job that requeues itself.", "slurm.command:main", "torch"),
+    "report": Command("report.page:main", "Write one HTML page about runs: curves, warnings and rollouts."),
+    "accept": Command("evaluation.accept:main", "Check a run against its recipe's acceptance thresholds."),
+    "export": Command("export.command:main", "Write a run's checkpoint as a Hugging Face folder."),
+    "average": Command("export.command:average", "Write the mean of several checkpoints as a Hugging Face folder."),
+    "plan": Command("memory.command:main", "Work out the memory and disk that `omni fit` would need."),
+    "serve": Command("serve.command:main", "Start a vLLM server for `--model.engine server`."),
+    "slurm": Command("slurm.command:main", "Submit `omni fit` as a SLURM job that requeues itself."),
 }
+_WITHOUT_TORCH = ("doctor", "report", "accept")
+_ON_SEVERAL_RANKS = ("check", "fit", "validate", "eval")
 
 
 def run(arguments: Sequence[str]) -> int:
     """Run the command that the first argument names, and return its exit status."""
     name, *rest = arguments
-    command = COMMANDS[name]
-    function = pkgutil.resolve_name(f"omni.app.{command.function}")
+    function = pkgutil.resolve_name(f"omni.app.{COMMANDS[name].function}")
     try:
-        with _surroundings(command):
+        with nullcontext() if name in _WITHOUT_TORCH else _using_libraries(name):
             status = function(rest)
     except OmniError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -68,9 +60,7 @@ def run(arguments: Sequence[str]) -> int:
     return status or 0
 
 
-def _surroundings(command: Command) -> AbstractContextManager[None]:
-    if command.needs == "nothing":
-        return nullcontext()
+def _using_libraries(name: str) -> AbstractContextManager[None]:
     from omni.app.run.libraries import using_libraries  # only here, because it imports torch
 
-    return using_libraries(on_several_ranks=command.needs == "ranks")
+    return using_libraries(on_several_ranks=name in _ON_SEVERAL_RANKS)

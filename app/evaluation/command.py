@@ -19,7 +19,7 @@ from omni.app.options.parser import parse_options
 from omni.app.run import formats
 from omni.app.run.folder import RunFolder
 from omni.app.run.records import Record
-from omni.modules.errors import require
+from omni.modules.errors import OmniError, require
 
 _MODEL = "A hub name, a model folder such as an export, a run folder, or the results of an earlier `omni eval`."
 
@@ -45,14 +45,10 @@ def main(arguments: Sequence[str]) -> None:
     out = options.out or Path("evals", f"{Path(model or 'model').resolve().name}-{datetime.now():%Y%m%d-%H%M%S}")
     is_saved = all(target.predictions for target in targets)
     require(not (is_saved and rest), f"{' '.join(rest)} has no effect on saved predictions. Name a model instead.")
-    require(
-        not (out / PREDICTIONS).exists(),
-        f"{out} holds the predictions of an earlier evaluation. Choose another --out.",
-    )
-    require(
-        not any((out / name).exists() for name in ("metrics.jsonl", "config.json", "config.yaml")),
-        f"--out {out} holds a run, a model or a config.yaml. Choose a new folder.",
-    )
+    if (out / PREDICTIONS).exists():
+        raise OmniError(f"{out} holds the predictions of an earlier evaluation. Choose another --out.")
+    if any((out / name).exists() for name in ("metrics.jsonl", "config.json", "config.yaml")):
+        raise OmniError(f"--out {out} holds a run, a model or a config.yaml. Choose a new folder.")
     first, *others = _predictions(targets, rest, options.samples, out)
     _present(first, others[0] if others else None, out if options.out or not is_saved else None)
 
@@ -110,26 +106,23 @@ def _options(target: _Target, run_config: Record | None, arguments: Sequence[str
     def is_given(pattern: str) -> bool:
         return any(re.fullmatch(rf"({pattern})([.=].*)?", argument, re.DOTALL) for argument in arguments)
 
-    require(
-        run_config or is_given("--config|-c|--data.val|--data.train"),
-        "There is no data to evaluate on. Name a run folder, or add --data.val ROWS or --config RECIPE.yaml.",
-    )
+    if not run_config and not is_given("--config|-c|--data.val|--data.train"):
+        raise OmniError(
+            "There is no data to evaluate on. Name a run folder, or add --data.val ROWS or --config RECIPE.yaml."
+        )
     require(not is_given("--ckpt_path"), "To evaluate a checkpoint, name its run: omni eval RUN --step N.")
     # A logger would add to the training run's curves, and a limit would leave rows out.
     trainer = {"logger": False, "callbacks": None, "limit_val_batches": None}
     # The run's loggers and callbacks are not even parsed, since their packages need not be installed here.
     base = [run_config | {"trainer": run_config["trainer"] | trainer}] if run_config else []
-    overrides: Record = {
-        "method": "grpo",
-        "trainer": trainer,
-        "ckpt_path": target.checkpoint and str(target.checkpoint),
-    }
+    overrides: Record = {"method": "grpo", "trainer": trainer}
     if is_given("--data.val") and not is_given("--data.max_val_prompts"):  # a benchmark means all of its rows
         overrides["data"] = {"max_val_prompts": None}
     if model := target.config.get("model"):
         base.append({"model": {"policy": model["policy"]}})
         policy = {key: model["policy"][key] for key in TRAINED_PARTS}
         overrides["model"] = {"name_or_path": model["name_or_path"], "lora": model["lora"], "policy": policy}
+        overrides["ckpt_path"] = target.checkpoint and str(target.checkpoint)
     elif target.name:
         base.append({"model": {"name_or_path": target.name}})
         overrides["model"] = {"name_or_path": target.name, "lora": {"rank": 0}}

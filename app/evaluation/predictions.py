@@ -1,12 +1,14 @@
 """Validation that keeps every response: `omni validate`, with several samples per prompt and a file."""
 
+# mypy: disable-error-code="override"
+# The hooks name the types that Omni passes, which are narrower than Lightning's.
+
 import json
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 
 from omni.app.memory.start import plan_start
 from omni.app.options.options import Options
@@ -14,6 +16,7 @@ from omni.app.run import formats
 from omni.app.run.records import Record, read_records, write_whole
 from omni.app.run.rollout_log import rollout_record
 from omni.modules.errors import OmniError, require
+from omni.modules.methods.grpo import GRPO
 from omni.modules.types.prompts import Prompt
 from omni.modules.types.rollouts import Group, Step
 
@@ -46,13 +49,7 @@ class _Recorder(Callback):
         self.rows: list[Record] = []
 
     def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Step,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, pl_module: GRPO, outputs: None, batch: Step, batch_idx: int
     ) -> None:
         groups = {id(group.prompt): group for group in batch.groups}
         self.rows += [self._row(prompt, groups.get(id(prompt)), batch) for prompt in batch.taken]

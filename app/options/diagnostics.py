@@ -80,22 +80,19 @@ def _check_node(node: Any, name: str, path: Path, text: str, seen: set[int]) -> 
         return
     seen.add(id(node))
     if isinstance(node, yaml.MappingNode):
-        names = [str(key.value) for key, _ in node.value]
-        for index, (key, value) in enumerate(node.value):
-            require(
-                names[index] == "<<" or names[index] not in names[:index],
-                f"{path} line {key.start_mark.line + 1} repeats `{key.value}`, which would undo the first. Merge them.",
-            )
-            _check_node(value, names[index], path, text, seen)
+        names: set[str] = set()
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if (inner := str(key.value)) in names - {"<<"}:
+                raise OmniError(f"{path} line {line} repeats `{inner}`, which would undo the first. Merge them.")
+            names.add(inner)
+            _check_node(value, inner, path, text, seen)
     elif isinstance(node, yaml.SequenceNode):
         for item in node.value:
             _check_node(item, name, path, text, seen)
-    elif name in _PATH_KEYS and node.style == '"':
+    elif name in _PATH_KEYS and node.style == '"' and not node.value.isprintable():
         written = text[node.start_mark.index : node.end_mark.index]
-        require(
-            node.value.isprintable() or "\\" not in written,
-            f"{path} line {node.start_mark.line + 1} has the path {written}. {_QUOTES}",
-        )
+        require("\\" not in written, f"{path} line {node.start_mark.line + 1} has the path {written}. {_QUOTES}")
 
 
 def _loaded(text: str) -> Any:
@@ -116,13 +113,12 @@ def _keys(content: Any) -> Iterator[_Key]:
 def _unknown(key: _Key, options: Collection[str]) -> tuple[str, list[str]] | None:
     """If the key is no option: the key up to its wrong part, and all that could stand in its place."""
     name = ".".join(key)
-    settings: dict[int, Any] = {}  # for a position in the key, the class whose field stands there
+    # The parser does not list the keys of a data set or a reward. For a position in the key, the class that has them:
+    entries: dict[int, Any] = {2: RewardSettings} if key[:2] == ("data", "rewards") else {}
     if ".".join(key[:2]) in _DATASETS:
-        settings = {3: DatasetSettings} | ({4: RewardSettings} if key[3:4] == ("rewards",) else {})
-    elif key[:2] == ("data", "rewards"):
-        settings = {2: RewardSettings}
-    for position, kind in settings.items():
-        known = [".".join((*key[:position], field.name)) for field in fields(kind)]
+        entries = {3: DatasetSettings} | ({4: RewardSettings} if key[3:4] == ("rewards",) else {})
+    for position, entry in entries.items():
+        known = [".".join((*key[:position], field.name)) for field in fields(entry)]
         if len(key) > position and (start := ".".join(key[: position + 1])) not in known:
             return start, known
     groups = {option.rpartition(".")[0] for option in options}

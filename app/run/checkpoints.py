@@ -1,7 +1,7 @@
 """When checkpoints are written, and which are kept."""
 
 # mypy: disable-error-code="override"
-# The hooks ask for Omni's module, where Lightning's promise only a LightningModule.
+# The hooks name the types that Omni passes, which are narrower than Lightning's.
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,7 @@
 """What a run shows in the terminal."""
 
 # mypy: disable-error-code="override"
-# The hooks ask for Omni's module, where Lightning's promise only a LightningModule.
+# The hooks name the types that Omni passes, which are narrower than Lightning's.
 
 import io
 import sys

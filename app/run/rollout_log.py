@@ -1,15 +1,19 @@
 """The callback that keeps a few groups of every step in the run folder, for people to read."""
 
+# mypy: disable-error-code="override"
+# The hooks name the types that Omni passes, which are narrower than Lightning's.
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 
 from omni.app.run.folder import RunFolder
 from omni.app.run.previews import Previews
 from omni.app.run.records import Record
 from omni.modules.errors import require
+from omni.modules.methods.base import PolicyModule
 from omni.modules.types.rollouts import Group, Rollout, Step
 from omni.modules.types.samples import Credit
 
@@ -42,27 +46,21 @@ class RolloutLog(Callback):
         self._val_groups: dict[str, list[Group]] = {}  # by data set
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Step, batch_idx: int
+        self, trainer: Trainer, pl_module: PolicyModule, outputs: Any, batch: Step, batch_idx: int
     ) -> None:
         credits: Credits = (outputs or {}).get("credits", {})
         trained_first = sorted(batch.groups, key=lambda group: group.rollouts[0] not in credits)
         self._write(trainer, "train", trained_first[: self._settings.train_groups], credits)
 
     def on_validation_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Step,
-        batch_idx: int,
-        dataloader_idx: int = 0,
+        self, trainer: Trainer, pl_module: PolicyModule, outputs: None, batch: Step, batch_idx: int
     ) -> None:
         for group in batch.groups:
             of_source = self._val_groups.setdefault(group.prompt.source, [])
             if len(of_source) < self._settings.val_groups:
                 of_source.append(group)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: PolicyModule) -> None:
         self._write(trainer, "val", [group for groups in self._val_groups.values() for group in groups], {})
         self._val_groups = {}
 
