@@ -46,6 +46,7 @@ def test_bad_rows_are_skipped_logged_and_counted(capsys, method):
     assert "Skipped rows.jsonl line 16: the model's processor fails on it" in log
 
 
+@pytest.mark.slow
 def test_ranks_skip_and_stop_together():
     """The second rank meets the half JPEG, and the first the missing file."""
     assert processes.omni(FIT, "--trainer.devices", 2, ranks=2) == 0

@@ -53,7 +53,9 @@ def test_tiny_keeps_a_recipes_data_and_algorithm(capsys, name):
         assert {key: tiny[group].get(key) for key in keys} == {key: full[group].get(key) for key in keys}
 
 
-@pytest.mark.parametrize("name", OVERLAYS)
+@pytest.mark.parametrize(
+    "name", [name if name == "dapo.yaml" else pytest.param(name, marks=pytest.mark.slow) for name in OVERLAYS]
+)
 def test_an_overlay_trains_and_replaces_a_recipes_algorithm(name):
     """Beneath it lies a recipe with another baseline, ratio, clipping and KL term."""
     Path("other.yaml").write_text(
@@ -132,6 +134,7 @@ def test_a_mistake_ends_in_a_few_lines_before_the_model_loads(capsys, monkeypatc
     assert len(message.splitlines()) <= 6
 
 
+@pytest.mark.slow
 def test_the_installed_command_exits_without_a_traceback():
     result = subprocess.run([OMNI, "fit", "--config", "clevr.yaml"], capture_output=True, text=True, check=False)
     assert result.returncode == 1
@@ -139,8 +142,8 @@ def test_the_installed_command_exits_without_a_traceback():
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=pytest.mark.vllm)])
-@pytest.mark.parametrize("recipe", ["clevr", "mmpr"])
+@pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.slow])])
+@pytest.mark.parametrize("recipe", ["clevr", pytest.param("mmpr", marks=pytest.mark.slow)])
 def test_full_recipes_run_under_tiny_on_real_samples(sample_data, recipe, engine):
     data = {
         "clevr": ["--data.train", f"{sample_data}/clevr/train", "--data.val", f"{sample_data}/clevr/valA"],

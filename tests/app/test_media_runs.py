@@ -30,7 +30,7 @@ def steps():
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_file_that_mixes_every_kind_trains_with_vllm(ranks):
     """Under FSDP2 both towers are trained, and a rank whose batch needs neither must not hang the others."""
     rows = write_samples(Path("samples"), rounds=2)
@@ -52,7 +52,7 @@ def test_samples_overwrite_nothing():
         write_samples(Path())
 
 
-@pytest.mark.parametrize("recipe", ["video", "audio", "video-demo"])
+@pytest.mark.parametrize("recipe", ["video", "audio", pytest.param("video-demo", marks=pytest.mark.slow)])
 def test_a_recipe_runs_under_tiny(recipe):
     text = f"fit --config {recipe}.yaml --config tiny.yaml --model.engine torch --trainer.max_steps 2"
     assert run(options(f"{text} --data.prompts_per_step 4 --data.max_val_prompts 2")) == 0
@@ -60,6 +60,7 @@ def test_a_recipe_runs_under_tiny(recipe):
     assert max(record["train/grad_norm"] for record in steps()) > 0
 
 
+@pytest.mark.slow
 def test_a_run_on_images_resumes_with_videos():
     """The video embedder is trained, but has had no gradient when the run is saved."""
     name = "policy.model.vision_model.embeddings.video_patch_projection.weight"
@@ -80,6 +81,7 @@ def test_a_run_on_images_resumes_with_videos():
 
 
 @pytest.mark.parametrize("shuffled", [False, True], ids=["own sounds", "shuffled sounds"])
+@pytest.mark.slow
 def test_tiny_omni_learns_from_the_sound(monkeypatch, shuffled):
     if shuffled:
         example, others = Beeps.example, random.Random(0).sample(range(2048), 2048)
@@ -94,7 +96,9 @@ def test_tiny_omni_learns_from_the_sound(monkeypatch, shuffled):
     assert accuracy < 0.65 if shuffled else accuracy > 0.9  # chance is 0.5
 
 
-@pytest.mark.parametrize(("kind", "family"), [("v2-moe", OmniV2), ("v2-dense", TiledV2)])
+@pytest.mark.parametrize(
+    ("kind", "family"), [("v2-moe", OmniV2), pytest.param("v2-dense", TiledV2, marks=pytest.mark.slow)]
+)
 def test_a_v2_checkpoint_trains_exports_and_reloads(checkpoint, kind, family):
     train(checkpoint(kind), "--model.engine torch --model.policy.train_vision true")
     assert steps()[0]["train/grad_norm"] > 0

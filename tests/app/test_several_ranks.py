@@ -3,7 +3,6 @@
 import shutil
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from omni.app.commands import run
 from omni.app.run.folder import RunFolder
 from omni.modules.sharding.store import StoredCheckpoint
 from tests import processes
+from tests.app.run.test_killed_runs import run_until_killed
 from tests.helpers import OMNI, read_jsonl
 
 TWO = "fit --config tiny.yaml --trainer.devices 2 --data.prompts_per_step 3 --data.max_val_prompts 1"
@@ -56,12 +56,13 @@ def sharded_run(tmp_path_factory):
 @pytest.mark.parametrize(
     ("options", "bound"),
     [
-        ("--trainer.strategy deepspeed_stage_3", 1.001),
+        pytest.param("--trainer.strategy deepspeed_stage_3", 1.001, marks=pytest.mark.slow),
         ("--trainer.strategy fsdp --model.sharding.expert_parallel_size 2 --model.vllm.tensor_parallel_size 2", 1.001),
-        (
+        pytest.param(
             "--trainer.strategy fsdp --trainer.precision bf16-mixed --model.loss.kl_coefficient 0.1"
             " --model.policy.activation_checkpointing true",
             1.05,
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["zero 3", "expert and tensor parallel", "fsdp in bf16"],
@@ -82,14 +83,13 @@ def test_the_torch_engine_samples_from_a_sharded_model(sharded_run):
     assert steps(sharded_run)[-1]["train/kl"] > 0
 
 
+@pytest.mark.slow
 def test_a_run_killed_during_a_save_ends_as_if_it_had_not_been(sharded_run):
     """The tower's video weights are trained, but never get a gradient, which must not break the resume."""
-    ranks = processes.start(run, command(SHARDED, "run"), ranks=2)
-    while ranks[0].is_alive() and not Path("run/checkpoints/step-000003.partial").exists():
-        time.sleep(0.001)
-    for rank in ranks:
-        rank.kill()
-    assert processes.finish(ranks) == -signal.SIGKILL
+    # Each rank writes one file for each step, and dies once it has written its third.
+    arguments = (" ".join(command(SHARDED, "run")), "omni.modules.sharding.store", "save_file", 3)
+    assert processes.finish(processes.start(run_until_killed, *arguments, ranks=2)) == -signal.SIGKILL
+    assert Path("run/checkpoints/step-000003.partial").exists()
     assert fit(SHARDED, "run") == 0
     torch.testing.assert_close(stored("run", 4), stored(sharded_run, 4), atol=0, rtol=0)
     assert [record["train/reward"] for record in steps("run")] == [
@@ -98,6 +98,7 @@ def test_a_run_killed_during_a_save_ends_as_if_it_had_not_been(sharded_run):
     assert not list(Path("run/checkpoints").glob("*.partial"))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_passes_through_other_strategies_and_rank_counts(sharded_run):
     """With a learning rate of 0 and a first moment that never moves, what comes out is what was loaded."""
     shutil.copytree(sharded_run, "run")

@@ -4,6 +4,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 WITHOUT_AV = """
 import importlib, pkgutil, sys
 
@@ -23,6 +25,7 @@ assert run(f"{fit} sound --data.train builtin:beeps".split()) == 1
 """
 
 
+@pytest.mark.slow
 def test_images_train_and_video_and_sound_name_what_they_lack(tmp_path):
     result = subprocess.run([sys.executable, "-c", WITHOUT_AV], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from omni.app.commands import run
+from tests import processes
 from tests.helpers import read_jsonl, write_jsonl
 
 FIT = "fit --config tiny.yaml --data.prompts_per_step 4 --trainer.max_steps 1 --model.optimizer.learning_rate 0.03"
@@ -24,35 +25,32 @@ def texts(path):
     return [[rollout["text"] for rollout in row["rollouts"]] for row in read_jsonl(path)]
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
-    assert (
-        omni(f"{FIT} --data.max_val_prompts 8 --model.rollout.val_temperature 0 --trainer.default_root_dir {folder}")
-        == 0
-    )
-    return folder
-
-
-def test_a_run_against_its_initial_model_repeats_its_validations(trained, capsys):
-    files = set(trained.rglob("*"))
-    assert omni(f"eval {trained} --against-step 0 --out out") == 0
-    assert set(trained.rglob("*")) == files
-    assert texts("out/predictions.jsonl") == texts(trained / "rollouts/val-000001.jsonl")
-    assert texts("out/against/predictions.jsonl") == texts(trained / "rollouts/val-000000.jsonl")
+def test_a_run_against_its_initial_model_repeats_its_validations(trained_run, capsys):
+    files = set(trained_run.rglob("*"))
+    assert omni(f"eval {trained_run} --against-step 0 --out out") == 0
+    assert set(trained_run.rglob("*")) == files
+    assert texts("out/predictions.jsonl") == texts(trained_run / "rollouts/val-000001.jsonl")
+    assert texts("out/against/predictions.jsonl") == texts(trained_run / "rollouts/val-000000.jsonl")
     assert texts("out/predictions.jsonl") != texts("out/against/predictions.jsonl")
-    before, *_, after = (record.get("val/accuracy") for record in read_jsonl(trained / "metrics.jsonl"))
+    before, *_, after = (record.get("val/accuracy") for record in read_jsonl(trained_run / "metrics.jsonl"))
     found = summary("out")
     assert (found["format_version"], found["all"]["accuracy"]["value"]) == (1, after)
     assert found["comparison"]["all"]["difference"]["value"] == after - before
-    assert f"{trained} at step 1" in (printed := capsys.readouterr().out)
+    assert f"{trained_run} at step 1" in (printed := capsys.readouterr().out)
 
     assert omni("eval out --against out/against/predictions.jsonl") == 0
     assert capsys.readouterr().out.strip() in printed
-    assert omni(f"eval {trained} --out out") == 1
+    assert omni(f"eval {trained_run} --out out") == 1
     Path("torn.jsonl").write_text(Path("out/predictions.jsonl").read_text()[:-9])
     assert omni("eval torn.jsonl") == 1
     assert "1 lines of torn.jsonl cannot be read" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_two_ranks_evaluate_two_models_as_one_does(trained_run):
+    assert processes.omni(f"eval {trained_run} --against-step 0 --out out --trainer.devices 2", ranks=2) == 0
+    assert texts("out/predictions.jsonl") == texts(trained_run / "rollouts/val-000001.jsonl")
+    assert texts("out/against/predictions.jsonl") == texts(trained_run / "rollouts/val-000000.jsonl")
 
 
 def test_an_export_answers_as_its_supervised_lora_run_does():
@@ -102,7 +100,7 @@ def test_own_data_sets_with_a_long_prompt_a_torn_image_and_a_failing_grader(caps
         ("RUN --data.max_val_prompts 50", "rows that it trained on"),
     ],
 )
-def test_mistakes(trained, capsys, arguments, message):
-    assert omni(f"eval {arguments.replace('RUN', str(trained))}") == 1
+def test_mistakes(trained_run, capsys, arguments, message):
+    assert omni(f"eval {arguments.replace('RUN', str(trained_run))}") == 1
     assert message in capsys.readouterr().err
     assert not Path("evals").exists()

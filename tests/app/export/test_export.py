@@ -54,7 +54,7 @@ def source_in_shards(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("train_vision", [False, True])
+@pytest.mark.parametrize("train_vision", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_an_export_has_the_sources_layout_and_the_trained_weights(source_in_shards, train_vision):
     train(source_in_shards, f"--model.policy.train_vision {train_vision}")
     assert run(["export", "run", "out"]) == 0
@@ -70,7 +70,9 @@ def test_an_export_has_the_sources_layout_and_the_trained_weights(source_in_shar
     torch.testing.assert_close(load_policy("out").state_dict(), expected.state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2.5-vl", "llava"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("llama", marks=pytest.mark.slow), "qwen2.5-vl", pytest.param("llava", marks=pytest.mark.slow)]
+)
 def test_other_families_export(checkpoint, kind):
     Path("rows.csv").write_text("question,answer\na,b\n")
     train(checkpoint(kind), "--data.train rows.csv")
@@ -93,6 +95,7 @@ def test_a_tied_head_that_the_source_stores_twice_stays_tied(checkpoint):
 
 
 @pytest.mark.vllm
+@pytest.mark.slow
 def test_plain_transformers_and_vllm_reproduce_the_trainer(checkpoint, tmp_path):
     omni = build_tiny_omni(tmp_path / "source", layers="M-M*-")
     cases = {
@@ -147,8 +150,8 @@ def test_average_takes_exactly_the_named_steps(checkpoint, capsys):
     assert "It has: 1, 2, 3, 10" in capsys.readouterr().err
 
 
-def test_nothing_is_overwritten_unless_asked_and_then_only_an_export(checkpoint):
-    train(checkpoint("omni"))
+def test_nothing_is_overwritten_unless_asked_and_then_only_an_export(trained_run):
+    shutil.copytree(trained_run, "run")
     assert [run(["export", "run", "out", *flag]) for flag in ([], [], ["--overwrite"])] == [0, 1, 0]
     assert run(["export", "run", "run", "--overwrite"]) == 1
     assert sorted(path.name for path in Path().iterdir()) == ["out", "run"]

@@ -81,9 +81,23 @@ def wait_until(condition, seconds):
     ("fault", "failing_rank", "teardown_blocks", "statuses", "told"),
     [
         ("exception", 1, True, [1, 1], ["in update", "error: rank 1 failed: RuntimeError: out of luck"]),
-        ("mistake", 0, False, [1, 1], ["error: out of luck"]),
-        ("mistake in shared work", 1, False, [1, 1], ["error: out of luck", "error: rank 1 failed: out of luck"]),
-        ("kill", 0, False, [-signal.SIGKILL, 1], ["rank 1 stops, because it has lost its connection to rank 0"]),
+        pytest.param("mistake", 0, False, [1, 1], ["error: out of luck"], marks=pytest.mark.slow),
+        pytest.param(
+            "mistake in shared work",
+            1,
+            False,
+            [1, 1],
+            ["error: out of luck", "error: rank 1 failed: out of luck"],
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "kill",
+            0,
+            False,
+            [-signal.SIGKILL, 1],
+            ["rank 1 stops, because it has lost its connection to rank 0"],
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_ranks_that_a_cluster_started(fault, failing_rank, teardown_blocks, statuses, told):
@@ -115,6 +129,7 @@ def has_ended(pid):
 
 
 @pytest.mark.parametrize("failing_rank", [0, 1])
+@pytest.mark.slow
 def test_ranks_that_lightning_started(monkeypatch, failing_rank):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     Path("fit.py").write_text(
@@ -179,6 +194,7 @@ def fit_until_the_servers_are_lost():
     return run(FIT.split())
 
 
+@pytest.mark.slow
 def test_ranks_that_lose_their_servers_are_left_to_save():
     assert processes.finish(processes.start(fit_until_the_servers_are_lost, ranks=2)) == 1
     assert RunFolder(Path("run")).latest_whole_step() == 1
@@ -199,6 +215,7 @@ def fit_until_the_disk_is_full():
     return run(f"{FIT} --trainer.strategy fsdp --trainer.max_steps 1".split())
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_on_one_rank_is_cleaned_up():
     assert processes.finish(processes.start(fit_until_the_disk_is_full, ranks=2)) == 1
     assert "Earlier checkpoints are intact" in Path("log").read_text()

@@ -21,16 +21,26 @@ RUN += ' --data.rewards [{"name":"first_match","options":{"pattern":"[12]"}}] --
 # The process dies once this function has returned that often, and leaves that step as its latest.
 MOMENTS = [
     ("omni.modules.engines.torch_engine:TorchEngine", "generate", 5, 3),  # after the first validation and three steps
-    ("omni.modules.methods.grpo:GRPO", "update", 3, 4),  # between two updates, right after an epoch's end
+    ("omni.modules:GRPO", "update", 3, 4),  # between two updates, right after an epoch's end
     ("torch", "save", 2, 5),  # with the file written, but not yet renamed
-    ("omni.modules.methods.grpo:GRPO", "validation_step", 1, 5),
+    ("omni.modules:GRPO", "validation_step", 1, 5),
     ("omni.app.run.folder:RunFolder", "remove_checkpoint", 1, 6),  # in the clearing of old checkpoints
 ]
 
 
-@pytest.fixture(autouse=True)
-def _rows():
-    Path("rows.csv").write_text("id,question,answer\n" + "".join(f"{n},Say {n}.,{n % 2 + 1}\n" for n in range(8)))
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    """It lacks only the run folder at its end."""
+    rows = tmp_path_factory.mktemp("data") / "rows.csv"
+    rows.write_text("id,question,answer\n" + "".join(f"{n},Say {n}.,{n % 2 + 1}\n" for n in range(8)))
+    return RUN.replace("rows.csv", str(rows))
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory, command):
+    folder = tmp_path_factory.mktemp("whole")
+    assert processes.omni(command, folder) == 0
+    return folder
 
 
 def run_until_killed(options, owner, name, calls):
@@ -53,24 +63,30 @@ def history(folder):
     return [(record["step"], record.get("train/learning_rate")) for record in records], prompts
 
 
-def test_killed_at_five_moments_a_run_ends_on_the_same_weights():
-    assert processes.omni(f"{RUN} whole") == 0
-    for *moment, saved_step in MOMENTS:
-        assert processes.finish(processes.start(run_until_killed, f"{RUN} run", *moment)) == -signal.SIGKILL
+@pytest.mark.parametrize(
+    "moments",
+    [
+        pytest.param([("omni.modules:GRPO", "update", 9, 4)], id="once"),
+        pytest.param(MOMENTS, id="five times", marks=pytest.mark.slow),
+    ],
+)
+def test_a_killed_run_ends_on_the_same_weights(command, whole, moments):
+    for *moment, saved_step in moments:
+        assert processes.finish(processes.start(run_until_killed, f"{command} run", *moment)) == -signal.SIGKILL
         assert RunFolder(Path("run")).latest_whole_step() == saved_step, moment
-    assert processes.omni(f"{RUN} run") == 0
-    assert history("run") == history("whole")
-    whole, resumed = (torch.load(f"{name}/checkpoints/step-000008.ckpt") for name in ("whole", "run"))
-    torch.testing.assert_close(resumed["state_dict"], whole["state_dict"], atol=0, rtol=0)
+    assert processes.omni(f"{command} run") == 0
+    assert history("run") == history(whole)
+    weights = [torch.load(f"{folder}/checkpoints/step-000008.ckpt")["state_dict"] for folder in ("run", whole)]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
     assert sum(record.get("train/grad_norm", 0) > 0 for record in read_jsonl("run/metrics.jsonl")) > 4
 
 
 @pytest.mark.vllm
-def test_with_vllm_a_killed_run_sees_the_same_prompts_and_the_restored_weights():
-    options = f"{RUN} run --model.engine vllm --model.optimizer.learning_rate 0.01"
-    assert run(f"{RUN} whole --model.optimizer.learning_rate 0.01".split()) == 0
-    killed = processes.start(run_until_killed, options, "omni.modules.methods.grpo:GRPO", "update", 9)
+@pytest.mark.slow
+def test_with_vllm_a_killed_run_sees_the_same_prompts_and_the_restored_weights(command, whole):
+    options = f"{command} run --model.engine vllm --model.optimizer.learning_rate 0.01"
+    killed = processes.start(run_until_killed, options, "omni.modules:GRPO", "update", 9)
     assert processes.finish(killed) == -signal.SIGKILL
     assert run(options.split()) == 0
-    assert history("run") == history("whole")
+    assert history("run") == history(whole)
     assert max(record.get("train/token_mult_prob_error", 1) for record in read_jsonl("run/metrics.jsonl")) < 1.001

@@ -2,6 +2,8 @@
 
 import errno
 import os
+import re
+import shutil
 import signal
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,6 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from omni.app.commands import run
 from omni.app.run.folder import RunFolder
 from omni.modules import GRPO
+from omni.modules.engines.server.client import ServerLost
+from omni.modules.engines.torch_engine import TorchEngine
 from tests.helpers import read_jsonl
 
 SMALL = "--config tiny.yaml --data.prompts_per_step 4 --data.max_val_prompts 8 --model.optimizer.rollouts_per_update 16"
@@ -33,6 +37,18 @@ def without_times(folder):
         {k: v for k, v in record.items() if not k.startswith("time/")}
         for record in read_jsonl(f"{folder}/metrics.jsonl")
     ]
+
+
+@pytest.fixture(scope="module")
+def one_step(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one-step")
+    assert fit("--trainer.max_steps 1", str(folder)) == 0
+    return folder
+
+
+@pytest.fixture
+def _after_one_step(one_step):
+    shutil.copytree(one_step, "run")
 
 
 def test_the_run_folder(capsys):
@@ -62,20 +78,20 @@ def test_the_run_folder(capsys):
     assert yaml.safe_load(Path("run/config.yaml").read_text())["format_version"] == 1
 
 
-def test_validate_reproduces_the_runs_figures(capsys):
-    assert fit("--trainer.max_steps 2 --model.rollout.val_temperature 0 --model.optimizer.learning_rate 0.03") == 0
-    before, *_, after = read_jsonl("run/metrics.jsonl")
+def test_validate_reproduces_the_runs_figures(trained_run, capsys):
+    before, *_, after = read_jsonl(trained_run / "metrics.jsonl")
     assert before["val/response_length"] != after["val/response_length"]
-    files = {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")}
-    for options, expected in (([], before), (["--ckpt_path", "run/checkpoints/step-000002.ckpt"], after)):
+    files = {path: path.stat().st_mtime_ns for path in trained_run.rglob("*")}
+    for options, expected in (([], before), (["--ckpt_path", f"{trained_run}/checkpoints/step-000001.ckpt"], after)):
         capsys.readouterr()
-        assert run(["validate", "--config", "run/config.yaml", *options]) == 0
+        assert run(["validate", "--config", f"{trained_run}/config.yaml", *options]) == 0
         (line,) = (line for line in capsys.readouterr().out.splitlines() if "val/response_length" in line)
         assert str(expected["val/response_length"]) in line
-    assert {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")} == files
+    assert {path: path.stat().st_mtime_ns for path in trained_run.rglob("*")} == files
 
 
 @pytest.mark.parametrize("validation", ["--trainer.val_check_interval 2", "--data.val_fraction 0"])
+@pytest.mark.slow
 def test_a_run_that_crashes_resumes_to_the_same_weights(monkeypatch, validation):
     options = f"{validation} --trainer.max_steps 7 --checkpoint.every_n_steps 2 --model.loss.kl_coefficient 0.1"
     options += " --model.optimizer.warmup_steps 3 --model.optimizer.schedule cosine"
@@ -95,7 +111,9 @@ def test_a_run_that_crashes_resumes_to_the_same_weights(monkeypatch, validation)
     assert [record["step"] for record in read_jsonl("run/metrics.superseded.jsonl")] == [3]
 
 
-@pytest.mark.parametrize("validation", ["--trainer.val_check_interval 2", "--data.val_fraction 0"])
+@pytest.mark.parametrize(
+    "validation", ["--trainer.val_check_interval 2", pytest.param("--data.val_fraction 0", marks=pytest.mark.slow)]
+)
 def test_a_finished_run_stays_finished_and_can_be_extended(capsys, validation):
     assert fit(f"{validation} --trainer.max_steps 4", "whole") == 0
     for steps in (2, 2, 4):
@@ -111,6 +129,7 @@ def test_a_finished_run_stays_finished_and_can_be_extended(capsys, validation):
     assert len(list(Path("runs").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_epochs_set_the_length_of_a_run():
     Path("rows.csv").write_text("question,answer\n" + "".join(f"{n}?,red\n" for n in range(9)))
     options = "--data.train rows.csv --trainer.max_steps -1"
@@ -130,20 +149,19 @@ def test_the_best_checkpoints_and_the_latest_are_kept():
     [
         ("--checkpoint.monitor val/acuracy", "the run reports: val/reward"),
         ("--checkpoint.monitor val/colours/reward --trainer.num_sanity_val_steps 0", "val/colors/reward"),
-        ("--checkpoint.monitor reward", "the run reports: train/loss"),
+        ("--checkpoint.monitor reward", "the run reports: .*train/loss"),
         ("--checkpoint.monitor val/accuracy --data.val_fraction 0", "no validation"),
         ("--model.policy.context_length 20", "fill the context of 20"),
     ],
 )
 def test_a_run_that_cannot_work_stops_at_its_start(capsys, options, complaint):
     assert fit(options) == 1
-    assert complaint in capsys.readouterr().err
+    assert re.search(complaint, capsys.readouterr().err)
     assert not steps_saved()
 
 
+@pytest.mark.usefixtures("_after_one_step")
 def test_a_full_disk_leaves_the_last_checkpoint(monkeypatch, capsys):
-    assert fit("--trainer.max_steps 1 --checkpoint.keep 1") == 0
-
     def fill_disk(checkpoint, file):
         file.write(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -154,8 +172,8 @@ def test_a_full_disk_leaves_the_last_checkpoint(monkeypatch, capsys):
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000001.ckpt"]
 
 
+@pytest.mark.usefixtures("_after_one_step")
 def test_a_folder_is_not_taken_over(capsys, checkpoint):
-    assert fit("--trainer.max_steps 1") == 0
     config = Path("run/config.yaml").read_text()
     with RunFolder(Path("run")).locked():
         assert fit("--trainer.max_steps 2") == 1
@@ -166,21 +184,22 @@ def test_a_folder_is_not_taken_over(capsys, checkpoint):
     assert Path("run/config.yaml").read_text() == config
 
 
+@pytest.mark.usefixtures("_after_one_step")
 def test_changed_optimizer_settings_take_effect_on_resume():
-    assert fit("--trainer.max_steps 1") == 0
     assert fit("--trainer.max_steps 2 --model.optimizer.weight_decay 0.25") == 0
     (group,) = torch.load("run/checkpoints/step-000002.ckpt")["optimizer_states"][0]["param_groups"]
     assert group["weight_decay"] == 0.25
 
 
+@pytest.mark.usefixtures("_after_one_step")
 def test_a_torn_checkpoint_is_passed_over(capsys):
-    options = "--trainer.max_steps 3 --checkpoint.every_n_steps 1"
+    options = "--trainer.max_steps 2"
     assert fit(options) == 0
-    last = Path("run/checkpoints/step-000003.ckpt")
+    last = Path("run/checkpoints/step-000002.ckpt")
     expected = torch.load(last)["state_dict"]
     last.write_bytes(last.read_bytes()[:100_000])
     assert fit(options) == 0
-    assert "step-000003.ckpt is not a usable checkpoint" in capsys.readouterr().err
+    assert "step-000002.ckpt is not a usable checkpoint" in capsys.readouterr().err
     torch.testing.assert_close(torch.load(last)["state_dict"], expected, atol=0, rtol=0)
 
     for path in RunFolder(Path("run")).checkpoints().values():
@@ -208,7 +227,14 @@ def test_weights_only_checkpoints_do_not_resume(capsys):
     assert "holds weights only" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("name", "status"), [("SIGUSR1", 75), ("SIGTERM", 143), ("SIGINT", 130)])
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [
+        ("SIGUSR1", 75),
+        pytest.param("SIGTERM", 143, marks=pytest.mark.slow),
+        pytest.param("SIGINT", 130, marks=pytest.mark.slow),
+    ],
+)
 def test_a_signal_in_mid_step_saves_at_its_end(monkeypatch, name, status):
     update, handler = GRPO.update, signal.getsignal(signal.SIGINT)
 
@@ -222,6 +248,22 @@ def test_a_signal_in_mid_step_saves_at_its_end(monkeypatch, name, status):
     assert steps_saved() == [2]
     assert read_jsonl("run/metrics.jsonl")[-1]["step"] == 2
     assert signal.getsignal(signal.SIGINT) is handler
+
+
+@pytest.mark.usefixtures("_after_one_step")
+def test_servers_that_are_lost_after_a_signal_make_a_stop_and_not_a_failure(monkeypatch, capsys):
+    """Preemption ends the servers too. The module learns of the signal, so that it does not wait for them."""
+    modules = []
+    monkeypatch.setattr(GRPO, "on_train_start", lambda module: modules.append(module))
+
+    def preempted(*_):
+        os.kill(os.getpid(), signal.SIGTERM)
+        assert modules[0].stop_requested
+        raise ServerLost("the server is gone")
+
+    monkeypatch.setattr(TorchEngine, "generate", preempted)
+    assert fit("--trainer.max_steps 2") == 143
+    assert "Stopped at step 1 for SIGTERM" in capsys.readouterr().out
 
 
 def test_the_deadline_counts_start_up_and_allows_for_a_step_and_a_save(monkeypatch):
