@@ -10,10 +10,11 @@ class WriteFailed(OmniError):
 
 
 def require(condition: object, message: str) -> None:
+    """Raise an `OmniError` unless `condition` holds."""
     if not condition:
         raise OmniError(message)
 
 
 def first_line(error: Exception) -> str:
-    """Of a library's message, which may go on for a page."""
+    """The first line of a library's message, which may go on for a page."""
     return str(error).strip().partition("\n")[0]

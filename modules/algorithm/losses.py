@@ -11,7 +11,10 @@ from omni.modules.settings.objective import KLEstimator, LossSettings
 
 @dataclass(frozen=True)
 class LossInputs:
-    """Each is [rollouts, tokens], padded with 0. The first four are log-probs; only `current` carries a gradient."""
+    """What the loss is computed from. Each is [rollouts, tokens], padded with 0.
+
+    The first four are log-probs, and only `current` carries a gradient.
+    """
 
     current: Tensor
     old: Tensor
@@ -42,7 +45,8 @@ def policy_loss(inputs: LossInputs, totals: Totals, max_length: int, settings: L
 
 def loss_statistics(inputs: LossInputs, max_length: int, settings: LossSettings) -> dict[str, Tensor]:
     """For each metric, the values to average: one per token, or one per rollout."""
-    mask, ratio = inputs.mask, _ratio(inputs, settings)
+    mask = inputs.mask
+    ratio = _ratio(inputs, settings)
     weights, is_outside = _importance_weights(inputs, settings)
     statistics = {
         "ratio_mean": ratio[mask],
@@ -83,7 +87,7 @@ def kl_estimate(difference: Tensor, estimator: KLEstimator) -> Tensor:
 
 
 def kl_penalty(difference: Tensor, settings: LossSettings, weight: Tensor | float = 1.0) -> Tensor:
-    """The estimate within both clamps."""
+    """The KL estimate of each token, within `kl_input_clamp` and `kl_output_clamp`."""
     estimate = kl_estimate(_clamp(difference, settings.kl_input_clamp), settings.kl_estimator)
     return _clamp(weight * estimate, settings.kl_output_clamp)
 
@@ -111,7 +115,8 @@ def _clipped(ratio: Tensor, settings: LossSettings) -> Tensor:
 
 def _surrogate(inputs: LossInputs, ratio: Tensor, settings: LossSettings) -> tuple[Tensor, Tensor]:
     """Each token's loss, and whether clipping changed it."""
-    advantages, clipped = inputs.advantages, _clipped(ratio, settings)
+    advantages = inputs.advantages
+    clipped = _clipped(ratio, settings)
     if settings.surrogate == "cispo":
         return -advantages * clipped.detach() * inputs.current, clipped != ratio
     plain = -advantages * ratio
@@ -126,7 +131,8 @@ def _importance_weights(inputs: LossInputs, settings: LossSettings) -> tuple[Ten
     log_weights = inputs.old - inputs.generation
     summed = log_weights if settings.ratio_level == "token" else log_weights.sum(1, keepdim=True)
     weights = summed.exp().nan_to_num(nan=0, posinf=0)
-    low, high = settings.truncation_min or 0, settings.truncation_max or math.inf
+    low = settings.truncation_min or 0
+    high = settings.truncation_max or math.inf
     tested = _rollout_mean(log_weights, inputs.mask).exp() if settings.truncation == "drop_sequences" else weights
     is_outside = (tested < low) | (tested > high)
     return weights.clamp(low, high) if settings.truncation == "clamp" else weights.where(~is_outside, 0), is_outside

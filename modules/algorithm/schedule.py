@@ -6,6 +6,7 @@ from omni.modules.settings.training import OptimizerSettings
 
 
 def learning_rate(settings: OptimizerSettings, finished_steps: int, total_steps: int) -> float:
+    """The rate of the next step: a linear warm-up, then constant or a cosine decay."""
     if finished_steps < settings.warmup_steps:
         start = settings.warmup_start_factor
         return settings.learning_rate * (start + (1 - start) * finished_steps / settings.warmup_steps)

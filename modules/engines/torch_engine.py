@@ -100,7 +100,8 @@ class _RunningBatch:
         mask = left_padded(torch.ones_like(prompt.ids) for prompt in prompts).to(policy.device)
         next_positions = torch.tensor([[prompt.next_position] for prompt in prompts], device=policy.device)
         self.positions = next_positions.expand(len(tokens.positions), -1, -1)  # [A, B, 1]
-        config, room = policy.decoder.config, max(requests[owner].max_new_tokens for owner in distinct)
+        config = policy.decoder.config
+        room = max(requests[owner].max_new_tokens for owner in distinct)
         self.cache = SharedKeys(config, mask, room) if policy.shares_prompts else DynamicCache(config=config)
         self.mask = None if policy.shares_prompts else mask  # shared keys know their padding
         fan_out = torch.tensor([distinct.index(owner) for owner in owners], device=policy.device)
@@ -112,16 +113,18 @@ class _RunningBatch:
         self._select(fan_out)
 
     def advance(self, chosen: Tensor, keep: Tensor) -> None:
+        """Feed each rollout its chosen token. Those that are not to be kept leave the batch."""
         if not keep.all():
             self._select(keep.nonzero()[:, 0])
-            self.rows, chosen = self.rows[keep], chosen[keep]
+            self.rows = self.rows[keep]
+            chosen = chosen[keep]
         self.mask = None if self.mask is None else pad(self.mask, (0, 1), value=1)
         ids = chosen[:, None]
         self.hidden = self._run(Tokens(ids, self.positions, torch.zeros_like(ids, dtype=torch.bool), ()), self.mask)
         self.positions = self.positions + 1
 
     def routes(self) -> Sequence[Routes | None]:
-        """Of every rollout, finished or not, if they were asked for."""
+        """The routes of every rollout, finished or not, if they were asked for."""
         if not self._passes:
             return [None] * len(self._prompt_rows)
         (rows, prefill), *steps = self._passes
@@ -132,7 +135,8 @@ class _RunningBatch:
 
     def _select(self, rows: Tensor) -> None:
         self.cache.reorder_cache(rows)
-        self.mask, self.positions = None if self.mask is None else self.mask[rows], self.positions[:, rows]
+        self.mask = None if self.mask is None else self.mask[rows]
+        self.positions = self.positions[:, rows]
 
     def _run(self, tokens: Tokens, mask: Tensor | None) -> Tensor:
         self.policy.lockstep.begin_pass()

@@ -25,6 +25,8 @@ class ServerFailed(ServerLost):
 
 
 class Client:
+    """Makes calls to the servers, and turns their failures into `ServerLost` or a user's error."""
+
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._loop = asyncio.new_event_loop()
@@ -33,15 +35,18 @@ class Client:
         self._session = self.start(_session()).result()
 
     def start(self, work: Coroutine[Any, Any, Result]) -> "Future[Result]":
+        """Run a coroutine on the client's thread, without waiting for it."""
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def on_all(self, urls: list[str], route: str, body: Any = None, timeout: float | None = None) -> list[Any]:
+        """Make one call to every server at once, and wait for the replies."""
         calls = [self.start(self.call(url, route, body, timeout)) for url in urls]
         return [call.result() for call in calls]
 
     async def call(self, url: str, route: str, body: Any = None, timeout: float | None = None) -> Any:
         """A GET, or with a body a POST."""
-        method, limit = "GET" if body is None else "POST", aiohttp.ClientTimeout(total=timeout or self._timeout)
+        method = "GET" if body is None else "POST"
+        limit = aiohttp.ClientTimeout(total=timeout or self._timeout)
         try:
             async with self._session.request(
                 method, f"{url}/{route}", json=body, timeout=limit, allow_redirects=False

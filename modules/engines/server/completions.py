@@ -17,6 +17,7 @@ _BAN = -100  # the lowest logit bias that the route takes
 
 
 def completion_body(policy: Policy, request: Request, temperature: float) -> Arguments:
+    """The JSON that asks a server for the rollouts of one request."""
     prompt = request.prompt
     # No route takes ids together with features, so a prompt with media is embedded whole.
     given = {"prompt_embeds": _embedded(policy, prompt)} if prompt.media else {"prompt": prompt.ids.tolist()}
@@ -34,6 +35,7 @@ def completion_body(policy: Policy, request: Request, temperature: float) -> Arg
 
 
 def read_rollouts(request: Request, reply: Any, url: str) -> list[Rollout]:
+    """The rollouts in a server's reply, which must be for the prompt that was sent."""
     rollouts = []
     for choice in reply["choices"]:
         if choice["finish_reason"] not in ("stop", "length"):
@@ -44,7 +46,8 @@ def read_rollouts(request: Request, reply: Any, url: str) -> list[Rollout]:
             f"{url} built another prompt ({len(seen)} tokens) than the trainer ({len(request.prompt)} tokens). "
             "Start it with `omni serve` and the run's own configuration.",
         )
-        ids, logprobs = torch.tensor(choice["token_ids"]), torch.tensor(choice["logprobs"]["token_logprobs"])
+        ids = torch.tensor(choice["token_ids"])
+        logprobs = torch.tensor(choice["logprobs"]["token_logprobs"])
         rollouts.append(Rollout(ids, logprobs, truncated=choice["finish_reason"] == "length"))
     check_rollouts(request, rollouts)
     return rollouts

@@ -10,7 +10,7 @@ from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.engines.engine import Collect, Engine, Request
 from omni.modules.engines.server.client import ServerLost
-from omni.modules.engines.server.servers import Job, Servers
+from omni.modules.engines.server.servers import SentRequest, Servers
 from omni.modules.engines.server.transfer import travel_dtype
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.rollout import ServerSettings
@@ -48,7 +48,7 @@ class ServerEngine(Engine):
 
     def submit(self, requests: Sequence[Request], temperature: float, seed: int) -> Collect:
         """The seed has no effect: what a server samples depends on how requests happen to be batched."""
-        jobs: list[Job] = []
+        jobs: list[SentRequest] = []
         with outer_weights_gathered(self.policy):
             self._on_first_rank(lambda servers: jobs.extend(servers.submit(each, temperature) for each in requests))
         return partial(self._recovering, lambda: self._on_first_rank(lambda servers: servers.take(jobs)))

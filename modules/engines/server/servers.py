@@ -26,7 +26,7 @@ _HEALTH_SECONDS = 30.0  # between two checks during a wait, and for an answer to
 
 
 @dataclass(eq=False)
-class Job:
+class SentRequest:
     """One request, kept until its rollouts are taken, so that it can be sent again."""
 
     request: Request
@@ -35,16 +35,23 @@ class Job:
 
 
 class Servers:
+    """Deals requests to the servers in turn, refits them, and keeps each request until it is answered."""
+
     def __init__(self, policy: Policy, settings: ServerSettings, folder: Path) -> None:
-        self.policy, self.settings, self.folder = policy, settings, folder
+        self.policy = policy
+        self.settings = settings
+        self.folder = folder
         self.urls = [url.rstrip("/") for url in settings.urls]
         self.client = Client(settings.request_timeout)
-        self._jobs: list[Job] = []
+        self._jobs: list[SentRequest] = []
         self._turns = itertools.cycle(self.urls)
         self._transfer: FolderTransfer | NCCLTransfer | None = None
         self._nccl_workers: dict[str, int] | None = None  # by server; None on the folder route
-        self._run, self._refits = uuid.uuid4().hex, 0
-        self._running, self._idle_since, self._idle_seconds = 0, time.perf_counter(), 0.0
+        self._run = uuid.uuid4().hex
+        self._refits = 0
+        self._running = 0
+        self._idle_since = time.perf_counter()
+        self._idle_seconds = 0.0
 
     def connect(self, gives_up: Callable[[], bool]) -> None:
         """Wait until all are up, and check that they serve this run's model in this run's way."""
@@ -61,7 +68,7 @@ class Servers:
         self._nccl_workers = {url: server["workers"] for url, server in found.items()} if broadcasts else None
 
     def refit(self, weights: Weights) -> None:
-        """Running requests are frozen, and go on under the new weights. Failed ones are sent again."""
+        """Send new weights. Running requests are frozen, and go on under the new weights. Failed ones are sent again."""
         # vLLM would otherwise drop the running requests' caches, whatever the mode, and run their tokens again.
         self.client.on_all(self.urls, "pause?mode=keep&clear_cache=false", {})
         if self._transfer is None:  # here and not in `connect`, so that a failure is recovered from
@@ -74,13 +81,13 @@ class Servers:
             if job.result is None:
                 self._send(job)
 
-    def submit(self, request: Request, temperature: float) -> Job:
-        self._jobs.append(Job(request, completion_body(self.policy, request, temperature)))
+    def submit(self, request: Request, temperature: float) -> SentRequest:
+        self._jobs.append(SentRequest(request, completion_body(self.policy, request, temperature)))
         self._send(self._jobs[-1])
         return self._jobs[-1]
 
-    def wait(self, jobs: list[Job] | None = None) -> None:
-        """For these jobs, or all. A machine that vanishes closes no connection, so health is checked meanwhile."""
+    def wait(self, jobs: list[SentRequest] | None = None) -> None:
+        """Wait for these jobs, or all. A machine that vanishes closes no connection, so health is checked meanwhile."""
         waiting = {job.result for job in (self._jobs if jobs is None else jobs) if job.result}
         while waiting:
             done, waiting = concurrent.futures.wait(waiting, _HEALTH_SECONDS, concurrent.futures.FIRST_EXCEPTION)
@@ -89,22 +96,24 @@ class Servers:
             if waiting:
                 self._check_health()
 
-    def take(self, jobs: list[Job]) -> list[list[Rollout]]:
+    def take(self, jobs: list[SentRequest]) -> list[list[Rollout]]:
         self.wait(jobs)
         self._jobs = [job for job in self._jobs if job not in jobs]
         return [job.result.result() for job in jobs if job.result]
 
     def recall_unfinished(self) -> None:
+        """Mark the jobs that a lost server has not answered, so that the next refit sends them again."""
         for job in self._jobs:
             if job.result and (job.result.cancel() or job.result.exception()):
                 job.result = None
 
     def take_idle_seconds(self) -> float:
-        """For how long no request was with a server, since the last call."""
+        """How long no request was with a server, since the last call."""
 
         async def take() -> float:  # on the client's thread, which alone counts
             self._count(0)
-            seconds, self._idle_seconds = self._idle_seconds, 0.0
+            seconds = self._idle_seconds
+            self._idle_seconds = 0.0
             return seconds
 
         return self.client.start(take()).result()
@@ -141,7 +150,7 @@ class Servers:
             self._transfer.close()
             self._transfer = None
 
-    def _send(self, job: Job) -> None:
+    def _send(self, job: SentRequest) -> None:
         # The salt keeps a prompt from being served out of the prefix cache of earlier weights.
         body = job.body | {"cache_salt": f"{self._run}-{self._refits}"}
         job.result = self.client.start(self._complete(next(self._turns), job.request, body))
@@ -159,9 +168,11 @@ class Servers:
         return read_rollouts(request, reply, url)
 
     def _count(self, change: int) -> None:
+        """Note that a request has begun or ended, and add up the time during which none was running."""
         now = time.perf_counter()
         self._idle_seconds += 0 if self._running else now - self._idle_since
-        self._running, self._idle_since = self._running + change, now
+        self._running = self._running + change
+        self._idle_since = now
 
     def _check_health(self) -> None:
         self.client.on_all(self.urls, "health", timeout=_HEALTH_SECONDS)

@@ -25,14 +25,17 @@ _SMALL = 1 << 20  # values; such tensors, the routers among them, travel in floa
 
 
 def travel_dtype(shape: torch.Size, compute_dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a weight is sent to the servers."""
     return torch.float32 if shape.numel() < _SMALL else compute_dtype
 
 
 class FolderTransfer:
-    """Through files that the servers see under the same path."""
+    """Sends weights through files that the servers see under the same path."""
 
     def __init__(self, client: Client, urls: list[str], folder: Path) -> None:
-        self.client, self.urls, self.folder = client, urls, folder.absolute()
+        self.client = client
+        self.urls = urls
+        self.folder = folder.absolute()
 
     def send(self, weights: Weights) -> None:
         self.close()
@@ -54,7 +57,7 @@ class FolderTransfer:
 
 
 class NCCLTransfer:
-    """vLLM's own broadcast, in one group of this rank and all servers' workers."""
+    """Sends weights by vLLM's own broadcast, in one group of this rank and all servers' workers."""
 
     def __init__(
         self, client: Client, workers: Mapping[str, int], shapes: Mapping[str, torch.Size], dtype: torch.dtype
@@ -139,7 +142,8 @@ def _buckets(weights: Weights) -> Iterator[dict[str, Tensor]]:
         size += tensor.nbytes
         if size >= _FILE_BYTES:
             yield bucket
-            bucket, size = {}, 0
+            bucket = {}
+            size = 0
     if bucket:
         yield bucket
 
