@@ -1,45 +1,113 @@
-"""Imports run one way: app, then datamodules and modules, then the types."""
+"""Each folder is one idea, and imports run one way."""
 
 import ast
 import configparser
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from tests.helpers import ROOT
 
 FOLDERS = ("app", "configs", "datamodules", "modules")
-WITHOUT_LIGHTNING = ("advantages", "batching", "losses", "schedule", "scoring", "rollout/collector", "policy/policy")
-WITHOUT_LIGHTNING += ("conversations", "learner", "objective", "rollout/lookahead", "shaping")
+# From the bottom up. A module may import from its own layer and those before it. The longest match counts.
+LAYERS = [
+    *("modules.errors", "modules.moves", "modules.types", "modules.settings", "modules.distributed"),
+    *(f"datamodules.{name}" for name in ("rewards", "grading", "tables", "media", "layouts", "generated")),
+    *(f"modules.{name}" for name in ("algorithm", "families", "policy", "encoding", "training")),
+    *(f"modules.{name}" for name in ("engines", "rollout", "sharding", "methods")),
+    *("modules", "datamodules", "configs"),
+    *(f"app.{name}" for name in ("run", "options", "memory", "export", "evaluation", "report", "serve", "slurm")),
+    *("app.check", "app.doctor", "app"),
+]
+FIRST_WITH_LIGHTNING = "modules.engines"
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for folder in FOLDERS
+    for path in sorted((ROOT / folder).rglob("*.py"))
+}
+IMPORT_IN_TURN = """
+import importlib, json, sys
+loaded = []
+for names in json.loads(sys.argv[1]):
+    for name in names:
+        importlib.import_module(name)
+    loaded.append(sorted(sys.modules))
+open("loaded.json", "w").write(json.dumps(loaded))
+"""
+
+
+def layer(name):
+    return LAYERS.index(max((prefix for prefix in LAYERS if f"{name}.".startswith(f"{prefix}.")), key=len))
 
 
 def imports(path):
+    """Also those within functions, and those for type checking."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
-            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
 
 
-def ours(*paths):
-    return {name for path in paths for name in imports(path) if name.split(".")[0] == "omni"}
+def ours(names):
+    return {name.removeprefix("omni.") for name in names if name.startswith("omni.")}
 
 
-def test_modules_import_only_modules():
-    assert {name.split(".")[1] for name in ours(*ROOT.glob("modules/**/*.py"))} == {"modules"}
+def loaded_after_each(batches):
+    """All that a new process has loaded once it has imported each batch of modules."""
+    subprocess.run([sys.executable, "-c", IMPORT_IN_TURN, json.dumps(batches)], check=True)
+    return json.loads(Path("loaded.json").read_text())
 
 
-def test_datamodules_import_only_the_types_and_the_error():
-    foreign = {name for name in ours(*ROOT.glob("datamodules/**/*.py")) if not name.startswith("omni.datamodules")}
-    assert foreign == {"omni.modules.types", "omni.modules.errors"}
+def test_importing_a_layer_loads_none_above_it_and_the_algorithm_needs_no_lightning():
+    batches = [[f"omni.{name}" for name in SOURCES if layer(name) == index] for index in range(len(LAYERS))]
+    assert all(batches)
+    for index, loaded in enumerate(loaded_after_each(batches)):
+        assert not [name for name in ours(loaded) - set(FOLDERS) if layer(name) > index], LAYERS[index]
+        assert ("lightning" in loaded) == (index >= LAYERS.index(FIRST_WITH_LIGHTNING)), LAYERS[index]
 
 
-def test_types_import_nothing_of_ours():
-    assert not ours(ROOT / "modules/types/__init__.py")
+def test_no_import_runs_upwards_even_inside_a_function():
+    for name, path in SOURCES.items():
+        assert not [other for other in ours(imports(path)) if layer(other) > layer(name)], name
 
 
-@pytest.mark.parametrize("name", WITHOUT_LIGHTNING)
-def test_the_algorithm_does_not_need_lightning(name):
-    assert not [module for module in imports(ROOT / f"modules/{name}.py") if module.startswith("lightning")]
+def test_the_model_and_the_data_know_only_the_types_of_each_other():
+    def imported_by(folder):
+        return ours(name for path in (ROOT / folder).rglob("*.py") for name in imports(path))
+
+    assert {name.split(".")[0] for name in imported_by("modules")} == {"modules"}
+    common = ("datamodules.", "modules.errors", "modules.moves", "modules.types", "modules.distributed.seeds")
+    assert not [name for name in imported_by("datamodules") if not name.startswith(common)]
+
+
+@pytest.mark.parametrize("names", ["omni.modules import OmniError, Score", "omni.datamodules import rewards"])
+def test_what_a_reward_imports_loads_no_torch(names):
+    subprocess.run([sys.executable, "-c", f"from {names}; import sys; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_no_source_folder_has_more_than_sixteen_entries():
+    for folder in {path.parent for name, path in SOURCES.items() if name != "configs"}:
+        assert len([entry for entry in folder.iterdir() if entry.name != "__pycache__"]) <= 16, folder
+
+
+def test_nemotron_is_named_only_in_its_own_folder():
+    """Outside it stand only the package's path, and the one place that lists its families."""
+    for name, path in SOURCES.items():
+        text = re.sub(r"families\.nemotron|families import nemotron|nemotron\.FAMILIES", "", path.read_text())
+        found = re.findall("nemotron|nano.vl|decilm", text, re.IGNORECASE)
+        assert not found or name.startswith("modules.families.nemotron"), name
+
+
+def test_each_line_makes_one_assignment():
+    for name, path in SOURCES.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            is_packed = isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Tuple)
+            assert not (is_packed and isinstance(node.value, ast.Tuple)), f"{name}, line {node.lineno}"
 
 
 def test_three_files_know_vllm():
