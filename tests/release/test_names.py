@@ -1,7 +1,10 @@
 """Scripts and programs written against the release find every name that it had. New ones may be added."""
 
+import importlib
 import json
 import pkgutil
+import subprocess
+import sys
 from dataclasses import fields
 from pathlib import Path
 
@@ -9,9 +12,13 @@ import pytest
 
 from omni.app.recipes import shipped_recipes
 from omni.modules import types
+from omni.modules.moves import MOVES
 from tests.release import interface
 
 RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
+
+# Read from the source of the release: every module, and the parameters of its pure functions and settings classes.
+MODULES = json.loads(Path(__file__).with_name("modules.json").read_text())
 
 
 @pytest.mark.parametrize("command", RELEASED["commands"])
@@ -38,8 +45,27 @@ def names(parameters):
 
 @pytest.mark.parametrize("name", RELEASED["signatures"])
 def test_a_public_name_takes_every_call_that_it_took(name):
-    released = RELEASED["signatures"][name]
-    current = interface.signatures()[name]
+    assert_takes_the_same_calls(RELEASED["signatures"][name], interface.signatures()[name])
+
+
+@pytest.mark.parametrize("name", MODULES["signatures"])
+def test_a_pure_function_or_settings_class_does_so_under_its_old_path(name):
+    assert_takes_the_same_calls(MODULES["signatures"][name].split(), interface.parameters(pkgutil.resolve_name(name)))
+
+
+def test_every_module_path_still_imports_and_gives_no_second_copy():
+    for path in MODULES["paths"]:
+        module = importlib.import_module(path)
+        assert module.__name__ == f"omni.{MOVES.get(path.removeprefix('omni.'), path.removeprefix('omni.'))}"
+        assert sys.modules[module.__name__] is module
+
+
+@pytest.mark.parametrize("path", ["omni.app.token_guard", "omni.datamodules.grading.answers", "omni.modules.schedule"])
+def test_an_old_path_works_as_a_programs_first_import(path):
+    subprocess.run([sys.executable, "-c", f"import {path}; {path}.__name__"], check=True)
+
+
+def assert_takes_the_same_calls(released, current):
     assert names(released) <= names(current)
     assert positional(current)[: len(positional(released))] == positional(released)
     assert required(current) <= required(released)
@@ -53,6 +79,9 @@ def test_paths_that_users_have_pasted_or_stored_still_import():
         "omni.modules.sharding.strategy.FSDP2Strategy",
         "omni.modules.sharding.zero.ZeROStrategy",
         "omni.app.main.main",
+        "omni.app.export.export",
+        "omni.datamodules.media.ImageFile",
+        "omni.datamodules.layouts.clips.both_colors",
         "omni.datamodules.samples.write_samples",
     ):
         assert callable(pkgutil.resolve_name(path))
