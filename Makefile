@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 CHECK_CUDA := $(PYTHON) -I app/doctor/cuda_tools.py
 
@@ -14,7 +15,7 @@ PATH="$(CURDIR)/$(BIN):$$PATH" MAMBA_FORCE_BUILD=TRUE CAUSAL_CONV1D_FORCE_BUILD=
 $(BIN)/python -c 'import causal_conv1d, mamba_ssm'
 endef
 
-.PHONY: setup kernels demo test test-gpu test-full-size test-cluster bench lint
+.PHONY: setup kernels demo test test-slow test-all test-gpu test-full-size test-cluster bench lint
 
 setup: .venv/installed
 
@@ -48,7 +49,13 @@ demo: setup
 	$(BIN)/omni fit --config demo.yaml $(ARGS)
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: setup
+	$(PYTEST) -m slow $(ARGS)
+
+# All but test-cluster, which needs root.
+test-all: test test-slow test-full-size test-gpu
 
 # Without a GPU, all of these are skipped.
 test-gpu: setup

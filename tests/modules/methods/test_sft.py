@@ -113,6 +113,7 @@ def losses(folder):
     return [record.get("train/loss") or record["val/loss"] for record in read_jsonl(f"{folder}/metrics.jsonl")]
 
 
+@pytest.mark.slow
 def test_it_learns_from_images_alike_on_two_ranks_and_its_export_starts_grpo(capsys):
     options = "fit --config tiny.yaml --method sft --data.prompts_per_step 5 --data.max_val_prompts 5"
     options += " --model.optimizer.eps 1e-3 --model.optimizer.learning_rate 3e-3 --trainer.default_root_dir"

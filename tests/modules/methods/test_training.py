@@ -38,7 +38,7 @@ def fit(path, steps, group_size=8, data=None, trainer=None, rollout=None, **sett
     return module, recorder
 
 
-@pytest.mark.parametrize("shuffled", [False, True], ids=["own images", "shuffled images"])
+@pytest.mark.parametrize("shuffled", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["own", "shuffled"])
 def test_tiny_omni_learns_from_the_image(checkpoint, monkeypatch, shuffled):
     if shuffled:
         example, others = Colors.example, random.Random(0).sample(range(2048), 2048)
@@ -71,6 +71,7 @@ def test_the_tower_runs_once_per_image_whatever_the_group_size(checkpoint, monke
     assert [len(group.rollouts) for step in recorder.steps for group in step.groups] == [group_size] * 6
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_fifty_steps(checkpoint, monkeypatch):
     """Beyond the bounded cache, nothing of a step outlives it."""
     alive = []
@@ -102,6 +103,7 @@ def test_without_refit_the_run_stops_with_an_explanation(checkpoint, monkeypatch
         fit(checkpoint("omni"), 4, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.vllm
 def test_an_engine_that_disagrees_from_the_start_stops_the_run_before_any_update(checkpoint, monkeypatch):
     def doubled(engine):
