@@ -68,7 +68,7 @@ class Servers:
         self._nccl_workers = {url: server["workers"] for url, server in found.items()} if broadcasts else None
 
     def refit(self, weights: Weights) -> None:
-        """Send new weights. Running requests are frozen, and go on under the new weights. Failed ones are sent again."""
+        """Send new weights. Running requests are frozen, and go on under them. Failed ones are sent again."""
         # vLLM would otherwise drop the running requests' caches, whatever the mode, and run their tokens again.
         self.client.on_all(self.urls, "pause?mode=keep&clear_cache=false", {})
         if self._transfer is None:  # here and not in `connect`, so that a failure is recovered from
