@@ -16,9 +16,9 @@ FOLDERS = ("app", "configs", "datamodules", "modules")
 # From the bottom up. A module may import from its own layer and those before it. The longest match counts.
 LAYERS = [
     *("modules.moves", "modules.errors", "modules.types", "modules.settings", "modules.distributed"),
-    *(f"datamodules.{name}" for name in ("rewards", "grading", "tables", "media", "layouts", "generated")),
     *(f"modules.{name}" for name in ("algorithm", "families", "policy", "encoding", "training")),
     *(f"modules.{name}" for name in ("engines", "rollout", "sharding", "methods")),
+    *(f"datamodules.{name}" for name in ("rewards", "grading", "tables", "media", "layouts", "generated")),
     *("modules", "datamodules", "configs"),
     *(f"app.{name}" for name in ("run", "options", "memory", "export", "evaluation", "report", "serve", "slurm")),
     *("app.check", "app.doctor", "app"),
