@@ -1,5 +1,4 @@
 """From responses to scores.
 
-Workers import `worker`, `calling`, `answers`, `maths` and `rewards`. Those must leave out `omni.modules`, which
-brings torch and Lightning.
+Workers import `worker`, `calling`, `loop` and the built-in rewards, so none of those may import torch.
 """

@@ -6,75 +6,94 @@ import inspect
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from omni.datamodules import rewards
-from omni.datamodules.rewards.catalog import MATHS
+from omni import datamodules
+from omni.datamodules.rewards.catalog import BUILT_IN, MATHS
 from omni.datamodules.rewards.maths import same_math
+from omni.modules.types.prompts import Score
 
-Outcome = dict[str, Any]  # the fields of a `Score` as plain values, and `stalled` if the grader never answered
+Call = tuple[str, str, Mapping[str, Any]]  # the response, the answer, and `row` and `messages` if asked for
+
+_LIBRARY_CODE = (*datamodules.__path__, str(Path(pkgutil.__file__).parent), "<frozen")
 
 
 def resolve(name: str) -> Any:
-    if name in rewards.__all__:
-        return getattr(rewards, name)
+    """What a built-in reward's name, `file.py:name` or `module.name` stands for."""
+    if name in BUILT_IN:
+        return BUILT_IN[name].function
     file, _, attribute = name.rpartition(":")
     return getattr(_import_file(Path(file)), attribute) if file.endswith(".py") else pkgutil.resolve_name(name)
 
 
 def build(target: Any, options: Mapping[str, Any]) -> Callable[..., Any]:
-    """`target` is a name, or what it resolves to. Whatever is slow only once happens here, outside the time limit."""
+    """The reward, ready to be called. `target` is a name, or what it resolves to.
+
+    Whatever is slow only once happens here, outside the time limit.
+    """
     if target in MATHS:
         same_math("\\frac{1}{2}", "0.5")
     found: Any = resolve(target) if isinstance(target, str) else target
     return found(**options) if isinstance(found, type) else partial(found, **options)
 
 
-def call(function: Callable[..., Any], response: str, answer: str, extras: Mapping[str, Any]) -> Outcome:
+def call(function: Callable[..., Any], arguments: Call, timeout: float | None = None) -> Score:
+    """Scores one response. A coroutine that outlasts `timeout` is cancelled, and only that raises: a TimeoutError."""
+    response, answer, extras = arguments
     try:
         result = function(response, answer, **extras)
-        if inspect.iscoroutine(result):
-            import asyncio  # which would double a worker's start-up
-
-            result = asyncio.run(result)
     except (Exception, SystemExit) as error:  # the run counts and reports these
-        return {"error": f"raised {describe(error)}"}
+        return failure(f"raised {describe(error)}")
+    if not inspect.iscoroutine(result):
+        return _as_score(result)
+    from omni.datamodules.grading import loop  # asyncio would double a worker's start-up
+
+    return loop.run(awaited(result), timeout)
+
+
+async def awaited(result: Awaitable[Any]) -> Score:
+    """The score that an `async` reward comes to."""
     try:
-        return _outcome(result)
-    except (TypeError, ValueError, KeyError, AttributeError, OverflowError, RuntimeError):
-        return {"error": f"returned {result!r:.100}, not a number or a dict with `reward` and `correct`"}
+        return _as_score(await result)
+    except (Exception, SystemExit) as error:
+        return failure(f"raised {describe(error)}")
+
+
+def failure(reason: str) -> Score:
+    """The score of a response that could not be graded. `reason` continues a sentence that names the reward."""
+    return Score(0.0, False, error=reason)
 
 
 def describe(error: BaseException) -> str:
-    """With the last line that it passed in the user's file, since no traceback is shown."""
-    ours = (str(Path(__file__).parents[1]), str(Path(pkgutil.__file__).parent), "<frozen")
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
+    """The error and the last line that it passed in the user's file, since no traceback is shown."""
+    stack = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in stack if not frame.filename.startswith(_LIBRARY_CODE)]
     lines = [frame.lineno for frame in frames if frame.filename == frames[0].filename]
     place = f" ({frames[0].filename} line {lines[-1]})" if frames else ""
     return f"{type(error).__name__}: {error!s:.500}{place}"
 
 
-def _outcome(result: Any) -> Outcome:
-    if dataclasses.is_dataclass(result):
-        result = vars(result)
-    if not isinstance(result, Mapping):
-        return {"reward": float(result), "correct": float(result) >= 1}
-    if result.get("error"):
-        return {"error": f"reported: {result['error']}"}
-    correct = result.get("correct")
-    return {
-        "reward": float(result["reward"]),
-        "correct": None if correct is None else bool(correct),
-        "parts": {str(name): float(value) for name, value in result.get("parts", {}).items()},
-    }
+def _as_score(result: Any) -> Score:
+    """From a number, a dict or a `Score`, whose values may be those of numpy or torch."""
+    try:
+        given = vars(result) if dataclasses.is_dataclass(result) else result
+        if not isinstance(given, Mapping):
+            return Score(float(given), correct=float(given) >= 1)
+        if given.get("error"):
+            return failure(f"reported: {given['error']}")
+        correct = None if given.get("correct") is None else bool(given["correct"])
+        parts = {str(name): float(value) for name, value in given.get("parts", {}).items()}
+        return Score(float(given["reward"]), correct, parts)
+    except (TypeError, ValueError, KeyError, AttributeError, OverflowError, RuntimeError):
+        return failure(f"returned {result!r:.100}, not a number or a dict with `reward` and `correct`")
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Named after its content: it shadows no module, and a notebook that edits it gets the new version."""
+    """The module is named after its content: it shadows no module, and an edit in a notebook takes effect."""
     name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]}"
     if name in sys.modules:
         return sys.modules[name]

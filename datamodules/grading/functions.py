@@ -5,44 +5,67 @@ import inspect
 import os
 import pickle
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
-from omni.datamodules import rewards
-from omni.datamodules.grading.calling import Outcome, build, call, describe, resolve
-from omni.datamodules.grading.grader import CONTEXT, SLOW_SECONDS, Task, check_options
-from omni.datamodules.grading.pool import Pool, StartError
+from omni.datamodules.grading.calling import Call, awaited, build, call, describe, resolve
+from omni.datamodules.grading.concurrency import ConcurrentGrader
+from omni.datamodules.grading.grader import CONTEXT, SLOW_SECONDS, PendingScores, Task, check_options
+from omni.datamodules.grading.pool import USUAL_WORKERS, Pool, StartError
 from omni.datamodules.grading.settings import RewardSettings
-from omni.datamodules.rewards.catalog import MATHS
+from omni.datamodules.rewards.catalog import BUILT_IN, MATHS
 from omni.modules.errors import OmniError, require
+from omni.modules.types.prompts import Score
 
 _MATHS_SECONDS = 10.0
+_ASYNC_CALLS_AT_ONCE = 32
 
 
-class FunctionGrader:
+class FunctionGrader(ConcurrentGrader):
+    """Calls a reward function where its settings and its kind say:
+
+                 with workers                        with `workers: 0`
+    plain        one call at a time in each worker   one call after another, in the thread that waits
+    `async`      together, on one worker's loop      together, on this process's loop
+    """
+
     def __init__(self, part: RewardSettings) -> None:
-        self._part, self._name = part, _absolute(part.name)
+        self._part = part
+        self._name = _absolute(part.name)
         found = _find(self._name)
         self._context = _check_signature(part, found)
+        self._is_async = inspect.iscoroutinefunction(found) or inspect.iscoroutinefunction(found.__call__)
         self._timeout = part.timeout or (_MATHS_SECONDS if part.name in MATHS else SLOW_SECONDS)
-        can_hang = part.name in MATHS or part.name not in rewards.__all__ or part.timeout is not None
-        usual = min(max((os.cpu_count() or 1) // 2, 1), 4) if can_hang else 0
-        self._workers = usual if part.workers is None else part.workers
-        if self._workers:
-            self._recipe = (_builder(part, self._name, found), found.__module__)
+        can_hang = part.name in MATHS or part.name not in BUILT_IN or part.timeout is not None
+        uses_workers = can_hang if part.workers is None else part.workers > 0
+        self._builder = _builder(part, self._name, found) if uses_workers else None
+        self._module = getattr(found, "__module__", "")
+        super().__init__(part, part.workers or (_ASYNC_CALLS_AT_ONCE if self._is_async else USUAL_WORKERS))
 
-    def grade(self, task: Task, responses: Sequence[str]) -> list[Outcome]:
-        extras = {name: getattr(task, name) for name in self._context}
-        if not self._workers:
-            return [call(self._function, response, task.answer, copy.deepcopy(extras)) for response in responses]
-        calls = [(response, task.answer, extras) for response in responses]
+    def start(self, task: Task, responses: Sequence[str], cleanup: ExitStack) -> PendingScores:
+        if self._builder is None:
+            function = self._function  # built in this thread, even if it is then called on the loop
+            if not self._is_async:
+                return lambda: [call(function, self._call_for(task, response)) for response in responses]
+        return super().start(task, responses, cleanup)
+
+    async def grade(self, task: Task, response: str) -> Score:
+        arguments = self._call_for(task, response)
+        if self._builder is None:
+            return await awaited(self._function(response, task.answer, **arguments[2]))
+        pool = _pool(self._builder, self._module, self._at_once if self._is_async else 1, os.getpid())
         try:
-            return _pool(*self._recipe, os.getpid()).map(calls, self._workers, self._timeout)
+            return await pool.call(arguments, self._timeout)
         except StartError as error:
             raise OmniError(f"data.rewards: `{self._part.name}` cannot start in a worker: it {error}.") from error
+
+    def _call_for(self, task: Task, response: str) -> Call:
+        """With a copy of the row and the messages, which the function may change."""
+        return response, task.answer, {name: copy.deepcopy(getattr(task, name)) for name in self._context}
 
     @cached_property
     def _function(self) -> Callable[..., Any]:
@@ -53,9 +76,9 @@ class FunctionGrader:
 
 
 @lru_cache(maxsize=32)
-def _pool(builder: bytes, module: str, process: int) -> Pool:
+def _pool(builder: bytes, module: str, lanes: int, process: int) -> Pool:
     """Data sets with the same reward share workers; another version of its file, or a forked process, does not."""
-    return Pool(builder)
+    return Pool(builder, lanes)
 
 
 def _absolute(name: str) -> str:
@@ -80,14 +103,14 @@ def _find(name: str) -> Any:
         found = None
     require(
         callable(found),
-        f"data.rewards: `{name}` is neither a built-in reward ({', '.join(rewards.__all__)}, gym, reward_model) nor "
+        f"data.rewards: `{name}` is neither a built-in reward ({', '.join(BUILT_IN)}, gym, reward_model) nor "
         "a function or class of yours, written as `path/to/file.py:name` or `module.name`.",
     )
     return found
 
 
 def _check_signature(part: RewardSettings, found: Any) -> list[str]:
-    """Returns the parts of the task that it asks for."""
+    """Refuses a reward that cannot be called, and returns the parts of the task that it asks for."""
     is_class = inspect.isclass(found)
     try:
         signature = inspect.signature(partial(found.__call__, None) if is_class else found)
@@ -110,7 +133,7 @@ def _check_signature(part: RewardSettings, found: Any) -> list[str]:
 
 
 def _builder(part: RewardSettings, name: str, found: Any) -> bytes:
-    """A worker imports the reward by name, but what a notebook or the main script defines travels by value."""
+    """What a worker builds the reward from: its name, or, if a notebook or the main script defines it, its code."""
     try:
         return cloudpickle.dumps(partial(build, found if name.startswith("__main__") else name, part.options))
     except (pickle.PicklingError, TypeError) as error:

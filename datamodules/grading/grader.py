@@ -2,16 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from omni.datamodules.grading.calling import Outcome
 from omni.datamodules.grading.settings import RewardSettings
 from omni.modules.errors import OmniError
-from omni.modules.types.prompts import Audio, MediaPart, Prompt, Video
+from omni.modules.types.prompts import Message, Prompt, Score
 
 CONTEXT = ("row", "messages")  # the parameters through which a function asks for more than the answer
 SLOW_SECONDS = 60.0  # the default limit for graders that may run programs or ask a judge
+
+PendingScores = Callable[[], list[Score]]  # waits for the scores, or computes them in the calling thread
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,15 @@ class Task:
 
     @classmethod
     def of(cls, prompt: Prompt) -> "Task":
-        messages = [{"role": turn.role, "content": "".join(map(_as_text, turn.parts))} for turn in prompt.messages]
+        messages = [{"role": turn.role, "content": _as_text(turn)} for turn in prompt.messages]
         return cls(prompt.answer, dict(prompt.row), messages)
 
 
 class Grader(Protocol):
-    def grade(self, task: Task, responses: Sequence[str]) -> list[Outcome]: ...
+    """One part of a reward. `WeightedRewards` makes it from a `RewardSettings`."""
+
+    def start(self, task: Task, responses: Sequence[str], cleanup: ExitStack) -> PendingScores:
+        """Begins whatever can run in the background, and leaves it to `cleanup` to cancel that."""
 
 
 def check_options(part: RewardSettings, function: Callable[..., Any], *given: Any, **named: Any) -> None:
@@ -49,7 +54,5 @@ def is_count(value: Any, minimum: int = 1) -> bool:
     return isinstance(value, int) and value >= minimum
 
 
-def _as_text(part: str | MediaPart) -> str:
-    if isinstance(part, str):
-        return part
-    return "<video>" if isinstance(part, Video) else "<audio>" if isinstance(part, Audio) else "<image>"
+def _as_text(message: Message) -> str:
+    return "".join(part if isinstance(part, str) else f"<{part.kind}>" for part in message.parts)

@@ -4,21 +4,27 @@ They are fresh interpreters. `multiprocessing`, and the pools built on it, would
 threads or run the user's main script again.
 """
 
+import asyncio
 import os
 import signal
 import subprocess
 import sys
 import weakref
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing import Pipe
-from typing import Any
+from multiprocessing.connection import Connection
+from subprocess import PIPE
+from typing import Any, NamedTuple
 
 from omni.datamodules.grading import worker as program
-from omni.datamodules.grading.calling import Outcome
+from omni.datamodules.grading.calling import Call, failure
+from omni.datamodules.grading.concurrency import Stalled
+from omni.modules.types.prompts import Score
+
+USUAL_WORKERS = min(max((os.cpu_count() or 1) // 2, 1), 4)
 
 _START_SECONDS = 900
+_GRACE_SECONDS = 2  # for a worker to report that it has cancelled an `async` call, before it counts as blocked
 
 
 class StartError(Exception):
@@ -26,70 +32,97 @@ class StartError(Exception):
 
 
 class Pool:
-    """Workers for one reward. They start when first needed, and end with the pool or the trainer."""
+    """Workers for one reward. They start when first needed, and end with the pool or the trainer.
 
-    def __init__(self, builder: bytes) -> None:
+    A worker takes one call at a time on each of its `lanes`. Only an `async` reward has use for more than one.
+    """
+
+    def __init__(self, builder: bytes, lanes: int) -> None:
         """`builder` is a pickled callable that returns the reward function."""
         self._builder = builder
-        self._idle: list[_Worker] = []
+        self._lanes = lanes
+        self._idle: list[_Lane] = []
+        self._starting = asyncio.Lock() if lanes > 1 else nullcontext()  # one new worker serves all that wait
+        self._unshared = Pool(builder, lanes=1) if lanes > 1 else None
+        self._retries = asyncio.Semaphore(min(lanes, USUAL_WORKERS))
 
-    def map(self, calls: Sequence[tuple[Any, ...]], size: int, timeout: float) -> list[Outcome]:
-        busy: set[_Worker] = set()
-        with ThreadPoolExecutor(size) as threads:
-            try:
-                return list(threads.map(lambda arguments: self._call(arguments, timeout, busy), calls))
-            finally:  # only an interrupt or a failed start leaves any
-                for worker in list(busy):
-                    worker.stop()
+    async def call(self, arguments: Call, timeout: float) -> Score:
+        """Scores one response, or raises `Stalled` at the limit."""
+        async with self._starting:
+            lane = self._take_idle() or await self._start_worker()
+        try:
+            score = await lane.ask((arguments, timeout), timeout + (_GRACE_SECONDS if self._unshared else 0))
+            self._idle.append(lane)
+        except (TimeoutError, EOFError) as error:
+            if self._unshared:  # all the worker's calls are lost. Tried alone, only the one at fault fails.
+                async with self._retries:
+                    return await self._unshared.call(arguments, timeout)
+            score = failure(str(error)) if isinstance(error, EOFError) else None
+        if score is None:
+            raise Stalled(f"timed out after {timeout:g} s")
+        return score
 
-    def _call(self, arguments: tuple[Any, ...], timeout: float, busy: set["_Worker"]) -> Outcome:
-        ready = self._take_idle()
-        worker = ready or _Worker()
-        busy.add(worker)
-        if not ready and (failure := worker.ask(self._builder, _START_SECONDS)):
-            raise StartError(failure["error"])
-        outcome = worker.ask(arguments, timeout)
-        busy.remove(worker)
-        self._idle.append(worker)
-        return outcome
-
-    def _take_idle(self) -> "_Worker | None":
+    def _take_idle(self) -> "_Lane | None":
         with suppress(IndexError):
-            while (worker := self._idle.pop()).has_ended():
-                worker.stop()
-            return worker
+            # An idle worker has nothing to say, so whatever can be read is its end.
+            while (lane := self._idle.pop()).connection.poll() or not lane.worker.stop.alive:
+                lane.worker.stop()
+            return lane
         return None
+
+    async def _start_worker(self) -> "_Lane":
+        ours, theirs = zip(*(Pipe() for _ in range(self._lanes)), strict=True)
+        worker = _Worker(theirs)
+        first, *others = (_Lane(worker, connection) for connection in ours)
+        try:
+            fault = await first.ask(self._builder, _START_SECONDS)
+        except (TimeoutError, EOFError) as error:
+            fault = str(error) or f"timed out after {_START_SECONDS} s"
+        if fault:
+            worker.stop()
+            raise StartError(fault)
+        self._idle += others
+        return first
 
 
 class _Worker:
-    def __init__(self) -> None:
-        self._connection, theirs = Pipe()
+    """A process that answers on these connections. It is stopped when the last of its lanes is dropped."""
+
+    def __init__(self, connections: tuple[Connection, ...]) -> None:
+        descriptors = [connection.fileno() for connection in connections]
         # The path goes as arguments: as PYTHONPATH it would also reach any other Python that a reward starts.
         start = f"import sys; sys.path[:] = sys.argv[1:]; from {program.__name__} import main"
+        command = [sys.executable, "-uc", f"{start}; main({descriptors}, {os.getpid()})", *sys.path]
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, program.STOP_SIGNALS)  # inherited, so it covers the start-up
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-uc", f"{start}; main({theirs.fileno()}, {os.getpid()})", *sys.path],
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+            self.process = subprocess.Popen(command, stdin=PIPE, pass_fds=descriptors, start_new_session=True)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            theirs.close()
-        self.stop = weakref.finalize(self, self._process.communicate, b"stop")
+            for connection in connections:
+                connection.close()
+        self.stop = weakref.finalize(self, self.process.communicate, b"stop")
 
-    def has_ended(self) -> bool:
-        """Of an idle worker, which has nothing else to say."""
-        return not self.stop.alive or self._connection.poll()
 
-    def ask(self, message: Any, timeout: float) -> Outcome:
+class _Lane(NamedTuple):
+    """One connection to a worker."""
+
+    worker: _Worker
+    connection: Connection
+
+    async def ask(self, message: Any, timeout: float) -> Any:
+        """The worker's reply. Without one the worker is stopped, and this raises TimeoutError or EOFError."""
+        has_reply = asyncio.Event()
+        asyncio.get_running_loop().add_reader(self.connection, has_reply.set)
         try:
-            self._connection.send(message)
-            if self._connection.poll(timeout):
-                return self._connection.recv()
-        except (EOFError, OSError):
-            self.stop()
-            return {"error": f"ended its process with status {self._process.returncode}"}
-        self.stop()
-        return {"error": f"timed out after {timeout:g} s", "stalled": True}
+            async with asyncio.timeout(timeout):
+                await asyncio.to_thread(self.connection.send, message)  # a worker that is stuck does not read
+                await has_reply.wait()
+            return self.connection.recv()
+        except (TimeoutError, asyncio.CancelledError):
+            self.worker.stop()
+            raise
+        except (EOFError, OSError) as error:
+            self.worker.stop()
+            raise EOFError(f"ended its process with status {self.worker.process.returncode}") from error
+        finally:
+            asyncio.get_running_loop().remove_reader(self.connection)

@@ -4,16 +4,19 @@ import itertools
 import math
 import threading
 from collections.abc import Sequence
-from functools import cache
+from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 
-from omni.datamodules.grading.calling import Outcome, describe
-from omni.datamodules.grading.grader import Task, is_count
+from omni.datamodules.grading.calling import describe, failure
+from omni.datamodules.grading.grader import PendingScores, Task, is_count
 from omni.modules.errors import OmniError, first_line, require
+from omni.modules.types.prompts import Score
 
 _WHERE = "data.rewards: `reward_model`"
 _LOCK = threading.Lock()  # data sets share a model and its tokenizer, and each call adjusts both
@@ -22,6 +25,8 @@ Inputs = dict[str, list[int]]
 
 
 class RewardModel:
+    """Scores responses in batches, in the trainer's process and on its device. The weights load at the first use."""
+
     def __init__(
         self,
         name_or_path: str,
@@ -35,19 +40,25 @@ class RewardModel:
         require(max_length is None or is_count(max_length), f"{_WHERE} needs a whole number from 1 as `max_length`.")
         require(isinstance(trust_remote_code, bool), f"{_WHERE} needs true or false as `trust_remote_code`.")
         require(device in ("auto", "cpu"), f"{_WHERE} needs auto or cpu as `device`.")
-        self._path, self._trust = str(Path(str(name_or_path)).expanduser()), trust_remote_code
-        self._batch_size, self._max_length, self._device = batch_size, max_length, device
+        self._path = str(Path(str(name_or_path)).expanduser())
+        self._trust = trust_remote_code
+        self._batch_size = batch_size
+        self._max_length = max_length
+        self._device = device
         self._label = _label_index(_read("AutoConfig", self._path, self._trust), label)
 
-    def grade(self, task: Task, responses: Sequence[str]) -> list[Outcome]:
+    def start(self, task: Task, responses: Sequence[str], cleanup: ExitStack) -> PendingScores:
+        return partial(self._score, task, responses)  # the rank's GPU is a setting of its own thread
+
+    def _score(self, task: Task, responses: Sequence[str]) -> list[Score]:
         with _LOCK:
             on_gpu = self._device == "auto" and torch.cuda.is_initialized()  # by now the rank has chosen its own
             device = f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu"
             tokenizer, model = _load(self._path, self._trust, device)
             try:
-                return self._grade(model, tokenizer, [self._encode(tokenizer, task, text) for text in responses])
+                return self._run(model, tokenizer, [self._encode(tokenizer, task, text) for text in responses])
             except Exception as error:  # the run counts and reports these
-                return [{"error": f"raised {describe(error)}"} for _ in responses]
+                return [failure(f"raised {describe(error)}")] * len(responses)
 
     def _encode(self, tokenizer: Any, task: Task, response: str) -> Inputs:
         options = {"truncation": self._max_length is not None, "max_length": self._max_length, "verbose": False}
@@ -64,21 +75,19 @@ class RewardModel:
             text += tokenizer.eos_token
         return dict(tokenizer(text, add_special_tokens=False, **options))
 
-    def _grade(self, model: Any, tokenizer: Any, inputs: Sequence[Inputs]) -> list[Outcome]:
+    def _run(self, model: Any, tokenizer: Any, inputs: Sequence[Inputs]) -> list[Score]:
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
         limit = self._max_length or min(positions, tokenizer.model_max_length)
         lengths = [len(item["input_ids"]) for item in inputs]
         fitting = sorted((index for index, length in enumerate(lengths) if length <= limit), key=lengths.__getitem__)
-        outcomes: list[Outcome] = [
-            {"error": f"got {length} tokens but takes {limit}. Set its `max_length` to cut the start off"}
-            for length in lengths
-        ]
+        too_long = "got {} tokens but takes {}. Set its `max_length` to cut the start off"
+        scores = [failure(too_long.format(length, limit)) for length in lengths]  # those that fit are replaced
         for start in range(0, len(fitting), self._batch_size):
             batch = fitting[start : start + self._batch_size]
             logits = _logits(model, [inputs[index] for index in batch])
             for index, value in zip(batch, self._values(model.config, logits).tolist(), strict=True):
-                outcomes[index] = {"reward": value}
-        return outcomes
+                scores[index] = Score(value)
+        return scores
 
     def _values(self, config: Any, logits: torch.Tensor) -> torch.Tensor:
         if config.num_labels == 1 or config.problem_type == "regression":
@@ -89,21 +98,20 @@ class RewardModel:
 
 @torch.inference_mode()
 def _logits(model: Any, inputs: Sequence[Inputs]) -> torch.Tensor:
-    """A decoder is read just before the padding. One without a pad token borrows an id that ends no row."""
+    """The outputs for a batch. A decoder is read before the padding, so one without a pad token borrows an id."""
     config = model.config.get_text_config()
-    own, last = getattr(config, "pad_token_id", None), {item["input_ids"][-1] for item in inputs}
-    pad = next(token for token in itertools.count() if token not in last) if own is None else own
-    batch = {
-        key: torch.nn.utils.rnn.pad_sequence(
-            [torch.tensor(item[key]) for item in inputs], batch_first=True, padding_value=pad * (key == "input_ids")
-        ).to(model.device)
-        for key in inputs[0]
-    }
+    own_pad = getattr(config, "pad_token_id", None)
+    last_tokens = {item["input_ids"][-1] for item in inputs}
+    pad = next(token for token in itertools.count() if token not in last_tokens) if own_pad is None else own_pad
+    batch = {}
+    for key in inputs[0]:
+        rows = [torch.tensor(item[key], device=model.device) for item in inputs]
+        batch[key] = pad_sequence(rows, batch_first=True, padding_value=pad if key == "input_ids" else 0)
     config.pad_token_id = pad
     try:
         return model(**batch).logits.float()
     finally:
-        config.pad_token_id = own
+        config.pad_token_id = own_pad
 
 
 @cache

@@ -19,4 +19,5 @@ class RewardSettings:
     """Seconds to grade one response. Unset: 10 for mathematics, 60 for your own rewards and `gym`."""
     workers: int | None = None
     """Responses that each rank grades at once. 0 calls a function in the trainer's process, without a time limit.
-    Unset: up to 4 processes for mathematics and your own rewards, 16 requests for `gym`, 0 for the rest."""
+    Unset: up to 4 processes for mathematics and your own rewards, 32 calls in one process if yours is `async`,
+    16 requests for `gym`, 0 for the rest."""

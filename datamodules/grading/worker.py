@@ -7,8 +7,11 @@ import os
 import pickle
 import select
 import signal
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import Any
 
 from omni.datamodules.grading.calling import call, describe
 
@@ -16,16 +19,19 @@ from omni.datamodules.grading.calling import call, describe
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
-def main(descriptor: int, trainer: int) -> None:
+def main(descriptors: list[int], trainer: int) -> None:
+    """`descriptors` are the worker's ends of its connections, and `trainer` is the process that started it."""
     if child := os.fork():  # safe: nothing has started a thread yet
-        os.close(descriptor)
+        for descriptor in descriptors:
+            os.close(descriptor)
         _supervise(child, trainer)
     else:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.set_inheritable(descriptor, False)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
         _outlast_stop_signals()
         with suppress(EOFError, ConnectionError):
-            _serve(Connection(descriptor))
+            _serve(*map(Connection, descriptors))
 
 
 def _supervise(child: int, trainer: int) -> None:
@@ -40,20 +46,32 @@ def _supervise(child: int, trainer: int) -> None:
 
 
 def _outlast_stop_signals() -> None:
-    """They arrive blocked. Handlers, unlike ignoring, leave the processes that a reward starts open to them."""
+    """Unblocks them, with handlers that do nothing. If ignored, they would be so in the processes of a reward too."""
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: [signal.signal(number, signal.SIG_DFL) for number in STOP_SIGNALS])
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def _serve(connection: Connection) -> None:
-    builder = connection.recv()
+def _serve(first: Connection, *others: Connection) -> None:
+    """Builds the reward from the first message, and replies with what went wrong, or None. Then answers calls."""
+    builder = first.recv()
     try:
         function = pickle.loads(builder)()
     except Exception as error:
-        connection.send({"error": f"raised {describe(error)}"})
+        first.send(f"raised {describe(error)}")
         return
-    connection.send({})
-    while True:
-        connection.send(call(function, *connection.recv()))
+    first.send(None)
+    for connection in others:
+        threading.Thread(target=_answer, args=(connection, function), daemon=True).start()
+    _answer(first, function)
+
+
+def _answer(connection: Connection, function: Callable[..., Any]) -> None:
+    """Replies to each call with its score, or with None if it was cancelled at its time limit."""
+    with suppress(EOFError, ConnectionError):
+        while True:
+            try:
+                connection.send(call(function, *connection.recv()))
+            except TimeoutError:
+                connection.send(None)

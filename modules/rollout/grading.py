@@ -1,10 +1,32 @@
 """Hands this rank's responses to the environments of their prompts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Protocol, runtime_checkable
 
 from omni.modules.types.prompts import Prompt, Score
 
 
+@runtime_checkable
+class ScoresInBackground(Protocol):
+    """An environment that can work on several groups at once. Any other gets one `score` call after another."""
+
+    def start_scoring(self, prompt: Prompt, responses: Sequence[str], cleanup: ExitStack) -> Callable[[], list[Score]]:
+        """Returns at once, with a function that waits for the scores. `cleanup` cancels what is still running."""
+
+
 def score_groups(prompts: Sequence[Prompt], responses: Sequence[Sequence[str]]) -> list[list[Score]]:
-    """For each prompt, the scores of its responses."""
-    return [prompt.environment.score(prompt, texts) for prompt, texts in zip(prompts, responses, strict=True)]
+    """For each prompt, the scores of its responses.
+
+    All groups are started before any is waited for. What cannot run in the background runs in this thread, in order.
+    """
+    with ExitStack() as cleanup:
+        pending = [_start(prompt, texts, cleanup) for prompt, texts in zip(prompts, responses, strict=True)]
+        return [wait() for wait in pending]
+
+
+def _start(prompt: Prompt, texts: Sequence[str], cleanup: ExitStack) -> Callable[[], list[Score]]:
+    if isinstance(prompt.environment, ScoresInBackground):
+        return prompt.environment.start_scoring(prompt, texts, cleanup)
+    return partial(prompt.environment.score, prompt, texts)

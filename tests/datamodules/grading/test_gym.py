@@ -162,7 +162,7 @@ def test_the_time_limit_covers_the_whole_reply(server):
     [([503] * 8, 600, 5), ([503] * 8, 0, 8), ([422] * 8, 600, 8), ([503] * 4 + [{}] + [503] * 3, 600, 8)],
 )
 def test_a_grader_that_stays_unavailable_is_rested(server, monkeypatch, script, rest, requests):
-    monkeypatch.setattr("omni.datamodules.grading.environment._REST_SECONDS", rest)
+    monkeypatch.setattr("omni.datamodules.grading.concurrency._REST_SECONDS", rest)
     server.script = list(script)
     environment = WeightedRewards([RewardSettings("gym", options={"url": server.url, "retries": 0})])
     errors = [environment.grade("A", "A").error for _ in script]

@@ -54,7 +54,7 @@ def interrupt(trainer):
     Path("pid").write_text(str(os.getpid()))
     time.sleep(0.2)
     os.kill(trainer, signal.SIGUSR2)
-    time.sleep(30)
+    time.sleep(600)
     return 1
 
 def stick():
@@ -176,6 +176,12 @@ def test_workers_grade_at_once_and_without_torch():
     assert [result.reward for result in score(responses, workers=2)] == [1, 1, 1]
 
 
+def test_a_worker_returns_the_public_score_without_loading_torch():
+    code = "import sys\nfrom omni.modules import Score\n\ndef light(response, answer):\n"
+    Path("typed.py").write_text(code + "    return Score(0.5, 'torch' not in sys.modules, {'style': 2})\n")
+    assert score(["a"], "typed.py:light") == [Score(0.5, True, {"light": 0.5, "light/style": 2})]
+
+
 def test_a_worker_that_crashes_or_hangs_is_replaced_and_leaves_nothing_behind():
     crashed, stuck, fine = score(["os._exit(3)", "stick()", "1"], workers=1, timeout=2)
     assert "ended its process with status 3" in crashed.error
@@ -208,10 +214,10 @@ def test_a_second_ctrl_c_does_not_wait_for_the_limit():
     previous = signal.signal(signal.SIGUSR2, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            score([f"interrupt({os.getpid()})"])
+            score([f"interrupt({os.getpid()})"], timeout=600)
     finally:
         signal.signal(signal.SIGUSR2, previous)
-    assert have_ended([Path("pid").read_text()])
+    wait_until(lambda: have_ended([Path("pid").read_text()]))  # long before the limit or its sleep would end it
 
 
 def test_workers_serve_a_bare_script_and_die_with_it():

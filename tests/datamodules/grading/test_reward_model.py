@@ -1,5 +1,7 @@
 """Tiny random classifiers, compared with their own unbatched forward pass."""
 
+import threading
+
 import pytest
 import torch
 import transformers
@@ -7,6 +9,7 @@ import transformers
 from omni.datamodules import RewardSettings
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.modules import OmniError
+from omni.modules.rollout.grading import score_groups
 from omni.modules.types.prompts import Prompt
 from tests import models
 from tests.helpers import question
@@ -74,21 +77,26 @@ def test_max_length_cuts_the_start(tmp_path):
 
 
 def test_the_model_loads_late_and_once_and_runs_in_batches(tmp_path, monkeypatch):
-    path, events = decoder(tmp_path), []
+    path = decoder(tmp_path)
+    events = []
+    threads = set()
     load = transformers.AutoModelForSequenceClassification.from_pretrained
 
     def watched(*arguments, **options):
         model, report = load(*arguments, **options)
         events.append("load")
         model.register_forward_hook(lambda _, __, output: events.append(len(output.logits)))
+        model.register_forward_hook(lambda *_: threads.add(threading.current_thread()))
         return model, report
 
     monkeypatch.setattr(transformers.AutoModelForSequenceClassification, "from_pretrained", watched)
     training, validation = environment(path, batch_size=3), environment(path)
     assert events == []
     random_state = torch.get_rng_state()
-    score(training), score(validation)
+    prompts = [Prompt("row", "test", question(text="Well?"), "No", rewards) for rewards in (training, validation)]
+    score_groups(prompts, [RESPONSES] * 2)
     assert events == ["load", 3, 1, 4]
+    assert threads == {threading.main_thread()}
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
