@@ -1,95 +1,98 @@
 """Fetching one media file over HTTP, within a size and a time."""
 
-import http.client
+import asyncio
 import random
 import socket
-import threading
 import time
-import urllib.error
-import urllib.parse
-import urllib.request
-from concurrent.futures import Future
+from urllib.parse import quote, urljoin
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from yarl import URL
+
+from omni.datamodules.grading import loop
 
 MAX_BYTES = 512 << 20
 MAX_SECONDS = 120.0  # for all tries together
 RETRY_PAUSES = (1.0, 4.0)  # seconds before the second try, and before the third
 
+_MAX_REDIRECTS = 10
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
+class _PassingTrouble(OSError):
+    """The same request could succeed a moment later: the server is busy, or the connection broke."""
+
+    def __init__(self, cause: object, retry_after: str = "") -> None:
+        super().__init__(str(cause))
+        self.requested_pause = float(retry_after) if retry_after.isdecimal() else 0.0
+
+
 def download(url: str) -> bytes:
-    """Raises OSError. A socket's timeout alone would wait for ever on a server that sends a byte now and then."""
-    result: Future[bytes] = Future()
-
-    def work() -> None:
-        try:
-            result.set_result(_read_with_retries(url, time.monotonic() + MAX_SECONDS))
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            result.set_exception(error if isinstance(error, TimeoutError) else OSError(str(error)))
-
-    threading.Thread(target=work, daemon=True).start()
+    """The file's bytes. Every failure is an OSError."""
     try:
-        return result.result(MAX_SECONDS)
+        return loop.run(_read_with_retries(url, time.monotonic() + MAX_SECONDS), MAX_SECONDS)
     except TimeoutError as error:
         raise OSError(f"the download takes over {MAX_SECONDS:g} seconds") from error
+    except (aiohttp.ClientError, ValueError) as error:
+        raise OSError(str(error)) from error
 
 
-def _read_with_retries(url: str, deadline: float) -> bytes:
+async def _read_with_retries(url: str, deadline: float) -> bytes:
     for usual_pause in RETRY_PAUSES:
         try:
-            return _read(url, deadline)
-        except (OSError, http.client.IncompleteRead) as error:
+            return await _read(url)
+        except _PassingTrouble as trouble:
             # Spread, so that ranks which were refused together do not return together. The run's seed is left alone.
-            pause = max(usual_pause * random.SystemRandom().uniform(0.5, 1), _requested_pause(error))
-            if not _may_pass(error) or time.monotonic() + pause >= deadline:
+            pause = max(usual_pause * random.SystemRandom().uniform(0.5, 1), trouble.requested_pause)
+            if time.monotonic() + pause >= deadline:
                 raise
-        time.sleep(pause)
-    return _read(url, deadline)
+        await asyncio.sleep(pause)
+    return await _read(url)
 
 
-def _may_pass(error: Exception) -> bool:
-    """Whether the same request could succeed a moment later: the server is busy, or the connection broke."""
-    if isinstance(error, urllib.error.HTTPError):
-        return error.code in _PASSING_STATUSES
-    cause = error.reason if isinstance(error, urllib.error.URLError) else error
-    if isinstance(cause, socket.gaierror):
-        return cause.errno == socket.EAI_AGAIN
-    return isinstance(cause, ConnectionError | http.client.IncompleteRead)
+async def _read(url: str) -> bytes:
+    """One try. Redirects are followed here, since each host may need another proxy."""
+    try:
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(MAX_SECONDS), auto_decompress=False) as session:
+            for _ in range(_MAX_REDIRECTS + 1):
+                # Escapes stay as they are written: a signed URL is valid in one spelling only.
+                address = URL(quote(url, safe="%/:=&?~#+!$,;'@()*[]", errors="surrogateescape"), encoded=True)
+                if address.scheme not in ("http", "https"):
+                    raise OSError(f"unknown url type: {address.scheme}")
+                headers = {"Accept-Encoding": "identity"}
+                async with session.get(address, headers=headers, proxy=_proxy(address), allow_redirects=False) as reply:
+                    if reply.status not in (301, 302, 303, 307, 308) or "Location" not in reply.headers:
+                        return await _body(reply)
+                    url = urljoin(url, reply.headers["Location"])
+    except aiohttp.ClientPayloadError as error:
+        raise _PassingTrouble("the download was cut off") from error
+    except aiohttp.ClientConnectorError as error:
+        if isinstance(error.os_error, ConnectionError) or error.errno == socket.EAI_AGAIN:
+            raise _PassingTrouble(error) from error
+        raise
+    except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError) as error:
+        raise _PassingTrouble(error) from error
+    raise OSError(f"it is redirected over {_MAX_REDIRECTS} times")
 
 
-def _requested_pause(error: Exception) -> float:
-    seconds = error.headers.get("Retry-After", "") if isinstance(error, urllib.error.HTTPError) else ""
-    return float(seconds) if seconds.isdecimal() else 0.0
+async def _body(reply: aiohttp.ClientResponse) -> bytes:
+    refusal = f"HTTP Error {reply.status}: {reply.reason}"
+    if reply.status in _PASSING_STATUSES:
+        raise _PassingTrouble(refusal, reply.headers.get("Retry-After", ""))
+    if reply.status >= 300:
+        raise OSError(refusal)
+    data = bytearray()
+    while max(len(data), reply.content_length or 0) <= MAX_BYTES:
+        if not (block := await reply.content.readany()):
+            return bytes(data)
+        data += block
+    raise OSError(f"the download is over {MAX_BYTES >> 20} MiB")
 
 
-def _read(url: str, deadline: float) -> bytes:
-    too_large = f"the download is over {MAX_BYTES >> 20} MiB"
-    with _opener().open(urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]"), timeout=MAX_SECONDS) as response:
-        if (response.length or 0) > MAX_BYTES:
-            raise OSError(too_large)
-        data = bytearray()
-        while block := response.read1(1 << 20):
-            data += block
-            if len(data) > MAX_BYTES:
-                raise OSError(too_large)
-            if time.monotonic() > deadline:
-                raise TimeoutError
-        if response.length:
-            raise ConnectionError("the download was cut off")
-        return bytes(data)
-
-
-def _opener() -> urllib.request.OpenerDirector:
-    """Unlike the default one, it follows no redirect to another protocol."""
-    opener = urllib.request.OpenerDirector()
-    for handler in (
-        urllib.request.ProxyHandler,
-        urllib.request.HTTPHandler,
-        urllib.request.HTTPSHandler,
-        urllib.request.HTTPRedirectHandler,
-        urllib.request.HTTPDefaultErrorHandler,
-        urllib.request.HTTPErrorProcessor,
-        urllib.request.UnknownHandler,
-    ):
-        opener.add_handler(handler())
-    return opener
+def _proxy(address: URL) -> str | None:
+    """The one that the environment names. aiohttp's `trust_env` would also send ~/.netrc's passwords to rows' hosts."""
+    proxy = getproxies().get(address.scheme)
+    if not proxy or proxy_bypass(address.raw_authority):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
