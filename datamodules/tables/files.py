@@ -1,13 +1,20 @@
-"""From what the user typed to data files on this machine."""
+"""From what the user typed to data files on this machine.
+
+Which files a folder resolves to is a stored format, since a checkpoint counts their rows. That rules out
+`get_data_patterns` and `resolve_pattern` of `datasets`. They cannot list a hub repository offline, and they choose
+other files: they train on `Test.csv` beside `Train.csv`, and add `old/train.jsonl` to `train.jsonl`.
+"""
 
 import logging
 import mimetypes
 import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import yaml
+from datasets.data_files import sanitize_patterns
+from datasets.utils.metadata import MetadataConfigs
+from huggingface_hub import DatasetCard
 
 from omni.datamodules.tables.paths import repair_backslashes
 from omni.datamodules.tables.repositories import CARD, Commits, Folder, HubRepository
@@ -21,12 +28,13 @@ ARCHIVE = "images.zip"
 _SPLITS = ("train", "validation", "valid", "val", "dev", "test")
 _SPLIT_ALIASES = {"valid": "validation", "val": "validation", "dev": "validation"}
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "state.json")
+_SHARD_NUMBER = re.compile(r"\d+(-[0-9a-f]{16})?")  # older shards have a hash after it
 
 _BySplit = dict[str, list[PurePosixPath]]
 
 
 def could_be_hub_name(path: str) -> bool:
-    """By its form alone. A local path of that name comes first."""
+    """Whether it has the form OWNER/NAME. A local path of that name still comes first."""
     return suffix(PurePosixPath(path)) not in SUFFIXES and bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", path))
 
 
@@ -45,11 +53,12 @@ def data_files(
         f"{path} does not exist (looked for {local.absolute()}). Check the path.",
     )
     folder = Folder(local) if local.exists() else HubRepository(path, {} if commits is None else commits)
-    config = _config(folder, subset)
-    declared = _declared(folder, config)
-    names = _one_split(folder, declared or _found(folder, config.get("data_dir"), split), split, default_split)
+    directory, patterns = _subset(folder, subset)
+    by_split = _declared(folder, directory, patterns) or _found(folder, directory, split)
+    names = _one_split(folder, by_split, split, default_split)
+    unnumbered = {(name.parent, _SHARD_NUMBER.sub("", name.name)) for name in names}
     require(
-        declared or len({(name.parent, re.sub(r"\d+(-[0-9a-f]{16})?", "", name.name)) for name in names}) == 1,
+        patterns or len(unnumbered) == 1,
         f"{folder} holds several data files ({', '.join(map(str, names[:4]))}) that are not numbered shards of one. "
         "Give one file, or a mapping that names each.",
     )
@@ -75,54 +84,50 @@ def _one_split(folder: Folder, by_split: _BySplit, split: str | None, default_sp
     return by_split[wanted]
 
 
-def _config(folder: Folder, subset: str | None) -> dict[str, Any]:
-    """The subset's entry under `configs` in the data set's card. Without a card, a subset is a sub-folder."""
-    configs = {str(config.get("config_name", "default")): config for config in _card_configs(folder.root / CARD)}
-    if not configs:
-        return {"data_dir": subset}
-    defaults = [name for name in configs if configs[name].get("default") or name == "default" or len(configs) == 1]
-    name = subset or next(iter(defaults), "")
-    missing = f"has no subset `{subset}`" if subset else "has several subsets"
-    require(name in configs, f"{folder} {missing}. Set `subset` to one of: {', '.join(configs)}.")
-    return configs[name]
-
-
-def _card_configs(card: Path) -> list[dict[str, Any]]:
+def _subset(folder: Folder, subset: str | None) -> tuple[PurePosixPath, dict[str, list[str]]]:
+    """Its folder, and the patterns that the data set's card lists by split. Without a card, it is a sub-folder."""
+    card = folder.root / CARD
     text = card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
-    header = re.match(r"\s*---\n(.*?)\n---", text, re.DOTALL)
     try:
-        metadata = yaml.safe_load(header[1]) if header else None
-    except yaml.YAMLError as error:
-        raise OmniError(f"The header of {card} is not YAML ({first_line(error)}). Mend it, or give a file.") from error
-    configs = metadata.get("configs") if isinstance(metadata, dict) else None
-    return [config for config in _listed(configs) if isinstance(config, dict)]
+        # The hub's client would warn about a plain README, and `datasets` would refuse a lone config without a name.
+        entries = DatasetCard(text).data.get("configs") if "configs" in text else None
+        if not entries:
+            return PurePosixPath(subset or ""), {}
+        entries = entries if isinstance(entries, list) else [entries]
+        configs = MetadataConfigs({str(entry.get("config_name", "default")): entry for entry in entries})
+        name = subset or configs.get_default_config_name()
+        missing = f"has no subset `{subset}`" if subset else "has several subsets"
+        require(name in configs, f"{folder} {missing}. Set `subset` to one of: {', '.join(configs)}.")
+        listed = configs[name].get("data_files")
+        return PurePosixPath(configs[name].get("data_dir") or ""), sanitize_patterns(listed) if listed else {}
+    except (yaml.YAMLError, AttributeError, TypeError, ValueError) as error:
+        fault = "is not YAML" if isinstance(error, yaml.YAMLError) else "is not as the hub wants it"
+        raise OmniError(f"The header of {card} {fault} ({first_line(error)}). Mend it, or give a file.") from error
 
 
-def _declared(folder: Folder, config: dict[str, Any]) -> _BySplit:
+def _declared(folder: Folder, directory: PurePosixPath, patterns: dict[str, list[str]]) -> _BySplit:
     """The splits that the card lists. One that was not downloaded stays, empty, so that no other stands in for it."""
     by_split: _BySplit = {}
-    for item in _listed(config.get("data_files")):
-        entry = item if isinstance(item, dict) else {"path": item}
-        split = str(entry.get("split", "train"))
-        patterns = [PurePosixPath(config.get("data_dir") or "", str(path)) for path in _listed(entry.get("path"))]
-        by_split.setdefault(_SPLIT_ALIASES.get(split, split), []).extend(_matching(folder, patterns))
+    for split, paths in patterns.items():
+        names = _matching(folder, [directory / str(path) for path in paths])
+        by_split.setdefault(_SPLIT_ALIASES.get(split, split), []).extend(names)
     return by_split
 
 
-def _found(folder: Folder, directory: str | None, split: str | None) -> _BySplit:
+def _found(folder: Folder, directory: PurePosixPath, split: str | None) -> _BySplit:
     """The splits that file names tell apart."""
-    base = PurePosixPath(directory or "")
     words = [split.lower(), *_SPLITS] if split else _SPLITS
     pattern = re.compile(rf"(?:^|[/_.-])({'|'.join(map(re.escape, words))})(?=[/_.-])")
-    names = _matching(folder, [base / "*", base / "data/**"])
+    names = _matching(folder, [directory / "*", directory / "data/**"])
     by_split: _BySplit = {}
-    for name in names or _matching(folder, [base / word / "*" for word in words]):
-        found = pattern.search(str(name.relative_to(base)).lower())
+    for name in names or _matching(folder, [directory / word / "*" for word in words]):
+        found = pattern.search(str(name.relative_to(directory)).lower())
         by_split.setdefault(_SPLIT_ALIASES.get(found[1], found[1]) if found else "unnamed", []).append(name)
     return by_split
 
 
 def _matching(folder: Folder, patterns: Sequence[PurePosixPath]) -> list[PurePosixPath]:
+    """The data files that match, sorted by name. A card is a stranger's text, so no pattern may leave the folder."""
     inside = [pattern for pattern in patterns if pattern.parts and not {"/", ".."} & set(pattern.parts)]
     try:
         names = sorted({name for pattern in inside for name in folder.glob(str(pattern))})
@@ -135,7 +140,3 @@ def _is_media(name: PurePosixPath) -> bool:
     kind = mimetypes.guess_type(name.name)[0] or ""
     unlisted = (".webp", ".mkv", ".flac", ".ogg", ".m4a")  # missing from Python's own table
     return name.name == ARCHIVE or kind.startswith(("image", "video", "audio")) or name.suffix.lower() in unlisted
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]

@@ -1,5 +1,6 @@
 """A table as the user's processor and column mapping present it."""
 
+import copy
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,14 +18,15 @@ _RIVALS = {"question": "messages", "images": "image", "videos": "video", "audios
 
 
 class ProcessedTable(Table):
-    """Nothing is stored, so an edited processor never meets a stale cache."""
+    """Applies both whenever a row is read. Nothing is stored, so an edited processor never meets a stale cache."""
 
     def __init__(self, files: Sequence[Path], processor: Processor | None, mapping: Mapping[str, str]) -> None:
         super().__init__(files, () if processor else {*HEADER_NAMES, *map(column_name, mapping.values())})
-        self._processor, self._mapping = processor, mapping
+        self._processor = processor
+        self._mapping = mapping
         self._kept: Sequence[int] = range(super().__len__())
         if processor:
-            self._survey()
+            self._kept, self.columns = self._survey()
         for ours, theirs in mapping.items():
             require(
                 {column_name(theirs), column_name(theirs.partition(".")[0])} & set(self.columns),
@@ -52,16 +54,17 @@ class ProcessedTable(Table):
     def _processed(self, index: int) -> Row | None:
         stored = self.stored(index)
         try:
-            row = self._processor(stored) if self._processor else stored
+            row = self._processor(copy.deepcopy(stored)) if self._processor else stored
         except Exception as error:
             raise OmniError(f"the processor raised {describe(error)}") from error
         require(isinstance(row, Mapping | None), f"the processor returned a {type(row).__name__}, not a dict or None.")
         return None if row is None else lower_case(row)
 
-    def _survey(self) -> None:
-        """Learn which rows the processor keeps and which columns it makes. Rows it fails on are reported later."""
+    def _survey(self) -> tuple[list[int], list[str]]:
+        """The rows that the processor keeps, and the columns that it makes. Rows it fails on are reported later."""
         columns: Row = {}
-        kept, fault = [], None
+        kept = []
+        fault = None
         for index in self._kept:
             try:
                 if (row := self._processed(index)) is None:
@@ -71,7 +74,7 @@ class ProcessedTable(Table):
                 fault = fault or f"{super().where(index)}: {error}"
             kept.append(index)
         require(columns, fault or f"The processor returns None for every row of {self.files[0]}. Return the row.")
-        self._kept, self.columns = kept, list(columns)
+        return kept, list(columns)
 
 
 def load_processor(name: str) -> Processor:
@@ -87,6 +90,7 @@ def load_processor(name: str) -> Processor:
 
 
 def check_mapping(mapping: Mapping[str, str]) -> None:
+    """Refuses a key of `columns` that is none of Omni's."""
     for name in mapping:
         close = difflib.get_close_matches(name, _MAPPABLE, n=1)
         require(

@@ -17,6 +17,8 @@ Commits = dict[str, str]  # of hub repositories, by their names
 
 
 class Folder:
+    """A data set's files on this machine."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 

@@ -1,10 +1,10 @@
-"""Data files to rows, held in Arrow by `datasets`."""
+"""From data files to rows."""
 
+import glob
 import pickle
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path, PurePath
-from typing import Any
 
 import datasets
 import pyarrow
@@ -19,68 +19,60 @@ MAX_ROW_BYTES = 256 << 20  # room for a clip as a data: URL
 
 
 class Table:
-    """Rows by index, with column names in lower case. Media columns stay undecoded."""
+    """The rows of some data files by index, with column names in lower case. Media columns stay undecoded.
+
+    Text files are held in memory. Parquet files are mapped from the cache of `datasets`.
+    """
 
     def __init__(self, files: Sequence[Path], header_names: Collection[str] = HEADER_NAMES) -> None:
         """`header_names` tell a CSV file's header from a title above it."""
         self.files = list(files)
-        self._is_parquet = suffix(self.files[0]) == ".parquet"
-        if self._is_parquet:
-            self._data = _load_parquet(self.files)
-            self.columns = [column_name(name) for name in self._data.column_names]
-        else:
-            self._data, self.columns = _load_text(self.files, header_names)
-        require(len(self._data), f"{self.files[0]} has no rows.")
+        self._arrow = _load_parquet(files) if suffix(files[0]) == ".parquet" else None
+        self._text_rows = list(_load_text(files, header_names)) if self._arrow is None else []
+        names = self._arrow.column_names if self._arrow else (name for _, row in self._text_rows for name in row)
+        self.columns = list(dict.fromkeys(map(column_name, names)))
+        self._length = len(self._text_rows or self._arrow or ())
+        require(self._length, f"{files[0]} has no rows.")
 
     def __len__(self) -> int:
-        return len(self._data)
+        return self._length
 
     def row(self, index: int) -> Row:
         return lower_case(self.stored(index))
 
     def stored(self, index: int) -> Row:
-        """With the names as the file has them."""
-        stored = self._data.data.slice(index, 1).to_pylist()[0]
-        return stored if self._is_parquet else pickle.loads(stored["row"])  # from `_load_text`, never from a file
+        """The row with the names that its file has. It is the table's own, so copy it before changing it."""
+        return self._text_rows[index][1] if self._arrow is None else self._arrow.slice(index, 1).to_pylist()[0]
 
     def where(self, index: int) -> str:
         """How a user finds the row."""
-        if not self._is_parquet:
-            return self._data.data.column("where")[index].as_py()
+        if self._arrow is None:
+            return self._text_rows[index][0]
         return f"{self.files[0] if len(self.files) == 1 else self.files[0].parent} row {index + 1}"
 
 
 def suffix(file: PurePath) -> str:
-    """Of a gzipped text file, the one before `.gz`."""
+    """The file's suffix in lower case. For a gzipped text file, it is the one before `.gz`."""
     return PurePath(re.sub(r"(?<!\.parquet)\.gz$", "", file.name.lower())).suffix
 
 
-def _load_parquet(files: Sequence[Path]) -> Any:
+def _load_parquet(files: Sequence[Path]) -> datasets.table.Table:
     try:
-        return datasets.Dataset.from_parquet([re.sub(r"([*?\[])", r"[\1]", str(file)) for file in files])
+        return datasets.Dataset.from_parquet([glob.escape(str(file)) for file in files]).data
     except (pyarrow.ArrowException, datasets.exceptions.DatasetGenerationError, ValueError) as error:
         raise OmniError(f"Cannot read {files[0]} as Parquet: {error.__cause__ or error}") from error
 
 
-def _load_text(files: Sequence[Path], header_names: Collection[str]) -> tuple[Any, list[str]]:
-    places, rows = [], []
-    columns: dict[str, None] = {}
+def _load_text(files: Sequence[Path], header_names: Collection[str]) -> Iterator[tuple[str, Row]]:
+    """Each row, after the words that name its place."""
     for file in files:
         for place, row in csv_rows(file, header_names) if suffix(file) in (".csv", ".tsv") else json_rows(file):
             where = f"{file} {place}"
             require(isinstance(row, dict), f'{where} is not an object. Write each row as {{"question": ...}}.')
-            names = dict.fromkeys(lower_case(row))
-            require(len(names) == len(row), f"{where} has the same column twice. Rename one.")
-            columns |= names
-            places.append(where)
-            rows.append(_packed(row, where))
-    return datasets.Dataset(pyarrow.table({"where": places, "row": rows}), fingerprint="text"), list(columns)
-
-
-def _packed(row: Row, where: str) -> bytes:
-    try:
-        packed = pickle.dumps(row)
-    except RecursionError as error:
-        raise OmniError(f"{where} nests too deeply. Flatten it.") from error
-    require(len(packed) <= MAX_ROW_BYTES, f"{where} is over {MAX_ROW_BYTES >> 20} MiB. Keep its media in files.")
-    return packed
+            require(len(lower_case(row)) == len(row), f"{where} has the same column twice. Rename one.")
+            try:
+                size = len(pickle.dumps(row))  # as it would travel to a grading worker
+            except RecursionError as error:
+                raise OmniError(f"{where} nests too deeply. Flatten it.") from error
+            require(size <= MAX_ROW_BYTES, f"{where} is over {MAX_ROW_BYTES >> 20} MiB. Keep its media in files.")
+            yield where, row

@@ -37,11 +37,12 @@ class Written(float):
 
 
 def json_rows(file: Path) -> Numbered:
-    """One array, or one object after another."""
+    """The rows of a JSON or JSONL file: one array, or one object after another."""
     text = _decode(file)
     decoder = json.JSONDecoder(parse_float=Written, parse_constant=lambda _: None)
     content = re.compile(r"[^\s\ufeff]")  # files joined by `cat` keep their byte order marks
-    position, line = 0, 1
+    position = 0
+    line = 1
     while start := content.search(text, position):
         line += text.count("\n", position, start.start())
         try:
@@ -60,11 +61,11 @@ def json_rows(file: Path) -> Numbered:
 
 
 def csv_rows(file: Path, expected: Collection[str]) -> Numbered:
-    """CSV has no types. A column is one of numbers if every filled cell is plainly one, which "007" is not."""
+    """The rows of a CSV or TSV file. A column holds numbers if every filled cell is plainly one, which "007" is not."""
     rows = list(_csv_texts(file, _decode(file), expected))
-    texts = {name for _, row in rows for name, cell in row.items() if cell and not _NUMBER.fullmatch(cell)}
+    text_columns = {name for _, row in rows for name, cell in row.items() if cell and not _NUMBER.fullmatch(cell)}
     for place, row in rows:
-        numbers = {name: cell for name, cell in row.items() if cell and name not in texts}
+        numbers = {name: cell for name, cell in row.items() if cell and name not in text_columns}
         yield place, row | {name: json.loads(cell, parse_float=Written) for name, cell in numbers.items()}
 
 
@@ -95,7 +96,10 @@ def _csv_texts(file: Path, text: str, expected: Collection[str]) -> Numbered:
 
 
 def _find_header(text: str, expected: Collection[str]) -> tuple[int, str]:
-    """The lines above it, and its delimiter. It is the first line with an `expected` name, or else the first of all."""
+    """The number of lines above the header, and its delimiter.
+
+    The header is the first line with an `expected` name, or else the first of all.
+    """
     lines = list(islice(io.StringIO(text[: 1 << 16], newline=None), _MAX_TITLE_LINES))
     for number, line in enumerate(lines):
         delimiter = max(_DELIMITERS, key=line.count)

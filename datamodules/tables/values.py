@@ -41,6 +41,7 @@ def is_blank(value: Any) -> bool:
 
 
 def text_of(value: Any, column: str) -> str:
+    """A text, number or boolean as a stripped text. `column` names it in the error if it is empty or anything else."""
     require(not is_blank(value), f"`{column}` is empty. Fill it in or remove the row.")
     if isinstance(value, list | dict | bytes):
         raise OmniError(f"`{column}` must be a single text or number, not {reprlib.repr(value)}.")
@@ -52,7 +53,7 @@ def text_of(value: Any, column: str) -> str:
 
 
 def optional_text(row: Row, *columns: str) -> str:
-    """From the first of these columns that is filled."""
+    """The text in the first of these columns that is filled, or an empty one."""
     return next((text_of(value, name) for name in columns if not is_blank(value := nested(row, name))), "")
 
 
@@ -63,7 +64,7 @@ def ground_truth(row: Row, *columns: str) -> str:
 
 
 def verbatim(value: Any, column: str) -> str:
-    """With its white space, which a model may be meant to learn."""
+    """Like `text_of`, but a text keeps its white space, which a model may be meant to learn."""
     text = text_of(value, column)
     return value if isinstance(value, str) else text
 
@@ -75,7 +76,7 @@ def flag_of(value: Any, column: str) -> bool:
 
 
 def items_of(value: Any, column: str) -> list[Any]:
-    """A list, a single item, or, as in a CSV cell, a list written as JSON."""
+    """The items in a list, in a list written as JSON (as CSV needs it), or a single one."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         value = _parsed(value, column, '["a.png", "b.png"]')
     if is_blank(value):
@@ -94,7 +95,7 @@ def mapping_of(value: Any, column: str) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """Ordinary numbers, and no bytes of media, which would travel to every process that grades."""
+    """A copy for graders: with ordinary floats, and without the bytes of media, which would travel to every worker."""
     if isinstance(value, dict):
         is_sound = {"data", "format"} == value.keys() and isinstance(value["data"], str)  # OpenAI's `input_audio`
         return {**value, "data": ""} if is_sound else {key: plain(item) for key, item in value.items()}

@@ -173,6 +173,7 @@ def set_up_on_a_rank(constants, ranks_per_node):
         data.setup("fit")
 
 
+@pytest.mark.slow
 def test_one_rank_of_each_node_downloads_and_only_the_first_looks_up_the_commit(hub):
     publish(hub, "1", "a", "b", "c")
     names = ("ENDPOINT", "HUGGINGFACE_CO_URL_TEMPLATE", "HF_HUB_DISABLE_IMPLICIT_TOKEN")

@@ -25,6 +25,10 @@ def typo(row):
 def forgetful(row):
     row["question"] = "?"
 
+def grows(row):
+    row["tags"].append("seen")
+    return {"question": "?", "answer": len(row["tags"])}
+
 def listing(row):
     return [row]
 """
@@ -52,6 +56,10 @@ def test_the_mapping_applies_to_what_the_processor_returns(sizes, monkeypatch, n
     prompts = opened(sizes, processor=name, columns={"question": "text"})
     assert [[image.size() for image in prompt.images] for prompt in prompts] == [[], [(2, 4)], [(3, 4)]]
     assert prompts[2].row == {"question": "How wide?", "answer": 3, "images": [None]}
+
+
+def test_a_processor_may_change_the_row_that_it_gets(sizes):
+    assert opened(write_jsonl("tags.jsonl", [{"tags": []}]), processor="mine.py:grows")[0].answer == "1"
 
 
 def test_a_mapped_header_is_found_below_a_title():

@@ -1,0 +1,71 @@
+"""Which files a folder stands for, and in which order. A checkpoint's place in the data depends on both."""
+
+from pathlib import Path
+
+import pytest
+
+from omni.datamodules.tables.files import data_files
+from omni.datamodules.tables.paths import repair_backslashes
+from omni.modules import OmniError
+from tests.datamodules.samples import write
+
+
+def resolved(names, card=None):
+    for name in names.split():
+        write(f"set/{name}", "")
+    if card:
+        write("set/README.md", card)
+    return " ".join(str(path.relative_to("set")) for path in data_files("set", None, None, "train"))
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("Train.csv Test.csv", "Train.csv"),
+        ("train.jsonl old/train.jsonl", "train.jsonl"),
+        ("train.jsonl train/a.png", "train.jsonl"),
+        ("rows.jsonl annotations/a.json val2017/a.png", "rows.jsonl"),
+        ("train/2.json train/10.json test/1.json", "train/10.json train/2.json"),
+    ],
+)
+def test_without_a_card(names, expected):
+    assert resolved(names) == expected
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        "configs:\n- data_files: [b.csv, 'a*']",
+        "configs:\n  config_name: 1\n  data_files: '*.csv'",
+        "configs:\r\n- data_files:\r\n  - {split: train, path: [b.csv, a.csv]}\r\n  - {split: test-hard, path: c.tsv}",
+    ],
+)
+def test_a_cards_files_are_read_in_the_order_of_their_names(header):
+    assert resolved("a.csv b.csv c.tsv", f"\ufeff---\n{header}\n---\nText") == "a.csv b.csv"
+
+
+@pytest.mark.parametrize("card", ["# Rows\n", "---\nA rule above, and one below\n---\n", "---\nlicense: mit\n---\n"])
+def test_a_readme_without_configs_is_passed_over_in_silence(card, caplog):
+    assert resolved("a.csv", card) == "a.csv"
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("header", "complaint"),
+    [
+        ("configs: [", "is not YAML"),
+        ("configs: [main]", "is not as the hub wants it"),
+        ("configs: [{config_name: a, default: true}, {config_name: default}]", "several default configs"),
+        ("configs: [{data_files: ../*.csv}]", "no files for the split `train`"),
+    ],
+)
+def test_a_card_that_is_unclear_is_refused(header, complaint):
+    write("outside.csv", "")
+    with pytest.raises(OmniError, match=complaint):
+        resolved("a.csv", f"---\n{header}\n---\n")
+
+
+def test_backslashes_are_repaired_unless_the_file_has_them_in_its_name():
+    write("set/a\\b.csv", "")
+    assert repair_backslashes("a\\b.csv") == "a/b.csv"
+    assert repair_backslashes("a\\b.csv", Path("set")) == "a\\b.csv"
