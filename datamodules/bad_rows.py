@@ -14,30 +14,34 @@ class BadRows:
     """The unusable rows of one data set. All ranks learn of the same ones in the same order, so all decide alike."""
 
     def __init__(self, name: str, total: int, max_fraction: float) -> None:
-        self._name, self._total, self._max_fraction = name, total, max_fraction
+        self._name = name
+        self._total = total
+        self._max_fraction = max_fraction
         self._faults: dict[str, str] = {}
         self._seen = 0
         self._at_start = 0  # those that were found by reading every row
 
     def add_from_all(self, faults: Mapping[str, str]) -> None:
-        """`faults` holds the cause for each row's id."""
+        """Notes the faults that reading every row has found. `faults` holds the cause for each row's id."""
         self.add(faults, self._total)
-        self._at_start, self._seen = len(self._faults), 0
+        self._at_start = len(self._faults)
+        self._seen = 0
 
     def add(self, faults: Mapping[str, str], seen: int) -> None:
-        """Faults among the first `seen` rows. Raises once they are more than the allowed share."""
+        """Notes faults among the first `seen` rows. Raises once they are more than the allowed share."""
         self._faults |= faults
-        seen = self._seen = max(self._seen, seen)  # a validation knows only its own few rows
-        sample = min(max(seen, _FEWEST_SEEN), self._total)
+        self._seen = max(self._seen, seen)  # a validation knows only its own few rows
+        sample = min(max(self._seen, _FEWEST_SEEN), self._total)
         share = self._at_start / self._total + (len(self._faults) - self._at_start) / sample
         require(
             round(share, 12) <= self._max_fraction,
-            f"{self.summary(min(seen, self._total))}\nThat is more than data.max_bad_fraction ({self._max_fraction:g}) "
+            f"{self.summary(self._seen)}\nThat is more than data.max_bad_fraction ({self._max_fraction:g}) "
             "lets a run skip. Mend them, or raise that. `omni check` lists them all.",
         )
 
     def summary(self, seen: int) -> str:
-        rows = f"the {seen} rows of `{self._name}`"
+        """How many rows are bad, with a few examples."""
+        rows = f"the {self._total} rows of `{self._name}`"
         if seen < self._total:
             rows = f"the rows of `{self._name}`, {seen} of which have been drawn,"
         latest = list(self._faults.items())[self._at_start :] or list(self._faults.items())

@@ -189,7 +189,8 @@ class PromptDataModule(LightningDataModule):
         per_epoch = max(len(self.stream) // self.prompts_per_step, 1)
         if self.trainer is None:
             return per_epoch
-        epochs, steps = self.trainer.max_epochs, self.trainer.max_steps
+        epochs = self.trainer.max_epochs
+        steps = self.trainer.max_steps
         limits = [steps] if steps >= 0 else []
         if epochs is not None and epochs >= 0:
             limits.append(epochs * per_epoch)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from omni.datamodules.generated.clips import Beeps, beeps, blinks, mp4, wav
 from omni.datamodules.media.containers import require_decoder
+from omni.datamodules.tables.values import Row
 from omni.modules.errors import OmniError, require
-from omni.modules.types import Arguments
 
 
 def write_samples(folder: Path, rounds: int = 16) -> Path:
@@ -24,9 +24,11 @@ def write_samples(folder: Path, rounds: int = 16) -> Path:
     return folder / "mixed.jsonl"
 
 
-def _write_round(folder: Path, number: int) -> list[Arguments]:
+def _write_round(folder: Path, number: int) -> list[Row]:
     rng = random.Random(number)
-    (frames, colors), (samples, band), addend = blinks(rng), beeps(rng), rng.randint(0, 4)
+    frames, colors = blinks(rng)
+    samples, band = beeps(rng)
+    addend = rng.randint(0, 4)
     first, last, silent, sound, loud = (
         f"{number:02d}-{name}" for name in ("first.png", "last.png", "silent.mp4", "beeps.wav", "with-sound.mp4")
     )

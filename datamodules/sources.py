@@ -100,7 +100,7 @@ class Source:
         return Prompt(
             where,
             self.name,
-            interleave(turns, example.images, self.layout.marked),
+            interleave(turns, example.media, self.layout.marked),
             example.answer,
             self._environment(parts),
             row=example.row,

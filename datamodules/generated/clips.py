@@ -12,7 +12,7 @@ import numpy
 import PIL.Image
 from PIL import ImageDraw
 
-from omni.datamodules.generated.scenes import COLORS, _Scenes
+from omni.datamodules.generated.scenes import COLORS, Scenes
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example
 from omni.datamodules.media.audio import AudioFile
@@ -23,11 +23,13 @@ if TYPE_CHECKING:
     import av
 
 RATE = 16000
-_FPS, _FRAMES, _SIDE = 4, 8, 128
+_FPS = 4
+_FRAMES = 8
+_SIDE = 128
 _BANDS = {"1": (50, 900), "2": (3000, 7500)}  # in Hz
 
 
-class Blinks(_Scenes):
+class Blinks(Scenes):
     """A ball that blinks from one colour to another. Any one frame leaves three answers open."""
 
     name = "builtin:blinks"
@@ -39,7 +41,7 @@ class Blinks(_Scenes):
         return Example([("user", self.question)], [VideoFile(self.where(index), lambda: mp4(frames))], answer)
 
 
-class Beeps(_Scenes):
+class Beeps(Scenes):
     """Rough beeps, low or high. Every sound lasts a second, so its length gives nothing away."""
 
     name = "builtin:beeps"
@@ -58,18 +60,22 @@ def both_colors(response: str, answer: str) -> dict[str, float]:
 
 
 def blinks(rng: random.Random) -> tuple[list[PIL.Image.Image], str]:
-    """The frames, and their two colours."""
-    colors, turn, radius = rng.sample(list(COLORS), 2), rng.randint(2, _FRAMES - 2), rng.randint(46, 54)
+    """The frames of a ball that changes colour, and the two colours in words."""
+    colors = rng.sample(list(COLORS), 2)
+    change = rng.randint(2, _FRAMES - 2)  # the first frame with the second colour
+    radius = rng.randint(46, 54)
     start, end = ([rng.randint(54, 74), rng.randint(54, 74)] for _ in range(2))
     frames = [PIL.Image.new("RGB", (_SIDE, _SIDE), (145, 145, 145)) for _ in range(_FRAMES)]
     for number, centre in enumerate(numpy.linspace(start, end, _FRAMES)):
-        ImageDraw.Draw(frames[number]).circle(tuple(centre), radius, fill=COLORS[colors[number >= turn]])
+        ImageDraw.Draw(frames[number]).circle(tuple(centre), radius, fill=COLORS[colors[number >= change]])
     return frames, " and ".join(colors)
 
 
 def beeps(rng: random.Random) -> tuple[numpy.ndarray, str]:
-    """The samples, and their band. Omni's spectra would lose a steady tone."""
-    answer, bursts, phase = rng.choice(list(_BANDS)), rng.randint(2, 4), rng.random()
+    """A second of noise bursts in one band, and the band's number. The model's spectra would lose a steady tone."""
+    answer = rng.choice(list(_BANDS))
+    bursts = rng.randint(2, 4)
+    phase = rng.random()
     loud, faint = numpy.random.default_rng(rng.getrandbits(32)).normal(size=(2, RATE))
     spectrum = numpy.fft.rfft(loud)  # of one second, so a bin is a hertz
     low, high = _BANDS[answer]
@@ -106,5 +112,6 @@ def _add_sound(file: av.container.OutputContainer, track: av.AudioStream, sample
     import av
 
     frame = av.AudioFrame.from_ndarray(samples[None].astype(numpy.float32), format="flt", layout="mono")
-    frame.sample_rate, frame.pts = RATE, 0
+    frame.sample_rate = RATE
+    frame.pts = 0
     file.mux([*track.encode(frame), *track.encode(None)])

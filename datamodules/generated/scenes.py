@@ -16,8 +16,8 @@ COLORS = {"red": (205, 45, 40), "green": (40, 150, 60), "blue": (40, 75, 210), "
 _Shape = tuple[str, str, int, int, int]  # kind, colour, centre x and y, radius
 
 
-class _Scenes(Layout):
-    """Row i is always the same scene. Each split has scenes of its own."""
+class Scenes(Layout):
+    """The base of the `builtin:` data sets. Row i is always the same scene, and each split has scenes of its own."""
 
     name: str
 
@@ -37,7 +37,7 @@ class _Scenes(Layout):
         return ImageFile(self.where(index), lambda: _draw(size, shapes))
 
 
-class Counting(_Scenes):
+class Counting(Scenes):
     """One to six shapes, to be counted."""
 
     name = "builtin:counting"
@@ -48,13 +48,14 @@ class Counting(_Scenes):
         rng = self._random(index)
         shapes = []
         for cell in rng.sample(range(12), rng.randint(1, 6)):  # a grid of 4 x 3 keeps the shapes apart
-            x, y = 60 + 120 * (cell % 4) + rng.randint(-14, 14), 54 + 106 * (cell // 4) + rng.randint(-10, 10)
+            x = 60 + 120 * (cell % 4) + rng.randint(-14, 14)
+            y = 54 + 106 * (cell // 4) + rng.randint(-10, 10)
             shapes.append((rng.choice(["circle", "square"]), rng.choice(list(COLORS)), x, y, rng.randint(24, 36)))
         question = "How many shapes are in the image?"
         return Example([("user", question)], [self._picture(index, (480, 320), shapes)], str(len(shapes)))
 
 
-class Colors(_Scenes):
+class Colors(Scenes):
     """One large shape, whose colour even a random vision tower preserves."""
 
     name = "builtin:colors"

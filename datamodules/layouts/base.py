@@ -20,8 +20,10 @@ TEMPLATE_KWARGS = "chat_template_kwargs"
 
 @dataclass(frozen=True)
 class Example:
+    """What a layout reads from one row. A source makes a `Prompt` of it, with the template and the rewards."""
+
     turns: Sequence[Turn]  # role and text, with markers where the media go
-    images: Sequence[MediaPart]  # and videos and sounds
+    media: Sequence[MediaPart]  # images, videos and sounds
     answer: str  # empty if the row has none
     response: str | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -47,14 +49,18 @@ class Layout(ABC):
         """Names the row in messages and logs."""
 
     def rewards_for(self, example: Example) -> Sequence[RewardSettings]:
+        """The row's rewards if the recipe names none. Raises if the usual ones would not suit it."""
         return self.rewards
 
 
 class TableLayout(Layout):
+    """A layout of rows in files. A new one sets `columns` and `rewards`, defines `read`, and joins `_LAYOUTS`."""
+
     columns: ClassVar[frozenset[str]]  # by which it is recognised
 
     def __init__(self, table: Table, media: MediaReader) -> None:
-        self.table, self.media = table, media
+        self.table = table
+        self.media = media
         self.marked = {*self.marked, *(kind for kind in KINDS if {kind, f"{kind}s"} & set(table.columns))}
 
     @classmethod
@@ -80,7 +86,7 @@ class TableLayout(Layout):
     def read(self, row: Row) -> Example: ...
 
     def media_of(self, row: Row, inline: Sequence[Inline] = ()) -> list[MediaPart]:
-        """Those of the row's columns, or those that its messages hold."""
+        """The row's media: those in its columns, or those that its messages hold."""
         use_sound = flag_of(row.get(USE_SOUND), USE_SOUND)
         media = []
         for kind in KINDS:

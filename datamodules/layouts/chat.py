@@ -30,21 +30,24 @@ def _turn(message: Any, column: str, inline: list[Inline]) -> Turn:
         isinstance(message, dict) and str(message.get("role")) in _ROLES and not message.get("tool_calls"),
         f"each of `{column}` needs a `role` (system, user, assistant) and a `content`. Tools are not supported.",
     )
-    role, content = _ROLES[message["role"]], message.get("content")
+    role = _ROLES[message["role"]]
+    content = message.get("content")
     if isinstance(content, list):
-        parts, content = content, ""
-        for kind, part in _parts(parts):
-            require(kind == "text" or role == "user", f"its {role} turn has a part of {kind}. Put it in a user turn.")
-            if kind != "text":
-                inline.append((kind, part))
-                content += f"<{kind}>"
-            elif part.get("text") is not None:
-                content += str(part["text"])
+        content = "".join(_part_text(kind, part, role, inline) for kind, part in _parts(content))
     return role, "" if role == "system" and is_blank(content) else verbatim(content, "content")
 
 
+def _part_text(kind: str, part: dict[str, Any], role: str, inline: list[Inline]) -> str:
+    """A text part's text. A media part joins `inline`, and leaves a marker."""
+    if kind == "text":
+        return "" if part.get("text") is None else str(part["text"])
+    require(role == "user", f"its {role} turn has a part of {kind}. Put it in a user turn.")
+    inline.append((kind, part))
+    return f"<{kind}>"
+
+
 def _parts(parts: list[Any]) -> Iterator[Inline]:
-    """Each with its kind. Neighbouring images that NeMo RL flags as frames of one source become one video."""
+    """Each part with its kind. Neighbouring images that NeMo RL flags as frames of one source become one video."""
     for part in parts:
         name = str(part.get("type")) if isinstance(part, dict) else None
         require(name in _TEXTS or name in _MEDIA, f"a content part's `type` is {name}, not text, {', '.join(KINDS)}.")

@@ -7,6 +7,8 @@ from omni.datamodules.tables.values import Row, text_of, verbatim
 
 
 class Clevr(TableLayout):
+    """`solution` holds the answer in tags. Supervised training teaches all of it."""
+
     columns = frozenset({"image", "problem", "solution"})
     prompt_template = (
         "Reason step by step, then write only the final answer, such as a number or yes or no, "

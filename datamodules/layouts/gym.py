@@ -44,7 +44,7 @@ class Gym(TableLayout):
         return Example(turns, media, ground_truth(row, "expected_answer", "answer"), template_kwargs=arguments)
 
     def rewards_for(self, example: Example) -> Sequence[RewardSettings]:
-        """What Gym's graders for choices and for maths do. Any other row would silently score 0 under those."""
+        """Stands in for Gym's graders of choices and of maths. Any other row is refused, as it would always score 0."""
         row = dict(example.row)
         if not row.get("options"):
             agent = optional_text(row, "agent_ref.name")

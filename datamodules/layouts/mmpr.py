@@ -11,7 +11,7 @@ from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example
 from omni.datamodules.layouts.verl import Verl
 from omni.datamodules.media.images import MAX_IMAGE_BYTES
-from omni.datamodules.media.reader import Content, MediaReader
+from omni.datamodules.media.reader import Location, MediaReader
 from omni.datamodules.tables.files import ARCHIVE
 from omni.datamodules.tables.table import Table
 from omni.datamodules.tables.values import Row, items_of, optional_text
@@ -22,6 +22,8 @@ _REPOSITORY = "MMPR-Tiny/"  # the rows' paths begin with it, the archive's do no
 
 
 class Mmpr(Verl):
+    """Rows in verl's form, told apart by the archive beside them or by the paths of their images."""
+
     rewards = (RewardSettings("geo3k"),)
 
     def __init__(self, table: Table, media: MediaReader) -> None:
@@ -34,7 +36,7 @@ class Mmpr(Verl):
         return (table.files[0].parent / ARCHIVE).exists() or _names_repository(table)
 
     def read(self, row: Row) -> Example:
-        """The question alone: the rows' system turn is meant for the model that they were collected for."""
+        """Keeps the question alone: the rows' system turn is meant for the model that they were collected for."""
         example = super().read(row)
         question = optional_text(row, "extra_info.question") or example.turns[-1][1].strip()
         return replace(example, turns=[("user", question if "\\boxed" in question else f"{question}\n{_BOX_REQUEST}")])
@@ -57,12 +59,13 @@ class _ArchiveReader(MediaReader):
             except zipfile.BadZipFile as error:
                 raise OmniError(f"{archive} is damaged or incomplete ({error}). Download it again.") from error
 
-    def file(self, written: str) -> Content:
+    def file(self, written: str) -> Location:
         name = written.removeprefix(_REPOSITORY)
         if self._archive is None:
             return super().file(name)
         if self._process != os.getpid():  # forked processes would share one position in the file
-            self._archive.fp, self._process = Path(str(self._archive.filename)).open("rb"), os.getpid()  # noqa: SIM115
+            self._archive.fp = Path(str(self._archive.filename)).open("rb")  # noqa: SIM115
+            self._process = os.getpid()
         member = self._archive.NameToInfo.get(name) or self._archive.NameToInfo.get(written)
         if member is None:
             raise OmniError(f"{name} is not in {self._archive.filename}. Download the data set again.")

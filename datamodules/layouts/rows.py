@@ -18,6 +18,8 @@ _LOOKALIKES = {
 
 
 class OwnRows(TableLayout):
+    """Any table with a `question` or `messages` column."""
+
     rewards = (RewardSettings("final_answer"),)
     check_at_start = True
 
@@ -40,7 +42,8 @@ class OwnRows(TableLayout):
         if row.get("messages") or "question" not in self.table.columns:
             turns, inline = read_chat(row.get("messages"), "messages")
         else:
-            turns, inline = [("user", text_of(row.get("question"), "question"))], []
+            turns = [("user", text_of(row.get("question"), "question"))]
+            inline = []
         response = None if is_blank(row.get("response")) else verbatim(row["response"], "response")
         if turns[-1][0] == "assistant":
             last = turns.pop()[1]

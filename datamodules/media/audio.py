@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy
 
-from omni.datamodules.media.containers import Container, Source
+from omni.datamodules.media.containers import Container, Content
 from omni.modules.types.prompts import Audio
 
 if TYPE_CHECKING:
@@ -18,15 +18,16 @@ if TYPE_CHECKING:
 class AudioFile(Audio):
     """WAV, FLAC, MP3, OGG and the like, or the sound track of a video. Its samples are never kept here."""
 
-    def __init__(self, name: str, source: Source | Container) -> None:
+    def __init__(self, name: str, content: Content | Container) -> None:
         self.name = name
-        self._file = source if isinstance(source, Container) else Container("sound", name, source)
+        self._file = content if isinstance(content, Container) else Container("sound", name, content)
 
     def digest(self) -> str:
         return self._file.digest
 
     def samples(self, rate: int) -> numpy.ndarray:
-        pieces, count = [], 0
+        pieces = []
+        count = 0
         with self._file.open() as opened:
             self._file.require(opened.streams.audio, "has no sound track", "Use it without sound, or remove the row.")
             for frame in _resampled(opened.decode(audio=0), rate):

@@ -12,14 +12,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING
 
 from omni.modules.errors import OmniError, first_line, require
 
 if TYPE_CHECKING:
     from av.container import InputContainer
 
-Source = Path | bytes | Callable[[], bytes]
+Content = Path | bytes | Callable[[], bytes]  # a file, its bytes, or a function that fetches them
 
 MAX_SECONDS = 3600
 # Self-contained formats only: a playlist would make FFmpeg open the files and addresses that it names.
@@ -40,20 +40,17 @@ def require_decoder(subject: str) -> None:
 
 
 class Container:
-    """A file, or its bytes. Nothing is read before its first use, and a file is never read whole."""
+    """A video or sound file, opened with FFmpeg. Nothing is read before its first use, and it is never read whole."""
 
-    def __init__(self, kind: str, name: str, source: Source) -> None:
+    def __init__(self, kind: str, name: str, content: Content) -> None:
         self._subject = f"the {kind} {name}"
-        self._source = source
+        self._content = content
         require_decoder(f"The {kind} {name}")
 
     @cached_property
     def digest(self) -> str:
         with self._file() as file:
-            digest = hashlib.blake2b(digest_size=16)
-            while block := file.read(1 << 20):
-                digest.update(block)
-            return digest.hexdigest()
+            return hashlib.file_digest(file, lambda: hashlib.blake2b(digest_size=16)).hexdigest()
 
     @contextmanager
     def open(self) -> Iterator[InputContainer]:
@@ -70,13 +67,13 @@ class Container:
         self.require(seconds <= MAX_SECONDS, f"lasts longer than the limit of {MAX_SECONDS} seconds", "Cut it.")
 
     @contextmanager
-    def _file(self) -> Iterator[BinaryIO]:
+    def _file(self) -> Iterator[io.BufferedIOBase]:
         import av
 
         try:
-            if callable(self._source):
-                self._source = self._source()
-            with self._source.open("rb") if isinstance(self._source, Path) else io.BytesIO(self._source) as file:
+            if callable(self._content):
+                self._content = self._content()
+            with self._content.open("rb") if isinstance(self._content, Path) else io.BytesIO(self._content) as file:
                 yield file
         except (OSError, av.FFmpegError) as error:
             is_unreadable = isinstance(error, av.InvalidDataError | av.ArgumentError | av.EOFError)

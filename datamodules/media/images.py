@@ -23,7 +23,8 @@ class ImageFile(Image):
     """An encoded image. It is read on first use, and its pixels are never kept here."""
 
     def __init__(self, name: str, read: Callable[[], bytes]) -> None:
-        self.name, self._read = name, read
+        self.name = name
+        self._read = read
 
     def digest(self) -> str:
         with self._errors():

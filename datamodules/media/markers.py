@@ -4,12 +4,14 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 from omni.modules.errors import require
-from omni.modules.types.prompts import Audio, MediaPart, Message, Video
+from omni.modules.types.prompts import MediaPart, Message
 
 KINDS = ("image", "video", "audio")
 
 # In `<image><image_2>`, the second tag only labels the first.
 _MARKER = re.compile(r"<(image|video|audio)(?:>(?:<\1_(\d{1,9})>)?|_(\d{1,9})>)")
+
+_Placed = dict[str, Iterator[MediaPart | None]]  # for each kind, what its markers stand for, in order
 
 
 def interleave(
@@ -19,35 +21,38 @@ def interleave(
 
     A marker of a kind that is neither in `media` nor `marked` stays text, as `<video>` in a question on HTML must.
     """
-    kinds = {*marked, *map(_kind, media)}
-    found = [[match for match in _MARKER.finditer(text) if match[1] in kinds] for _, text in turns]
-    slots: dict[str, Iterator[MediaPart | None]] = {}
+    kinds = {*marked, *(item.kind for item in media)}
+    markers_by_turn = [[match for match in _MARKER.finditer(text) if match[1] in kinds] for _, text in turns]
+    placed: _Placed = {}
     for kind in KINDS:
-        if markers := [match for matches in found for match in matches if match[1] == kind]:
-            items = [item for item in media if _kind(item) == kind]
-            slots[kind] = iter([None if slot is None else items[slot] for slot in _assign(markers, len(items), kind)])
-    unplaced = [item for item in media if _kind(item) not in slots]
+        if markers := [match for matches in markers_by_turn for match in matches if match[1] == kind]:
+            items = [item for item in media if item.kind == kind]
+            placed[kind] = iter([None if slot is None else items[slot] for slot in _assign(markers, len(items), kind)])
+    unplaced = [item for item in media if item.kind not in placed]
     messages = []
-    for (role, text), matches in zip(turns, found, strict=True):
-        parts: list[str | MediaPart] = []
+    for (role, text), markers in zip(turns, markers_by_turn, strict=True):
+        parts = _split(text, markers, placed)
         if role == "user":
-            parts, unplaced = [*unplaced], []
-        position, pending = 0, ""
-        for match in matches:
-            pending += text[position : match.start()]
-            position, item = match.end(), next(slots[match[1]])
-            if item is None:
-                pending += f"{match[1]} {match[2] or match[3]}"
-            else:
-                parts += [pending, item]
-                pending = ""
-        parts.append(pending + text[position:])
+            parts = [*unplaced, *parts]
+            unplaced = []
         messages.append(Message(role, tuple(part for part in parts if part != "")))
     return tuple(messages)
 
 
-def _kind(item: MediaPart) -> str:
-    return "video" if isinstance(item, Video) else "audio" if isinstance(item, Audio) else "image"
+def _split(text: str, markers: Sequence[re.Match[str]], placed: _Placed) -> list[str | MediaPart]:
+    """One turn's texts, and between them the media that its markers stand for."""
+    parts: list[str | MediaPart] = []
+    position = 0
+    pending = ""  # the text since the last item
+    for marker in markers:
+        pending += text[position : marker.start()]
+        position = marker.end()
+        if (item := next(placed[marker[1]])) is None:
+            pending += f"{marker[1]} {marker[2] or marker[3]}"
+        else:
+            parts += [pending, item]
+            pending = ""
+    return [*parts, pending + text[position:]]
 
 
 def _assign(markers: Sequence[re.Match[str]], count: int, kind: str) -> list[int | None]:

@@ -22,19 +22,24 @@ from omni.modules.types.prompts import Image, MediaPart, Video
 
 USE_SOUND = "use_audio_in_video"
 
-Content = Path | Callable[[], bytes]
+Location = Path | Callable[[], bytes]  # a file, or a function that fetches the bytes
 
 _STORED = "stored in the row"
 
 
 class MediaReader:
-    """Rows may come from strangers, so they reach only the folders and addresses that the user allows."""
+    """Finds the media that a data set's rows name.
+
+    Rows may come from strangers, so they reach only the folders and addresses that the user allows.
+    """
 
     def __init__(
         self, base: Path, other_roots: Sequence[str] = (), allow_urls: bool = False, takes_relative: bool = True
     ) -> None:
         self._takes_relative = takes_relative
-        self.base, self.other_roots, self.allow_urls = base, other_roots, allow_urls
+        self.base = base
+        self.other_roots = other_roots
+        self.allow_urls = allow_urls
         others = (Path(repair_backslashes(str(root))).expanduser() for root in other_roots)
         self._roots = [root.resolve() for root in (base, *others)]
         # A hub download is a tree of links into the `blobs` of its repository, or those of the whole cache.
@@ -55,7 +60,7 @@ class MediaReader:
         require(content.stat().st_size <= MAX_IMAGE_BYTES, f"{name} is over {MAX_IMAGE_BYTES >> 20} MiB. Shrink it.")
         return ImageFile(name, content.read_bytes)
 
-    def file(self, written: str) -> Content:
+    def file(self, written: str) -> Location:
         require(
             self._takes_relative or Path(written).is_absolute(),
             f"{written} is a relative path, but the data files lie in several folders. Name each as a data set.",
@@ -86,8 +91,8 @@ class MediaReader:
         images = [self.image(frame) for frame in frames]
         return VideoFrames(f"of frames from {images[0].name}" if images else "of frames", images, fps)
 
-    def _content(self, kind: str, item: Any) -> tuple[str, Content]:
-        """Its name in messages, and where its bytes are."""
+    def _content(self, kind: str, item: Any) -> tuple[str, Location]:
+        """The item's name in messages, and where its bytes are."""
         source = source_in(kind, item)
         if isinstance(source, bytes):
             return str((isinstance(item, dict) and item.get("path")) or _STORED), lambda: source
@@ -104,7 +109,7 @@ class MediaReader:
             return _STORED, partial(_decoded, payload)
         return written, self._at_url(written) if "://" in written else self.file(written)
 
-    def _at_url(self, url: str) -> Content:
+    def _at_url(self, url: str) -> Location:
         if url.lower().startswith(("file:///", "file://localhost/")):
             return self.file(unquote(urlsplit(url, allow_fragments=False).path))
         require(
@@ -115,7 +120,7 @@ class MediaReader:
 
 
 def source_in(kind: str, item: Any) -> Any:
-    """What the objects of `datasets`, verl, transformers and OpenAI wrap, or None. Parquet adds keys with null."""
+    """The path, URL or bytes inside an object of `datasets`, verl, transformers or OpenAI. None if it holds none."""
     while isinstance(item, dict):
         if isinstance(item.get("data"), str) and item["data"]:
             return item["data"] if item["data"].startswith("data:") else f"data:;base64,{item['data']}"

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import PIL.Image
 
 from omni.datamodules.media.audio import AudioFile
-from omni.datamodules.media.containers import Container, Source
+from omni.datamodules.media.containers import Container, Content
 from omni.modules.errors import require
 from omni.modules.types.prompts import Image, Video
 
@@ -35,6 +35,8 @@ class _Key:
 
 @dataclass(frozen=True)
 class _Index:
+    """A video's number of frames, its frame rate, and where decoding can start."""
+
     count: int
     fps: float
     keys: list[_Key]
@@ -43,8 +45,9 @@ class _Index:
 class VideoFile(Video):
     """An encoded video. With `use_sound`, the model also hears its sound track, which must then exist."""
 
-    def __init__(self, name: str, source: Source, *, use_sound: bool = False) -> None:
-        self.name, self._file = name, Container("video", name, source)
+    def __init__(self, name: str, content: Content, *, use_sound: bool = False) -> None:
+        self.name = name
+        self._file = Container("video", name, content)
         self.sound = AudioFile(name, self._file) if use_sound else None
 
     def digest(self) -> str:
@@ -67,8 +70,9 @@ class VideoFile(Video):
 
     @cached_property
     def _index(self) -> _Index:
-        """From the packets, without decoding them: a header may overstate the frames, or not count them."""
-        times, starts = [], []
+        """Reads the packets, without decoding them: a header may overstate the frames, or not count them."""
+        times = []
+        starts = []  # each key frame's packet number and time
         with self._file.open() as opened:
             self._file.require(opened.streams.video, "has no pictures")
             stream = opened.streams.video[0]
@@ -97,7 +101,9 @@ class VideoFrames(Video):
     def __init__(self, name: str, images: Sequence[Image], fps: float = 1.0) -> None:
         require(images, f"the video {name} has no frames. Add some or remove the row.")
         require(0 < fps < float("inf"), f"the video {name} needs a frame rate above 0, not {fps}.")
-        self.name, self._images, self._fps = name, images, float(fps)
+        self.name = name
+        self._images = images
+        self._fps = float(fps)
 
     def digest(self) -> str:
         content = " ".join([str(self._fps), *(image.digest() for image in self._images)])

@@ -22,7 +22,8 @@ _LEADING = re.compile(r"[\W_]*?(-(?=\.?[^\W_]))?((?<!\.)\.(?=\d))?(?=[^\W_])")
 
 def last_block(text: str, tag: str) -> str | None:
     """The inside of the last complete <tag>...</tag>."""
-    opening, closing = f"<{tag}>", f"</{tag}>"
+    opening = f"<{tag}>"
+    closing = f"</{tag}>"
     start = text.rfind(opening, 0, max(text.rfind(closing), 0))
     return None if start < 0 else text[start + len(opening) : text.index(closing, start)]
 
@@ -35,18 +36,19 @@ def last_box(text: str) -> str | None:
 
 def same_text(given: str, expected: str) -> bool:
     """Equal but for case, spacing and punctuation that does not change a number."""
-    left, right = _essence(given), _essence(expected)
+    left = _essence(given)
+    right = _essence(expected)
     return left == right if left or right else given.strip() == expected.strip()
 
 
 def same_operators(given: str, expected: str) -> bool:
-    """What `same_text` overlooks in a formula: `x = -3` is not `x = 3`. A hyphen within words does not count."""
+    """Whether the operators agree, which `same_text` overlooks: `x = -3` is not `x = 3`. A word's hyphen is none."""
     left, right = (_OPERATOR.findall(text.replace("\N{MINUS SIGN}", "-")) for text in (given, expected))
     return left == right
 
 
 def unwrapped(text: str) -> str:
-    """Without the \\boxed{} and \\text{} that enclose all of it."""
+    """The text without the \\boxed{} and \\text{} that enclose all of it."""
     while (match := _WRAPPER.match(text := text.strip())) and _balanced(text[match.end() :]) == text[match.end() : -1]:
         text = text[match.end() : -1]
     return text
@@ -93,7 +95,7 @@ def chosen_letter(box: str, options: Mapping[str, str]) -> str | None:
 
 
 def _balanced(text: str) -> str | None:
-    """Up to the brace that closes one opened just before the text."""
+    """The text up to the brace that closes one opened just before it."""
     depth = 1
     for index, character in enumerate(text):
         depth += {"{": 1, "}": -1}.get(character, 0)
@@ -103,6 +105,7 @@ def _balanced(text: str) -> str | None:
 
 
 def _essence(text: str) -> str:
+    """What `same_text` compares: letters and digits in lower case, and the marks that change a number."""
     text = text.lower().replace("\N{MINUS SIGN}", "-")
     leading = _LEADING.match(text)
     pieces = ["".join(piece.split()) or " " for piece in _SIGNIFICANT.findall(text)]

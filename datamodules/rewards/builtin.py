@@ -100,7 +100,8 @@ def code_jaccard(response: str, answer: str) -> dict[str, Any]:
     shorter, longer = sorted((response.strip().lower(), answer.strip().lower()), key=len)
     if shorter == longer:
         return {"reward": 1.0}
-    left, right = set(shorter.split()), set(longer.split())
+    left = set(shorter.split())
+    right = set(longer.split())
     return {"reward": len(left & right) / len(left | right) * len(shorter) / len(longer)}
 
 

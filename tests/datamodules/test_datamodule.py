@@ -1,7 +1,7 @@
 import pytest
 from PIL import ImageDraw
 
-from omni.datamodules import DatasetSettings, RewardSettings
+from omni.datamodules import DatasetSettings, PromptDataModule, RewardSettings
 from omni.datamodules.media.audio import AudioFile
 from omni.datamodules.media.images import ImageFile
 from omni.datamodules.media.video import VideoFile
@@ -35,6 +35,20 @@ def test_named_data_sets_keep_their_own_settings():
     assert [prompt.source for prompt in prompts] == ["A"] * 3 + ["B"] * 600
     assert [text[:4] for text in questions(prompts[2:4])] == ["Q: a", "B: b"]
     assert [p.environment.score(p, ["<answer>x</answer>"])[0].reward for p in prompts[2:4]] == [0, 0.75]
+
+
+def test_validation_comes_in_batches_that_can_be_rewound():
+    first, second = (step.source for step in ready(rows("t", 4), rows("v", 514), max_val_prompts=None).val_dataloader())
+    assert (len(first), questions(second.take(3)), second.position) == (512, ["v 512", "v 513"], 2)
+    second.position = 1
+    assert questions(second.take(3)) == ["v 513"]
+
+
+def test_a_validation_alone_stores_no_place_in_the_data():
+    data = PromptDataModule(rows("a", 40))
+    data.setup("validate")
+    data.load_state_dict({"position": 9})
+    assert (data.state_dict(), len(data.val_rows)) == ({}, 2)
 
 
 def test_a_folder_with_splits_serves_both(tmp_path):

@@ -23,8 +23,8 @@ SMALL = "--model.engine torch --model.rollout.group_size 2 --model.rollout.max_n
 @pytest.mark.parametrize(
     ("recipe", "metrics"),
     [
-        ("geometry3k", ["val/accuracy"]),
-        ("helpsteer3", ["val/reward"]),
+        pytest.param("geometry3k", ["val/accuracy"], marks=pytest.mark.slow),
+        pytest.param("helpsteer3", ["val/reward"], marks=pytest.mark.slow),
         ("mixture", [f"{stage}/{name}/accuracy" for stage in ("train", "val") for name in ("clevr", "mmpr", "maths")]),
     ],
 )

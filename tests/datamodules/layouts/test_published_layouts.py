@@ -118,6 +118,7 @@ def test_real_geometry3k(sample_data):
     assert reward(prompts[0], "<think></think><answer>5175</answer>") == pytest.approx(0.1)  # it is 51.75
 
 
+@pytest.mark.slow
 def test_real_mmpr_keeps_every_image_of_every_row(sample_data, checkpoint):
     stored = datasets.Dataset.from_parquet(str(sample_data / "mmpr-layout/mmpr_tiny.parquet"))
     expected = [[image["path"] for image in images] for images in stored["images"]]

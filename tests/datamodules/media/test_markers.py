@@ -4,6 +4,16 @@ from omni.datamodules.media.markers import interleave
 from omni.modules import OmniError
 
 
+class Numbered(int):
+    """Stands in for an image, and equals its number."""
+
+    kind = "image"
+
+
+def images(count):
+    return [Numbered(number) for number in range(count)]
+
+
 @pytest.mark.parametrize(
     ("text", "count", "parts"),
     [
@@ -21,18 +31,18 @@ from omni.modules import OmniError
     ],
 )
 def test_images_go_where_the_text_marks_them(text, count, parts):
-    (message,) = interleave([("user", text)], list(range(count)))
+    (message,) = interleave([("user", text)], images(count))
     assert message.parts == parts
 
 
 def test_markers_run_across_turns_and_unmarked_images_skip_the_system_turn():
-    marked = interleave([("user", "<image>"), ("assistant", "A cat."), ("user", "And <image>?")], [0, 1])
+    marked = interleave([("user", "<image>"), ("assistant", "A cat."), ("user", "And <image>?")], images(2))
     assert [message.parts for message in marked] == [(0,), ("A cat.",), ("And ", 1, "?")]
-    unmarked = interleave([("system", "Be brief."), ("user", "What?")], [0])
+    unmarked = interleave([("system", "Be brief."), ("user", "What?")], images(1))
     assert [message.parts for message in unmarked] == [("Be brief.",), (0, "What?")]
 
 
 @pytest.mark.parametrize(("text", "count"), [("<image>", 0), ("<image> <image>", 1), ("<image>", 2)])
 def test_a_mismatch_is_an_error(text, count):
     with pytest.raises(OmniError, match=f"the row has {count} images"):
-        interleave([("user", text)], list(range(count)))
+        interleave([("user", text)], images(count))

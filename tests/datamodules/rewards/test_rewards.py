@@ -5,6 +5,7 @@ import pytest
 from omni.datamodules import RewardSettings, rewards
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.datamodules.rewards.answers import same_text
+from omni.datamodules.rewards.catalog import BUILT_IN
 from omni.modules import OmniError, Score
 from omni.modules.types.prompts import Prompt
 
@@ -61,6 +62,12 @@ def test_first_match(response, reward):
 )
 def test_final_answer_minds_operators(given, answer, reward):
     assert rewards.final_answer(given, answer) == reward
+
+
+def test_the_catalog_lists_every_public_reward():
+    assert {name: entry.function for name, entry in BUILT_IN.items()} == {
+        n: getattr(rewards, n) for n in rewards.__all__
+    }
 
 
 def test_accuracy_has_no_format_credit():
