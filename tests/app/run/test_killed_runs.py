@@ -83,10 +83,11 @@ def test_a_killed_run_ends_on_the_same_weights(command, whole, moments):
 
 @pytest.mark.vllm
 @pytest.mark.slow
-def test_with_vllm_a_killed_run_sees_the_same_prompts_and_the_restored_weights(command, whole):
+def test_with_vllm_a_killed_run_sees_the_same_prompts_and_the_restored_weights(command):
     options = f"{command} run --model.engine vllm --model.optimizer.learning_rate 0.01"
+    assert run(f"{command} whole --model.optimizer.learning_rate 0.01".split()) == 0
     killed = processes.start(run_until_killed, options, "omni.modules:GRPO", "update", 9)
     assert processes.finish(killed) == -signal.SIGKILL
     assert run(options.split()) == 0
-    assert history("run") == history(whole)
+    assert history("run") == history("whole")
     assert max(record.get("train/token_mult_prob_error", 1) for record in read_jsonl("run/metrics.jsonl")) < 1.001
