@@ -30,6 +30,7 @@ _SPLIT_ALIASES = {"valid": "validation", "val": "validation", "dev": "validation
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "state.json")
 _SHARD_NUMBER = re.compile(r"\d+(-[0-9a-f]{16})?")  # older shards have a hash after it
 
+_Patterns = list[tuple[str, list[str]]]  # a split, and where its files are
 _BySplit = dict[str, list[PurePosixPath]]
 
 
@@ -84,7 +85,7 @@ def _one_split(folder: Folder, by_split: _BySplit, split: str | None, default_sp
     return by_split[wanted]
 
 
-def _subset(folder: Folder, subset: str | None) -> tuple[PurePosixPath, dict[str, list[str]]]:
+def _subset(folder: Folder, subset: str | None) -> tuple[PurePosixPath, _Patterns]:
     """Its folder, and the patterns that the data set's card lists by split. Without a card, it is a sub-folder."""
     card = folder.root / CARD
     text = card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
@@ -92,23 +93,26 @@ def _subset(folder: Folder, subset: str | None) -> tuple[PurePosixPath, dict[str
         # The hub's client would warn about a plain README, and `datasets` would refuse a lone config without a name.
         entries = DatasetCard(text).data.get("configs") if "configs" in text else None
         if not entries:
-            return PurePosixPath(subset or ""), {}
+            return PurePosixPath(subset or ""), []
         entries = entries if isinstance(entries, list) else [entries]
         configs = MetadataConfigs({str(entry.get("config_name", "default")): entry for entry in entries})
         name = subset or configs.get_default_config_name()
         missing = f"has no subset `{subset}`" if subset else "has several subsets"
         require(name in configs, f"{folder} {missing}. Set `subset` to one of: {', '.join(configs)}.")
-        listed = configs[name].get("data_files")
-        return PurePosixPath(configs[name].get("data_dir") or ""), sanitize_patterns(listed) if listed else {}
+        listed = configs[name].get("data_files") or []
+        patterns: _Patterns = []
+        for item in listed if isinstance(listed, list) else [listed]:  # singly: entries keep their order
+            patterns += sanitize_patterns([{"split": "train"} | item if isinstance(item, dict) else item]).items()
+        return PurePosixPath(configs[name].get("data_dir") or ""), patterns
     except (yaml.YAMLError, AttributeError, TypeError, ValueError) as error:
         fault = "is not YAML" if isinstance(error, yaml.YAMLError) else "is not as the hub wants it"
         raise OmniError(f"The header of {card} {fault} ({first_line(error)}). Mend it, or give a file.") from error
 
 
-def _declared(folder: Folder, directory: PurePosixPath, patterns: dict[str, list[str]]) -> _BySplit:
+def _declared(folder: Folder, directory: PurePosixPath, patterns: _Patterns) -> _BySplit:
     """The splits that the card lists. One that was not downloaded stays, empty, so that no other stands in for it."""
     by_split: _BySplit = {}
-    for split, paths in patterns.items():
+    for split, paths in patterns:
         names = _matching(folder, [directory / str(path) for path in paths])
         by_split.setdefault(_SPLIT_ALIASES.get(split, split), []).extend(names)
     return by_split

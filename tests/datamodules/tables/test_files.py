@@ -33,15 +33,20 @@ def test_without_a_card(names, expected):
 
 
 @pytest.mark.parametrize(
-    "header",
+    ("header", "expected"),
     [
-        "configs:\n- data_files: [b.csv, 'a*']",
-        "configs:\n  config_name: 1\n  data_files: '*.csv'",
-        "configs:\r\n- data_files:\r\n  - {split: train, path: [b.csv, a.csv]}\r\n  - {split: test-hard, path: c.tsv}",
+        ("configs:\n- data_files: [b.csv, 'a*']", "b.csv a.csv"),
+        ("configs:\n  config_name: 1\n  data_files: '*.csv'", "a.csv b.csv"),
+        (
+            "configs:\r\n- data_files:\r\n  - {split: train, path: [b.csv, a.csv]}\r\n  - {split: x, path: c.tsv}",
+            "a.csv b.csv",
+        ),
+        ("configs:\n- data_files: [{split: train, path: b.csv}, {path: a.csv}]", "b.csv a.csv"),
     ],
 )
-def test_a_cards_files_are_read_in_the_order_of_their_names(header):
-    assert resolved("a.csv b.csv c.tsv", f"\ufeff---\n{header}\n---\nText") == "a.csv b.csv"
+def test_a_cards_entries_keep_their_order_and_each_ones_files_are_sorted(header, expected):
+    """As the first release read them."""
+    assert resolved("a.csv b.csv c.tsv", f"\ufeff---\n{header}\n---\nText") == expected
 
 
 @pytest.mark.parametrize("card", ["# Rows\n", "---\nA rule above, and one below\n---\n", "---\nlicense: mit\n---\n"])
