@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from omni.app.memory.start import plan_start
 from omni.app.options.parser import parse_options
 
 
@@ -34,6 +33,3 @@ class OmniCLI:
             self.validate(self.options.ckpt_path and str(self.options.ckpt_path))
 
     def validate(self, ckpt_path: str | None = None, **kwargs: Any) -> None: ...
-
-    def plan_memory(self, trains: bool) -> None:
-        plan_start(self.options, self.model, self.datamodule, self.trainer, trains)

@@ -41,8 +41,7 @@ def fit(options: Options) -> Trainer:
     folder = options.folder
     checkpoints = Checkpoints(folder, options.checkpoint, options.data)
     trainer = _build_trainer(options, checkpoints)
-    module = options.build_module()
-    plan_start(options, module, options.data, trainer, trains=True)
+    module = plan_start(options, trainer, trains=True).build_module()
     with folder.locked() if trainer.is_global_zero else nullcontext():
         resumed_step = folder.latest_whole_step(warn=trainer.is_global_zero)
         start = _starting_checkpoint(options, resumed_step)
@@ -75,8 +74,7 @@ def validate(arguments: Sequence[str]) -> None:
     if trainer.is_global_zero:
         untrained = f"{options.model.name_or_path} as it is; --ckpt_path picks a checkpoint"
         log.info("Validating %s.", options.ckpt_path or untrained)
-    module = options.build_module()
-    plan_start(options, module, options.data, trainer, trains=False)
+    module = plan_start(options, trainer, trains=False).build_module()
     trainer.validate(
         module, datamodule=options.data, ckpt_path=options.ckpt_path, verbose=options.verbose, weights_only=True
     )

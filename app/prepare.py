@@ -7,9 +7,10 @@ import datasets
 import huggingface_hub
 from huggingface_hub import constants
 
-from omni.app.check.caches import SPLITS, missing_weights, read_recipe
+from omni.app.check.caches import missing_weights
+from omni.app.options.parser import parse_options
 from omni.modules.errors import OmniError, first_line, require
-from omni.modules.families.loading import load_family, model_folder
+from omni.modules.families.loading import model_folder
 
 _USAGE = """\
 usage: omni prepare --config RECIPE.yaml [--KEY VALUE ...]
@@ -21,12 +22,13 @@ def main(arguments: Sequence[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         print(_USAGE)
         return
-    module, data = read_recipe(arguments)
-    for split in SPLITS:
+    options = parse_options(arguments)
+    data = options.data
+    for split in ("train", "validation"):
         for name in data.datasets(split):
             print(f"{name} ({split}): {len(data.open(split, name)):,} rows", flush=True)
     # Loading the family also records which optional files do not exist; offline, nobody could be asked.
-    for path in (load_family(module.name_or_path, module.policy_settings).path, *data.reward_models()):
+    for path in (options.load_family().path, *data.reward_models()):
         _download(path)
         missing = missing_weights(path)
         require(not missing, f"{path} lacks {missing}. Choose a model with safetensors or PyTorch weights.")

@@ -1,26 +1,14 @@
 """Tells whether this machine has the models that a run takes from the hub."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants
 
 from omni.app.check.findings import Findings, Kind
-from omni.app.cli import ResolvedOptions
-from omni.datamodules import PromptDataModule
-from omni.datamodules.datamodule import Split
-from omni.modules.methods.base import PolicyModule
-
-SPLITS: tuple[Split, ...] = ("train", "validation")
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-
-
-def read_recipe(arguments: Sequence[str]) -> tuple[PolicyModule, PromptDataModule]:
-    resolved = ResolvedOptions(list(arguments), run=False)
-    return resolved.module, resolved.datamodule
 
 
 def check_weights(path: str, findings: Findings) -> None:

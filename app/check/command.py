@@ -13,29 +13,28 @@ from omni.app.check.answers import AnswerCheck
 from omni.app.check.findings import Findings, Kind
 from omni.app.check.rows import RowChecker, check_rows
 from omni.app.check.survey import Survey, counted
+from omni.app.options.options import Options
+from omni.app.options.parser import parse_options
 from omni.datamodules import PromptDataModule
 from omni.datamodules.datamodule import Split
 from omni.datamodules.sources import Source
 from omni.modules.encoding.measuring import MeasuringEncoder
 from omni.modules.errors import OmniError, require
-from omni.modules.families.loading import load_family
-from omni.modules.methods.base import PolicyModule
-from omni.modules.methods.grpo import GRPO
 
 
 def main(arguments: Sequence[str]) -> None:
-    options, rest = _parser().parse_known_args(arguments)
-    require(min(options.workers, options.show) >= 1, "--workers and --show must be at least 1.")
-    module, data = caches.read_recipe(rest)
-    require(isinstance(module, GRPO) or not options.engine, "method sft uses no engine. Leave out --engine.")
-    findings = Findings(options.show)
+    own, fit_arguments = _parser().parse_known_args(arguments)
+    require(min(own.workers, own.show) >= 1, "--workers and --show must be at least 1.")
+    options = parse_options(fit_arguments)
+    require(options.generates or not own.engine, "method sft uses no engine. Leave out --engine.")
+    findings = Findings(own.show)
     is_first_rank = getattr(rank_zero_only, "rank", 0) == 0  # with --engine, every rank runs this command
     try:
         if is_first_rank:
-            _check_data(module, data, findings, options.workers)
-        if options.engine:
-            _check_engine(rest, findings)
-    finally:  # what was found before a failure is worth as much
+            _check_data(options, findings, own.workers)
+        if own.engine:
+            _check_engine(fit_arguments, findings)
+    finally:  # what was found before a failure is shown too
         for line in findings.lines():
             print(line, flush=True)
     errors = findings.count(errors=True)
@@ -63,26 +62,30 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _check_data(module: PolicyModule, data: PromptDataModule, findings: Findings, workers: int) -> None:
-    train, val = (list(_sources(data, split, findings)) for split in caches.SPLITS)
+def _check_data(options: Options, findings: Findings, workers: int) -> None:
+    """Checks that the models are at hand, then every row, and prints the lengths of the prompts."""
+    data = options.data
+    train = list(_sources(data, "train", findings))
+    val = list(_sources(data, "validation", findings))
     if not data.val:
         val, train = data.hold_out(train)
-    for path in data.reward_models() if isinstance(module, GRPO) else ():
+    for path in data.reward_models() if options.generates else ():
         caches.check_weights(path, findings)
     try:
-        family = load_family(module.name_or_path, module.policy_settings)
+        family = options.load_family()
     except (OmniError, OSError) as error:
-        findings.add(Kind.UNAVAILABLE, "the model, without which no row was read", f"{error}")
+        findings.add(Kind.UNAVAILABLE, "the model, without which no row was read", str(error))
         return
     caches.check_weights(family.path, findings)
-    context = module.policy_settings.context_length
-    new_tokens = module.rollout_settings.max_new_tokens if isinstance(module, GRPO) else 1
-    checker = RowChecker(MeasuringEncoder(family, context, new_tokens), not isinstance(module, GRPO))
+    context = options.model.policy.context_length
+    new_tokens = options.model.rollout.max_new_tokens if options.generates else 1
+    checker = RowChecker(MeasuringEncoder(family, context, new_tokens), is_supervised=not options.generates)
     survey = Survey(findings, context, new_tokens, Kind.OVERLAP if data.val else Kind.HELD_OUT_TWICE)
-    total = sum(map(len, [*val, *train]))
+    sources = [(source, "validation") for source in val] + [(source, "train") for source in train]
+    total = sum(len(source) for source, _ in sources)
     pause = 0.1 if sys.stderr.isatty() else 30  # seconds between redraws: a log file keeps each
     with tqdm(total=total, desc="Checking", unit=" rows", mininterval=pause, maxinterval=30, leave=False) as bar:
-        for source, split in [*((source, "validation") for source in val), *((source, "train") for source in train)]:
+        for source, split in sources:
             answers = AnswerCheck(findings)
             for row in check_rows(checker, source, workers):
                 survey.add(row, f"{source.name} ({split})", is_training=split == "train")
@@ -92,6 +95,7 @@ def _check_data(module: PolicyModule, data: PromptDataModule, findings: Findings
 
 
 def _sources(data: PromptDataModule, split: Split, findings: Findings) -> Iterator[Source]:
+    """Opens the data sets of a split. One that cannot be opened is a finding, and the others are still checked."""
     for name in data.datasets(split):
         try:
             yield data.open(split, name)
@@ -100,11 +104,10 @@ def _sources(data: PromptDataModule, split: Split, findings: Findings) -> Iterat
 
 
 def _check_engine(arguments: Sequence[str], findings: Findings) -> None:
-    checked = engine.EngineCheck(arguments)
-    if not checked.trainer.is_global_zero:
+    if not (comparisons := engine.compare_engine(arguments)):
         return
     print("\nDifferences of log-probs:")
-    for name, comparison in checked.comparisons.items():
+    for name, comparison in comparisons.items():
         print(f"  {name:<18} {comparison}")
-    if fault := engine.fault(checked.comparisons):
+    if fault := engine.fault(comparisons):
         findings.add(Kind.ENGINE, "model.engine", fault)

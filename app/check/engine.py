@@ -8,28 +8,35 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule, Trainer
 
-from omni.app.cli import OmniCLI
+from omni.app.memory.start import plan_start
+from omni.app.options.parser import parse_options
 from omni.datamodules.datamodule import Steps
 from omni.modules.engines.engine import Request
 from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.methods.grpo import GRPO
 from omni.modules.rollout.collector import Sampling
+from omni.modules.settings.rollout import GuardSettings
 from omni.modules.training.passes import Passes
 from omni.modules.types.rollouts import Encoded, Group, Step
 from omni.modules.types.samples import Sample
 
-_PROMPTS, _NEW_TOKENS, _PLACES = 16, 128, 8
+_PROMPTS = 16
+_NEW_TOKENS = 128
+_PLACES = 8  # the tokens of each response that are prefilled again
 _MEDIAN_BOUND = {torch.float32: 0.01, torch.bfloat16: 0.1}
 # In bf16 one token of a healthy MoE can be far off, so it takes whole rollouts, and two of them.
-_ROLLOUT_BOUND, _STRAY_ROLLOUTS = math.log(1.25), 2
+_ROLLOUT_BOUND = math.log(GuardSettings().max_prob_error or math.inf)  # the shipped guard's
+_STRAY_ROLLOUTS = 2
 
-_DECODE_TRAINER, _PREFILL_TRAINER, _DECODE_PREFILL = "decode / trainer", "prefill / trainer", "decode / prefill"
+_DECODE_TRAINER = "decode / trainer"
+_PREFILL_TRAINER = "prefill / trainer"
+_DECODE_PREFILL = "decode / prefill"
 _ENGINE_REMEDY = "Check model.vllm.engine_kwargs and the versions in constraints.txt, or use --model.engine torch."
 _FAULTS = {
     frozenset({_DECODE_TRAINER, _DECODE_PREFILL}): (
@@ -50,7 +57,7 @@ _FAULTS = {
 
 @dataclass(frozen=True)
 class Comparison:
-    """Of two sides. `differences` holds each rollout's absolute differences of log-probs."""
+    """How far two sides are apart. `differences` holds each rollout's absolute differences of log-probs."""
 
     differences: Sequence[Sequence[float]]
     median_bound: float
@@ -61,6 +68,7 @@ class Comparison:
 
     @property
     def strays(self) -> int:
+        """The number of rollouts that are far off as a whole, or not finite."""
         return sum(not statistics.fmean(rollout) <= _ROLLOUT_BOUND for rollout in self.differences)
 
     @property
@@ -68,7 +76,8 @@ class Comparison:
         return statistics.median(self.tokens) <= self.median_bound and self.strays < _STRAY_ROLLOUTS
 
     def __str__(self) -> str:
-        tokens, verdict = self.tokens, "agree" if self.agrees else "DIFFER"
+        tokens = self.tokens
+        verdict = "agree" if self.agrees else "DIFFER"
         return (
             f"{verdict:<6}  median {statistics.median(tokens):.1e}, largest {max(tokens):.1e} of {len(tokens)} tokens; "
             f"{self.strays} of {len(self.differences)} rollouts far off"
@@ -76,6 +85,7 @@ class Comparison:
 
 
 def fault(comparisons: dict[str, Comparison]) -> str | None:
+    """Names the side at fault and the remedy, or None if all three agree."""
     differing = frozenset(name for name, comparison in comparisons.items() if not comparison.agrees)
     if not differing or differing in _FAULTS:
         return _FAULTS.get(differing)
@@ -84,72 +94,71 @@ def fault(comparisons: dict[str, Comparison]) -> str | None:
     return f"{min(differing)} differ, but too little to tell which is at fault. {_ENGINE_REMEDY}"
 
 
-class EngineCheck(OmniCLI):
-    """A validation of a few training prompts, so that model and engine are placed on the devices as in a run."""
+def compare_engine(arguments: Sequence[str]) -> dict[str, Comparison]:
+    """Validates a few training prompts, so that model and engine are placed on the devices as in a run.
 
-    comparisons: dict[str, Comparison]
-
-    def __init__(self, arguments: Sequence[str]) -> None:
-        super().__init__(["validate", *arguments, "--trainer.logger=false", "--trainer.limit_val_batches=1"])
-
-    def validate(self, ckpt_path: str | None = None, **kwargs: Any) -> None:
-        module, data, probe = self.model, self.datamodule, _Probe()
-        limit = min(module.rollout_settings.max_new_tokens, _NEW_TOKENS)
-        module.rollouts.validation = Sampling(count=1, temperature=0.0, max_new_tokens=limit)
-        data.setup("fit")
-        self.plan_memory(trains=False)
-        self.trainer.callbacks.append(probe)  # type: ignore[attr-defined]
-        steps = Steps(1, lambda _: Step(data.stream, _PROMPTS))
-        self.trainer.validate(module, steps, ckpt_path=ckpt_path, verbose=False, weights_only=True)
-        self.comparisons = probe.comparisons
+    Every rank calls this. The first gets the comparisons, and the others none.
+    """
+    options = parse_options(arguments, "validate", overrides={"trainer": {"logger": False, "limit_val_batches": 1}})
+    probe = _Probe()
+    trainer = options.build_trainer([probe])
+    options.data.setup("fit")
+    module = plan_start(options, trainer, trains=False).build_grpo()
+    limit = min(options.model.rollout.max_new_tokens, _NEW_TOKENS)
+    module.rollouts.validation = Sampling(count=1, temperature=0.0, max_new_tokens=limit)
+    steps = Steps(1, lambda _: Step(options.data.stream, _PROMPTS))
+    trainer.validate(module, steps, ckpt_path=options.ckpt_path, verbose=False, weights_only=True)
+    return probe.comparisons if trainer.is_global_zero else {}
 
 
 class _Probe(Callback):
+    """Makes the comparisons once the validation has decoded its prompts, while the engine still runs."""
+
+    def __init__(self) -> None:
+        self.comparisons: dict[str, Comparison] = {}
+
     def on_validation_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Step, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Step, *_: Any, **__: Any
     ) -> None:
-        self.comparisons = _compare(pl_module, batch.groups)
+        self.comparisons = _compare(cast(GRPO, pl_module), batch.groups)
 
 
 def _compare(module: GRPO, groups: Sequence[Group]) -> dict[str, Comparison]:
+    """Has the engine prefill up to some tokens of each decoded response, and the trainer score both results."""
     places = [
-        (group, place, context)
+        (group, token, context)
         for group in groups
-        for place in _places(len(group.rollouts[0].ids))
-        if (context := _continued(module.family, group.encoded, group.rollouts[0].ids[:place]))
+        for token in _places(len(group.rollouts[0].ids))
+        if (context := _continued(module.family, group.encoded, group.rollouts[0].ids[:token]))
     ]
     require(places, "No response had a second token to compare. Raise model.rollout.max_new_tokens.")
     prefills = module.rollouts.generate([Request(context, 1, 1) for *_, context in places], temperature=0.0)
 
-    decoded = {group: _sample(group, group.rollouts[0].ids) for group in groups}
+    decoded = {group: Sample.of_response(group.encoded, group.rollouts[0].ids) for group in groups}
     others = {  # where the prefill chose another token
-        (group, place): _sample(group, torch.cat([decoded[group].targets[:place], prefill.ids]))
-        for (group, place, _), (prefill,) in zip(places, prefills, strict=True)
-        if prefill.ids[0] != decoded[group].targets[place]
+        (group, token): Sample.of_response(group.encoded, torch.cat([decoded[group].targets[:token], prefill.ids]))
+        for (group, token, _), (prefill,) in zip(places, prefills, strict=True)
+        if prefill.ids[0] != decoded[group].targets[token]
     }
     module.guard.compare_paths_once(list(decoded.values()), module.policies, module.ranks)
     passes = Passes(module.policy, temperature=1.0, ranks=module.ranks)  # as greedy log-probs have it
     trainer = passes.logprobs([*decoded.values(), *others.values()])
 
     found: dict[str, dict[Group, list[float]]] = {_DECODE_TRAINER: {}, _PREFILL_TRAINER: {}, _DECODE_PREFILL: {}}
-    for (group, place, _), (prefill,) in zip(places, prefills, strict=True):
-        decode, again = group.rollouts[0].logprobs[place], prefill.logprobs[0]
+    for (group, token, _), (prefill,) in zip(places, prefills, strict=True):
+        in_decode = group.rollouts[0].logprobs[token]
         for name, difference in (
-            (_DECODE_TRAINER, decode - trainer[decoded[group]][place]),
-            (_PREFILL_TRAINER, again - trainer[others.get((group, place), decoded[group])][place]),
-            (_DECODE_PREFILL, decode - again),
+            (_DECODE_TRAINER, in_decode - trainer[decoded[group]][token]),
+            (_PREFILL_TRAINER, prefill.logprobs[0] - trainer[others.get((group, token), decoded[group])][token]),
+            (_DECODE_PREFILL, in_decode - prefill.logprobs[0]),
         ):
             found[name].setdefault(group, []).append(abs(float(difference)))
     bound = _MEDIAN_BOUND[module.policy.compute_dtype]
     return {name: Comparison(list(by_group.values()), bound) for name, by_group in found.items()}
 
 
-def _sample(group: Group, ids: torch.Tensor) -> Sample:
-    return Sample.of_response(group.encoded, ids)
-
-
 def _places(length: int) -> range:
-    """Spread back from the last token, where drift is largest. The first token comes from a prefill anyway."""
+    """The tokens to compare, spread back from the last, where drift is largest. The first is a prefill's anyway."""
     return range(length - 1, 0, -math.ceil(length / _PLACES))
 
 

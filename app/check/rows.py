@@ -18,7 +18,7 @@ from omni.datamodules.sources import QUESTION, Source
 from omni.modules.encoding.conversations import conversation_samples
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.encoding.prompts import Fault, attempt
-from omni.modules.errors import OmniError, require
+from omni.modules.errors import OmniError
 from omni.modules.types.prompts import Prompt
 
 _ROWS_PER_TASK = 16
@@ -58,7 +58,6 @@ class RowChecker:
     def _length(self, prompt: Prompt) -> int:
         if not self.is_supervised:
             return len(self.encoder.encode(prompt.messages, prompt.template_kwargs) or ())
-        require(prompt.response or prompt.answer, "it has nothing to teach. Fill in `response` or remove the row.")
         return max(len(sample.tail) for sample in conversation_samples(self.encoder, prompt) or ())
 
 

@@ -50,9 +50,9 @@ def vllm(fit_options: Sequence[str]) -> Verdict:
 
 
 def _without_vllm(device: torch.device, fit_options: Sequence[str]) -> Verdict:
-    resolved = read_options(fit_options)
+    options = read_options(fit_options)
     remedy = "Install omni-grpo[vllm]" if device.type == "cuda" else "The official build needs a GPU. Use one"
-    if resolved is not None and (resolved.options.method, resolved.options.model.engine) == ("grpo", "vllm"):
+    if options and options.generates and options.model.engine == "vllm":
         return Verdict(
             Status.FAILED, f"The recipe needs it, and it is not installed. {remedy}, or --model.engine torch."
         )
@@ -77,7 +77,7 @@ def _refit_and_compare(engine: VLLMEngine, policy: Policy) -> None:
 
 
 def _sleep(engine: VLLMEngine, device: torch.device) -> int | None:
-    """The bytes that the GPU has got back, or None for an engine that does not sleep."""
+    """Puts the engine to sleep. Returns the bytes that the GPU gets back, or None on a CPU, where it stays awake."""
     if device.type != "cuda":
         return None
     free_before, total = torch.cuda.mem_get_info(device)
@@ -90,6 +90,7 @@ def _sleep(engine: VLLMEngine, device: torch.device) -> int | None:
 
 @contextmanager
 def _stage(when: str) -> Iterator[None]:
+    """Notes on an exception when it was raised, which the verdict then quotes."""
     try:
         yield
     except Exception as error:

@@ -10,18 +10,20 @@ from pathlib import Path
 import torch
 from huggingface_hub import constants, try_to_load_from_cache
 
-from omni.app.cli import ResolvedOptions
 from omni.app.doctor.allocation import srun_task
 from omni.app.doctor.checks import Status, Verdict
-from omni.app.memory.command import Plan, make_plan
+from omni.app.memory.command import make_plan
+from omni.app.memory.estimate import GB, Plan
+from omni.app.memory.verdict import gpu_shortages, gravest
 from omni.app.options.hardware import gpu_memories, host_memory_limit
+from omni.app.options.options import Options
+from omni.app.options.parser import parse_options
 from omni.app.run.checkpoints import most_checkpoints_on_disk
 from omni.app.run.failures import MISTAKES
 from omni.modules.distributed.threads import core_share, take_core_share
 
-_GB = 1e9
-_LEAST_MEMORY = 2 * _GB  # for each rank: the libraries and the tiny model
-_LEAST_DISK = 1 * _GB
+_LEAST_MEMORY = 2 * GB  # for each rank: the libraries and the tiny model
+_LEAST_DISK = 1 * GB
 _CORES_PER_GPU = 4  # vLLM's loop, NCCL's proxy, the graders and the trainer
 
 
@@ -44,39 +46,34 @@ def recipe(fit_options: Sequence[str]) -> Verdict:
     if not fit_options:
         return Verdict(Status.NOT_CHECKED, "Add --config RECIPE.yaml to compare this machine with a recipe's needs.")
     try:
-        resolved = _resolve(tuple(fit_options))
-        resolved.options.hardware.check(resolved.options.trainer.num_nodes)
-        plan = _make_plan(resolved)
+        options = _parse(tuple(fit_options))
+        options.hardware.check(options.trainer.num_nodes)
+        plan = _make_plan(options)
     except MISTAKES as error:
         return Verdict(Status.FAILED, str(error))
     if plan is None:
         return Verdict(
             Status.NOT_CHECKED,
-            f"Its plan needs the sizes of {resolved.module.name_or_path}, which is not in the cache. `omni plan` with "
+            f"Its plan needs the sizes of {options.model.name_or_path}, which is not in the cache. `omni plan` with "
             "the same options fetches them, without the weights.",
         )
-    if not _uses_gpus(resolved):
+    if not plan.setup.gpu_memory:
         return Verdict(Status.OK, f"It trains {plan.trained:,} parameters on the CPU. GPU memory was not checked.")
-    capacity = min(gpu_memories())
-    found = f"It needs about {plan.peak / _GB:.1f} GB of each GPU's {capacity / _GB:.1f} GB."
-    if plan.peak <= capacity and plan.engine_share and plan.engine_minimum > plan.engine_share * capacity:
-        problem = f"vLLM needs about {plan.engine_minimum / _GB:.1f} GB, more than its share of {plan.engine_share:g}."
-        return Verdict(Status.WARNING, f"{found} {problem} Raise model.vllm.gpu_memory_utilization, or set it to null.")
-    if plan.peak <= capacity:
-        return Verdict(Status.OK, found)
-    status = Status.FAILED if plan.counted > capacity else Status.WARNING  # the rest of the peak is estimated
-    return Verdict(status, f"{found} `omni plan` with the same options names what would make it fit.")
+    if shortage := gravest(gpu_shortages(plan)):
+        status, verb = (Status.FAILED, "does") if shortage.is_certain else (Status.WARNING, "may")
+        remedy = "`omni plan` with the same options names what would make it fit."
+        return Verdict(status, f"The run {verb} not fit: {shortage.text}. {remedy}")
+    capacity = plan.setup.gpu_memory
+    return Verdict(Status.OK, f"It needs about {plan.peak / GB:.1f} GB of each GPU's {capacity / GB:.1f} GB.")
 
 
 def host_memory(fit_options: Sequence[str]) -> Verdict:
     limit = host_memory_limit()
     plan = _plan(fit_options)
-    ranks = _ranks_on_node(fit_options)
-    needed = _LEAST_MEMORY * ranks
+    needed = _LEAST_MEMORY * _ranks_on_node(fit_options)
     if plan:
-        without_gpu = 0 if _uses_gpus(_resolve(tuple(fit_options))) else ranks * plan.counted
-        needed = max(needed, plan.host + without_gpu, plan.loading)
-    found = f"{limit / _GB:.1f} GB may be used, and {'the recipe' if plan else 'any run'} needs {needed / _GB:.1f} GB."
+        needed = max(needed, plan.on_host(plan.counted), plan.loading)
+    found = f"{limit / GB:.1f} GB may be used, and {'the recipe' if plan else 'any run'} needs {needed / GB:.1f} GB."
     if needed <= limit:
         return Verdict(Status.OK, found)
     return Verdict(
@@ -87,20 +84,20 @@ def host_memory(fit_options: Sequence[str]) -> Verdict:
 
 
 def disk(fit_options: Sequence[str]) -> Verdict:
-    resolved = read_options(fit_options)
-    run_folder = (resolved.folder if resolved else Path("runs")).absolute()
+    options = read_options(fit_options)
+    run_folder = (options.folder.path if options else Path("runs")).absolute()
     for folder, setting in ((run_folder, "trainer.default_root_dir"), (Path(tempfile.gettempdir()), "TMPDIR")):
         if fault := _disk_fault(folder):
             return Verdict(Status.FAILED, f"{fault} Make room, or set {setting} to another place.")
 
     free = shutil.disk_usage(_nearest_existing(run_folder)).free
-    found = f"{free / _GB:.1f} GB are free for {run_folder}"
-    if resolved and (plan := _plan(fit_options)):
-        settings = resolved.options.checkpoint
+    found = f"{free / GB:.1f} GB are free for {run_folder}"
+    if options and (plan := _plan(fit_options)):
+        settings = options.checkpoint
         count = most_checkpoints_on_disk(settings.keep or 1, settings.monitor)
         stored = sum(file.stat().st_size for file in run_folder.glob("checkpoints/**/*") if file.is_file())
         needed = max(count * plan.checkpoint - stored, 0)
-        found += f", and {count} checkpoints need {needed / _GB:.1f} GB{' more' if stored else ''}"
+        found += f", and {count} checkpoints need {needed / GB:.1f} GB{' more' if stored else ''}"
         if needed > free:
             remedy = "Make room, set trainer.default_root_dir to another place, or lower checkpoint.keep."
             return Verdict(Status.FAILED, f"{found}. {remedy}")
@@ -109,35 +106,32 @@ def disk(fit_options: Sequence[str]) -> Verdict:
     return Verdict(Status.OK, f"{found}.")
 
 
-def read_options(fit_options: Sequence[str]) -> ResolvedOptions | None:
-    """None without options, and for faulty ones, which the recipe's check reports."""
+def read_options(fit_options: Sequence[str]) -> Options | None:
+    """The run's options, or None if there are none or they are faulty, which the check `recipe` reports."""
     try:
-        return _resolve(tuple(fit_options)) if fit_options else None
+        return _parse(tuple(fit_options)) if fit_options else None
     except MISTAKES:
         return None
-
-
-def _uses_gpus(resolved: ResolvedOptions) -> bool:
-    return torch.cuda.is_available() and resolved.options.trainer.accelerator != "cpu"
 
 
 def _plan(fit_options: Sequence[str]) -> Plan | None:
-    resolved = read_options(fit_options)
+    options = read_options(fit_options)
     try:
-        return _make_plan(resolved) if resolved else None
+        return _make_plan(options) if options else None
     except MISTAKES:
         return None
 
 
 @cache
-def _resolve(fit_options: tuple[str, ...]) -> ResolvedOptions:
-    return ResolvedOptions(list(fit_options), run=False)
+def _parse(fit_options: tuple[str, ...]) -> Options:
+    return parse_options(fit_options)
 
 
 @cache
-def _make_plan(resolved: ResolvedOptions) -> Plan | None:
-    """None if it would take a download."""
-    return None if _needs_download(resolved.module.name_or_path) else make_plan(resolved)
+def _make_plan(options: Options) -> Plan | None:
+    """The plan for this machine's devices, as `omni fit` makes it, or None if that would take a download."""
+    gpu_memory = 0 if options.trainer.accelerator == "cpu" else min(gpu_memories(), default=0)
+    return None if _needs_download(options.model.name_or_path) else make_plan(options, gpu_memory)
 
 
 def _needs_download(model: str) -> bool:
@@ -152,12 +146,13 @@ def _needs_download(model: str) -> bool:
 def _ranks_on_node(fit_options: Sequence[str]) -> int:
     if task := srun_task():
         return max(task.count // task.nodes, 1)
-    resolved = read_options(fit_options)
-    devices = resolved.options.trainer.devices if resolved else None
+    options = read_options(fit_options)
+    devices = options.trainer.devices if options else None
     return devices if isinstance(devices, int) and devices > 0 else max(torch.cuda.device_count(), 1)
 
 
 def _disk_fault(folder: Path) -> str | None:
+    """Says why a run could not write in this folder, or None if it could."""
     existing = _nearest_existing(folder)
     try:
         with tempfile.TemporaryFile(dir=existing) as file:
@@ -167,7 +162,7 @@ def _disk_fault(folder: Path) -> str | None:
     except OSError as error:
         return f"{folder} cannot be written ({error.strerror})."
     free = shutil.disk_usage(existing).free
-    return f"Only {free / _GB:.1f} GB are free for {folder}." if free < _LEAST_DISK else None
+    return f"Only {free / GB:.1f} GB are free for {folder}." if free < _LEAST_DISK else None
 
 
 def _nearest_existing(folder: Path) -> Path:

@@ -32,8 +32,7 @@ def predict(options: Options, samples: int, model: str, out: Path) -> list[Recor
     if trainer.is_global_zero:
         log.info("Evaluating %s.", model)
         write_result(out / "config.yaml", options.config_text)
-    module = options.build_grpo()
-    plan_start(options, module, options.data, trainer, trains=False)
+    module = plan_start(options, trainer, trains=False).build_grpo()
     module.rollouts.validation = replace(module.rollouts.validation, count=samples)
     trainer.validate(module, datamodule=options.data, ckpt_path=options.ckpt_path, weights_only=True, verbose=False)
     if trainer.is_global_zero:

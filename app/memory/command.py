@@ -1,27 +1,22 @@
 """`omni plan`: the memory and disk that a recipe needs, from the real-size model on the meta device."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
-
-from omni.app.cli import ResolvedOptions
-from omni.app.memory.estimate import GB
-from omni.app.memory.estimate import Plan as Plan
+from omni.app.memory.estimate import GB, Plan
 from omni.app.memory.setup import Setup, read_setup
 from omni.app.memory.verdict import Planner
 from omni.app.options import hardware
-from omni.app.run.checkpoints import most_checkpoints_on_disk
-from omni.modules.engines import choice
-from omni.modules.errors import OmniError, require
-from omni.modules.families.loading import load_family
+from omni.app.options.options import Options
+from omni.app.options.parser import parse_options
+from omni.app.run.checkpoints import CheckpointSettings, most_checkpoints_on_disk
+from omni.modules.errors import OmniError
 
 
 def main(arguments: Sequence[str]) -> None:
-    resolved = ResolvedOptions(arguments, run=False)
-    setup = _setup(resolved)
-    planner = _planner(resolved)
-    _print(planner.plan(setup), setup, resolved.options.checkpoint)
+    options = parse_options(arguments)
+    setup = _setup(options, _gpu_memory(options))
+    planner = Planner(options.load_family())  # without a limit of the host: a login node's is not the job's
+    _print(planner.plan(setup), options.checkpoint)
     if not setup.gpu_memory:
         print("Set hardware.gpus and hardware.gpu_memory_gb to plan for GPUs, and to see whether this fits them.")
         return
@@ -31,37 +26,29 @@ def main(arguments: Sequence[str]) -> None:
     print(f"This fits GPUs of {size}.")
 
 
-def make_plan(resolved: ResolvedOptions) -> Plan:
-    return _planner(resolved).plan(_setup(resolved))
+def make_plan(options: Options, gpu_memory: float | None = None) -> Plan:
+    """The plan for GPUs of this many bytes, or for CPUs if that is 0. Unset, it is the one that `omni plan` prints."""
+    setup = _setup(options, _gpu_memory(options) if gpu_memory is None else gpu_memory)
+    return Planner(options.load_family()).plan(setup)
 
 
-def _planner(resolved: ResolvedOptions) -> Planner:
-    """It knows no limit of the host, since a login node's says nothing about the job's."""
-    return Planner(load_family(resolved.module.name_or_path, resolved.module.policy_settings))
-
-
-def _setup(resolved: ResolvedOptions) -> Setup:
-    options = resolved.options
+def _setup(options: Options, gpu_memory: float) -> Setup:
     devices = options.trainer.devices
-    require(isinstance(devices, int) and devices > 0, "For a plan, trainer.devices must be a count.")
-    gpu_memory = _gpu_memory(options)
-    # What a login node has installed says nothing about the job.
-    has_vllm = not torch.cuda.is_available() or choice.is_vllm_installed(torch.device("cuda"))
-    auto_engine = "vllm" if gpu_memory and has_vllm else "torch"
-    return read_setup(options, resolved.module, resolved.datamodule, devices, gpu_memory, auto_engine)
+    if not (isinstance(devices, int) and devices > 0):
+        raise OmniError("For a plan, trainer.devices must be a count.")
+    return read_setup(options, devices, gpu_memory)
 
 
-def _gpu_memory(options: Any) -> float:
-    """That which the recipe demands, or else that of this machine's GPUs, or else that which the recipe mentions."""
+def _gpu_memory(options: Options) -> float:
+    """The bytes of a GPU: what the recipe demands, or else this machine's, or else what the recipe mentions."""
     stated = options.hardware.gpu_memory_gb * GB
     if options.hardware.gpus and stated:
         return stated
-    if options.trainer.accelerator == "cpu":
-        return 0.0
-    return min(hardware.gpu_memories(), default=stated)
+    return 0.0 if options.trainer.accelerator == "cpu" else min(hardware.gpu_memories(), default=stated)
 
 
-def _print(plan: Plan, setup: Setup, checkpoint: Any) -> None:
+def _print(plan: Plan, checkpoint: CheckpointSettings) -> None:
+    setup = plan.setup
     print(f"{plan.trained:,} trained parameters. GB per {'GPU' if setup.gpu_memory else 'rank'}:\n")
     print(f"{'':<14}" + "".join(f"{phase:>10}" for phase in plan.phases))
     for part in plan.phases["update"]:

@@ -16,15 +16,15 @@ _SHARE_BESIDE_REWARD_MODEL = 0.5  # which takes GPU memory that the plan does no
 _TORCH_BATCH = 8  # the torch engine decodes the tokens of this many micro-batches together
 _PATCHES_PER_TOKEN = 4
 _MOST_PATCHES = 65536  # of one image or video
-_GATHERING = ("fsdp", "deepspeed_stage_3")
 
-Parts = dict[str, float]
+Parts = dict[str, float]  # bytes, by the row of `omni plan` in which they stand
 
 
 @dataclass(frozen=True)
 class Plan:
     """The bytes that a run needs. `phases` are per device, and `host` is per node."""
 
+    setup: Setup
     trained: int  # parameters
     phases: dict[str, Parts]
     counted: float  # of the fuller phase: only the tensors that are certain to be there at once
@@ -39,8 +39,13 @@ class Plan:
     def peak(self) -> float:
         return max(sum(parts.values()) for parts in self.phases.values())
 
+    def on_host(self, per_device: float) -> float:
+        """What a node's host memory holds if each device holds this much. Without GPUs, the devices are the host."""
+        return self.host + (0.0 if self.setup.gpu_memory else self.setup.devices * per_device)
+
 
 def estimate(sizes: ModelSizes, setup: Setup) -> Plan:
+    """Add up the phases `generate` and `update`. The trainer's state is in both, and the engine is awake in one."""
     sharded, whole = _state(sizes, setup)
     state = {part: whole[part] + (0.0 if setup.offloads else sharded[part]) for part in sharded}
     state["frozen towers"] = 4.0 * sizes.frozen_towers
@@ -61,16 +66,17 @@ def estimate(sizes: ModelSizes, setup: Setup) -> Plan:
         generate = resting | {"runtime": runtime, "gathered": _gathered_in_refit(sizes, setup), "bf16 copies": 0.0}
         generate["activations"] = max(_tower_pass(sizes, setup), _adapter_merge(sizes, setup))
         engine = _torch_cache(sizes, setup) if setup.engine == "torch" else 0.0
-        if setup.engine == "vllm":
+        if setup.runs_vllm:
             minimum = _engine_minimum(sizes, setup)
             share = _engine_share(setup, taken=sum(generate.values()))
             engine = max(minimum, (share or 0.0) * setup.gpu_memory)
             counted = max(counted, sum(resting.values()) + _engine_counted(sizes, setup))
         phases = {"generate": generate | {"engine": engine}} | phases
 
-    loads_whole = setup.gpu_memory and setup.strategy not in _GATHERING
+    loads_whole = setup.gpu_memory and not setup.gathered_width
     base = sizes.frozen + sizes.frozen_towers + sizes.trained
     return Plan(
+        setup=setup,
         trained=sizes.trained,
         phases=phases,
         counted=counted,
@@ -84,7 +90,7 @@ def estimate(sizes: ModelSizes, setup: Setup) -> Plan:
 
 
 def _engine_weights(sizes: ModelSizes, setup: Setup) -> float:
-    """On each GPU. 0 if it cannot be told, since `engine_kwargs` may quantise or offload them."""
+    """The bytes of vLLM's weights on each GPU. 0 if `engine_kwargs` may quantise or offload them."""
     if setup.vllm.engine_kwargs.keys() & {"quantization", "cpu_offload_gb", "dtype"}:
         return 0.0
     return setup.width * sizes.engine_parameters / setup.vllm.tensor_parallel_size
@@ -123,7 +129,7 @@ def _state(sizes: ModelSizes, setup: Setup) -> tuple[Parts, Parts]:
 
 
 def _trained_state(sizes: ModelSizes, setup: Setup, weights: float, gradients: float, optimizer: float) -> Parts:
-    """From the bytes that each trained parameter takes."""
+    """The state of the trained parameters, given the bytes that one of them takes in each part."""
     return {
         "weights": weights * sizes.trained,
         "gradients": gradients * sizes.trained * setup.trains,
@@ -140,13 +146,14 @@ def _lasting_gradients(in_update: float, setup: Setup) -> float:
 
 
 def _gathered_in_update(sizes: ModelSizes, setup: Setup, activations: float) -> float:
-    """The root, the running block with its gradient and that gradient's float32 copy, and the prefetched block.
+    """The bytes that a sharded update holds whole for a while.
 
-    The root's own gradient is reduced last, so it counts only as far as it exceeds the activations freed by then.
+    They are the root (embedding and head), the running block with its gradient and that gradient's float32 copy, and
+    the prefetched block. The root's own gradient is reduced last, so it counts only as far as it exceeds the
+    activations freed by then.
     """
-    if setup.strategy not in _GATHERING:
+    if not (width := setup.gathered_width):
         return 0.0
-    width = setup.width if setup.strategy == "fsdp" else 4
     elsewhere = 1 - 1 / setup.sharding.expert_parallel_size
     block = max(block.parameters - elsewhere * block.expert_parameters for block in sizes.blocks)
     root = sizes.head + sizes.embedding
@@ -155,15 +162,13 @@ def _gathered_in_update(sizes: ModelSizes, setup: Setup, activations: float) -> 
 
 
 def _gathered_in_refit(sizes: ModelSizes, setup: Setup) -> float:
-    """The root is gathered through a buffer of its size, and a refit gathers all of a block's experts."""
-    if setup.strategy not in _GATHERING:
-        return 0.0
-    width = setup.width if setup.strategy == "fsdp" else 4
-    return width * (2 * (sizes.head + sizes.embedding) + max(block.parameters for block in sizes.blocks))
+    """The bytes that a sharded refit holds whole: the root, a buffer of its size, and a block with all experts."""
+    largest_block = max(block.parameters for block in sizes.blocks)
+    return setup.gathered_width * (2 * (sizes.head + sizes.embedding) + largest_block)
 
 
 def _autocast_copies(sizes: ModelSizes, setup: Setup) -> float:
-    """Autocast rounds float32 weights in every pass, and keeps the results, whole, until the backward pass."""
+    """The bf16 copies that autocast makes of float32 weights in every pass, and keeps until the backward pass."""
     is_held_in_bf16 = setup.strategy == "fsdp" or (setup.lora.rank and setup.strategy != "deepspeed_stage_3")
     if not setup.is_bf16 or is_held_in_bf16:
         return 0.0
@@ -173,7 +178,7 @@ def _autocast_copies(sizes: ModelSizes, setup: Setup) -> float:
 
 
 def _activations(sizes: ModelSizes, setup: Setup) -> float:
-    """Of the longest training pass."""
+    """The bytes that the longest training pass keeps for its backward pass."""
     policy = setup.policy
     tokens = max(policy.micro_batch_tokens, policy.context_length)
     # CUDA's only fused kernel for float32 cannot share keys between heads.
@@ -191,12 +196,15 @@ def _activations(sizes: ModelSizes, setup: Setup) -> float:
 
 
 def _tower_pass(sizes: ModelSizes, setup: Setup) -> float:
-    """Media is encoded while the engine is awake. Without gradients, only one layer's values exist at a time."""
+    """The bytes for encoding media while the engine is awake. Only one layer's values exist at a time."""
     return _tower_bytes_per_patch(sizes, setup) * _patches(setup)
 
 
 def _adapter_merge(sizes: ModelSizes, setup: Setup) -> float:
-    """A refit holds a weight's change, their sum and its rounded copy. One weight is at most half of a block."""
+    """The bytes for merging an adapter in a refit: a weight's change, their sum and its rounded copy.
+
+    One weight is at most half of a block. The torch engine samples from the policy itself, and merges nothing.
+    """
     if not setup.lora.rank or setup.engine == "torch":
         return 0.0
     return (4 + 4 + setup.width) * max(block.parameters for block in sizes.blocks) / 2
@@ -207,7 +215,7 @@ def _tower_bytes_per_patch(sizes: ModelSizes, setup: Setup) -> float:
 
 
 def _patches(setup: Setup) -> int:
-    """Of media that fills the context."""
+    """The number of patches in media that fills the context."""
     return min(_PATCHES_PER_TOKEN * setup.policy.context_length, _MOST_PATCHES)
 
 
@@ -217,16 +225,17 @@ def _torch_cache(sizes: ModelSizes, setup: Setup) -> float:
 
 
 def _engine_minimum(sizes: ModelSizes, setup: Setup) -> float:
-    team = setup.vllm.tensor_parallel_size
-    keys = setup.width * setup.policy.context_length * sizes.cache_per_token / min(team, sizes.key_value_heads)
+    """The least with which vLLM starts on a GPU: its weights, its workspace, and the cache for one context."""
+    split = setup.vllm.tensor_parallel_size
+    keys = setup.width * setup.policy.context_length * sizes.cache_per_token / min(split, sizes.key_value_heads)
     # An engine with a tower sets aside what the processor's largest image takes, however short the context is.
     tower = _tower_bytes_per_patch(sizes, setup) * min(sizes.engine_patches, _MOST_PATCHES)
     workspace = _ENGINE_WORKSPACE + tower if setup.gpu_memory else 0.0
-    return _engine_weights(sizes, setup) + keys + 4 * sizes.mamba_state / team + workspace
+    return _engine_weights(sizes, setup) + keys + 4 * sizes.mamba_state / split + workspace
 
 
 def _engine_share(setup: Setup, taken: float) -> float | None:
-    """vLLM multiplies its share by the GPU's total, and takes that on top of what the trainer holds."""
+    """vLLM's share of a GPU's total: the user's, or else what is left once the trainer has `taken` its bytes."""
     if not setup.gpu_memory:
         return None
     if setup.given_share is not None:
@@ -236,6 +245,7 @@ def _engine_share(setup: Setup, taken: float) -> float | None:
 
 
 def _engine_counted(sizes: ModelSizes, setup: Setup) -> float:
+    """The bytes that vLLM is certain to hold while it is awake."""
     weights = _engine_weights(sizes, setup)
     if setup.given_share is None or setup.vllm.engine_kwargs:  # which can size the cache in other ways
         return weights

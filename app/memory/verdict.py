@@ -1,7 +1,8 @@
 """Whether a plan fits, and if not, with which options it would."""
 
 import json
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 
@@ -12,6 +13,7 @@ from omni.modules.errors import OmniError
 from omni.modules.families.family import Family
 
 _SHORTEST_CONTEXT = 1024
+_SHARING_NOTE = "\n  Small micro-batches run a long prompt again for each rollout, which can make a step much slower."
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Shortage:
 
 @dataclass(frozen=True)
 class _Remedy:
+    """One change that saves memory: as the user would write it, and as it changes a setup."""
+
     options: str
     apply: Callable[[Setup], Setup]
 
@@ -32,12 +36,12 @@ class Planner:
     """Plans runs of one model on one kind of machine.
 
     Args:
-        family: The model's.
-        host_memory: The bytes that a node's ranks may use, or None for a machine that is not this one.
+        family: The model, of which only the configuration is read.
+        host_memory: The bytes that a node's ranks may use. Leave it out for a machine that is not this one.
         swap: Bytes of swap, in which a run would crawl but live.
     """
 
-    def __init__(self, family: Family, host_memory: float | None = None, swap: float = 0) -> None:
+    def __init__(self, family: Family, host_memory: float = math.inf, swap: float = 0) -> None:
         self._family = family
         self._host_memory = host_memory
         self._swap = swap
@@ -50,10 +54,9 @@ class Planner:
         return estimate(self._sizes[key], setup)
 
     def shortage(self, setup: Setup) -> Shortage | None:
-        """The gravest, if there is any."""
+        """What keeps the run from fitting, or None if it fits."""
         plan = self.plan(setup)
-        found = [*self._gpu_shortages(plan, setup), *self._host_shortages(plan, setup)]
-        return max(found, key=lambda shortage: shortage.is_certain, default=None)
+        return gravest([*gpu_shortages(plan), *self._host_shortages(plan)])
 
     def advice(self, setup: Setup) -> str:
         """The options that make the run fit, with as little harm to what it learns as possible."""
@@ -62,7 +65,8 @@ class Planner:
             for count in range(len(harmless) + 1):
                 for chosen in combinations(harmless, count):
                     if self._fits(setup, [*chosen, *drastic]):
-                        return "It would fit with: " + " ".join(remedy.options for remedy in (*chosen, *drastic))
+                        options = " ".join(remedy.options for remedy in (*chosen, *drastic))
+                        return f"It would fit with: {options}{_SHARING_NOTE if 'micro_batch_tokens' in options else ''}"
         more = "more GPUs or nodes with --trainer.strategy fsdp" if setup.gpu_memory else "a machine with more memory"
         return f"No option alone makes it fit. Use a smaller model, or {more}."
 
@@ -74,40 +78,39 @@ class Planner:
         except OmniError:  # the model takes no adapters
             return False
 
-    def _gpu_shortages(self, plan: Plan, setup: Setup) -> Iterator[Shortage]:
-        if not setup.gpu_memory:
-            return
-        if plan.peak > setup.gpu_memory:
-            text = f"it needs about {plan.peak / GB:.1f} GB of each GPU's {setup.gpu_memory / GB:.1f} GB"
-            yield Shortage(text, plan.counted > setup.gpu_memory)
-        if setup.given_share is not None and plan.engine_minimum > (given := setup.given_share * setup.gpu_memory):
-            text = (
-                f"vLLM needs about {plan.engine_minimum / GB:.1f} GB for its weights and one context, and its share of "
-                f"{setup.given_share:g} is {given / GB:.1f} GB"
-            )
-            ignores_share = "kv_cache_memory_bytes" in setup.vllm.engine_kwargs
-            yield Shortage(text, plan.engine_weights > given and not ignores_share)
-
-    def _host_shortages(self, plan: Plan, setup: Setup) -> Iterator[Shortage]:
-        if self._host_memory is None:
-            return
-        counted = plan.host
-        needed = plan.host
-        if not setup.gpu_memory:
-            counted += setup.devices * plan.counted
-            needed += setup.devices * plan.peak
-        if needed > self._host_memory:
+    def _host_shortages(self, plan: Plan) -> Iterator[Shortage]:
+        if (needed := plan.on_host(plan.peak)) > self._host_memory:
             text = (
                 f"it needs about {needed / GB:.1f} GB of host memory, and this machine, container or job allows "
                 f"{self._host_memory / GB:.1f} GB (SLURM gives all of a node's with --mem=0)"
             )
-            yield Shortage(text, counted > self._host_memory + self._swap)
+            yield Shortage(text, plan.on_host(plan.counted) > self._host_memory + self._swap)
+
+
+def gravest(shortages: Iterable[Shortage]) -> Shortage | None:
+    return max(shortages, key=lambda shortage: shortage.is_certain, default=None)
+
+
+def gpu_shortages(plan: Plan) -> Iterator[Shortage]:
+    setup = plan.setup
+    if not setup.gpu_memory:
+        return
+    if plan.peak > setup.gpu_memory:
+        text = f"it needs about {plan.peak / GB:.1f} GB of each GPU's {setup.gpu_memory / GB:.1f} GB"
+        yield Shortage(text, plan.counted > setup.gpu_memory)
+    if setup.given_share is not None and plan.engine_minimum > (given := setup.given_share * setup.gpu_memory):
+        text = (
+            f"vLLM needs about {plan.engine_minimum / GB:.1f} GB for its weights and one context, and its share of "
+            f"{setup.given_share:g} is {given / GB:.1f} GB"
+        )
+        ignores_share = "kv_cache_memory_bytes" in setup.vllm.engine_kwargs
+        yield Shortage(text, plan.engine_weights > given and not ignores_share)
 
 
 def _harmless_remedies(setup: Setup) -> Iterator[_Remedy]:
-    """Those that change speed or rounding, but not what is learnt. The cheapest come first."""
+    """The remedies that change speed or rounding, but not what is learnt. The cheapest come first."""
     policy = setup.policy
-    if setup.gpu_memory and setup.engine == "vllm" and setup.vllm.gpu_memory_utilization is not None:
+    if setup.gpu_memory and setup.runs_vllm and setup.vllm.gpu_memory_utilization is not None:
         yield _in_group("vllm", gpu_memory_utilization=None)
     if setup.gpu_memory and not setup.is_bf16 and setup.has_fast_bf16:
         yield _Remedy("--trainer.precision bf16-mixed", lambda other: replace(other, is_bf16=True))
@@ -124,14 +127,14 @@ def _harmless_remedies(setup: Setup) -> Iterator[_Remedy]:
 
 
 def _drastic_remedies(setup: Setup) -> Iterator[list[_Remedy]]:
-    """Sets of those that cost much time or change what is learnt, from none to all."""
+    """Sets of the remedies that cost much time or change what is learnt, from none to all."""
     methods: list[list[_Remedy]] = [[]]
     if setup.gpu_memory and setup.strategy == "fsdp" and not setup.offloads:
         methods.append([_in_group("sharding", cpu_offload=True)])
     if not (setup.lora.rank or setup.policy.train_vision or setup.policy.train_audio):
         methods.append([_in_group("lora", rank=16)])
     engines: list[list[_Remedy]] = [[]]
-    if setup.engine == "vllm" and setup.vllm.tensor_parallel_size == 1:
+    if setup.runs_vllm and setup.vllm.tensor_parallel_size == 1:
         engines.append([_Remedy("--model.engine torch", lambda other: replace(other, engine="torch"))])
     contexts: list[list[_Remedy]] = [[]]
     length = setup.policy.context_length

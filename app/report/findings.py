@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, median, variance
 
 from omni.app.run.folder import Run
+from omni.modules.settings.rollout import HEALTHY_PROB_ERROR
 
 _MIN_STEPS = 6  # for a trend
 _SOLVED = 0.9  # the accuracy from which low entropy and flat groups are what success looks like
@@ -26,10 +27,11 @@ def run_warnings(run: Run) -> list[RunWarning]:
 
 
 def _disagreement(run: Run) -> Iterator[RunWarning]:
-    if (errors := _late(run, "train/token_mult_prob_error")) and median(errors) > 1.05:
+    if (errors := _late(run, "train/token_mult_prob_error")) and median(errors) > HEALTHY_PROB_ERROR:
         yield RunWarning(
             "Engine and trainer disagree",
-            f"Their token probabilities lately differ by a factor of {median(errors):.3g}; healthy is below 1.05.",
+            f"Their token probabilities lately differ by a factor of {median(errors):.3g}; healthy is below "
+            f"{HEALTHY_PROB_ERROR}.",
             "Check model.vllm.engine_kwargs and the library versions, or compare with --model.engine torch.",
         )
 

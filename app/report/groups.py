@@ -7,9 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, zip_longest
 from pathlib import Path
 
-from omni.app.run import formats
 from omni.app.run.folder import Run
-from omni.app.run.records import Record, read_records
+from omni.app.run.records import Record
 
 _MEDIA_TYPES = {"jpg": "image/jpeg", "mp3": "audio/mpeg"}
 
@@ -24,7 +23,7 @@ def logged_groups(run: Run, budget: float, steps: Collection[int] = ()) -> Recor
         is_wanted = step in steps if steps else budget > 0
         if not is_wanted:
             continue
-        groups = [group for group in read_records(files[kind][step], formats.ROLLOUTS)[0] if group.get("rollouts")]
+        groups = [group for group in run.folder.read_rollouts(kind, step) if group.get("rollouts")]
         budget -= files[kind][step].stat().st_size
         for name in {media["preview"] for group in groups for media in group.get("media", [])} - {None, *previews}:
             if address := _inlined(run.folder.previews_folder, name):
@@ -40,8 +39,7 @@ def logged_groups(run: Run, budget: float, steps: Collection[int] = ()) -> Recor
 
 def _files(run: Run, kind: str) -> dict[int, Path]:
     """The logs of training or validation, by step. Those beyond the run's step are from before a restart."""
-    found = ((re.fullmatch(rf"{kind}-(\d+)\.jsonl", path.name), path) for path in run.folder.path.glob("rollouts/*"))
-    return dict(sorted((int(match[1]), path) for match, path in found if match and int(match[1]) <= run.step))
+    return {step: path for step, path in run.folder.rollout_files(kind).items() if step <= run.step}
 
 
 def _spread(steps: Sequence[int]) -> Iterator[int]:

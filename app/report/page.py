@@ -18,8 +18,8 @@ from omni.app.report.findings import run_warnings
 from omni.app.report.groups import logged_groups
 from omni.app.run.acceptance import judge, read_thresholds
 from omni.app.run.folder import Run, RunFolder
-from omni.app.run.records import Record
-from omni.modules.errors import OmniError
+from omni.app.run.records import Record, leaves, write_whole
+from omni.modules.errors import OmniError, require
 
 _SCRIPTS = ("dom.js", "charts.js", "groups.js", "page.js")
 _DEVICE_STATS = "DeviceStatsMonitor."
@@ -53,6 +53,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def page_data(runs: Sequence[Run], budget: float, steps: Collection[int] = ()) -> Record:
+    """All that the page's scripts draw. Runs are named after their folders, with the parents if two are alike."""
     folders = [run.folder.path.resolve() for run in runs]
     names = [folder.name for folder in folders]
     if len(set(names)) < len(names):
@@ -80,10 +81,11 @@ def render(data: Record) -> str:
 
 def _summary(run: Run) -> Record:
     thresholds = read_thresholds(run.setting("acceptance"), run.folder.config_file)
+    settings = {".".join(map(str, key)): value for key, value in leaves(run.config)}
     return {
         "step": run.step,
         "planned_steps": run.planned_steps,
-        "settings": dict(_settings("", run.config)),
+        "settings": {key: _shown_setting(key, value) for key, value in settings.items()},
         "metrics": dict(_curves(run)),
         "findings": [asdict(warning) for warning in run_warnings(run)],
         "verdicts": [asdict(judge(run, threshold)) for threshold in thresholds],
@@ -91,6 +93,7 @@ def _summary(run: Run) -> Record:
 
 
 def _curves(run: Run) -> Iterator[tuple[str, list[tuple[int, float]]]]:
+    """Each metric's name and finite points. Those of Lightning's device monitor go under `device/`."""
     for name, series in run.metrics.items():
         points = [(step, float(f"{value:.6g}")) for step, value in series.items() if value is not None]
         hook, _, statistic = name.partition("/")
@@ -101,16 +104,11 @@ def _curves(run: Run) -> Iterator[tuple[str, list[tuple[int, float]]]]:
             yield name, points
 
 
-def _settings(key: str, value: Any) -> Iterator[tuple[str, str]]:
-    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
-        value = dict(enumerate(value))
-    if isinstance(value, dict) and value:
-        for name, inner in value.items():
-            yield from _settings(f"{key}.{name}".lstrip("."), inner)
-    elif isinstance(value, str):
-        yield key, "(hidden)" if _SECRET_KEY.search(key) else re.sub(r"://[^/\s]+@", "://(hidden)@", value)
-    elif key:
-        yield key, json.dumps(value, default=str)
+def _shown_setting(key: str, value: Any) -> str:
+    """A setting's value as text. Pages get passed around, so secrets and the passwords in URLs are hidden."""
+    if not isinstance(value, str):
+        return json.dumps(value, default=str)
+    return "(hidden)" if _SECRET_KEY.search(key) else re.sub(r"://[^/\s]+@", "://(hidden)@", value)
 
 
 def _asset(name: str) -> str:
@@ -118,12 +116,8 @@ def _asset(name: str) -> str:
 
 
 def _write(out: Path, page: str) -> None:
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise OmniError(f"--out {out} must be a file name that ends in .html.")
-    partial = out.with_name(f".{out.name}.{os.getpid()}")  # a browser may be reloading the page
+    require(out.suffix.lower() in (".html", ".htm"), f"--out {out} must be a file name that ends in .html.")
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(page, encoding="utf-8")
-        partial.replace(out)
+        write_whole(out, page)
     except OSError as error:
         raise OmniError(f"Cannot write {out} ({error.strerror}). Choose another place with --out.") from error

@@ -13,20 +13,22 @@ from pathlib import Path
 
 import torch
 
-from omni.app.cli import ResolvedOptions
+from omni.app.options.options import Options
+from omni.app.options.parser import parse_options
 from omni.app.serve.token_guard import TokenGuard
 from omni.modules.engines import vllm_compat
 from omni.modules.engines.choice import check_server_family, is_vllm_installed
 from omni.modules.engines.server.client import TOKEN_VARIABLE
 from omni.modules.engines.vllm_engine import engine_arguments
-from omni.modules.errors import OmniError, require
-from omni.modules.families.loading import empty_model, load_family
-from omni.modules.methods.grpo import GRPO
+from omni.modules.errors import require
+from omni.modules.families.loading import empty_model
 from omni.modules.policy.policy import Policy
+from omni.modules.sharding.parallel import COMPUTE_DTYPES
 from omni.modules.types import Arguments
 
 # What `vllm serve` runs. That command itself fails where vLLM is installed under another name, as CPU builds are.
 _VLLM_SERVE = "vllm.entrypoints.launchers.api_server.entry"
+_REFIT_ROUTES = {"VLLM_SERVER_DEV_MODE": "1"}  # without it, vLLM has no route that takes weights
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -36,20 +38,20 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--host", default="127.0.0.1", help=f"Any but loopback needs {TOKEN_VARIABLE} to be set.")
     parser.add_argument("--port", type=int, default=8000, help="Default: 8000.")
     parser.add_argument("--dry-run", action="store_true", help="Print the vLLM command instead.")
-    options, fit_arguments = parser.parse_known_args(arguments)
+    own, fit_arguments = parser.parse_known_args(arguments)
     has_token = bool(os.environ.get(TOKEN_VARIABLE))
     require(
-        has_token or _is_loopback(options.host),
-        f"Whoever reaches {options.host} could replace the server's weights. Set {TOKEN_VARIABLE} to a secret, here "
+        has_token or _is_loopback(own.host),
+        f"Whoever reaches {own.host} could replace the server's weights. Set {TOKEN_VARIABLE} to a secret, here "
         "and for the trainer.",
     )
-    model, flags = _server_arguments(ResolvedOptions(fit_arguments, run=False))
-    flags |= {"host": options.host, "port": options.port}
+    on_gpu = torch.cuda.is_available()
+    model, flags = _server_arguments(parse_options(fit_arguments), on_gpu)
+    flags |= {"host": own.host, "port": own.port}
     if has_token:
         flags["middleware"] = f"{TokenGuard.__module__}.{TokenGuard.__name__}"
-    on_gpu = torch.cuda.is_available()
-    if options.dry_run:
-        variables = {"VLLM_SERVER_DEV_MODE": "1"} | (vllm_compat.GPU_ENVIRONMENT if on_gpu else {})
+    if own.dry_run:
+        variables = _REFIT_ROUTES | (vllm_compat.GPU_ENVIRONMENT if on_gpu else {})
         settings = [f"{name}={value}" for name, value in variables.items()]
         print(*settings, shlex.join(["vllm", "serve", model, *_flags(flags)]))
         return
@@ -57,34 +59,32 @@ def main(arguments: Sequence[str]) -> None:
     if on_gpu:  # a batch script sets it for the trainer. Without it, vLLM gives each worker one thread
         os.environ.pop("OMP_NUM_THREADS", None)
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # SLURM's warning is for the trainer, which still needs its servers
-    print(f"Starting vLLM at http://{options.host}:{options.port}", flush=True)
-    environment = os.environ | {"VLLM_SERVER_DEV_MODE": "1"}
-    os.execve(sys.executable, [sys.executable, "-m", _VLLM_SERVE, f"--model={model}", *_flags(flags)], environment)
+    print(f"Starting vLLM at http://{own.host}:{own.port}", flush=True)
+    command = [sys.executable, "-m", _VLLM_SERVE, f"--model={model}", *_flags(flags)]
+    os.execve(sys.executable, command, os.environ | _REFIT_ROUTES)
 
 
-def _server_arguments(resolved: ResolvedOptions) -> tuple[str, Arguments]:
-    module, on_gpu = resolved.module, torch.cuda.is_available()
-    if not isinstance(module, GRPO):
-        raise OmniError("Supervised fine-tuning makes no rollouts, so it needs no server.")
+def _server_arguments(options: Options, on_gpu: bool) -> tuple[str, Arguments]:
+    """The folder from which vLLM builds the model, and the arguments of a colocated engine as a server takes them."""
+    require(options.generates, "Supervised fine-tuning makes no rollouts, so it needs no server.")
     require(
         is_vllm_installed(torch.device("cuda" if on_gpu else "cpu")),
         "No vLLM for this machine is installed. Install omni-grpo[vllm], on a machine with a GPU.",
     )
-    family = load_family(module.name_or_path, module.policy_settings)
+    family = options.load_family()
     check_server_family(family)
-    dtype = torch.bfloat16 if "bf16" in str(resolved.options.trainer.precision) else torch.float32
-    policy = Policy(family, empty_model(family), dtype)
+    policy = Policy(family, empty_model(family), COMPUTE_DTYPES.get(options.trainer.precision, torch.float32))
     model, flags = family.engine_model(Path(tempfile.mkdtemp(prefix="omni-serve-")), for_server=True)
-    flags |= engine_arguments(policy, module.vllm_settings, module.policy_settings.context_length, on_gpu)
+    flags |= engine_arguments(policy, options.model.vllm, options.model.policy.context_length, on_gpu)
     flags |= {
         "worker_extension_cls": "omni.modules.engines.server.worker.Extension",
         "disable_uvicorn_access_log": True,
     }
     if on_gpu:
         flags |= {"enable_sleep_mode": False, "weight_transfer_config": {"backend": "nccl"}}
-    elif module.vllm_settings.tensor_parallel_size == 1:
+    elif options.model.vllm.tensor_parallel_size == 1:
         flags["distributed_executor_backend"] = "uni"  # one process less
-    return model, flags | module.vllm_settings.engine_kwargs
+    return model, flags | options.model.vllm.engine_kwargs
 
 
 def _flags(values: Arguments) -> Iterator[str]:

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from datetime import datetime
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
-from omni.app.cli import ResolvedOptions
 from omni.app.export.command import check_target, step_numbers
+from omni.app.options.options import Options
+from omni.app.options.parser import parse_options
+from omni.app.run.checkpoints import CheckpointSettings
 from omni.app.slurm.batch_script import BatchJob, batch_script
 from omni.app.slurm.cluster import read_cluster
 from omni.app.slurm.mounts import cache_folders, local_paths
@@ -21,35 +22,15 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: Sequence[str]) -> None:
-    options, fit_arguments = _parser().parse_known_args(arguments)
-    cluster = read_cluster(options.cluster)
-    fit = ResolvedOptions(fit_arguments, run=False)
-    trainer, run_folder = fit.options.trainer, fit.folder.absolute()
-    require(isinstance(trainer.devices, int) and trainer.devices > 0, "Under SLURM, trainer.devices must be a count.")
-    model = fit.options.model
-    server_nodes = model.server.nodes if (fit.options.method, model.engine) == ("grpo", "server") else 0
-    require(
-        not server_nodes or trainer.devices % model.vllm.tensor_parallel_size == 0,
-        f"Servers of {model.vllm.tensor_parallel_size} GPUs cannot share out nodes of {trainer.devices}. Change "
-        "model.vllm.tensor_parallel_size or trainer.devices.",
-    )
+    own, fit_arguments = _parser().parse_known_args(arguments)
+    cluster = read_cluster(own.cluster)
+    options = parse_options(fit_arguments)
     caches = cache_folders(cluster) if cluster.container_image else []
-    job = BatchJob(
-        run_folder=run_folder,
-        submission=run_folder / "slurm" / f"{datetime.now():%Y%m%d-%H%M%S-%f}",
-        nodes=trainer.num_nodes,
-        tasks_per_node=trainer.devices,
-        uses_gpus=trainer.accelerator != "cpu",
-        afterwards=_afterwards(options, run_folder, fit.options),
-        outputs=[options.export.absolute().parent] if options.export else [],
-        inputs=[*caches, *local_paths(cluster, fit.config_text())],
-        server_nodes=server_nodes,
-        devices_per_server=model.vllm.tensor_parallel_size,
-    )
+    job = _job(own, options, inputs=[*caches, *local_paths(cluster, options.job_config_text)])
     script = batch_script(cluster, job)
     if cluster.has_moving_image():
         log.warning("The tag of %s moves, so a requeued job may get another image. Pin it.", cluster.container_image)
-    if options.dry_run:
+    if own.dry_run:
         print(script, end="")
         return
     require(shutil.which("sbatch"), "sbatch is not on PATH. Submit from a login node, or add --dry-run.")
@@ -57,10 +38,10 @@ def main(arguments: Sequence[str]) -> None:
         for folder in (*job.outputs, *caches):  # a container can mount only what exists
             folder.mkdir(parents=True, exist_ok=True)
         _copy_code(job.submission / "code" / "omni")
-        (job.submission / "config.yaml").write_text(fit.config_text(), encoding="utf-8")
+        (job.submission / "config.yaml").write_text(options.job_config_text, encoding="utf-8")
         (job.submission / "job.sh").write_text(script, encoding="utf-8")
     except OSError as error:
-        raise OmniError(f"Cannot write to {run_folder} ({error}). Set another trainer.default_root_dir.") from error
+        raise OmniError(f"Cannot write to {job.run_folder} ({error}). Set another trainer.default_root_dir.") from error
     result = subprocess.run(["sbatch", "--parsable", job.submission / "job.sh"], capture_output=True, text=True)
     require(result.returncode == 0, f"SLURM refused {job.submission / 'job.sh'}:\n{result.stderr.strip()}")
     number = result.stdout.strip().partition(";")[0]
@@ -82,18 +63,46 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _afterwards(options: argparse.Namespace, run_folder: Path, fit: Any) -> list[list[str]]:
-    if options.export is None:
-        require(not options.average, "--average needs --export, which names the folder to write.")
+def _job(own: argparse.Namespace, options: Options, inputs: Sequence[Path]) -> BatchJob:
+    """`own` holds the flags of this command, and `options` those of the run."""
+    devices = options.trainer.devices
+    if not (isinstance(devices, int) and devices > 0):
+        raise OmniError("Under SLURM, trainer.devices must be a count.")
+    server_nodes = options.model.server.nodes if options.generates and options.model.engine == "server" else 0
+    devices_per_server = options.model.vllm.tensor_parallel_size
+    require(
+        not server_nodes or devices % devices_per_server == 0,
+        f"Servers of {devices_per_server} GPUs cannot share out nodes of {devices}. Change "
+        "model.vllm.tensor_parallel_size or trainer.devices.",
+    )
+    run_folder = options.folder.path.absolute()
+    return BatchJob(
+        run_folder=run_folder,
+        submission=run_folder / "slurm" / f"{datetime.now():%Y%m%d-%H%M%S-%f}",
+        nodes=options.trainer.num_nodes,
+        tasks_per_node=devices,
+        uses_gpus=options.trainer.accelerator != "cpu",
+        afterwards=_afterwards(own, options),
+        outputs=[own.export.absolute().parent] if own.export else [],
+        inputs=inputs,
+        server_nodes=server_nodes,
+        devices_per_server=devices_per_server,
+    )
+
+
+def _afterwards(own: argparse.Namespace, options: Options) -> list[list[str]]:
+    """The command that exports the finished run, if `--export` asks for one."""
+    if own.export is None:
+        require(not own.average, "--average needs --export, which names the folder to write.")
         return []
-    check_target(options.export, overwrite=False)
-    if options.average:
-        _check_kept(options.average, fit.checkpoint, fit.trainer.max_steps)
-    command = ["average", "--steps", ",".join(map(str, options.average))] if options.average else ["export"]
-    return [[*command, str(run_folder), str(options.export.absolute())]]
+    check_target(own.export, overwrite=False)
+    if own.average:
+        _check_kept(own.average, options.checkpoint, options.trainer.max_steps)
+    command = ["average", "--steps", ",".join(map(str, own.average))] if own.average else ["export"]
+    return [[*command, str(options.folder.path.absolute()), str(own.export.absolute())]]
 
 
-def _check_kept(steps: Sequence[int], checkpoint: Any, last: int) -> None:
+def _check_kept(steps: Sequence[int], checkpoint: CheckpointSettings, last: int) -> None:
     """Refuses steps to average whose checkpoints will not be there when the run ends."""
     period = checkpoint.every_n_steps
     for step in steps:

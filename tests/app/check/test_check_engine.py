@@ -25,12 +25,15 @@ def verdicts(out):
     return re.findall(r"^  \w+ / \w+ +(agree|DIFFER)", out, re.M)
 
 
-@pytest.mark.parametrize("options", [[], pytest.param(VLLM, marks=pytest.mark.vllm)], ids=["torch", "vllm"])
+@pytest.mark.parametrize(
+    "options", [[], pytest.param(VLLM, marks=[pytest.mark.vllm, pytest.mark.slow])], ids=["torch", "vllm"]
+)
 def test_a_healthy_engine_agrees_three_ways(capsys, options):
     command.main([*OPTIONS.split(), *options])
     assert verdicts(capsys.readouterr().out) == ["agree"] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.vllm
 def test_a_decode_that_loses_its_mamba_state_is_named(capsys, monkeypatch):
     start = engine.GRPO.start_engine

@@ -27,7 +27,7 @@ TINY = ("--config", "tiny.yaml")
 @pytest.fixture(autouse=True)
 def _quick_workers(monkeypatch):
     monkeypatch.setattr(isolation, "_CONTEXT", processes.FORKED)
-    resources._resolve.cache_clear()
+    resources._parse.cache_clear()
 
 
 @pytest.fixture
@@ -158,6 +158,7 @@ def test_build_tools_that_are_missing_or_of_another_cuda(program, monkeypatch, a
     assert_verdict(kernels.mamba_kernels(()), Status.WARNING, "Run `make kernels`")
 
 
+@pytest.mark.slow
 def test_ranks_on_an_interface_that_does_not_exist(capsys, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "nowhere0")
     status, verdicts = doctor(capsys, "--only", "collective")
@@ -165,6 +166,7 @@ def test_ranks_on_an_interface_that_does_not_exist(capsys, monkeypatch):
     assert_verdict(verdicts["collective"], Status.FAILED, "nowhere0", "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME")
 
 
+@pytest.mark.slow
 def test_a_task_whose_peer_never_comes(capsys, monkeypatch):
     """The second task of a node runs this check alone."""
     task = {"STEP_NUM_TASKS": "2", "STEP_NUM_NODES": "1", "PROCID": "1", "LOCALID": "1"}
@@ -209,6 +211,7 @@ def vllm_that_takes_weights_only_once(fit_options):
     return engine.vllm(fit_options)
 
 
+@pytest.mark.slow
 @pytest.mark.vllm
 def test_an_engine_that_keeps_stale_weights():
     (usual,) = [check for check in CHECKS if check.name == "vLLM"]
@@ -248,27 +251,36 @@ def test_a_recipe_that_cannot_be_planned_here(options, status, text):
 def test_gpus_that_are_too_small_for_the_recipe(monkeypatch, capacity, status):
     plan = resources.make_plan(resources.read_options(TINY))
     plan = replace(plan, counted=60e9, phases={"update": {"weights": 60e9, "activations": 15e9}})
-    monkeypatch.setattr(resources, "make_plan", lambda resolved: plan)
+    monkeypatch.setattr(
+        resources, "make_plan", lambda _, size: replace(plan, setup=replace(plan.setup, gpu_memory=size))
+    )
     monkeypatch.setattr(resources, "gpu_memories", lambda: [85e9, capacity])
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert_verdict(resources.recipe(TINY), status, "75.0 GB", "" if status == Status.OK else "`omni plan`")
+
+
+@pytest.mark.parametrize(("share", "status"), [(0.2, Status.OK), (0.01, Status.WARNING), (1e-6, Status.FAILED)])
+def test_the_verdict_on_vllms_share_is_the_one_that_a_run_would_give(monkeypatch, share, status):
+    """A share that cannot even hold the weights stops `omni fit`, so the doctor must not pass it."""
+    monkeypatch.setattr(resources, "gpu_memories", lambda: [80e9])
+    options = (*TINY, "--model.engine", "vllm", "--model.vllm.gpu_memory_utilization", f"{share:f}")
+    assert_verdict(resources.recipe(options), status, "80.0 GB" if status == Status.OK else "vLLM needs about")
 
 
 def test_too_little_host_memory_for_the_recipe(monkeypatch):
     plan = resources.make_plan(resources.read_options(TINY))
-    monkeypatch.setattr(resources, "make_plan", lambda resolved: replace(plan, host=568e9))
+    monkeypatch.setattr(resources, "make_plan", lambda *_: replace(plan, host=568e9))
     monkeypatch.setattr(resources, "host_memory_limit", lambda: 32e9)
     assert_verdict(resources.host_memory(()), Status.OK)
     assert_verdict(resources.host_memory(TINY), Status.FAILED, "32.0 GB may be used", "needs 568.0 GB", "--mem=0")
     resources._make_plan.cache_clear()
-    monkeypatch.setattr(resources, "make_plan", lambda resolved: replace(plan, counted=50e9))  # all of it, on a CPU
+    monkeypatch.setattr(resources, "make_plan", lambda *_: replace(plan, counted=50e9))  # all of it, on a CPU
     assert_verdict(resources.host_memory(TINY), Status.FAILED, "needs 50.0 GB")
 
 
 def test_too_little_disk_for_the_recipe(monkeypatch):
     plan = resources.make_plan(resources.read_options(TINY))
     usage = shutil.disk_usage(".")
-    monkeypatch.setattr(resources, "make_plan", lambda resolved: replace(plan, checkpoint=379e9))
+    monkeypatch.setattr(resources, "make_plan", lambda *_: replace(plan, checkpoint=379e9))
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=1000e9))
     assert_verdict(resources.disk(TINY), Status.FAILED, "3 checkpoints need 1137.0 GB", "lower checkpoint.keep")
     assert resources.disk((*TINY, "--checkpoint.keep", "1")).status != Status.FAILED

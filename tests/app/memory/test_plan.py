@@ -9,11 +9,11 @@ import pytest
 import torch
 import yaml
 
-from omni.app.cli import OmniCLI, ResolvedOptions
 from omni.app.commands import run
 from omni.app.memory.command import make_plan
 from omni.app.memory.start import plan_start
 from omni.app.options import hardware
+from omni.app.options.parser import parse_options
 from omni.modules import GRPO, OmniError, VLLMSettings
 from omni.modules.engines.vllm_engine import engine_arguments
 from tests import real_sizes
@@ -35,29 +35,34 @@ def weightless(tmp_path_factory):
     return option
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def resolved(options):
-    return ResolvedOptions(options.split(), run=False)
+    return parse_options(options.split())
 
 
 def start_on_gpu(options, gigabytes, occupied=0, host=2000, trains=True):
-    """The module, once the start of a command has planned for a node of such GPUs."""
-    cli = resolved(options)
+    """vLLM's settings, once the start of a command has planned for a node of such GPUs."""
+    parsed = resolved(options)
     strategy = SimpleNamespace(root_device=torch.device("cuda", 0))
-    trainer = SimpleNamespace(strategy=strategy, num_devices=cli.options.trainer.devices, is_global_zero=True)
+    trainer = SimpleNamespace(strategy=strategy, num_devices=parsed.trainer.devices, is_global_zero=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.cuda, "mem_get_info", lambda _: ((gigabytes - occupied) * 1e9, gigabytes * 1e9))
         patch.setattr("omni.modules.engines.choice.is_vllm_installed", lambda _: True)
         patch.setattr(hardware, "host_memory_limit", lambda: host * 1e9)
         patch.setattr("psutil.swap_memory", lambda: SimpleNamespace(total=0))
-        plan_start(cli.options, cli.module, cli.datamodule, trainer, trains)
-    return cli.module
+        return plan_start(parsed, trainer, trains).model.vllm
 
 
 def advice(text):
     return re.search("It would fit with: (.*)", text)[1]
 
 
-@pytest.mark.parametrize("name", ["clevr", "mmpr", "geometry3k", "mixture", "video", "video-async", "audio"])
+@pytest.mark.parametrize(
+    "name", ["clevr", "video-async", *map(slow, ["mmpr", "geometry3k", "mixture", "video", "audio"])]
+)
 def test_the_full_recipes_fit_as_shipped(weightless, capsys, name):
     assert run(f"plan --config {name}.yaml {weightless('omni')}".split()) == 0
     output = capsys.readouterr().out
@@ -69,9 +74,9 @@ def test_the_full_recipes_fit_as_shipped(weightless, capsys, name):
     ("size", "options", "gigabytes"),
     [
         ("3B", ONE_GPU, 80),
-        ("7B", f"{ONE_GPU} --config lora.yaml", 80),
-        ("3B", "--config clevr-small.yaml --config one-gpu.yaml", 80),
-        ("3B", "--config one-gpu.yaml --config lora.yaml --hardware.gpu_memory_gb 24 --model.engine torch", 24),
+        slow("7B", f"{ONE_GPU} --config lora.yaml", 80),
+        slow("3B", "--config clevr-small.yaml --config one-gpu.yaml", 80),
+        slow("3B", "--config one-gpu.yaml --config lora.yaml --hardware.gpu_memory_gb 24 --model.engine torch", 24),
     ],
 )
 def test_one_gpu_fits_what_it_promises(weightless, capsys, size, options, gigabytes):
@@ -84,10 +89,10 @@ def test_one_gpu_fits_what_it_promises(weightless, capsys, size, options, gigaby
 @pytest.mark.parametrize(
     ("model", "options", "expected"),
     [
-        ("omni", "--config clevr.yaml --model.sharding.cpu_offload false", "cpu_offload true"),
-        ("3B", "--hardware.gpus 1 --hardware.gpu_memory_gb 80", "activation_checkpointing true"),
+        slow("omni", "--config clevr.yaml --model.sharding.cpu_offload false", "cpu_offload true"),
+        slow("3B", "--hardware.gpus 1 --hardware.gpu_memory_gb 80", "activation_checkpointing true"),
         ("3B", f"{ONE_GPU} --model.vllm.gpu_memory_utilization 0.05", "gpu_memory_utilization null"),
-        ("3B", f"{ONE_GPU} --hardware.gpu_memory_gb 20", "--model.engine torch"),
+        slow("3B", f"{ONE_GPU} --hardware.gpu_memory_gb 20", "--model.engine torch"),
     ],
 )
 def test_following_the_advice_makes_the_plan_fit(weightless, capsys, model, options, expected):
@@ -98,6 +103,14 @@ def test_following_the_advice_makes_the_plan_fit(weightless, capsys, model, opti
     assert run(f"{command} {remedy}".split()) == 0
 
 
+def test_advice_to_shrink_micro_batches_names_its_price(weightless, capsys):
+    options = f"plan {ONE_GPU} {weightless('3B')} --model.policy.micro_batch_tokens 1000000"
+    assert run(options.split()) == 1
+    error = capsys.readouterr().err
+    assert advice(error) == "--model.policy.micro_batch_tokens 1024"
+    assert "run a long prompt again for each rollout" in error
+
+
 def test_a_run_that_cannot_fit_is_stopped_and_one_that_may_is_only_warned(weightless, caplog):
     large = f"{ONE_GPU} {weightless('7B')}"
     with pytest.raises(OmniError, match=r"(?s)does not fit.*--hardware\.check_memory false") as refusal:
@@ -105,7 +118,7 @@ def test_a_run_that_cannot_fit_is_stopped_and_one_that_may_is_only_warned(weight
     start_on_gpu(f"{large} {advice(str(refusal.value))}", 80)
     assert "not fit" not in caplog.text
     # Without the check, vLLM still gets room for its 16.6 GB of weights.
-    assert start_on_gpu(f"{large} --hardware.check_memory false", 80).vllm_settings.gpu_share * 80 > 16.6
+    assert start_on_gpu(f"{large} --hardware.check_memory false", 80).gpu_share * 80 > 16.6
     caplog.clear()
     start_on_gpu(f"--trainer.accelerator gpu {weightless('3B')}", 80)  # short rollouts would fit
     assert "may not fit" in caplog.text
@@ -113,7 +126,7 @@ def test_a_run_that_cannot_fit_is_stopped_and_one_that_may_is_only_warned(weight
 
 def test_vllm_gets_what_is_left_unless_its_share_is_given(weightless):
     def share(options="", **machine):
-        return start_on_gpu(f"{ONE_GPU} {weightless('3B')} {options}", 80, **machine).vllm_settings.gpu_share
+        return start_on_gpu(f"{ONE_GPU} {weightless('3B')} {options}", 80, **machine).gpu_share
 
     # 3.09B weights with Adam's moments are 37 GB, the reference 6.8, the tower 2.7, its pass and the runtime 4.5.
     assert share() == 0.36
@@ -124,19 +137,21 @@ def test_vllm_gets_what_is_left_unless_its_share_is_given(weightless):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "per_parameter"), [("auto", 4), ("ddp", 4), ("deepspeed_stage_3", 2), ("fsdp", 0)]
+    ("strategy", "per_parameter"), [slow("auto", 4), ("ddp", 4), slow("deepspeed_stage_3", 2), ("fsdp", 0)]
 )
 def test_vllm_leaves_room_for_gradient_buffers_that_outlive_an_update(weightless, strategy, per_parameter):
     plan = make_plan(resolved(f"{ONE_GPU} {weightless('3B')} --trainer.devices 2 --trainer.strategy {strategy}"))
     assert plan.phases["generate"]["gradients"] == per_parameter * plan.trained
 
 
+@pytest.mark.slow
 def test_the_engines_tower_counts_with_the_largest_image(weightless):
     small = '--model.policy.processor_kwargs {"size":{"shortest_edge":3136,"longest_edge":802816}}'
     plans = [make_plan(resolved(f"{ONE_GPU} {weightless('3B')} {options}")) for options in ("", small)]
     assert plans[0].engine_minimum - plans[1].engine_minimum == pytest.approx(1.9e9, rel=0.05)
 
 
+@pytest.mark.slow
 def test_attention_in_float32_counts_with_the_square_of_the_length(weightless):
     precisions = (f"--trainer.precision {name}" for name in ("32-true", "bf16-mixed"))
     plans = [make_plan(resolved(f"{ONE_GPU} {weightless('3B')} {option}")) for option in precisions]
@@ -154,6 +169,7 @@ def test_under_a_stock_trainer_vllm_takes_half(checkpoint):
     assert arguments["gpu_memory_utilization"] == 0.5
 
 
+@pytest.mark.slow
 def test_offloading_is_checked_against_the_hosts_limit(weightless):
     with pytest.raises(OmniError, match=r"568\.\d GB of host memory.*allows 32\.0 GB.*--mem=0"):
         start_on_gpu(f"--config clevr.yaml {weightless('omni')}", 85, host=32)
@@ -218,12 +234,13 @@ def test_the_default_precision_follows_the_gpu(monkeypatch, options, generation,
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=generation))
-    cli = resolved(f"--model.name_or_path m {options}")
-    assert cli.options.trainer.precision == expected
-    assert yaml.safe_load(cli.config_text())["trainer"]["precision"] == (expected and "auto")  # a job decides again
+    parsed = resolved(f"--model.name_or_path m {options}")
+    assert parsed.trainer.precision == (expected or "32-true")  # as Lightning reads null
+    assert yaml.safe_load(parsed.config_text)["trainer"]["precision"] == expected
+    assert yaml.safe_load(parsed.job_config_text)["trainer"]["precision"] == (expected and "auto")  # it decides again
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("precision", ["32-true", slow("bf16-mixed")])
 def test_the_counted_parts_are_what_a_run_holds(monkeypatch, precision):
     options = "--config tiny.yaml --model.loss.kl_coefficient 0.1 --trainer.max_steps 1 --data.val_fraction 0".split()  # noqa: SIM905
     options += ["--trainer.precision", precision]
@@ -239,7 +256,7 @@ def test_the_counted_parts_are_what_a_run_holds(monkeypatch, precision):
         held["reference"] = sum(p.nbytes for p in module.reference.parameters() if id(p) not in own)
 
     monkeypatch.setattr(GRPO, "on_before_optimizer_step", measure)
-    OmniCLI(["fit", *options])
+    assert run(["fit", *options]) == 0
     assert {part: plan.phases["update"][part] for part in held} == pytest.approx(held, rel=0.01)
     (checkpoint,) = Path().glob("runs/*/checkpoints/*")
     assert plan.checkpoint == pytest.approx(checkpoint.stat().st_size, rel=0.05)

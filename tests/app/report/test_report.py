@@ -75,7 +75,7 @@ def test_the_advice_on_cut_responses_names_the_option_that_turns_the_penalty_on(
 def test_it_imports_no_torch():
     command = [sys.executable, "-X", "importtime", OMNI, "report", stored_run(**HEALTHY)]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert "omni.app.report.page" in imported
+    assert "omni.app.report.findings" in imported
     assert not re.search("torch|numpy", imported)
     assert Path("run/report.html").is_file()
 

@@ -25,8 +25,9 @@ pytestmark = pytest.mark.vllm
 
 TOKEN = "made up for this test"
 SMALL = "--config tiny.yaml --model.rollout.max_new_tokens 4"
-# At this learning rate one step moves the probabilities by up to half, which the guard counts as disagreement.
-AHEAD = "--model.rollout.max_age 1 --model.loss.importance_correction true --model.guard.max_prob_error 3"
+# The guard keeps its shipped limit. It counts how far the policy has moved since a rollout, and at tiny.yaml's own
+# learning rate one step moves the probabilities by up to half. At this one it is about a tenth.
+AHEAD = "--model.rollout.max_age 1 --model.loss.importance_correction true --model.optimizer.learning_rate 5e-4"
 
 
 def serve(port):
@@ -88,6 +89,7 @@ def prompts_of_a_plain_run(count):
     return [group["id"] for group in groups("plain")]
 
 
+@pytest.mark.slow
 def test_a_server_agrees_with_two_sharded_ranks_after_updates(server):
     more = "--trainer.max_steps 3 --model.optimizer.learning_rate 0.01 --trainer.devices 2 --trainer.strategy fsdp"
     assert processes.omni(server.options(more), ranks=2) == 0
@@ -96,8 +98,10 @@ def test_a_server_agrees_with_two_sharded_ranks_after_updates(server):
     assert not Path("run/server-weights").exists()
 
 
-def test_a_request_without_the_token_is_refused(server):
-    assert server.fit("--trainer.max_steps 1") == 0  # so it is up, and takes the token
+def test_a_server_follows_the_trainer_that_has_its_token_and_refuses_all_others(server):
+    assert server.fit("--trainer.max_steps 2 --model.optimizer.learning_rate 0.01") == 0
+    assert [record["step"] for record in steps()] == [1, 2]
+    assert all(r["train/grad_norm"] > 0 and r["train/token_mult_prob_error"] < 1.001 for r in steps())
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for route in ("collective_rpc", "pause", "update_weights", "v1/completions"):
         for headers in ({}, {"Authorization": "Bearer another"}):
@@ -105,6 +109,7 @@ def test_a_request_without_the_token_is_refused(server):
                 direct.open(urllib.request.Request(f"{server.url}/{route}", b"{}", headers), timeout=60)
 
 
+@pytest.mark.slow
 def test_the_asynchronous_video_recipe_runs_under_tiny(server):
     options = server.options("--trainer.max_steps 2 --data.prompts_per_step 2")
     assert run(["fit", "--config", "video-async.yaml", *options.split()[1:]]) == 0
@@ -130,6 +135,7 @@ def test_a_server_of_another_kind_is_refused(server, capsys):
     assert "has the dtype torch.float32, but this run needs torch.bfloat16" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_asynchronous_run_learns_within_the_age_limit_and_outlives_its_server(server, monkeypatch, capsys):
     training_step = GRPO.training_step
 
@@ -154,6 +160,7 @@ def test_an_asynchronous_run_learns_within_the_age_limit_and_outlives_its_server
 def test_with_updates_in_flight_a_resumed_run_loses_and_repeats_no_prompt(server, monkeypatch, capsys):
     """It ends with a server that stays away: the run saves and says what to do."""
     more = f"{AHEAD} --model.rollout.max_age 2 --model.server.in_flight_updates true --trainer.max_steps 9"
+    more += " --model.optimizer.learning_rate 2e-4"  # for twice the age
     training_step = GRPO.training_step
 
     def interrupted(module, step, index):
