@@ -14,7 +14,7 @@ from omni.app.doctor.allocation import srun_task
 from omni.app.doctor.checks import Status, Verdict
 from omni.app.memory.command import make_plan
 from omni.app.memory.estimate import GB, Plan
-from omni.app.memory.verdict import gpu_shortages, gravest
+from omni.app.memory.verdict import gravest_shortage
 from omni.app.options.hardware import gpu_memories, host_memory_limit
 from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
@@ -25,6 +25,8 @@ from omni.modules.distributed.threads import core_share, take_core_share
 _LEAST_MEMORY = 2 * GB  # for each rank: the libraries and the tiny model
 _LEAST_DISK = 1 * GB
 _CORES_PER_GPU = 4  # vLLM's loop, NCCL's proxy, the graders and the trainer
+
+_parse = cache(parse_options)  # several checks of one process read the same options
 
 
 def threads(fit_options: Sequence[str]) -> Verdict:
@@ -59,7 +61,7 @@ def recipe(fit_options: Sequence[str]) -> Verdict:
         )
     if not plan.setup.gpu_memory:
         return Verdict(Status.OK, f"It trains {plan.trained:,} parameters on the CPU. GPU memory was not checked.")
-    if shortage := gravest(gpu_shortages(plan)):
+    if shortage := gravest_shortage(plan):
         status, verb = (Status.FAILED, "does") if shortage.is_certain else (Status.WARNING, "may")
         remedy = "`omni plan` with the same options names what would make it fit."
         return Verdict(status, f"The run {verb} not fit: {shortage.text}. {remedy}")
@@ -120,11 +122,6 @@ def _plan(fit_options: Sequence[str]) -> Plan | None:
         return _make_plan(options) if options else None
     except MISTAKES:
         return None
-
-
-@cache
-def _parse(fit_options: tuple[str, ...]) -> Options:
-    return parse_options(fit_options)
 
 
 @cache

@@ -88,14 +88,11 @@ def _cuda_major() -> int:
 
 def _compile(compiler: str, header: str) -> str | None:
     """The compiler's complaint about a library that includes this header, if it has one."""
+    python_headers = sysconfig.get_path("include", scheme="posix_prefix")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "probe.c").write_text(f"#include <{header}>\nint probe(void) {{ return 0; }}\n")
-        command = [compiler, "probe.c", "-shared", "-fPIC", f"-I{_python_headers()}", "-o", "probe.so"]
+        command = [compiler, "probe.c", "-shared", "-fPIC", f"-I{python_headers}", "-o", "probe.so"]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if result.returncode == 0:
         return None
     return result.stderr.strip().partition("\n")[0] or f"exit status {result.returncode}"
-
-
-def _python_headers() -> str:
-    return sysconfig.get_path("include", scheme="posix_prefix")

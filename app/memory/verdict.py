@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 
@@ -55,8 +55,7 @@ class Planner:
 
     def shortage(self, setup: Setup) -> Shortage | None:
         """What keeps the run from fitting, or None if it fits."""
-        plan = self.plan(setup)
-        return gravest([*gpu_shortages(plan), *self._host_shortages(plan)])
+        return gravest_shortage(self.plan(setup), self._host_memory, self._swap)
 
     def advice(self, setup: Setup) -> str:
         """The options that make the run fit, with as little harm to what it learns as possible."""
@@ -78,23 +77,20 @@ class Planner:
         except OmniError:  # the model takes no adapters
             return False
 
-    def _host_shortages(self, plan: Plan) -> Iterator[Shortage]:
-        if (needed := plan.on_host(plan.peak)) > self._host_memory:
-            text = (
-                f"it needs about {needed / GB:.1f} GB of host memory, and this machine, container or job allows "
-                f"{self._host_memory / GB:.1f} GB (SLURM gives all of a node's with --mem=0)"
-            )
-            yield Shortage(text, plan.on_host(plan.counted) > self._host_memory + self._swap)
+
+def gravest_shortage(plan: Plan, host_memory: float = math.inf, swap: float = 0) -> Shortage | None:
+    """The verdict of `omni fit`, `omni plan` and `omni doctor` alike. A certain shortage comes before a likely one."""
+    found = list(_gpu_shortages(plan, plan.setup)) if plan.setup.gpu_memory else []
+    if (needed := plan.on_host(plan.peak)) > host_memory:
+        text = (
+            f"it needs about {needed / GB:.1f} GB of host memory, and this machine, container or job allows "
+            f"{host_memory / GB:.1f} GB (SLURM gives all of a node's with --mem=0)"
+        )
+        found.append(Shortage(text, plan.on_host(plan.counted) > host_memory + swap))
+    return max(found, key=lambda shortage: shortage.is_certain, default=None)
 
 
-def gravest(shortages: Iterable[Shortage]) -> Shortage | None:
-    return max(shortages, key=lambda shortage: shortage.is_certain, default=None)
-
-
-def gpu_shortages(plan: Plan) -> Iterator[Shortage]:
-    setup = plan.setup
-    if not setup.gpu_memory:
-        return
+def _gpu_shortages(plan: Plan, setup: Setup) -> Iterator[Shortage]:
     if plan.peak > setup.gpu_memory:
         text = f"it needs about {plan.peak / GB:.1f} GB of each GPU's {setup.gpu_memory / GB:.1f} GB"
         yield Shortage(text, plan.counted > setup.gpu_memory)
