@@ -8,13 +8,13 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
+from omni.modules.distributed.layout import Layout
 from omni.modules.families.family import Family
-from omni.modules.families.layers import Experts, Mamba, layers_of
+from omni.modules.families.layers import Experts, Mamba, expert_count, layers_of
 from omni.modules.families.loading import empty_model
 from omni.modules.families.transformers_compat import decoder_blocks
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.training import LoRASettings
-from omni.modules.sharding.meshes import shard_group_size
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class ModelSizes:
 
 
 def measure(family: Family, lora: LoRASettings, ranks: int) -> ModelSizes:
+    """Build the model without weights, as a run with these adapters would, and count its parts."""
     with isolate_rng(include_cuda=False):  # adapters are drawn at random, and the run must not notice the plan
         policy = Policy(family, empty_model(family))
         config = policy.decoder.config
@@ -92,7 +93,7 @@ def measure(family: Family, lora: LoRASettings, ranks: int) -> ModelSizes:
         trained_tower_activations=2 * sum(_inputs_and_outputs(x) for x in tower_layers if x.weight.requires_grad),
         engine_parameters=_count(language) + (0 if family.engine_takes_features else _count(towers)),
         engine_patches=family.engine_patches(),
-        shard_group=shard_group_size(ranks, policy.decoder),
+        shard_group=Layout(ranks, expert_count(policy.decoder)).shards,
     )
 
 

@@ -4,6 +4,7 @@ A family's `Layers` replaces transformers' own classes by subclasses that also d
 `Mamba`. The rest of Omni finds such layers by these three classes alone.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -138,6 +139,11 @@ class Layers:
     def bypasses_adapter(self, parent: nn.Module, name: str) -> bool:
         """Whether a fused kernel reads the weight of that child directly, so that an adapter would do nothing."""
         return name in ("out_proj", "conv1d") and hasattr(parent, "conv1d")
+
+
+def expert_count(decoder: nn.Module) -> int:
+    """The experts of a layer, or 0 without `Experts`. If layers differ, the largest number that divides them all."""
+    return math.gcd(*(layer.num_experts for layer in layers_of(decoder, Experts)))
 
 
 def layers_of(module: nn.Module, kind: type[Layer]) -> list[Layer]:

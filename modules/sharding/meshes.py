@@ -1,51 +1,33 @@
-"""How the ranks of an FSDP run are grouped: into copies of the model, its shards, and groups that share experts."""
+"""The process groups of an FSDP run, built from its `Layout`."""
 
-import math
 from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from omni.modules.errors import require
-from omni.modules.families.layers import Experts, layers_of
+from omni.modules.distributed.layout import Layout
 
 
 @dataclass(frozen=True)
 class Meshes:
-    """What `fully_shard` and expert parallelism spread over. With several copies, `copies` is a first axis (HSDP)."""
+    """What `fully_shard` and expert parallelism spread over."""
 
     weights: DeviceMesh
     expert_weights: DeviceMesh | None = None  # the ranks that have the same experts; None without expert parallelism
     experts: DeviceMesh | None = None  # the ranks that exchange tokens
 
 
-def shard_group_size(ranks: int, decoder: nn.Module) -> int:
-    """How many ranks hold one copy of the model between them. Each must get a whole number of experts."""
-    return math.gcd(ranks, *(module.num_experts for module in layers_of(decoder, Experts)))
-
-
-def build_meshes(decoder: nn.Module, expert_parallel_size: int, device: torch.device, timeout: timedelta) -> Meshes:
-    """Neighbouring ranks exchange tokens and share a copy, so that most traffic stays within a node."""
-    ranks = torch.distributed.get_world_size()
-    shards = shard_group_size(ranks, decoder)
-    copies = {"copies": ranks // shards} if shards < ranks else {}
-    weights = _mesh(copies | {"shards": shards}, device, timeout)
-    if expert_parallel_size == 1:
+def build_meshes(layout: Layout, device: torch.device, timeout: timedelta) -> Meshes:
+    """Make the groups. All ranks must call this."""
+    layout.check()
+    weights = _mesh(layout.weight_axes, device, timeout)
+    if layout.expert_ranks == 1:
         return Meshes(weights)
-    require(
-        layers_of(decoder, Experts),
-        "model.sharding.expert_parallel_size above 1 needs a model whose family can spread its experts. Set it to 1.",
-    )
-    require(
-        shards % expert_parallel_size == 0,
-        f"model.sharding.expert_parallel_size is {expert_parallel_size}, which does not divide the model's "
-        f"{layers_of(decoder, Experts)[0].num_experts} experts. Use {shards}, or a divisor of it.",
-    )
-    same_experts = copies | {"replicas": shards // expert_parallel_size}
-    mesh = _mesh(same_experts | {"experts": expert_parallel_size}, device, timeout)
+    mesh = _mesh(layout.expert_axes, device, timeout)
+    *same_experts, _ = layout.expert_axes
     return Meshes(weights, mesh[tuple(same_experts)], mesh["experts"])
 
 

@@ -9,10 +9,10 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from omni.modules.distributed.layout import Layout
 from omni.modules.distributed.ranks import Lockstep
-from omni.modules.errors import require
 from omni.modules.families.family import Family
-from omni.modules.families.layers import Experts, Layers, layers_of
+from omni.modules.families.layers import Experts, Layers, expert_count, layers_of
 from omni.modules.families.loading import empty_model, fill_model
 from omni.modules.families.transformers_compat import decoder_blocks, spread_experts
 from omni.modules.policy.policy import Policy
@@ -32,13 +32,6 @@ class Sharder:
         self.compute_dtype = compute_dtype
         self.timeout = timeout
         self._meshes: Meshes | None = None  # they depend on the model, and its reference uses the same
-        ranks = torch.distributed.get_world_size()
-        expert_ranks = settings.expert_parallel_size
-        require(
-            ranks % expert_ranks == 0,
-            f"model.sharding.expert_parallel_size is {expert_ranks}, which does not divide the {ranks} ranks of this "
-            "run. Change it, or trainer.devices.",
-        )
 
     def load(self, family: Family, frozen: bool, towers_of: Policy | None = None) -> Policy:
         """Build on the meta device, shard the blocks, and only then read this rank's slices of them."""
@@ -47,7 +40,9 @@ class Sharder:
         if frozen:
             policy.freeze(self.compute_dtype)
         if self._meshes is None:
-            self._meshes = build_meshes(policy.decoder, self.settings.expert_parallel_size, self.device, self.timeout)
+            ranks = torch.distributed.get_world_size()
+            layout = Layout(ranks, expert_count(policy.decoder), self.settings.expert_parallel_size)
+            self._meshes = build_meshes(layout, self.device, self.timeout)
         self._shard_blocks(policy.decoder, family.layers, self._meshes)
         # The little that lies outside the blocks is read whole: a tower's fused tensors cannot be cut by rows.
         if self.settings.cpu_offload:  # a loaded slice lands on its mesh's device, whatever was asked for

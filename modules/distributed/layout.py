@@ -1,0 +1,64 @@
+"""How the ranks of an FSDP run divide into copies of the model, its shards, and groups that share out the experts."""
+
+import math
+from dataclasses import dataclass
+
+from omni.modules.errors import require
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The arithmetic of sharding, without a process group. A run builds its meshes from it, and `omni plan` its sums.
+
+    Always, `ranks == copies * shards`, and every shard holds a whole number of experts. The last axis of a mesh joins
+    neighbouring ranks, so most traffic stays within a node. For 24 ranks, 128 experts and `expert_ranks` 4:
+
+        weight_axes    copies 3, shards 8
+        expert_axes    copies 3, replicas 2, experts 4
+    """
+
+    ranks: int
+    experts: int = 0  # of each layer; 0 if the model has none that can be spread
+    expert_ranks: int = 1  # how many ranks share out a layer's experts, and exchange tokens
+
+    @property
+    def shards(self) -> int:
+        """How many ranks hold one copy of the model between them."""
+        return math.gcd(self.ranks, self.experts)
+
+    @property
+    def copies(self) -> int:
+        return self.ranks // self.shards
+
+    @property
+    def weight_axes(self) -> dict[str, int]:
+        """The mesh of all weights but spread experts."""
+        return self._copies_axis | {"shards": self.shards}
+
+    @property
+    def expert_axes(self) -> dict[str, int]:
+        """The mesh of spread experts, which splits `shards`. The `replicas` serve the same experts, and shard them."""
+        return self._copies_axis | {"replicas": self.shards // self.expert_ranks, "experts": self.expert_ranks}
+
+    def check(self) -> None:
+        """Refuse an `expert_ranks` that does not come out even."""
+        option = "model.sharding.expert_parallel_size"
+        require(
+            self.ranks % self.expert_ranks == 0,
+            f"{option} is {self.expert_ranks}, which does not divide the {self.ranks} ranks of this run. Change it, "
+            "or trainer.devices.",
+        )
+        require(
+            self.experts or self.expert_ranks == 1,
+            f"{option} above 1 needs a model whose family can spread its experts. Set it to 1.",
+        )
+        require(
+            self.shards % self.expert_ranks == 0,
+            f"{option} is {self.expert_ranks}, which does not divide the model's {self.experts} experts. "
+            f"Use {self.shards}, or a divisor of it.",
+        )
+
+    @property
+    def _copies_axis(self) -> dict[str, int]:
+        """A single copy has no such axis. With one, FSDP reduces gradients between the copies too (HSDP)."""
+        return {"copies": self.copies} if self.copies > 1 else {}
