@@ -51,7 +51,7 @@ def backward(fit_options: Sequence[str]) -> Verdict:
 
 
 def tiny_policy() -> Policy:
-    """On the device and in the precision that a run takes here."""
+    """The tiny model, on the device and in the precision that a run takes here."""
     on_gpu = torch.cuda.is_available()
     has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     family = load_family("builtin:tiny-omni", PolicySettings())

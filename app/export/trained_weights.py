@@ -1,6 +1,7 @@
 """What a run's checkpoints make of the source model's tensors, under the names on disk, one layer at a time."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from omni.modules.families.family import Family
 from omni.modules.families.loading import empty_model
 from omni.modules.families.transformers_compat import checkpoint_tensors, layer_of
 from omni.modules.methods.base import check_checkpoint_format
+from omni.modules.policy.adapters import base_name
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.training import LoRASettings
 from omni.modules.sharding.store import StoredCheckpoint
@@ -17,14 +19,15 @@ _PREFIX = "policy.model."
 
 
 class TrainedWeights:
-    """The mean of the checkpoints' weights."""
+    """The mean of the checkpoints' weights, for `omni export` to put in the place of the source model's tensors."""
 
-    def __init__(self, family: Family, checkpoints: Sequence[StoredCheckpoint]) -> None:
-        self._policy, self._checkpoints = Policy(family, empty_model(family)), checkpoints
-        self._model = self._policy.model
+    def __init__(self, family: Family, checkpoints: Sequence[StoredCheckpoint], model: Any = None) -> None:
+        """`model` is an empty model of that family, if the caller has built one."""
+        self._model = model or Policy(family, empty_model(family)).model
+        self._checkpoints = checkpoints
         for checkpoint in checkpoints:
             check_checkpoint_format(checkpoint.outline)
-        weights = dict(self._model.named_parameters())
+        weights = {base_name(name): weight for name, weight in self._model.named_parameters()}
         # A source may store a tied weight under both names. Left stale, the second would come untied on loading.
         tied = self._model.all_tied_weights_keys
         self._aliases = {self._stored_name(alias): self._stored_name(name) for alias, name in tied.items()}
@@ -39,6 +42,7 @@ class TrainedWeights:
         self._current: dict[str, Tensor] = {}
 
     def names(self) -> set[str]:
+        """The names on disk of all tensors that were trained."""
         return set(self._members)
 
     def replace(self, stored: str, original: Tensor) -> Tensor | None:
@@ -67,15 +71,15 @@ class MergedAdapters(TrainedWeights):
     """The source's weights plus the mean of the adapters' products, which is not the product of their means."""
 
     def __init__(self, family: Family, checkpoints: Sequence[StoredCheckpoint], settings: LoRASettings) -> None:
-        self._settings = settings
-        super().__init__(family, checkpoints)
+        policy = Policy(family, empty_model(family))
+        self._adapters = policy.add_adapters(settings)
+        super().__init__(family, checkpoints, policy.model)
 
     def replace(self, stored: str, original: Tensor) -> Tensor | None:
         delta = super().replace(stored, original)
         return None if delta is None else original.float() + delta
 
     def _changed(self) -> list[str]:
-        self._adapters = self._policy.add_adapters(self._settings)
         return list(self._adapters.layers)
 
     def _read(self, checkpoint: StoredCheckpoint, name: str) -> Tensor:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from omni.app.memory.setup import Setup
 from omni.app.memory.sizes import ModelSizes
+from omni.modules.distributed.layout import Layout
+from omni.modules.policy.policy import attention_table_bytes
 
 GB = 1e9
 _GPU_RUNTIME = 4 * GB  # the CUDA context, NCCL's buffers and fragmentation
@@ -103,7 +105,7 @@ def _state(sizes: ModelSizes, setup: Setup) -> tuple[Parts, Parts]:
     has_reference = setup.has_kl_term and setup.trains and not has_adapters
     nothing = dict.fromkeys(("weights", "gradients", "optimizer", "reference"), 0.0)
     if setup.strategy == "fsdp":
-        shards = sizes.shard_group
+        shards = Layout(setup.ranks, sizes.experts).shards
         untrained = setup.width if has_adapters else 4
         trained = _trained_state(sizes, setup, 4, 4, 8)
         base = nothing | {"weights": untrained * sizes.frozen / shards}
@@ -184,8 +186,8 @@ def _activations(sizes: ModelSizes, setup: Setup) -> float:
     # CUDA's only fused kernel for float32 cannot share keys between heads.
     has_kernel = setup.is_bf16 or not setup.gpu_memory or sizes.key_value_heads == sizes.attention_heads
     is_fused = policy.fused_attention and sizes.can_fuse_attention and has_kernel
-    # Plain attention keeps each head's scores before and after the softmax, in float32.
-    scores = 0 if is_fused else 8 * sizes.attention_heads * policy.context_length
+    # Plain attention keeps each head's scores before and after the softmax. This is one token's share.
+    scores = 0 if is_fused else 2 * attention_table_bytes(sizes.attention_heads, 1, policy.context_length)
     per_block = [setup.width * block.activations + scores for block in sizes.blocks]
     per_token = sum(per_block)
     if policy.activation_checkpointing:

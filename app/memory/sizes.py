@@ -8,7 +8,6 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
-from omni.modules.distributed.layout import Layout
 from omni.modules.families.family import Family
 from omni.modules.families.layers import Experts, Mamba, expert_count, layers_of
 from omni.modules.families.loading import empty_model
@@ -49,10 +48,10 @@ class ModelSizes:
     trained_tower_activations: int  # the values that a pass keeps for each patch
     engine_parameters: int
     engine_patches: int  # of the largest image, if the engine has a tower of its own
-    shard_group: int  # the ranks over which FSDP divides one copy
+    experts: int  # of each layer, if they can be spread over ranks
 
 
-def measure(family: Family, lora: LoRASettings, ranks: int) -> ModelSizes:
+def measure(family: Family, lora: LoRASettings) -> ModelSizes:
     """Build the model without weights, as a run with these adapters would, and count its parts."""
     with isolate_rng(include_cuda=False):  # adapters are drawn at random, and the run must not notice the plan
         policy = Policy(family, empty_model(family))
@@ -93,7 +92,7 @@ def measure(family: Family, lora: LoRASettings, ranks: int) -> ModelSizes:
         trained_tower_activations=2 * sum(_inputs_and_outputs(x) for x in tower_layers if x.weight.requires_grad),
         engine_parameters=_count(language) + (0 if family.engine_takes_features else _count(towers)),
         engine_patches=family.engine_patches(),
-        shard_group=Layout(ranks, expert_count(policy.decoder)).shards,
+        experts=expert_count(policy.decoder),
     )
 
 

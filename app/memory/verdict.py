@@ -45,12 +45,12 @@ class Planner:
         self._family = family
         self._host_memory = host_memory
         self._swap = swap
-        self._sizes: dict[tuple[str, int], ModelSizes] = {}
+        self._sizes: dict[str, ModelSizes] = {}  # by the LoRA settings
 
     def plan(self, setup: Setup) -> Plan:
-        key = (repr(setup.lora), setup.ranks)
+        key = repr(setup.lora)
         if key not in self._sizes:
-            self._sizes[key] = measure(self._family, setup.lora, setup.ranks)
+            self._sizes[key] = measure(self._family, setup.lora)
         return estimate(self._sizes[key], setup)
 
     def shortage(self, setup: Setup) -> Shortage | None:

@@ -9,17 +9,18 @@ from torch.distributed.fsdp import FSDPModule
 
 
 def is_partitioned(tensor: Tensor) -> bool:
-    """By ZeRO-3, which leaves an empty tensor in the weight's place."""
+    """Whether ZeRO-3 holds this weight in pieces. It leaves an empty tensor in the weight's place."""
     return hasattr(tensor, "ds_id")
 
 
 def full_shape(tensor: Tensor) -> torch.Size:
+    """The shape of a weight when it is whole."""
     return torch.Size(getattr(tensor, "ds_shape", tensor.shape))
 
 
 @contextmanager
 def partitions_gathered(tensors: Iterable[Tensor], to_modify: bool = False) -> Iterator[None]:
-    """A collective, unless none of the tensors is waiting in pieces."""
+    """Make ZeRO-3's weights whole within this block. It is a collective, unless all are whole already."""
     absent = [tensor for tensor in tensors if is_partitioned(tensor) and tensor.shape != full_shape(tensor)]
     if not absent:
         yield
@@ -32,7 +33,7 @@ def partitions_gathered(tensors: Iterable[Tensor], to_modify: bool = False) -> I
 
 @contextmanager
 def outer_weights_gathered(policy: nn.Module) -> Iterator[None]:
-    """Embeddings, head and trained towers, for use outside `Policy.forward`. Blocks gather themselves."""
+    """Make embeddings, head and trained towers whole, for use outside `Policy.forward`. Blocks gather themselves."""
     if not isinstance(policy, FSDPModule):
         yield
         return

@@ -23,7 +23,7 @@ _left_asleep: list[Any] = []  # see `leave_asleep`
 
 
 def prepare_environment(on_cpu: bool, one_machine: bool = True) -> None:
-    """Call before vLLM is imported."""
+    """Set the variables that vLLM reads. Call this before it is imported."""
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR" if on_cpu else "WARNING")
     if one_machine:
@@ -64,7 +64,7 @@ def start_llm(model: str, **arguments: Any) -> Any:
 
 
 def patch_worker() -> None:
-    """In the process that holds the model, before it is built."""
+    """Apply the patches of the process that holds the model. Call this before the model is built."""
     from vllm.platforms import current_platform
 
     _keep_buffers_of_empty_models()
@@ -74,7 +74,7 @@ def patch_worker() -> None:
 
 
 def shut_down(llm: Any) -> None:
-    """Wakes a sleeping engine first: on CUDA, vLLM would release its memory a second time."""
+    """End an engine. A sleeping one is woken first: on CUDA, vLLM would release its memory a second time."""
     if llm.llm_engine.is_sleeping():
         torch.cuda.empty_cache()
         llm.wake_up()
@@ -148,7 +148,7 @@ def close_open_update(worker: Any) -> None:
 
 
 def refresh_mamba_convolutions(model: nn.Module) -> None:
-    """Mamba reads its convolution through an alias. CPUs with bf16 repack the weight, and the alias goes stale."""
+    """Update the alias through which Mamba reads its convolution. It goes stale where a CPU repacks bf16 weights."""
     for module in model.modules():
         unpacked = getattr(getattr(module, "conv1d", None), "_cpu_unpacked_conv_weight", None)
         if unpacked is not None and hasattr(module, "conv_weights"):
@@ -157,7 +157,7 @@ def refresh_mamba_convolutions(model: nn.Module) -> None:
 
 @cache
 def _keep_process_groups() -> None:
-    """An engine that is closed or collected destroys every process group, the trainer's too."""
+    """Stop an engine that is closed or collected from destroying every process group, the trainer's too."""
     from vllm.v1.engine import core
 
     core.cleanup_dist_env_and_memory = torch.cuda.empty_cache
@@ -165,7 +165,7 @@ def _keep_process_groups() -> None:
 
 @cache
 def _hide_advice_on_threads() -> None:
-    """vLLM warns of the trainer's OMP_NUM_THREADS, although the engine works with one thread whatever that says."""
+    """Drop vLLM's warning about the trainer's OMP_NUM_THREADS. The engine has one thread whatever that says."""
     logger = logging.getLogger("vllm.utils.torch_utils")
     logger.addFilter(lambda record: "OMP_NUM_THREADS" not in str(record.msg))
 
@@ -184,7 +184,7 @@ def _send_cpu_collectives_through_gloo() -> None:
 
 @cache
 def _keep_buffers_of_empty_models() -> None:
-    """The dummy loader also scrambles constants that no checkpoint restores, such as Qwen-VL's pixel statistics."""
+    """Keep the dummy loader off constants that no checkpoint restores, such as Qwen-VL's pixel statistics."""
     from vllm.model_executor.model_loader import dummy_loader
 
     scramble = dummy_loader.initialize_single_dummy_weight
@@ -198,7 +198,7 @@ def _keep_buffers_of_empty_models() -> None:
 
 @cache
 def _split_cpu_mamba_prefills() -> None:
-    """The CPU scan cannot return a state from within a pass, so the prefix cache must end a pass where it needs one."""
+    """Make the prefix cache end a pass where it needs a state, which the CPU scan cannot return from within one."""
     from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
     del MambaMixer2.get_kv_cache_spec  # it only adds that claim to its base class's

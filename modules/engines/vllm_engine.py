@@ -30,16 +30,21 @@ from omni.modules.types.rollouts import Encoded, Rollout, Routes
 
 
 class VLLMEngine(Engine):
-    """Starts without weights, so that whatever a refit left out could not pass for the initial model."""
+    """A vLLM that shares the trainer's process and devices, and takes its weights as tensors.
+
+    It starts without weights, so that whatever a refit left out could not pass for the initial model.
+    """
 
     def __init__(
         self, policy: Policy, settings: VLLMSettings, context_length: int, ranks: Ranks, routes: bool = False
     ) -> None:
-        """Only with `routes` can requests ask for them."""
-        self.policy, self.parallel_size = policy, settings.tensor_parallel_size
+        """Start vLLM. Requests can ask for routes only if `routes` is set here."""
+        self.policy = policy
+        self.parallel_size = settings.tensor_parallel_size
         self._on_gpu = policy.device.type == "cuda"
         self._shapes = policy.engine_shapes()
-        self._asleep, self._has_weights = False, False
+        self._asleep = False
+        self._has_weights = False
         self._scratch = tempfile.TemporaryDirectory(prefix="omni-vllm-")
 
         vllm_compat.prepare_environment(on_cpu=not self._on_gpu, one_machine=ranks.nodes == 1)
@@ -64,7 +69,8 @@ class VLLMEngine(Engine):
         if self._asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(["weights"])
-        missing, unknown = set(self._shapes), []
+        missing = set(self._shapes)
+        unknown = []
 
         def accounted() -> Iterator[tuple[str, Tensor]]:
             for name, tensor in weights:
@@ -129,7 +135,8 @@ class VLLMEngine(Engine):
         if self._on_gpu and not self._asleep:
             # Level 2 drops the weights instead of parking them in host memory: the next refit brings them all.
             self.llm.sleep(level=2)
-            self._asleep, self._has_weights = True, False
+            self._asleep = True
+            self._has_weights = False
         return self._asleep
 
     def close(self) -> None:
@@ -141,7 +148,7 @@ class VLLMEngine(Engine):
         self._scratch.cleanup()
 
     def _own_threads(self) -> AbstractContextManager[None]:
-        """On a GPU, vLLM wants one thread, since idle ones spin and slow its loop. The trainer gets its own back."""
+        """Give vLLM one thread on a GPU, since idle ones spin and slow its loop. The trainer gets its own back."""
         return torch_threads(1 if self._on_gpu else torch.get_num_threads())
 
     def _input(self, prompt: Encoded) -> Arguments:
@@ -226,7 +233,8 @@ def _rollout(completion: Any) -> Rollout:
         completion.finish_reason in ("stop", "length"),
         f"vLLM ended a rollout with `{completion.finish_reason}`. Set VLLM_LOGGING_LEVEL=INFO to see why.",
     )
-    ids, entries = completion.token_ids, completion.logprobs or ()
+    ids = completion.token_ids
+    entries = completion.logprobs or ()
     require(len(ids) == len(entries), f"vLLM returned {len(ids)} tokens but {len(entries)} log-probs.")
     logprobs = [entry[token].logprob for token, entry in zip(ids, entries, strict=True)]
     return Rollout(torch.tensor(ids, dtype=torch.long), torch.tensor(logprobs), completion.finish_reason == "length")

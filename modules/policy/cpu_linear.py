@@ -9,6 +9,7 @@ _WIDE = 8192
 
 
 def speed_up_linear_layers(model: nn.Module) -> None:
+    """Make the large linear layers of `model` `CPULinear`, where torch has the operators for it."""
     if not (torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
         return
     for module in model.modules():
@@ -17,7 +18,10 @@ def speed_up_linear_layers(model: nn.Module) -> None:
 
 
 class CPULinear(nn.Linear):
-    """torch calls MKL, which repacks all weights for a few rows, and on some AMD CPUs trails oneDNN for many."""
+    """A linear layer that picks the faster product for the shape of its input.
+
+    torch calls MKL, which repacks all weights for a few rows, and on some AMD CPUs trails oneDNN for many.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         is_plain = input.is_cpu and input.dtype == self.weight.dtype == torch.float32 and input.numel()

@@ -36,7 +36,8 @@ class _ChunkedLogProbs(torch.autograd.Function):
         chunk: int,
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, targets, banned)
-        ctx.temperature, ctx.chunk = temperature, chunk
+        ctx.temperature = temperature
+        ctx.chunk = chunk
         picked = []
         for states, ids in zip(hidden.split(chunk), targets.split(chunk), strict=True):
             logits = sampling_logits(nn.functional.linear(states, weight, bias), banned, temperature)

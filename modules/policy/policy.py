@@ -37,37 +37,54 @@ _FUSED_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, 
 
 @dataclass(frozen=True)
 class Kernels:
-    """Named as their settings."""
+    """Which of the optional fast kernels are in use. Each field has the name of its setting."""
 
     fused_attention: bool
     grouped_experts: bool
 
 
 class Policy(nn.Module):
+    """A transformers model, prepared by its family, as a function from micro-batches to log-probs.
+
+    `Parallel` loads it. The encoder runs its towers, engines sample from it or copy its weights, and `Passes` runs it
+    for the loss. Its distribution never includes the tokens of `banned_ids`. The reference is a frozen `Policy` too.
+
+    Args:
+        family: That of the checkpoint.
+        model: From `load_model` or `empty_model`. It is changed in place.
+        compute_dtype: That of the matrix products.
+        lockstep: How ranks keep their passes in step, if the weights are going to be sharded.
+    """
+
     _banned: Tensor
 
-    def __init__(self, family: Family, model: Any, compute_dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, family: Family, model: Any, compute_dtype: torch.dtype = torch.float32, lockstep: Lockstep | None = None
+    ) -> None:
         super().__init__()
-        self.family, self.model, self.compute_dtype = family, model, compute_dtype
+        self.family = family
+        self.model = model
+        self.compute_dtype = compute_dtype
+        self.lockstep = lockstep or Lockstep()
         self.settings = family.settings
         self.banned_ids = family.media_token_ids()
         self.register_buffer("_banned", torch.tensor(self.banned_ids, dtype=torch.long), persistent=False)
-        self.lockstep = Lockstep()
         self.stop_ids = _stop_ids(model, family)
+
         match_engine_numerics(model)
         family.layers.patch(self.decoder)
         speed_up_linear_layers(model)
         accept_routes(self.decoder)
+        # The one switch for shared prompts. A start-up comparison that finds a fault turns it off.
         self.can_share_prompts = enable_shared_prompts(self.decoder, family.layers)
         self.can_fuse_attention = family.layers.can_fuse_attention(self.decoder)
         can_group = self.decoder.config._experts_implementation == "grouped_mm"
         self.kernels = Kernels(fused_attention=True, grouped_experts=can_group)
         self.use_kernels(Kernels(self.settings.fused_attention, can_group and self.settings.grouped_experts))
 
-        language = {
-            id(tensor) for part in (self.decoder, self.head) for tensor in part.state_dict(keep_vars=True).values()
-        }
-        self._tower_names = {name for name, t in model.state_dict(keep_vars=True).items() if id(t) not in language}
+        language = {*self.decoder.state_dict(keep_vars=True).values(), *self.head.state_dict(keep_vars=True).values()}
+        state = model.state_dict(keep_vars=True)
+        self._tower_names = {name for name, tensor in state.items() if tensor not in language}
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name not in self._tower_names or family.trains_tower_weight(name))
         if self.settings.freeze_router:
@@ -102,20 +119,19 @@ class Policy(nn.Module):
     def fuses_attention(self) -> bool:
         return self.can_fuse_attention and self.kernels.fused_attention
 
-    def attention_table_bytes(self, length: int) -> int:
-        """What one layer's backward pass holds if attention is not fused: three float32 tables for every head."""
-        heads = getattr(self.decoder.config, "num_attention_heads", 0)
-        return 0 if self.fuses_attention else 3 * 4 * heads * length**2
+    def compute_in(self, dtype: torch.dtype) -> None:
+        """Change the precision of later passes, as a second `Trainer` may."""
+        self.compute_dtype = dtype
 
     def train(self, mode: bool = True) -> Self:
-        """Towers always run as they do when served: no batch statistics and no random depth."""
+        """Switch the language model alone. Towers always run as when served, without batch statistics or dropping."""
         self.training = mode
         self.model.eval()
         self.decoder.train(mode)
         return self
 
     def forward(self, batch: MicroBatch, temperature: float = 1.0) -> Tensor:
-        """The log-probs of all response tokens of `batch`, one sample after another."""
+        """The log-probs of all targets of `batch`, one sample after another."""
         # A mask of ones keeps transformers from building a length x length mask out of the positions.
         arguments: Arguments = {"attention_mask": torch.ones_like(batch.tokens.ids, device=self.device)}
         if batch.branches is not None:
@@ -131,12 +147,16 @@ class Policy(nn.Module):
 
     def filler(self) -> MicroBatch:
         """The smallest batch, for a pass that only keeps step with other ranks."""
-        ids = torch.tensor(self.stop_ids[:1] * 2)
-        prompt = Encoded(ids, self.family.positions(self.model, ids, ()), torch.zeros(2, dtype=torch.bool))
-        return plain_batch([replace(Sample.of_response(prompt, ids[:1]), masked=True)])
+        return plain_batch([replace(self.text_sample(self.stop_ids[:1] * 3), masked=True)])
+
+    def text_sample(self, tokens: list[int]) -> Sample:
+        """A sample whose prefix is the first two of `tokens`, and whose targets are the rest."""
+        first, rest = torch.tensor(tokens).tensor_split([2])
+        prefix = Encoded(first, self.family.positions(self.model, first, ()), torch.zeros(2, dtype=torch.bool))
+        return Sample.of_response(prefix, rest)
 
     def hidden_states(self, tokens: Tokens, reuse_features: bool = False, **arguments: Any) -> Tensor:
-        """[B, L, width]. Features go where the prompt put them, whatever ids a response holds."""
+        """Run the decoder, giving [B, L, width]. Features go where `is_media` says, whatever ids a response holds."""
         with self.autocast(), self.attention_kernels():
             embeddings = self.decoder.get_input_embeddings()(tokens.ids.to(self.device))
             if self.adapters and torch.is_grad_enabled():
@@ -152,10 +172,12 @@ class Policy(nn.Module):
             return self.decoder(**inputs, position_ids=positions, **arguments).last_hidden_state
 
     def next_token_logits(self, hidden: Tensor, temperature: float) -> Tensor:
+        """What the torch engine samples from."""
         with self.autocast():
             return sampling_logits(self.head(hidden), self._banned, temperature)
 
     def run_tower(self, media: Media) -> Tensor:
+        """The features of one image, video or sound, [media tokens, width]."""
         inputs = {name: value.to(self.device) for name, value in media.inputs.items()}
         with self.autocast(), self.attention_kernels():
             return self.family.features(self.model, replace(media, inputs=inputs)).to(self.compute_dtype)
@@ -172,7 +194,7 @@ class Policy(nn.Module):
         self.kernels = kernels
 
     def attention_kernels(self) -> AbstractContextManager[None]:
-        """Around every pass, a recomputing backward one too."""
+        """Limit torch to the chosen attention kernels. Every pass needs this, a recomputing backward pass too."""
         return sdpa_kernel(_FUSED_ATTENTION if self.kernels.fused_attention else SDPBackend.MATH)
 
     def engine_weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -181,12 +203,12 @@ class Policy(nn.Module):
             yield from checkpoint_tensors(self.model, {name: self._merged(name, tensor)}).items()
 
     def engine_shapes(self) -> dict[str, torch.Size]:
-        """Those of `engine_weights`, in their order, without gathering any."""
+        """The shapes of `engine_weights`, in their order, without gathering any weight."""
         empty = ({name: torch.empty(full_shape(tensor), device="meta")} for name, tensor in self._engine_state())
         return {name: tensor.shape for one in empty for name, tensor in checkpoint_tensors(self.model, one).items()}
 
     def freeze(self, dtype: torch.dtype) -> None:
-        """Weights that are not trained need no more precision than they are computed in."""
+        """Train nothing, and hold the weights in `dtype`: they need no more precision than they are computed in."""
         frozen_towers = {self.model.get_parameter(name) for name in self.frozen_tower_names}
         for module in self.modules():
             for parameter in module.parameters(recurse=False):
@@ -195,6 +217,7 @@ class Policy(nn.Module):
         self.requires_grad_(False)
 
     def add_adapters(self, settings: LoRASettings) -> Adapters:
+        """Give a frozen policy adapters, which are then all that it trains."""
         self.adapters = Adapters(self.model, self.decoder, self.family.layers, settings, self.device)
         self.train()
         return self.adapters
@@ -224,7 +247,7 @@ class Policy(nn.Module):
         return self.run_tower(media)
 
     def _engine_state(self) -> list[tuple[str, Tensor]]:
-        """Towers reach an engine as features where it takes them."""
+        """The tensors that a refit sends. An engine that takes features gets no towers."""
         left_out = self._tower_names if self.family.engine_takes_features else ()
         state = self.model.state_dict(keep_vars=True).items()
         return [(base_name(name), tensor) for name, tensor in state if name not in left_out and not is_adapter(name)]
@@ -242,18 +265,9 @@ class Policy(nn.Module):
         return whole
 
 
-class WithoutAdapters(nn.Module):
-    """The reference of a policy with adapters: that policy, with them switched off."""
-
-    def __init__(self, policy: Policy) -> None:
-        super().__init__()
-        assert policy.adapters is not None
-        self.settings, self.lockstep, self.filler = policy.settings, policy.lockstep, policy.filler
-        self._switched_off, self._run = policy.adapters.switched_off, policy.__call__
-
-    def forward(self, batch: MicroBatch, temperature: float = 1.0) -> Tensor:
-        with self._switched_off():
-            return self._run(batch, temperature)
+def attention_table_bytes(heads: int, queries: int, keys: int) -> int:
+    """The size of one layer's scores, which attention holds in float32 for every head unless it is fused."""
+    return 4 * heads * queries * keys
 
 
 def _freeze_routers(routers: list[nn.Module]) -> None:

@@ -15,22 +15,26 @@ from omni.modules.errors import require
 
 @dataclass
 class _Layer:
+    """What one attention layer has seen so far."""
+
     prompts: list[Tensor]  # keys and values, whose widths may differ: [N, H, L, D]
     responses: list[Tensor]  # likewise: [B, H, room, D], written in place
     length: int = 0
 
 
 class SharedKeys(DynamicCache):
-    """Give it to the decoder as `past_key_values`, where Mamba keeps its state, and as `shared_keys`."""
+    """The torch engine's cache. The decoder gets it as `shared_keys`, and as `past_key_values` for Mamba's state."""
 
     def __init__(self, config: Any, mask: Tensor, room: int) -> None:
         """`mask` [N, L] marks the prompts' tokens. Each rollout may add `room` more."""
         super().__init__(config=config)
-        self._room, self._attention = room, dict[int, _Layer]()
+        self._room = room
+        self._attention: dict[int, _Layer] = {}
         self._cached_layers: set[int] = set()
         self._padding = torch.zeros(mask.shape, device=mask.device).masked_fill(mask == 0, -torch.inf)[:, None, None]
         self._owners = torch.arange(len(mask), device=mask.device)  # each rollout's prompt
-        self._places, self._widest = torch.zeros_like(self._owners), 1  # its place among that prompt's rollouts
+        self._places = torch.zeros_like(self._owners)  # its place among that prompt's rollouts
+        self._widest = 1  # the most rollouts that any prompt has
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
         """Nothing is stored here: only the attention function knows which keys a layer attends to."""
@@ -53,8 +57,10 @@ class SharedKeys(DynamicCache):
         )
         super().reorder_cache(beam_idx)
         kept, self._owners, counts = self._owners[beam_idx].unique_consecutive(return_inverse=True, return_counts=True)
-        self._places = torch.arange(len(beam_idx), device=beam_idx.device) - (counts.cumsum(0) - counts)[self._owners]
-        self._widest, drops_prompts = int(counts.max()), len(kept) < len(self._padding)
+        first_rollouts = counts.cumsum(0) - counts
+        self._places = torch.arange(len(beam_idx), device=beam_idx.device) - first_rollouts[self._owners]
+        self._widest = int(counts.max())
+        drops_prompts = len(kept) < len(self._padding)
         self._padding = self._padding[kept]
         for layer in self._attention.values():
             layer.responses = [self._with_room(states[beam_idx, :, : layer.length]) for states in layer.responses]
@@ -62,8 +68,10 @@ class SharedKeys(DynamicCache):
 
     def attend(self, index: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """For one new token of each rollout: [B, heads, 1, D] in, [B, 1, heads, D] out."""
-        layer, (rollouts, heads, _, width) = self._attention[index], key.shape
-        layer.responses[0][:, :, layer.length], layer.responses[1][:, :, layer.length] = key[:, :, 0], value[:, :, 0]
+        layer = self._attention[index]
+        rollouts, heads, _, width = key.shape
+        layer.responses[0][:, :, layer.length] = key[:, :, 0]
+        layer.responses[1][:, :, layer.length] = value[:, :, 0]
         layer.length += 1
         with torch.autocast(query.device.type, enabled=False):
             queries = query.float().reshape(rollouts, heads, -1, width) * (scale or width**-0.5)

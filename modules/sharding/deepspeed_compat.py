@@ -16,6 +16,7 @@ _BUCKET = 50_000_000  # values; the default of ten times as many is allocated wh
 
 
 def import_deepspeed(device: torch.device) -> Any:
+    """Import DeepSpeed quietly and for this kind of device, or say how to install it."""
     os.environ.setdefault("DS_ACCELERATOR", device.type)
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)  # its probing of every optional kernel
@@ -30,7 +31,7 @@ def import_deepspeed(device: torch.device) -> Any:
 
 
 def partition(block: nn.Module) -> None:
-    """A block is one unit, because ranks call its parts a different number of times."""
+    """Cut a block into ZeRO-3's pieces. It is gathered as one unit, since ranks call its parts unequally often."""
     import deepspeed
 
     deepspeed.zero.Init(module=block, dtype=torch.float32)
@@ -70,11 +71,12 @@ def start_engine(
 
 
 class _Root(nn.Module):
-    """The engine must have returned a loss to take its backward pass."""
+    """What the engine gets as its model. It passes a loss through: the engine only backpropagates its own output."""
 
     def __init__(self, blocks: Iterable[nn.Module], outer: Iterable[nn.Parameter]) -> None:
         super().__init__()
-        self.blocks, self.outer = nn.ModuleList(blocks), nn.ParameterList(outer)
+        self.blocks = nn.ModuleList(blocks)
+        self.outer = nn.ParameterList(outer)
 
     def forward(self, loss: Tensor) -> Tensor:
         return loss.clone()
@@ -88,6 +90,7 @@ def moment(parameter: nn.Parameter, name: str) -> Tensor:
 
 
 def set_moment(parameter: nn.Parameter, name: str, value: Tensor) -> None:
+    """Restore one of Adam's moments of a weight, from the whole tensor."""
     import deepspeed
 
     if not is_partitioned(parameter):
@@ -100,7 +103,7 @@ def set_moment(parameter: nn.Parameter, name: str, value: Tensor) -> None:
 
 
 def create_moments(engine: Any, updates: Tensor) -> None:
-    """Adam would create them only in its first update."""
+    """Make zero moments for a checkpoint to fill. Adam would create them only in its first update."""
     zero = engine.optimizer
     is_stage_3 = engine.zero_optimization_stage() == 3
     for flat in zero.fp32_partitioned_groups_flat if is_stage_3 else zero.single_partition_of_fp32_groups:

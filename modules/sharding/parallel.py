@@ -1,13 +1,12 @@
-"""All that differs between Lightning's strategies."""
+"""How each of Lightning's strategies loads a policy, and how it sums and applies gradients."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from typing import Any, cast
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -15,7 +14,7 @@ from omni.modules.distributed.ranks import Lockstep
 from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.families.loading import load_model
-from omni.modules.policy.policy import Policy, WithoutAdapters
+from omni.modules.policy.policy import Policy
 from omni.modules.settings.training import ShardingSettings
 from omni.modules.sharding.meshes import ranks_along
 from omni.modules.sharding.shard import Sharder, load_partitioned
@@ -26,6 +25,7 @@ COMPUTE_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
 
 
 def parallel_for(trainer: Trainer, settings: ShardingSettings) -> "Parallel":
+    """The `Parallel` for the trainer's strategy and precision. It refuses those that Omni does not support."""
     strategy = trainer.strategy
     require(
         trainer.precision in COMPUTE_DTYPES,
@@ -45,37 +45,35 @@ def parallel_for(trainer: Trainer, settings: ShardingSettings) -> "Parallel":
         "model.sharding needs trainer.strategy fsdp. Use that, or set expert_parallel_size to 1 and cpu_offload "
         "to false.",
     )
-    return (_ZeRO if isinstance(strategy, ZeROStrategy) else Parallel)(strategy, dtype)
+    return _ZeRO(strategy, dtype) if isinstance(strategy, ZeROStrategy) else Parallel(strategy, dtype)
 
 
 class Parallel:
     """One device or DDP: every rank holds everything."""
 
-    def __init__(self, strategy: Any, compute_dtype: torch.dtype) -> None:
-        self.strategy, self.compute_dtype = strategy, compute_dtype
+    def __init__(self, strategy: Strategy, compute_dtype: torch.dtype) -> None:
+        self.strategy = strategy
+        self.compute_dtype = compute_dtype
 
     def load_policy(self, family: Family, frozen: bool) -> Policy:
-        """A `frozen` one is the base of adapters."""
-        policy = Policy(family, load_model(family), self.compute_dtype)
+        """Load the model to train. A `frozen` one is the base for adapters."""
+        policy = Policy(family, load_model(family), self.compute_dtype, self._lockstep())
         if frozen:
             policy.freeze(self.compute_dtype)
         return policy.to(self.strategy.root_device)
 
     def load_reference(self, policy: Policy) -> Policy:
-        """The initial model, if no checkpoint has been restored yet."""
-        return cast(Policy, WithoutAdapters(policy)) if policy.adapters else self._load_copy(policy)
-
-    def _load_copy(self, policy: Policy) -> Policy:
+        """A frozen copy of the initial model. Call this before a checkpoint is restored."""
         return policy.frozen_copy()
 
-    def accumulate_gradients(self, module: Any, losses: Iterable[Tensor]) -> None:
+    def accumulate_gradients(self, module: LightningModule, losses: Iterable[Tensor]) -> None:
         """Leave in every trained parameter the gradient of the sum of all ranks' `losses`, even if there are none."""
-        is_ddp = isinstance(self.strategy, DDPStrategy)
-        with self.strategy.block_backward_sync() if is_ddp else nullcontext():
+        ddp = self.strategy if isinstance(self.strategy, DDPStrategy) else None
+        with ddp.block_backward_sync() if ddp else nullcontext():
             for loss in losses:
                 module.manual_backward(loss * module.trainer.world_size)  # every strategy averages over the ranks
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        if is_ddp:
+        if ddp:
             # Ranks differ in how many passes they ran and which weights those reached. One empty pass over all
             # weights starts the same reduction everywhere.
             module.manual_backward(torch.stack([parameter.flatten()[:0].sum() for parameter in trained]).sum())
@@ -96,11 +94,15 @@ class Parallel:
         return norm
 
     def _norm(self, parameters: Sequence[nn.Parameter], own: Tensor) -> float:
+        """The norm of the whole gradient, from that of this rank's part."""
         return float(own)
+
+    def _lockstep(self) -> Lockstep:
+        return Lockstep()
 
 
 class _FullySharded(Parallel):
-    """Adapters are small, so they stay whole, and FSDP does not know of them."""
+    """FSDP2: each rank holds some rows of every weight. Adapters are small, so they stay whole and outside FSDP."""
 
     def __init__(self, strategy: FSDP2Strategy, compute_dtype: torch.dtype, settings: ShardingSettings) -> None:
         super().__init__(strategy, compute_dtype)
@@ -109,10 +111,10 @@ class _FullySharded(Parallel):
     def load_policy(self, family: Family, frozen: bool) -> Policy:
         return self._sharder.load(family, frozen)
 
-    def _load_copy(self, policy: Policy) -> Policy:
+    def load_reference(self, policy: Policy) -> Policy:
         return self._sharder.load(policy.family, frozen=True, towers_of=policy)
 
-    def accumulate_gradients(self, module: Any, losses: Iterable[Tensor]) -> None:
+    def accumulate_gradients(self, module: LightningModule, losses: Iterable[Tensor]) -> None:
         super().accumulate_gradients(module, losses)
         for parameter in module.parameters():
             if parameter.grad is None:
@@ -123,7 +125,7 @@ class _FullySharded(Parallel):
                 _local(parameter.grad).div_(ranks)
 
     def _norm(self, parameters: Sequence[nn.Parameter], own: Tensor) -> float:
-        """torch's own function refuses shards of different meshes."""
+        # By hand, because torch's own function refuses shards of different meshes.
         square = own.square().to(self.strategy.root_device)
         if isinstance(parameters[0], DTensor):
             torch.distributed.all_reduce(square)
@@ -132,33 +134,38 @@ class _FullySharded(Parallel):
 
 
 class _ZeRO(Parallel):
-    def load_policy(self, family: Family, frozen: bool) -> Policy:
-        device = self.strategy.root_device
-        if self.strategy.stage == 3:
-            return load_partitioned(family, device, self.compute_dtype, frozen)
-        policy = super().load_policy(family, frozen)
-        if self.strategy.stage == 2:
-            policy.lockstep = Lockstep(device, with_gradients_only=True)
-        return policy
+    """DeepSpeed shards the optimizer (stage 1), also the gradients (2), and also the weights (3)."""
 
-    def _load_copy(self, policy: Policy) -> Policy:
+    strategy: ZeROStrategy
+
+    def load_policy(self, family: Family, frozen: bool) -> Policy:
+        if self.strategy.stage < 3:
+            return super().load_policy(family, frozen)
+        return load_partitioned(family, self.strategy.root_device, self.compute_dtype, frozen)
+
+    def load_reference(self, policy: Policy) -> Policy:
         if self.strategy.stage < 3:
             return policy.frozen_copy()
         return load_partitioned(policy.family, policy.device, self.compute_dtype, frozen=True, towers_of=policy)
 
-    def accumulate_gradients(self, module: Any, losses: Iterable[Tensor]) -> None:
+    def accumulate_gradients(self, module: LightningModule, losses: Iterable[Tensor]) -> None:
         passes = 0
         for loss in losses:
             module.manual_backward(loss * module.trainer.world_size)
             passes += 1
         if not passes:  # ZeRO cannot step without a backward pass
-            module.manual_backward(0 * module.policy(module.policy.filler()).sum())
+            policy = self.strategy.owner.policy
+            module.manual_backward(0 * policy(policy.filler()).sum())
 
     def apply_gradients(
         self, parameters: Sequence[nn.Parameter], max_norm: float | None, step: Callable[[], None]
     ) -> float:
         step()
         return self.strategy.gradient_norm()
+
+    def _lockstep(self) -> Lockstep:
+        """Stage 2 reduces gradients within every backward pass."""
+        return Lockstep(self.strategy.root_device if self.strategy.stage == 2 else None, with_gradients_only=True)
 
 
 def gradient_norm(gradients: Sequence[Tensor]) -> Tensor:

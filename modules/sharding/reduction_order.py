@@ -14,33 +14,34 @@ from torch import Tensor, nn
 
 
 def fix_reduction_order(policy: nn.Module, blocks: Sequence[nn.Module], orders_blocks: bool) -> None:
-    """Stage 3 orders the weights within a block itself."""
+    """Hook anchors into every forward pass. Stage 3 needs no `orders_blocks`: it orders a block's weights itself."""
     anchors: list[Tensor] | None = None  # None outside a forward pass, as when a block is recomputed
 
-    def drop_anchors(weights: Sequence[nn.Parameter], *_: Any) -> None:
+    def add_anchors(weights: Sequence[nn.Parameter], *_: Any) -> None:
         if anchors is not None:
             anchors.extend(_Anchor.apply(weight) for weight in weights)
 
     def begin(*_: Any) -> None:
         nonlocal anchors
         anchors = [] if torch.is_grad_enabled() else None
-        drop_anchors(outer)
+        add_anchors(outer)
 
     def end(_module: nn.Module, _inputs: Any, logprobs: Tensor) -> Tensor:
         nonlocal anchors
-        dropped, anchors = anchors, None
-        return logprobs + torch.stack(dropped).sum() if dropped else logprobs
+        made = anchors
+        anchors = None
+        return logprobs + torch.stack(made).sum() if made else logprobs
 
     in_blocks = {weight for block in blocks for weight in block.parameters()}
     outer = [weight for weight in policy.parameters() if weight.requires_grad and weight not in in_blocks]
     policy.register_forward_pre_hook(begin)
     policy.register_forward_hook(end)
     for block in blocks if orders_blocks else ():
-        block.register_forward_pre_hook(partial(drop_anchors, [w for w in block.parameters() if w.requires_grad]))
+        block.register_forward_pre_hook(partial(add_anchors, [w for w in block.parameters() if w.requires_grad]))
 
 
 class _Anchor(torch.autograd.Function):
-    """Zero, with a gradient of zero."""
+    """A zero that depends on a weight, and so puts a node for it into the graph."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor) -> Tensor:

@@ -34,9 +34,8 @@ class Sharder:
         self._meshes: Meshes | None = None  # they depend on the model, and its reference uses the same
 
     def load(self, family: Family, frozen: bool, towers_of: Policy | None = None) -> Policy:
-        """Build on the meta device, shard the blocks, and only then read this rank's slices of them."""
-        policy = Policy(family, empty_model(family), self.compute_dtype)
-        policy.lockstep = Lockstep(self.device)
+        """Build a policy on the meta device, shard the blocks, and only then read this rank's slices of them."""
+        policy = Policy(family, empty_model(family), self.compute_dtype, Lockstep(self.device))
         if frozen:
             policy.freeze(self.compute_dtype)
         if self._meshes is None:
@@ -86,9 +85,8 @@ class Sharder:
 def load_partitioned(
     family: Family, device: torch.device, compute_dtype: torch.dtype, frozen: bool, towers_of: Policy | None = None
 ) -> Policy:
-    """For ZeRO-3, whose pieces are not slices of a tensor: each block is read whole, and partitioned at once."""
-    policy = Policy(family, empty_model(family), compute_dtype)
-    policy.lockstep = Lockstep(device)
+    """Load a policy for ZeRO-3. Its pieces are no slices of a tensor, so each block is read whole and then cut."""
+    policy = Policy(family, empty_model(family), compute_dtype, Lockstep(device))
     if frozen:
         policy.freeze(torch.float32)
     _fill(policy, device, deepspeed_compat.partition)
@@ -114,7 +112,10 @@ def _fill(policy: Policy, device: torch.device, finish: Callable[[nn.Module], ob
 
 
 def _place_whole_parts(policy: Policy, towers_of: Policy | None, device: torch.device) -> set[nn.Parameter]:
-    """Buffers, and the frozen towers, which are returned: ranks run them for different media, or not at all."""
+    """Put the buffers and the frozen towers on `device`, and return the towers' weights.
+
+    Towers are never sharded, since ranks run them for different media or not at all. A reference shares `towers_of`.
+    """
     for name in policy.frozen_tower_names:
         owner, _, attribute = name.rpartition(".")
         weight = (towers_of or policy).model.get_parameter(name).detach().to(device)

@@ -29,6 +29,7 @@ _FILE_BYTES = 2 << 30  # a file's tensors are in host memory together
 
 
 def own_rows(tensor: DTensor) -> range:
+    """The rows of a sharded tensor that this rank holds."""
     shape, offset = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
     return range(offset[0], offset[0] + shape[0])
 
@@ -42,8 +43,10 @@ class Gatherable:
 
 
 def write_shards(checkpoint: dict[str, Any], folder: Path, ranks: Ranks) -> None:
+    """Write this rank's rows of every tensor, and on the first rank the outline. All ranks must call this."""
     pending: dict[str, Tensor] = {}
-    files, failures = itertools.count(), []
+    files = itertools.count()
+    failures = []
 
     def flush() -> None:
         path = folder / f"rank-{ranks.index:05d}-{next(files):03d}.safetensors"
@@ -106,7 +109,7 @@ class StoredCheckpoint:
         return self.read(f"state_dict/{name}", self.outline["state_dict"][name], rows)
 
     def moment(self, index: int, name: str, rows: range | None = None) -> Tensor:
-        """Of the optimizer's state for the trained weight of that index."""
+        """One of Adam's moments for the trained weight of that index."""
         outline = self.outline["optimizer_states"][0]["state"][index][name]
         return self.read(f"optimizer_states/0/state/{index}/{name}", outline, rows)
 
@@ -117,7 +120,8 @@ class StoredCheckpoint:
         rows = range(len(outline)) if rows is None else rows
         result = torch.empty(len(rows), *outline.shape[1:], dtype=outline.dtype)
         for held, file, key in self._pieces[path]:
-            start, stop = max(held.start, rows.start), min(held.stop, rows.stop)
+            start = max(held.start, rows.start)
+            stop = min(held.stop, rows.stop)
             if start < stop:
                 with safe_open(file, "pt") as tensors:
                     piece = tensors.get_slice(key)[start - held.start : stop - held.start]
@@ -125,6 +129,7 @@ class StoredCheckpoint:
         return result
 
     def whole(self) -> dict[str, Any]:
+        """The checkpoint with all its tensors, as one device would have written it."""
         return _map_tensors(self.read, self.outline)
 
     def _index(self, file: Path) -> None:
@@ -142,6 +147,8 @@ class StoredCheckpoint:
 
 
 def _map_tensors(function: Callable[[str, Any], Tensor], value: Any, path: str = "") -> Any:
+    """A copy of nested dicts and lists, in which `function` of its path and itself replaces each tensor."""
+
     def children(items: Any) -> Iterator[tuple[Any, Any]]:
         return ((key, _map_tensors(function, item, f"{path}/{key}".lstrip("/"))) for key, item in items)
 

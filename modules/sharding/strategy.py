@@ -20,9 +20,11 @@ from omni.modules.sharding.store import StoredCheckpoint, own_rows, sync_to_disk
 # Ranks wait for each other through the longest generation, and through the saving of several hundred GB.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
+STORED = "stored_checkpoint"  # the key under which a loaded outline holds the `StoredCheckpoint` with its tensors
+
 
 class RowCheckpoints(Strategy):
-    """Each rank writes its rows of every tensor, and reads only what it needs."""
+    """The checkpoints of a sharding strategy: each rank writes its rows of every tensor, and reads what it needs."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         folder = Path(self.broadcast(str(filepath)))
@@ -37,8 +39,8 @@ class RowCheckpoints(Strategy):
         ranks.gather(write)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        self.stored = StoredCheckpoint(Path(self.broadcast(str(checkpoint_path))))
-        return self.stored.outline
+        stored = StoredCheckpoint(Path(self.broadcast(str(checkpoint_path))))
+        return stored.outline | {STORED: stored}
 
 
 class FSDP2Strategy(RowCheckpoints, ModelParallelStrategy):
@@ -73,17 +75,18 @@ class FSDP2Strategy(RowCheckpoints, ModelParallelStrategy):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
         for name in checkpoint["state_dict"]:
-            _fill(self.lightning_module.get_parameter(name), partial(self.stored.weight, name))
+            _fill(self.lightning_module.get_parameter(name), partial(checkpoint[STORED].weight, name))
 
     @torch.no_grad()
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        (optimizer,), (stored,) = self.optimizers, checkpoint["optimizer_states"]
+        (optimizer,) = self.optimizers
+        (stored,) = checkpoint["optimizer_states"]
         parameters = optimizer.param_groups[0]["params"]
 
         def restored(index: int, name: str, outline: Tensor) -> Tensor:
             if outline.ndim == 0:
                 return outline.clone()
-            return _fill(torch.empty_like(parameters[index]), partial(self.stored.moment, index, name))
+            return _fill(torch.empty_like(parameters[index]), partial(checkpoint[STORED].moment, index, name))
 
         state = {
             index: {name: restored(index, name, outline) for name, outline in entries.items()}
@@ -101,7 +104,7 @@ def _fill(tensor: Tensor, read: Callable[[range | None], Tensor]) -> Tensor:
 
 
 class PlainCheckpointIO(TorchCheckpointIO):
-    """For strategies that do not shard. It also reads sharded checkpoints."""
+    """Writes one file, for strategies that do not shard. It also reads sharded checkpoints."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         # Lightning would build the file in memory, and then once more in the system's temporary folder.

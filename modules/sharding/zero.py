@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import torch
 from lightning.pytorch import Trainer
@@ -14,10 +14,22 @@ from torch import Tensor, nn
 from omni.modules.distributed.gathering import full_shape, partitions_gathered
 from omni.modules.errors import require
 from omni.modules.families.transformers_compat import decoder_blocks
+from omni.modules.policy.policy import Policy
+from omni.modules.settings.training import OptimizerSettings
 from omni.modules.sharding import deepspeed_compat
 from omni.modules.sharding.reduction_order import fix_reduction_order
 from omni.modules.sharding.store import Gatherable
-from omni.modules.sharding.strategy import COLLECTIVE_TIMEOUT, RowCheckpoints
+from omni.modules.sharding.strategy import COLLECTIVE_TIMEOUT, STORED, RowCheckpoints
+
+
+@runtime_checkable
+class PolicyOwner(Protocol):
+    """What ZeRO needs of the LightningModule, which GRPO and SFT have."""
+
+    optimizer_settings: OptimizerSettings
+
+    @property
+    def policy(self) -> Policy: ...
 
 
 class ZeROStrategy(RowCheckpoints, DDPStrategy):
@@ -30,6 +42,13 @@ class ZeROStrategy(RowCheckpoints, DDPStrategy):
         require(stage in (1, 2, 3), f"ZeRO has the stages 1, 2 and 3, not {stage}.")
         super().__init__(timeout=timeout)
         self.stage = stage
+        self._engine: Any = None  # DeepSpeed's, which `setup` starts
+        self._trained: list[nn.Parameter] = []  # as they were given to the optimizer, before DeepSpeed flattened them
+
+    @property
+    def owner(self) -> PolicyOwner:
+        assert isinstance(self.lightning_module, PolicyOwner)
+        return self.lightning_module
 
     def setup_environment(self) -> None:
         deepspeed = deepspeed_compat.import_deepspeed(self.root_device)
@@ -45,31 +64,31 @@ class ZeROStrategy(RowCheckpoints, DDPStrategy):
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
-        module: Any = self.lightning_module
-        blocks = decoder_blocks(module.policy.decoder)
+        blocks = decoder_blocks(self.owner.policy.decoder)
         optimizer = None
         if trainer.state.fn == "fit":
             self.setup_optimizers(trainer)
             (optimizer,) = self.optimizers
-            self._trained: list[nn.Parameter] = list(optimizer.param_groups[0]["params"])
-            fix_reduction_order(module.policy, blocks, orders_blocks=self.stage < 3)
+            self._trained = list(optimizer.param_groups[0]["params"])
+            fix_reduction_order(self.owner.policy, blocks, orders_blocks=self.stage < 3)
         if optimizer or self.stage == 3:
-            limit = module.optimizer_settings.max_grad_norm
-            self.engine = deepspeed_compat.start_engine(self.stage, blocks if self.stage == 3 else [], optimizer, limit)
+            limit = self.owner.optimizer_settings.max_grad_norm
+            partitioned = blocks if self.stage == 3 else []
+            self._engine = deepspeed_compat.start_engine(self.stage, partitioned, optimizer, limit)
         self.setup_precision_plugin()
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return self.engine.backward(self.engine(closure_loss))
+        return self._engine.backward(self._engine(closure_loss))
 
     def optimizer_step(self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> None:
         """Reduces, clips and updates. A gradient that is not finite leaves the weights as they are."""
         assert self.lightning_module is not None
         self.precision_plugin._wrap_closure(self.lightning_module, optimizer, closure)
-        self.engine.step()
+        self._engine.step()
 
     def gradient_norm(self) -> float:
-        """That of the last update, before clipping."""
-        return torch.inf if self.engine.optimizer.overflow else float(self.engine.get_global_grad_norm())
+        """The norm of the last update's gradient, before clipping."""
+        return torch.inf if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module is not None
@@ -77,7 +96,7 @@ class ZeROStrategy(RowCheckpoints, DDPStrategy):
         return {name: Gatherable(full_shape(weight), partial(_whole, weight)) for name, weight in weights}
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        """As AdamW's own `state_dict` would be without ZeRO."""
+        """The optimizer's state in the form that AdamW's own `state_dict` would have without ZeRO."""
         updates = next(iter(optimizer.state.values()))["step"].cpu()
         state = {
             index: {"step": updates.clone()}
@@ -91,19 +110,19 @@ class ZeROStrategy(RowCheckpoints, DDPStrategy):
 
     @torch.no_grad()
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """Lightning calls this before `setup`, so the engine makes its master copies from these weights."""
+        """Restore the weights. Lightning calls this before `setup`, so the engine's master copies follow them."""
         assert self.lightning_module is not None
         for name in checkpoint["state_dict"]:
             weight = self.lightning_module.get_parameter(name)
             with partitions_gathered([weight], to_modify=True):
-                weight.copy_(self.stored.weight(name))
+                weight.copy_(checkpoint[STORED].weight(name))
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         state = checkpoint["optimizer_states"][0]["state"]
-        deepspeed_compat.create_moments(self.engine, state[0]["step"])
+        deepspeed_compat.create_moments(self._engine, state[0]["step"])
         for index, weight in enumerate(self._trained):
             for name in deepspeed_compat.MOMENTS:
-                deepspeed_compat.set_moment(weight, name, self.stored.moment(index, name))
+                deepspeed_compat.set_moment(weight, name, checkpoint[STORED].moment(index, name))
 
 
 def _whole(weight: nn.Parameter) -> Tensor:

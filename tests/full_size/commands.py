@@ -1,6 +1,6 @@
 """The command that rehearses a recipe. It keeps the recipe's hardware, sharding, precision, lengths and algorithm."""
 
-from omni.app.cli import ResolvedOptions
+from omni.app.options.parser import parse_options
 from tests.helpers import picture, write_jsonl
 
 # The second step is the first with Adam's state. No validation and no checkpoint, which need values.
@@ -19,7 +19,7 @@ _SHORT_RUN = {
 def command(options, model, media):
     """Arguments of `omni fit` for steps of one long sample and few short ones, with an image, video, sound or None."""
     arguments = [*options.split(), "--model.name_or_path", model]
-    recipe = ResolvedOptions(arguments, run=False).options
+    recipe = parse_options(arguments)
     ranks = recipe.trainer.devices * recipe.trainer.num_nodes
     context = recipe.model.policy.context_length
     if recipe.method == "sft":

@@ -16,8 +16,9 @@ from multiprocessing.connection import wait
 import torch
 from lightning.pytorch.strategies import Strategy
 
-from omni.app.cli import OmniCLI
+from omni.app.fit import fit
 from omni.app.options import hardware
+from omni.app.options.parser import parse_options
 from omni.modules.methods.base import PolicyModule
 from omni.modules.methods.grpo import GRPO
 from omni.modules.methods.sft import SFT
@@ -78,7 +79,7 @@ def _run_rank(cluster, arguments, expert_parallel_size, fault, result):
         _observe(report)
         if fault:
             fault(cluster.rank)
-        trainer = OmniCLI(["fit", *arguments]).trainer
+        trainer = fit(parse_options(arguments, "fit"))
         cluster.meet("the end")
         report.updated = sum(state["exp_avg"].numel() for state in trainer.optimizers[0].state.values())
     except Exception:

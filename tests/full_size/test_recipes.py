@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
-from omni.app.cli import ResolvedOptions
 from omni.app.memory.command import make_plan
+from omni.app.options.parser import parse_options
 from omni.app.options.recipes import shipped_recipes
 from tests.full_size.commands import command
 from tests.full_size.rehearsal import rehearse
@@ -28,10 +28,10 @@ CLUSTER_RECIPES = {
 def run(options, model, media):
     """The plan and the ranks' reports, once it is clear that the run ended well and kept to the plan."""
     arguments = command(options, model, media)
-    resolved = ResolvedOptions(arguments, run=False)
-    plan = make_plan(resolved)
-    trainer = resolved.options.trainer
-    reports = rehearse(arguments, trainer.devices * trainer.num_nodes, resolved.module.sharding_settings)
+    parsed = parse_options(arguments)
+    plan = make_plan(parsed)
+    trainer = parsed.trainer
+    reports = rehearse(arguments, trainer.devices * trainer.num_nodes, parsed.model.sharding)
     assert not [report.error for report in reports if report.error], reports[0].error
     planned = {phase: sum(parts.values()) - parts["runtime"] for phase, parts in plan.phases.items()}
     peaks = {phase: max(report.peaks[phase] for report in reports) for phase in ("load", *planned)}
@@ -46,7 +46,7 @@ def run(options, model, media):
         assert 0 <= planned[phase] - peaks[phase] <= SLACK, phase
         assert sum(parts.values()) <= MEMORY
     assert peaks["load"] <= max(planned.values())
-    return resolved.options, reports
+    return parsed, reports
 
 
 def test_no_gpu_recipe_is_left_out():

@@ -76,7 +76,11 @@ def assert_hold_the_policy(running, *servers):
             torch.testing.assert_close(dict(worker.get_model().named_parameters()), expected, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("sizes", [[2], [4], [2, 1]], ids=str)
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("sizes", [[2], slow([4]), slow([2, 1])], ids=str)
 def test_every_worker_gets_every_parameter_over_nccl(running, network, serve, trainer, sizes):
     servers = [serve(size) for size in sizes]
     engine = trainer(*servers)
@@ -88,7 +92,7 @@ def test_every_worker_gets_every_parameter_over_nccl(running, network, serve, tr
     assert [server.restarts for server in servers] == [0] * len(servers)
 
 
-@pytest.mark.parametrize(("size", "route"), [(2, "nccl"), (4, "nccl"), (2, "folder")])
+@pytest.mark.parametrize(("size", "route"), [(2, "nccl"), slow(4, "nccl"), slow(2, "folder")])
 def test_a_trainer_takes_over_from_one_that_left_in_mid_update(running, network, serve, trainer, size, route):
     """The earlier one got as far as part of a layer's experts."""
     server = serve(size)
@@ -113,7 +117,7 @@ def expert_name(weights):
     return next(name for name, _ in weights if "experts.3.up_proj" in name)
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, slow(4)])
 def test_a_broadcast_that_breaks_is_made_good_after_a_restart(running, network, serve, trainer, size):
     server = serve(size)
     engine = trainer(server)
@@ -125,7 +129,7 @@ def test_a_broadcast_that_breaks_is_made_good_after_a_restart(running, network, 
     assert server.restarts == 1
 
 
-@pytest.mark.parametrize("route", ["nccl", "folder"])
+@pytest.mark.parametrize("route", [slow("nccl"), "folder"])
 def test_an_exception_in_one_worker_is_reported_and_restarts_its_server_alone(
     running, network, serve, trainer, route, caplog
 ):
@@ -142,7 +146,7 @@ def test_an_exception_in_one_worker_is_reported_and_restarts_its_server_alone(
     assert_hold_the_policy(running, failing, healthy)
 
 
-@pytest.mark.parametrize("failing", [[0, 1], [0]], ids=["an unread failure", "an unread result"])
+@pytest.mark.parametrize("failing", [[0, 1], slow([0])], ids=["an unread failure", "an unread result"])
 def test_a_server_whose_replies_are_out_of_step_is_restarted(running, serve, trainer, failing, caplog):
     caplog.set_level(logging.INFO, "omni")
     server = serve(2)
@@ -157,7 +161,7 @@ def test_a_server_whose_replies_are_out_of_step_is_restarted(running, serve, tra
     assert_hold_the_policy(running, server)
 
 
-@pytest.mark.parametrize("route", ["nccl", "folder"])
+@pytest.mark.parametrize("route", ["nccl", slow("folder")])
 def test_a_parameter_that_receives_nothing_is_an_error(running, serve, trainer, route, monkeypatch):
     weights = {name: tensor for name, tensor in running.policy.engine_weights() if "lm_head" not in name}
     server = serve(2)

@@ -12,7 +12,7 @@ from torch import Tensor
 from omni.modules.distributed.gathering import full_shape
 from omni.modules.families.transformers_compat import grouped_linear
 from omni.modules.policy.policy import Policy
-from omni.modules.training.startup.paths import KERNEL_ERRORS
+from omni.modules.training.startup.faults import attempt
 from omni.modules.types.samples import Branches
 
 Gradients = Mapping[str, Tensor]
@@ -32,14 +32,11 @@ def backward_faults(policy: Policy) -> dict[str, str]:
         checks["share_prompts"] = partial(_mamba_fault, is_shared=True)
     if policy.kernels.grouped_experts:
         checks["grouped_experts"] = _grouped_fault
-    faults = {}
-    for name, check in checks.items():
-        if fault := _attempt(check, policy):
-            faults[name] = fault
-    return faults
+    return {name: fault for name, check in checks.items() if (fault := _run_seeded(check, policy))}
 
 
-def _attempt(check: Callable[[Policy], str | None], policy: Policy) -> str | None:
+def _run_seeded(check: Callable[[Policy], str | None], policy: Policy) -> str | None:
+    """Run a check with gradients and on fixed random numbers, and leave the run's own random state as it was."""
     gpus = [policy.device] if policy.device.type == "cuda" else []
     with (
         torch.inference_mode(False),
@@ -50,16 +47,14 @@ def _attempt(check: Callable[[Policy], str | None], policy: Policy) -> str | Non
         torch.default_generator.manual_seed(0)
         if gpus:
             torch.cuda.manual_seed(0)
-        try:
-            return check(policy)
-        except torch.OutOfMemoryError:
-            raise
-        except KERNEL_ERRORS as error:
-            return f"it raised {type(error).__name__}: {error}"
+        return attempt(lambda: check(policy))
 
 
 def _mamba_fault(policy: Policy, is_shared: bool) -> str | None:
-    """The loss is on two responses alone, so that all of the prompt's gradient passes through Mamba's states."""
+    """Compare a Mamba layer's gradients with those that it gives without its kernels.
+
+    The loss is on two responses alone, so that all of the prompt's gradient passes through Mamba's states.
+    """
     mixer = policy.family.layers.random_mamba(policy.device)
     length = mixer.chunk_size + 5  # of the prompt, and of each response
     prompt = torch.randn(length, mixer.hidden_size, device=policy.device, requires_grad=True)
@@ -80,7 +75,7 @@ def _mamba_fault(policy: Policy, is_shared: bool) -> str | None:
 
 
 def _grouped_fault(policy: Policy) -> str | None:
-    """Most experts get no token here, as in the pass of a rank that only keeps step."""
+    """Compare the grouped product with one for each expert. Most get no token, as on a rank that only keeps step."""
     weights = (weight for name, weight in policy.decoder.named_parameters() if ".experts." in name)
     for shape in dict.fromkeys(full_shape(weight)[1:] for weight in weights if len(full_shape(weight)) == 3):
         options = {"device": policy.device, "dtype": policy.compute_dtype}

@@ -9,7 +9,7 @@ from omni.modules.distributed.ranks import Ranks
 from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.families.transformers_compat import missing_mamba_kernels
-from omni.modules.policy.policy import Policy
+from omni.modules.policy.policy import Policy, attention_table_bytes
 from omni.modules.training.startup.backward import backward_faults
 from omni.modules.training.startup.kernels import kernel_faults
 from omni.modules.types.samples import Branches
@@ -78,7 +78,9 @@ def _tune_mamba_kernels(family: Family, device: torch.device, dtype: torch.dtype
 
 def _warn_of_plain_attention(policy: Policy, warn: Warn) -> None:
     length = policy.settings.context_length
+    heads = getattr(policy.decoder.config, "num_attention_heads", 0)
+    needed = 3 * attention_table_bytes(heads, length, length)  # a backward pass holds three tables at once
     warn(
-        f"Attention is not fused in this run, so one layer needs about {policy.attention_table_bytes(length) / 1e9:.1f}"
-        f" GB at {length} tokens. If memory runs out, lower model.policy.context_length."
+        f"Attention is not fused in this run, so one layer needs about {needed / 1e9:.1f} GB at {length} tokens. "
+        "If memory runs out, lower model.policy.context_length."
     )

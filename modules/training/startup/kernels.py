@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from omni.modules.distributed.gathering import outer_weights_gathered
-from omni.modules.errors import require
 from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.policy import Kernels, Policy
-from omni.modules.training.startup.paths import KERNEL_ERRORS, MEDIAN_BOUND, Gradient
-from omni.modules.types.rollouts import Encoded
-from omni.modules.types.samples import Sample
+from omni.modules.training.startup.faults import attempt, median_fault
+from omni.modules.training.startup.paths import Gradient
 
 # Ordinary prose: in bf16 the log-probs of unlikely tokens are mostly rounding.
 _TEXT = (
@@ -24,7 +22,7 @@ _PLAIN = Kernels(fused_attention=False, grouped_experts=False)
 
 @torch.no_grad()
 def kernel_faults(policy: Policy, with_tower: bool) -> dict[str, str]:
-    """Of the kernels in use, by the name of their setting: why one cannot be trusted. All ranks must call this."""
+    """Why any of the kernels in use cannot be trusted, by the name of its setting. All ranks must call this."""
     in_use = policy.kernels
     names = [name for name, is_on in vars(in_use).items() if is_on]
     if not names:
@@ -47,25 +45,14 @@ def kernel_faults(policy: Policy, with_tower: bool) -> dict[str, str]:
 
 
 def _fault(policy: Policy, name: str, what: str, probe: Callable[[], Tensor], plain: Tensor) -> str | None:
-    bound = MEDIAN_BOUND[policy.compute_dtype]
-    try:
-        difference = float((probe() - plain).norm(dim=-1).median())
-    except torch.OutOfMemoryError:
-        raise
-    except KERNEL_ERRORS as error:
-        fault = f"it raised {type(error).__name__}: {error}"
-        # A sharded model whose pass broke off is left half gathered.
-        require(not policy.lockstep.is_sharded, f"Set model.policy.{name} to false, because {fault}")
-        return fault
-    if difference <= bound:
-        return None
-    return f"its {what} differ from the plain ones by a median of {difference:.2g} (bound {bound:g})"
+    complaint = f"its {what} differ from the plain ones"
+    # A sharded model whose pass broke off is left half gathered, and cannot go on.
+    remedy = f"Set model.policy.{name} to false" if policy.lockstep.is_sharded else None
+    return attempt(lambda: median_fault((probe() - plain).norm(dim=-1), policy.compute_dtype, complaint), remedy)
 
 
 def _text_probe(policy: Policy) -> Callable[[], Tensor]:
-    first, rest = torch.tensor(policy.family.tokenize(_TEXT)).tensor_split([2])
-    prompt = Encoded(first, policy.family.positions(policy.model, first, ()), torch.zeros(2, dtype=torch.bool))
-    batch = plain_batch([Sample.of_response(prompt, rest)])
+    batch = plain_batch([policy.text_sample(policy.family.tokenize(_TEXT))])
     return lambda: policy(batch)[:, None]
 
 

@@ -10,31 +10,23 @@ from omni.modules.encoding.encoder import Encoder
 from omni.modules.errors import require
 from omni.modules.policy.batching import plain_batch, shared_batch
 from omni.modules.policy.policy import Policy
+from omni.modules.training.startup.faults import MEDIAN_BOUND, attempt, median_fault
 from omni.modules.types.prompts import Image, Message
 from omni.modules.types.samples import Sample
-
-# Bounds on the median log-prob difference. Single tokens of a bf16 MoE differ by more than 1.
-MEDIAN_BOUND = {torch.float32: 1e-3, torch.bfloat16: 0.1}
-KERNEL_ERRORS = (RuntimeError, TypeError, AssertionError)  # what a kernel raises for inputs it cannot take
 
 
 @torch.no_grad()
 def shared_prompt_fault(policy: Policy, samples: Sequence[Sample]) -> str | None:
     """Why the shared-prompt path cannot be trusted for these samples of one group, or None."""
     plain = torch.cat([policy(plain_batch([sample])) for sample in samples])
-    try:
-        shared = policy(shared_batch(samples))
-    except torch.OutOfMemoryError:
-        raise
-    except KERNEL_ERRORS as error:
-        return f"it raised {type(error).__name__}: {error}"
     # Each first token is predicted by the prompt alone, and would agree even if no response saw its prompt.
     continues = torch.cat([torch.arange(sample.target_count) > 0 for sample in samples]).to(plain.device)
-    difference = float((shared - plain)[continues].abs().median())
-    bound = MEDIAN_BOUND[policy.compute_dtype]
-    if difference <= bound:
-        return None
-    return f"its log-probs differ from the plain path's by a median of {difference:.2g} (bound {bound:g})"
+
+    def compare() -> str | None:
+        differences = (policy(shared_batch(samples)) - plain)[continues].abs()
+        return median_fault(differences, policy.compute_dtype, "its log-probs differ from the plain path's")
+
+    return attempt(compare)
 
 
 def min_sharing_saving(policy: Policy) -> float:
@@ -72,7 +64,7 @@ def check_against_own_forward(policy: Policy) -> None:
 
 
 class Gradient(Image):
-    """An image for comparisons."""
+    """A radial gradient, for comparisons that need some image."""
 
     name = "gradient"
 

@@ -1,4 +1,4 @@
-"""Against real vLLM. One engine per model serves all its tests."""
+"""Against real vLLM. One engine per model serves all its tests, and `make test` starts only Omni's and Qwen's."""
 
 import gc
 import shutil
@@ -34,6 +34,10 @@ OPTIONS = {
 }
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.fixture(scope="module")
 def running(checkpoint):
     """A policy with its initial weights, and its engine, refitted."""
@@ -56,7 +60,9 @@ def running(checkpoint):
         engine.close()
 
 
-@pytest.mark.parametrize(("kind", "images"), [("omni", 0), ("omni", 1), ("omni", 3), ("llama", 0), ("smolvlm", 1)])
+@pytest.mark.parametrize(
+    ("kind", "images"), [("omni", 0), ("omni", 1), ("omni", 3), slow("llama", 0), slow("smolvlm", 1)]
+)
 def test_engine_and_trainer_agree_after_a_refit_and_only_then(running, kind, images):
     """`generate` also compares the engine's prompt ids with the trainer's, which shows placeholders expanded twice."""
     policy, engine = running(kind)
@@ -68,7 +74,7 @@ def test_engine_and_trainer_agree_after_a_refit_and_only_then(running, kind, ima
     assert disagreement(policy, engine, encoded).median() < AGREES
 
 
-@pytest.mark.parametrize("kind", ["omni", "v2-dense"])
+@pytest.mark.parametrize("kind", ["omni", slow("v2-dense")])
 def test_engine_and_trainer_agree_on_video_and_sound(running, kind):
     """Frames, timestamps and audio lengths must be the same on both sides."""
     policy, engine = running(kind)
@@ -76,7 +82,7 @@ def test_engine_and_trainer_agree_on_video_and_sound(running, kind):
     assert disagreement(policy, engine, encoded).median() < AGREES
 
 
-@pytest.mark.parametrize("kind", ["omni", "smolvlm"])
+@pytest.mark.parametrize("kind", ["omni", slow("smolvlm")])
 def test_the_engine_holds_no_towers_and_sees_the_features(running, kind):
     policy, engine = running(kind)
     held = engine.llm.apply_model(lambda model: [name for name, _ in model.named_parameters()])[0]
@@ -87,7 +93,7 @@ def test_the_engine_holds_no_towers_and_sees_the_features(running, kind):
     assert all(disagreement(policy, engine, item).median() < AGREES for item in (encoded, other))
 
 
-@pytest.mark.parametrize("kind", ["omni", "llama"])
+@pytest.mark.parametrize("kind", ["omni", slow("llama")])
 def test_a_group_shares_its_prefill_and_nothing_stale(running, kind):
     policy, engine = running(kind)
     block = engine.llm.llm_engine.vllm_config.cache_config.block_size
@@ -195,8 +201,8 @@ def test_raw_media_gives_the_trainers_prompt(running, images):
 SIZES = [(480, 320), (135, 99), (1604, 803), (4000, 3000)]
 
 
-@pytest.mark.parametrize("context", [2048, 8192])
-@pytest.mark.parametrize("sizes", [*([size] for size in SIZES), SIZES], ids=str)
+@pytest.mark.parametrize("context", [2048, slow(8192)])
+@pytest.mark.parametrize("sizes", [*(slow([size]) for size in SIZES), SIZES], ids=str)
 def test_both_sides_see_the_same_picture_with_room_to_answer(running, checkpoint, sizes, context):
     """The images have the released model's sizes."""
     _, engine = running("omni")
@@ -208,7 +214,7 @@ def test_both_sides_see_the_same_picture_with_room_to_answer(running, checkpoint
     assert disagreement(policy, engine, encoded, count=1, tokens=6).median() < AGREES
 
 
-@pytest.mark.parametrize("size", SIZES, ids=str)
+@pytest.mark.parametrize("size", [*SIZES[:2], *map(slow, SIZES[2:])], ids=str)
 def test_pixels_equal_those_of_vllms_own_processor(running, checkpoint, size):
     """What was trained on is what a served export will see."""
     running("omni")
@@ -253,6 +259,7 @@ def as_raw(part):
     return ("audio", (part.samples(16000), 16000)) if isinstance(part, Audio) else ("image", part.load())
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_vllm_given_raw_media_agrees_in_bf16(checkpoint, tmp_path):
     """The yardstick is the trainer's own bf16 error. vLLM also rounds the residual stream and the experts."""
@@ -277,7 +284,7 @@ def test_vllm_given_raw_media_agrees_in_bf16(checkpoint, tmp_path):
             theirs = torch.tensor([step[token].logprob for token, step in sampled])
 
             def ours(shown, dtype, output=output):
-                policy.compute_dtype = dtype
+                policy.compute_in(dtype)
                 seen = encode(policy, shown)
                 return policy(
                     plain_batch([Sample.of_response(seen, torch.tensor(c.token_ids)) for c in output.outputs])
@@ -290,6 +297,7 @@ def test_vllm_given_raw_media_agrees_in_bf16(checkpoint, tmp_path):
             assert difference < 3 * rounding < other_media, kinds
 
 
+@pytest.mark.slow
 def test_closing_an_engine_leaves_the_process_group_and_the_random_state(running):
     policy, survivor = running("llama")
     state = torch.get_rng_state()

@@ -90,6 +90,7 @@ def test_logprobs_equal_the_models_own(policy):
         assert_own_logprobs(policy, images=3)
 
 
+@pytest.mark.slow
 def test_logprobs_equal_those_of_a_pretrained_model(checkpoint):
     assert_own_logprobs(load_policy(checkpoint("smolvlm"), processor_kwargs={"do_image_splitting": False}), images=2)
 

@@ -5,6 +5,7 @@ import pytest
 from omni.modules import PolicySettings
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.policy.batching import plain_batch
+from omni.modules.training.startup import choice
 from omni.modules.training.startup.choice import drop_faulty_kernels
 from omni.modules.training.startup.kernels import kernel_faults
 from tests.helpers import assert_same_gradients, encode, fit_given_rollouts, load_policy, question, sample
@@ -18,8 +19,15 @@ def test_the_setting_decides_whether_the_fused_kernel_runs(tmp_path, is_on):
     with Kernel("fused_attention") as attention:
         policy(plain_batch([sample(encode(policy, question()), 5)]))
     assert attention.calls == (2 if is_on else 0)
-    assert policy.attention_table_bytes(100) == (0 if is_on else 12 * 4 * 100**2)
+    assert policy.fuses_attention == is_on
     assert kernel_faults(policy, with_tower=False) == {}
+
+
+def test_a_gpu_run_says_what_plain_attention_costs(tmp_path):
+    warnings = []
+    policy = load_policy(decilm(tmp_path), trust_remote_code=True, fused_attention=False, context_length=100_000)
+    choice._warn_of_plain_attention(policy, warnings.append)
+    assert f"about {3 * 4 * 4 * 100_000**2 / 1e9:.1f} GB at 100000 tokens" in warnings[0]  # 3 tables of 4 heads
 
 
 def test_its_gradient_is_that_of_the_repositorys_code(tmp_path):

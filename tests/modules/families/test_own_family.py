@@ -52,7 +52,7 @@ def test_the_examples_router_weighs_a_replayed_choice_as_its_own(checkpoint):
 
 
 def test_the_page_names_members_that_exist():
-    rows = [line for line in PAGE.splitlines() if line.startswith("|")]
+    rows = [line for line in PAGE.partition("## What a family can change")[2].splitlines() if line.startswith("|")]
     named = {name.rpartition(".")[2] for row in rows for name in re.findall(r"`([\w.]+)`", row)}
     known = {name for owner in (Family, Layers, Router, Mamba) for name in dir(owner)}
     assert named - known == {"Family", "Layers", "Router", "Experts", "Mamba", "branches"}

@@ -9,7 +9,6 @@ import torch
 from omni.app.commands import run
 from omni.modules import LoRASettings, LossSettings, OmniError, OptimizerSettings
 from omni.modules.policy.batching import plain_batch
-from omni.modules.policy.policy import WithoutAdapters
 from tests.helpers import encode, fit_given_rollouts, load_policy, question, read_jsonl, sample
 
 LAYER = "language_model.model.layers"
@@ -27,8 +26,8 @@ def adapted(path, **settings):
 
 
 @torch.no_grad()
-def logprobs(policy, images=0, run=None):
-    return (run or policy)(plain_batch([sample(encode(policy, question(images)), 12)]))
+def logprobs(policy, images=0):
+    return policy(plain_batch([sample(encode(policy, question(images)), 12)]))
 
 
 def test_omni_gets_adapters_on_experts_and_in_proj_but_not_where_the_kernel_would_skip_them(checkpoint):
@@ -50,7 +49,8 @@ def test_targets_that_cannot_work_are_refused(checkpoint, target, complaint):
 def test_merged_weights_compute_what_the_adapters_do_and_without_them_the_model_is_as_it_was(checkpoint, targets):
     policy, plain = adapted(checkpoint("omni"), targets=targets), load_policy(checkpoint("omni"))
     before = logprobs(plain, 1)
-    torch.testing.assert_close(logprobs(policy, 1, WithoutAdapters(policy)), before, atol=0, rtol=0)
+    with policy.adapters.switched_off():
+        torch.testing.assert_close(logprobs(policy, 1), before, atol=0, rtol=0)
     with torch.no_grad():
         for name in policy.adapters.layers:
             plain.model.get_parameter(name).add_(policy.adapters.delta(name))
@@ -75,6 +75,7 @@ def test_only_adapters_are_trained_and_the_reference_is_no_copy(checkpoint, prec
     assert module.latest_metrics["train/kl"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.vllm
 def test_a_run_refits_vllm_stores_only_adapters_and_exports_the_merged_model(checkpoint, capsys):
     """The export must be complete without the adapters."""

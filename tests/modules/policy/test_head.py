@@ -42,7 +42,7 @@ def test_values_and_gradients_equal_the_plain_computation(bias):
     )
 
 
-@pytest.mark.parametrize(("tokens", "chunk"), [(8192, 64), (1024, 256)])
+@pytest.mark.parametrize(("tokens", "chunk"), [pytest.param(8192, 64, marks=pytest.mark.slow), (1024, 256)])
 def test_memory_follows_the_chunk_at_full_size(tokens, chunk):
     head, hidden = torch.nn.Linear(8, 131072, bias=False), torch.randn(tokens, 8, requires_grad=True)
     with WideTensors(131072, head.weight) as watch:

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 
 import pytest
 import torch
@@ -19,11 +20,12 @@ LENGTHS = (question(1), [(1, 1.0), (3, 0.0), (50, 0.2), (200, 1.0)])
 TEXT = (question(0), [(40, 0.0), (90, 1.0), (120, 0.0)])
 # A large epsilon keeps Adam from blowing rounding noise up, and makes the update depend on the gradient's scale.
 OPTIMIZER = {"learning_rate": 1e-2, "eps": 1e-2, "max_grad_norm": 0.5, "weight_decay": 0.1}
-IDLE_RANK, ONE_GROUP, SINGLETON = (
-    "a rank with nothing to train",
-    "one group, unequal pass counts",
-    "groups of 3, 1 and 4",
-)
+IDLE_RANK = "a rank with nothing to train"
+ONE_GROUP = "one group, unequal pass counts"
+SINGLETON = "groups of 3, 1 and 4"
+TWO_UPDATES = "two updates, KL term, activation checkpointing"
+TOWERS = "trained towers and a rank without media"
+ADAPTERS = "adapters, two updates, KL term"
 CASES = {
     # The gradient must not depend on accumulation.
     ONE_GROUP: ([LENGTHS], {"policy": PolicySettings(micro_batch_tokens=1)}),
@@ -31,7 +33,7 @@ CASES = {
         [(question(1), [(5, 1.0), (30, 0.0, True), (30, 0.0, True)])],
         {"loss": LossSettings(mask_truncated=True)},
     ),
-    "two updates, KL term, activation checkpointing": (
+    TWO_UPDATES: (
         [LENGTHS, TEXT],
         {
             "loss": LossSettings(kl_coefficient=0.1, aggregation="sequence"),
@@ -40,14 +42,14 @@ CASES = {
         },
     ),
     # Text-only rows must not hang FSDP.
-    "trained towers and a rank without media": (
+    TOWERS: (
         [((Message("user", (picture(), sound(), video(2), "Which?")),), LENGTHS[1]), TEXT],
         {"policy": PolicySettings(train_vision=True, train_audio=True)},
     ),
     # Uneven groups must not share a baseline.
     SINGLETON: ([TEXT, (question(2), [(7, 1.0)]), LENGTHS], {"policy": PolicySettings(freeze_router=True)}),
     # In the first update an adapter's first factor has no gradient, and the reference equals the policy.
-    "adapters, two updates, KL term": (
+    ADAPTERS: (
         [LENGTHS, TEXT],
         {
             "lora": LoRASettings(rank=3),
@@ -58,15 +60,32 @@ CASES = {
     ),
 }
 EXPERTS_OVER_2 = ShardingSettings(expert_parallel_size=2)
+EXPERTS = "fsdp, experts over 2, offloaded"
 STRATEGIES = {
     2: {
         "ddp": (lambda: "ddp", ShardingSettings()),
         "fsdp": (FSDP2Strategy, ShardingSettings()),
-        "fsdp, experts over 2, offloaded": (FSDP2Strategy, replace(EXPERTS_OVER_2, cpu_offload=True)),
+        EXPERTS: (FSDP2Strategy, replace(EXPERTS_OVER_2, cpu_offload=True)),
         **{f"zero {stage}": (partial(ZeROStrategy, stage), ShardingSettings()) for stage in (1, 2, 3)},
     },
     4: {"fsdp, experts over 2": (FSDP2Strategy, EXPERTS_OVER_2)},
 }
+# `make test` runs these on two ranks: every strategy and every case at least once. All other pairs are slow.
+QUICK = [
+    ("ddp", SINGLETON),
+    ("fsdp", ADAPTERS),
+    (EXPERTS, TWO_UPDATES),
+    (EXPERTS, IDLE_RANK),
+    ("zero 1", TOWERS),
+    ("zero 2", ONE_GROUP),
+    ("zero 3", TWO_UPDATES),
+]
+# The pairs of one tuple share a start of the ranks.
+LAUNCHES = [
+    (2, tuple(QUICK)),
+    (2, tuple(pair for pair in product(STRATEGIES[2], CASES) if pair not in QUICK)),
+    (4, tuple(product(STRATEGIES[4], CASES))),
+]
 
 
 def run_case(path, name, count=1, strategy=lambda: "auto", sharding=None):
@@ -75,23 +94,22 @@ def run_case(path, name, count=1, strategy=lambda: "auto", sharding=None):
     module = fit_given_rollouts(path, specs, trainer={"devices": count, "strategy": strategy()}, **settings)
     trained = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
     blocks = module.policy.decoder.layers.named_parameters()
+    metrics = {name: value for name, value in module.latest_metrics.items() if name.startswith("train/")}
     return {
+        "saving": metrics.pop("train/prompt_sharing_saving"),  # it falls when a group is cut between ranks
         "gradients": module.gradients,
         "weights": {name: whole(parameter) for name, parameter in trained.items()},
         "engine weights": dict(module.policy.engine_weights()),
         "held": sum(own_part(parameter).numel() for name, parameter in blocks if "lora" not in name),
-        "metrics": {name: value for name, value in module.latest_metrics.items() if name.startswith("train/")},
+        "metrics": metrics,
         "trained": module.rollouts_seen("policy", with_gradient=True),
         "kernel faults": kernel_faults(module.policy, with_tower=True) if module.policy.trains_towers else None,
     }
 
 
-def run_all_cases(path, folder):
+def run_pairs(path, pairs, folder):
     count = int(os.environ["WORLD_SIZE"])
-    found = {
-        strategy: {name: run_case(path, name, count, *arguments) for name in CASES}
-        for strategy, arguments in STRATEGIES[count].items()
-    }
+    found = {(strategy, name): run_case(path, name, count, *STRATEGIES[count][strategy]) for strategy, name in pairs}
     torch.save(found, folder / f"{os.environ['LOCAL_RANK']}.pt")
 
 
@@ -100,31 +118,48 @@ def own_part(parameter):
 
 
 @pytest.fixture(scope="module")
-def results(checkpoint, tmp_path_factory):
-    """For a number of ranks: each rank's results, by strategy and case."""
+def one_process(checkpoint):
+    return cache(lambda name: run_case(checkpoint("omni"), name))
+
+
+@pytest.fixture(scope="module")
+def launch(checkpoint, tmp_path_factory):
+    """Each rank's results, by strategy and case."""
 
     @cache
-    def launch(count):
-        if count == 1:
-            return {name: run_case(checkpoint("omni"), name) for name in CASES}
+    def run(count, pairs):
         folder = tmp_path_factory.mktemp("ranks")
-        status = processes.finish(processes.start(run_all_cases, checkpoint("omni"), folder, ranks=count))
+        status = processes.finish(processes.start(run_pairs, checkpoint("omni"), pairs, folder, ranks=count))
         return [torch.load(folder / f"{rank}.pt") for rank in range(count)] if status == 0 else None
 
-    return launch
+    return run
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("count", "strategy"), [(count, name) for count in STRATEGIES for name in STRATEGIES[count]])
-def test_ranks_equal_one_process(results, count, strategy, name):
-    assert results(count), "the ranks failed"
-    expected, ranks = results(1)[name], [rank[strategy][name] for rank in results(count)]
+def in_tiers(launches):
+    """A test's parameters for every pair. Only those of the first launch are quick."""
+    return [
+        pytest.param(count, pairs, *pair, id="-".join((str(count), *pair)), marks=[pytest.mark.slow] if index else [])
+        for index, (count, pairs) in enumerate(launches)
+        for pair in pairs
+    ]
+
+
+def test_the_quick_pairs_leave_nothing_out():
+    assert [set(column) for column in zip(*QUICK, strict=True)] == [set(STRATEGIES[2]), set(CASES)]
+
+
+@pytest.mark.parametrize(("count", "pairs", "strategy", "name"), in_tiers(LAUNCHES))
+def test_ranks_equal_one_process(one_process, launch, count, pairs, strategy, name):
+    assert launch(count, pairs), "the ranks failed"
+    expected = one_process(name)
+    ranks = [rank[strategy, name] for rank in launch(count, pairs)]
     shares = [rank["trained"] for rank in ranks]
     assert sum(shares) == expected["trained"]
     assert all(shares) == (name != IDLE_RANK)
     assert name != SINGLETON or sum(shares) == 7
     for rank in ranks:
         assert not rank["kernel faults"]
+        assert rank["saving"] == ranks[0]["saving"] >= 1
         assert rank["metrics"] == pytest.approx(expected["metrics"], rel=1e-4, abs=1e-6)
         for actual, wanted in zip(rank["gradients"], expected["gradients"], strict=True):
             assert_same_gradients(actual, wanted)

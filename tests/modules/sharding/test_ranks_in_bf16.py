@@ -11,12 +11,14 @@ from omni.modules import LoRASettings, OptimizerSettings, ShardingSettings, buil
 from tests import processes
 from tests.cuda_autocast import follow_cuda_rules
 from tests.helpers import fit_given_rollouts
-from tests.modules.sharding.test_ranks import CASES, OPTIMIZER, STRATEGIES
+from tests.modules.sharding.test_ranks import CASES, EXPERTS, OPTIMIZER, STRATEGIES, TWO_UPDATES, in_tiers
 
 # On the whole gradient. Rounding moves it by 1% or 2%, and a lost share or a wrong divisor by tens.
 BOUND = 0.05
 # Every case with expert parallelism. Under the other strategies, the two with several updates.
 PAIRS = [(strategy, name) for strategy in STRATEGIES[2] for name in CASES if "experts" in strategy or "two" in name]
+QUICK = (EXPERTS, TWO_UPDATES)
+LAUNCHES = [(2, (QUICK,)), (2, tuple(pair for pair in PAIRS if pair != QUICK))]
 
 
 def run_case(path, name, count=1, strategy=lambda: "auto", sharding=None):
@@ -33,14 +35,14 @@ def run_case(path, name, count=1, strategy=lambda: "auto", sharding=None):
     }
 
 
-def run_all_cases(path, folder):
+def run_pairs(path, pairs, folder):
     follow_cuda_rules()
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.ones(1, 1, dtype=torch.bfloat16).sum(0).dtype == torch.float32
     if "WORLD_SIZE" not in os.environ:
-        torch.save({name: run_case(path, name) for name in CASES}, folder / "0.pt")
+        torch.save({name: run_case(path, name) for name in {name for _, name in pairs}}, folder / "0.pt")
         return
-    found = {(strategy, name): run_case(path, name, 2, *STRATEGIES[2][strategy]) for strategy, name in PAIRS}
+    found = {(strategy, name): run_case(path, name, 2, *STRATEGIES[2][strategy]) for strategy, name in pairs}
     torch.save(found, folder / f"{os.environ['LOCAL_RANK']}.pt")
 
 
@@ -54,19 +56,19 @@ def results(tmp_path_factory):
     safetensors.torch.save_file(weights, model / "model.safetensors", {"format": "pt"})
 
     @cache
-    def launch(count):
+    def launch(count, pairs):
         folder = tmp_path_factory.mktemp("ranks")
-        status = processes.finish(processes.start(run_all_cases, str(model), folder, ranks=count))
+        status = processes.finish(processes.start(run_pairs, str(model), pairs, folder, ranks=count))
         return [torch.load(folder / f"{rank}.pt") for rank in range(count)] if status == 0 else None
 
     return launch
 
 
-@pytest.mark.parametrize(("strategy", "name"), PAIRS)
-def test_ranks_equal_one_process(results, strategy, name):
-    assert results(1) and results(2), "the ranks failed"
-    expected = results(1)[0][name]["gradient"]
-    for rank in results(2):
+@pytest.mark.parametrize(("count", "pairs", "strategy", "name"), in_tiers(LAUNCHES))
+def test_ranks_equal_one_process(results, count, pairs, strategy, name):
+    assert results(1, pairs) and results(count, pairs), "the ranks failed"
+    expected = results(1, pairs)[0][name]["gradient"]
+    for rank in results(count, pairs):
         error = (rank[strategy, name]["gradient"] - expected).norm() / expected.norm()
         assert error < BOUND
         assert rank[strategy, name]["keeps small updates"]

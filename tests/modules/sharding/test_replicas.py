@@ -31,6 +31,7 @@ def fit_and_save(path, folder):
     torch.save(found, folder / f"{os.environ['LOCAL_RANK']}.pt")
 
 
+@pytest.mark.slow
 def test_copies_train_like_one_process_and_store_each_row_once(checkpoint):
     assert processes.finish(processes.start(fit_and_save, checkpoint("omni"), Path.cwd(), ranks=6)) == 0
     _, expected = fit(checkpoint("omni"), ShardingSettings())

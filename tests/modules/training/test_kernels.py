@@ -6,9 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from omni.modules import LossSettings, OmniError, PolicySettings
 from omni.modules.distributed.ranks import Lockstep
-from omni.modules.families.loading import empty_model
+from omni.modules.families.loading import empty_model, load_family, load_model
 from omni.modules.policy.batching import plain_batch
-from omni.modules.policy.policy import Kernels
+from omni.modules.policy.policy import Kernels, Policy
 from omni.modules.training.startup.kernels import kernel_faults
 from tests.helpers import assert_same_gradients, encode, fit_given_rollouts, load_policy, question, sample
 
@@ -50,10 +50,19 @@ def test_the_settings_decide_which_kernels_run(checkpoint, is_on):
     assert [bool(kernel.calls) for kernel in (in_tower, attention, experts)] == [is_on] * 3
 
 
-def test_shared_prompts_give_the_same_gradient_without_them(checkpoint):
+@pytest.fixture(scope="module")
+def expected(checkpoint):
+    """A run whose kernels are all healthy."""
+    module = fit(checkpoint("omni"))
+    assert module.policy.kernels == Kernels(fused_attention=True, grouped_experts=True)
+    assert module.policy.can_share_prompts
+    return module
+
+
+def test_shared_prompts_give_the_same_gradient_without_them(checkpoint, expected):
     plain = fit(checkpoint("omni"), **dict.fromkeys(OPERATORS, False))
     assert plain.passes[-1][2].branches is not None
-    assert_same_gradients(plain.gradients[0], fit(checkpoint("omni")).gradients[0])
+    assert_same_gradients(plain.gradients[0], expected.gradients[0])
 
 
 def test_a_model_built_for_sharding_has_them_too(checkpoint):
@@ -78,17 +87,22 @@ def test_a_fault_in_the_tower_is_found(checkpoint):
 
 
 def test_a_kernel_that_raises_stops_a_sharded_run(checkpoint):
-    policy = load_policy(checkpoint("omni"))
-    policy.lockstep = Lockstep(policy.device)
+    family = load_family(checkpoint("omni"), PolicySettings())
+    policy = Policy(family, load_model(family), lockstep=Lockstep(torch.device("cpu")))
     with Kernel("grouped_experts", "raises"), pytest.raises(OmniError, match=r"grouped_experts to false.*this card"):
         kernel_faults(policy, with_tower=False)
 
 
-@pytest.mark.parametrize("fault", ["wrong", "raises"])
-@pytest.mark.parametrize("name", OPERATORS)
-def test_a_faulty_kernel_is_switched_off_and_the_gradient_stays(checkpoint, caplog, name, fault):
-    expected = fit(checkpoint("omni"))
-    assert "switched off" not in caplog.text
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("fused_attention", "wrong"),
+        ("grouped_experts", "raises"),
+        pytest.param("fused_attention", "raises", marks=pytest.mark.slow),
+        pytest.param("grouped_experts", "wrong", marks=pytest.mark.slow),
+    ],
+)
+def test_a_faulty_kernel_is_switched_off_and_the_gradient_stays(checkpoint, expected, caplog, name, fault):
     with Kernel(name, fault):
         faulty = fit(checkpoint("omni"), share_prompts="never")  # its masks cannot be made under a dispatch mode
     assert caplog.text.count("switched off") == 1
