@@ -16,6 +16,7 @@ MOVES = {
     "app.acceptance": "app.run.acceptance",
     "app.batch_script": "app.slurm.batch_script",
     "app.checkpoints": "app.run.checkpoints",
+    "app.cli": "app.fit",
     "app.cluster": "app.slurm.cluster",
     "app.hardware": "app.options.hardware",
     "app.metrics_log": "app.run.metrics_log",
