@@ -81,7 +81,7 @@ def test_the_model_and_the_data_know_only_the_types_of_each_other():
         return ours(name for path in (ROOT / folder).rglob("*.py") for name in imports(path))
 
     assert {name.split(".")[0] for name in imported_by("modules")} == {"modules"}
-    common = ("datamodules.", "modules.moves", "modules.errors", "modules.types", "modules.distributed.seeds")
+    common = ("datamodules.", "modules.moves", "modules.errors", "modules.types", "modules.distributed")
     assert not [name for name in imported_by("datamodules") if not name.startswith(common)]
 
 

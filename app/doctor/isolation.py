@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from omni.app.doctor.checks import Check, Status, Verdict
+from omni.modules.errors import first_line
 
 # A new interpreter, since CUDA does not survive a fork.
 _CONTEXT = multiprocessing.get_context("spawn")
@@ -99,9 +100,8 @@ def _work(
             connection.send(pkgutil.resolve_name(check.function)(fit_options))
         except Exception as error:  # whatever a broken library raises
             traceback.print_exc()
-            message = str(error).strip().partition("\n")[0]
             during = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
-            connection.send(f"It raised {type(error).__name__}{during}: {message:.300}")
+            connection.send(f"It raised {type(error).__name__}{during}: {first_line(error):.300}")
             return
 
 

@@ -2,7 +2,7 @@
 
 import io
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from PIL import ImageDraw
 
 from omni.app.run.records import Record, write_whole
 from omni.modules.errors import first_line
-from omni.modules.types.prompts import Audio, Image, MediaPart, Prompt, Video
+from omni.modules.types.prompts import Audio, Image, MediaPart, Prompt, Video, media_parts
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,8 @@ class Previews:
 
     def describe(self, prompt: Prompt) -> list[Record]:
         """Store previews of the prompt's media. Returns a record for each, with the name of its preview or None."""
-        return [{"kind": part.kind, "name": part.name, "preview": self._store(part)} for part in _media(prompt)]
+        parts = media_parts(prompt.messages)
+        return [{"kind": part.kind, "name": part.name, "preview": self._store(part)} for part in parts]
 
     def _store(self, part: MediaPart) -> str | None:
         if not self._limit:
@@ -62,14 +63,6 @@ class Previews:
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning(message)
-
-
-def _media(prompt: Prompt) -> Iterator[MediaPart]:
-    """The prompt's media in order, with a video's sound after the video."""
-    for part in (part for message in prompt.messages for part in message.parts if not isinstance(part, str)):
-        yield part
-        if isinstance(part, Video) and part.sound is not None:
-            yield part.sound
 
 
 def _thumbnail(image: Image) -> bytes:

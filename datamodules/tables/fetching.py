@@ -1,13 +1,13 @@
 """Filling the hub's cache for several ranks, without all of them asking the hub at once."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 from lightning.pytorch import Trainer
 
 from omni.datamodules.tables.repositories import Commits
-from omni.modules.errors import OmniError
+from omni.modules.distributed.ranks import Ranks
 
 
 def fetch_in_turn(trainer: Trainer, fetch: Callable[[], object], commits: Commits) -> None:
@@ -17,16 +17,12 @@ def fetch_in_turn(trainer: Trainer, fetch: Callable[[], object], commits: Commit
     """
     if trainer.world_size == 1 or not torch.distributed.is_initialized():
         return
+    ranks = Ranks(trainer.global_rank, trainer.world_size)
+
+    def take_turn(has_turn: bool) -> Commits:
+        if has_turn:
+            fetch()
+        return commits
+
     for has_turn in (trainer.is_global_zero, trainer.local_rank == 0 and not trainer.is_global_zero):
-        outcome: Commits | OmniError = commits
-        try:
-            if has_turn:
-                fetch()
-        except OmniError as error:
-            outcome = error
-        outcomes: list[Any] = [None] * trainer.world_size
-        torch.distributed.all_gather_object(outcomes, outcome)
-        for outcome in outcomes:
-            if isinstance(outcome, OmniError):
-                raise outcome
-        commits.update(outcomes[0])
+        commits.update(ranks.gather(partial(take_turn, has_turn))[0])

@@ -1,10 +1,10 @@
 """What a step reports."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
-from torchmetrics import MaxMetric, MeanMetric, MinMetric
+from torchmetrics import MeanMetric, Metric
 
 from omni.modules.algorithm.advantages import is_flat
 from omni.modules.algorithm.losses import probability_error
@@ -14,31 +14,27 @@ from omni.modules.types.samples import Sample
 
 
 class Means:
-    """Running means by name, of this rank's values. One that saw no value is left out, never reported as 0."""
+    """Running means by name. One that saw no value is left out, never reported as 0."""
 
     def __init__(self) -> None:
-        self._means: dict[str, MeanMetric] = {}
-        self._extremes: dict[str, MinMetric | MaxMetric] = {}
+        self._metrics: dict[str, Metric] = {}
 
-    def add(self, name: str, values: Tensor | Sequence[float]) -> None:
-        if name not in self._means:
-            self._means[name] = MeanMetric(nan_strategy="disable", sync_on_compute=False)
-            self._means[name].set_dtype(torch.float64)
-        self._means[name].update(torch.as_tensor(values, dtype=torch.float64, device="cpu"))
+    def add(self, name: str, values: Tensor | Sequence[float], kind: Callable[..., Metric] = MeanMetric) -> None:
+        """With another `kind`, such as `MaxMetric`, that statistic is reported in place of the mean."""
+        values = torch.as_tensor(values, dtype=torch.float64, device="cpu")
+        if not values.numel():
+            return
+        if name not in self._metrics:  # ranks need not be synchronised, since each has the whole step
+            self._metrics[name] = kind(nan_strategy="disable", sync_on_compute=False).set_dtype(torch.float64)
+        self._metrics[name].update(values)
 
     def add_each(self, metrics: Metrics) -> None:
         """Add one value to each of several means."""
         for name, value in metrics.items():
             self.add(name, [value])
 
-    def add_extremes(self, name: str, values: Tensor) -> None:
-        """Keep the least and the greatest value, which are reported as NAME_min and NAME_max."""
-        for key, kind in ((f"{name}_min", MinMetric), (f"{name}_max", MaxMetric)):
-            self._extremes.setdefault(key, kind(nan_strategy="disable", sync_on_compute=False)).update(values)
-
     def compute(self) -> Metrics:
-        means = {name: float(mean.mean_value / mean.weight) for name, mean in self._means.items() if mean.weight > 0}
-        return means | {name: float(extreme.compute()) for name, extreme in self._extremes.items()}
+        return {name: float(metric.compute()) for name, metric in self._metrics.items()}
 
 
 def add_rollouts(means: Means, groups: Iterable[Group], by_source: bool) -> None:

@@ -7,6 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torchmetrics import MaxMetric, MinMetric
 
 from omni.modules.algorithm.advantages import bounded, group_advantages, whitened
 from omni.modules.algorithm.losses import (
@@ -86,12 +87,13 @@ class Objective:
         statistics = loss_statistics(self._inputs(current), self.max_length, self.settings)
         for name, values in statistics.items():
             means.add(name, values)
-        means.add_extremes("ratio", statistics["ratio_mean"])
+        means.add("ratio_min", statistics["ratio_mean"], MinMetric)
+        means.add("ratio_max", statistics["ratio_mean"], MaxMetric)
 
     def add_advantage_metrics(self, means: Means, samples: Sequence[Sample]) -> None:
         """Add the largest advantage, by size. One far above the rest sets the direction of its whole update."""
-        if sizes := [float(_advantages(sample).abs().max()) for sample in samples if not sample.masked]:
-            means.add("advantage_max", [max(sizes)])
+        sizes = [float(_advantages(sample).abs().max()) for sample in samples if not sample.masked]
+        means.add("advantage_max", sizes, MaxMetric)
 
     def add_agreement_metrics(self, means: Means, samples: Sequence[Sample]) -> None:
         """Add how far the trainer's old log-probs are from the engine's, on the samples that have both."""
@@ -99,9 +101,8 @@ class Objective:
             old = sample.old_logprobs
             if old is None or sample.generation_logprobs is None:
                 continue
-            for name, values in agreement_statistics(
-                old, sample.generation_logprobs, self.settings.kl_estimator
-            ).items():
+            statistics = agreement_statistics(old, sample.generation_logprobs, self.settings.kl_estimator)
+            for name, values in statistics.items():
                 means.add(name, values)
             if self.advantage_settings.kl_in_reward and sample.reference_logprobs is not None:
                 means.add("kl", kl_penalty(sample.reference_logprobs - old, self.settings))

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families.loading import media_advice
 from omni.modules.policy.policy import Policy
-from omni.modules.types.prompts import Audio, Image, MediaPart, Message, Video
+from omni.modules.types.prompts import Audio, Image, MediaPart, Message, Video, media_parts
 from omni.modules.types.rollouts import Encoded, Media
 
 _NOUNS = {"image": "an image", "video": "a video", "audio": "a sound"}
@@ -41,22 +41,19 @@ class Encoder:
     @torch.no_grad()
     def encode(self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None) -> Encoded | None:
         """The tokens and features of a conversation. None if it leaves no room for a response: nothing is ever cut."""
-        parts = list(_media_parts(messages))
+        parts = list(media_parts(messages))
         placeholders = [self._placeholder(part) for part in parts]
         self._check_text(messages, placeholders)
         text = self.family.render(messages, template_kwargs)
         texts = _split(text, placeholders)
         keys = [_Key(placeholder, part.digest()) for placeholder, part in zip(placeholders, parts, strict=True)]
         # Videos and sounds have one size. Images share the room that they and the text leave.
-        found = self._cached_or_processed(
-            {key: part for key, part in zip(keys, parts, strict=True) if part.kind != "image"}
-        )
-        keys = self._with_image_limits(
-            keys, parts, _join(texts, [found[key].text if key in found else "" for key in keys])
-        )
-        found |= self._cached_or_processed(
-            {key: part for key, part in zip(keys, parts, strict=True) if key not in found}
-        )
+        fixed = {key: part for key, part in zip(keys, parts, strict=True) if part.kind != "image"}
+        found = self._cached_or_processed(fixed)
+        all_but_images = _join(texts, [found[key].text if key in found else "" for key in keys])
+        keys = self._with_image_limits(keys, parts, all_but_images)
+        images = {key: part for key, part in zip(keys, parts, strict=True) if key not in found}
+        found |= self._cached_or_processed(images)
         ids = torch.tensor(self.family.tokenize(_join(texts, [found[key].text for key in keys])))
         if len(ids) >= self.context_length:
             return None
@@ -135,13 +132,6 @@ def _refusal_as_bad_row() -> Iterator[None]:
     except (ValueError, ZeroDivisionError) as error:
         message = f"the model's processor fails on it ({first_line(error)}). If an image is very thin, pad it."
         raise OmniError(message) from error
-
-
-def _media_parts(messages: Sequence[Message]) -> Iterator[MediaPart]:
-    for part in (part for message in messages for part in message.parts if not isinstance(part, str)):
-        yield part
-        if isinstance(part, Video) and part.sound is not None:
-            yield part.sound
 
 
 def _split(text: str, placeholders: list[str]) -> list[str]:

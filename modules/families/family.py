@@ -107,9 +107,8 @@ class Family:
         return torch.zeros_like(ids, dtype=torch.bool)
 
     def placeholder(self, part: MediaPart) -> str | None:
-        return {"image": self.image_placeholder, "video": self.video_placeholder, "audio": self.audio_placeholder}[
-            part.kind
-        ]
+        by_kind = {"image": self.image_placeholder, "video": self.video_placeholder, "audio": self.audio_placeholder}
+        return by_kind[part.kind]
 
     def render(self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None) -> str:
         """The text, with placeholders for the media. Unless the assistant has the last word, it asks for one."""

@@ -121,7 +121,7 @@ class PolicyModule(LightningModule):
             self._modules["policy"] = self.parallel.load_policy(self.family, frozen=bool(self.lora_settings.rank))
             if self.lora_settings.rank:
                 self.policy.add_adapters(self.lora_settings)
-        self.policy.compute_dtype = self.parallel.compute_dtype
+        self.policy.compute_in(self.parallel.compute_dtype)
 
     def on_fit_start(self) -> None:
         drop_faulty_kernels(self.policies, self.trainer.state.fn == "fit", self.ranks, self.warn)

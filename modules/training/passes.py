@@ -77,9 +77,8 @@ class Passes:
         if observe is None:
             logprobs = self.policy(batch, self.temperature)
         else:
-            logprobs, routes = with_routes(
-                routers_of(self.policy.decoder), lambda: self.policy(batch, self.temperature)
-            )
+            routers = routers_of(self.policy.decoder)
+            logprobs, routes = with_routes(routers, lambda: self.policy(batch, self.temperature))
             observe(batch, routes)
         counts = [sample.target_count for sample in batch.samples]
         return dict(zip(batch.samples, logprobs.split(counts), strict=True))

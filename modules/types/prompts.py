@@ -79,6 +79,14 @@ class Message:
     parts: tuple[str | MediaPart, ...]
 
 
+def media_parts(messages: Sequence[Message]) -> Iterator[MediaPart]:
+    """A conversation's media in order, with a video's sound after the video."""
+    for part in (part for message in messages for part in message.parts if not isinstance(part, str)):
+        yield part
+        if isinstance(part, Video) and part.sound is not None:
+            yield part.sound
+
+
 @dataclass(frozen=True)
 class Score:
     """The grade of one response. An environment makes it; shaping, metrics and the rollout log read it.

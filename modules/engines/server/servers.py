@@ -171,7 +171,7 @@ class Servers:
         """Note that a request has begun or ended, and add up the time during which none was running."""
         now = time.perf_counter()
         self._idle_seconds += 0 if self._running else now - self._idle_since
-        self._running = self._running + change
+        self._running += change
         self._idle_since = now
 
     def _check_health(self) -> None:
