@@ -1,11 +1,14 @@
 import io
 import json
 import sys
+import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy
 import PIL.Image
+import psutil
 import torch
 from lightning.pytorch import Callback, Trainer
 
@@ -179,6 +182,21 @@ class Recorder(Callback):
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
         self.steps.append(batch)
         self.metrics.append(module.latest_metrics)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def have_ended(ids):
+    for number in ids:
+        with suppress(psutil.NoSuchProcess):
+            if psutil.Process(int(number)).status() != psutil.STATUS_ZOMBIE:
+                return False
+    return True
 
 
 def read_jsonl(path):

@@ -41,8 +41,8 @@ def build(target: Any, options: Mapping[str, Any]) -> Callable[..., Any]:
     return found(**options) if isinstance(found, type) else partial(found, **options)
 
 
-def call(function: Callable[..., Any], arguments: Call, timeout: float | None = None) -> Score:
-    """Scores one response. A coroutine that outlasts `timeout` is cancelled, and only that raises: a TimeoutError."""
+def call(function: Callable[..., Any], arguments: Call) -> Score:
+    """Scores one response."""
     response, answer, extras = arguments
     try:
         result = function(response, answer, **extras)
@@ -52,14 +52,18 @@ def call(function: Callable[..., Any], arguments: Call, timeout: float | None = 
         return _as_score(result)
     from omni.datamodules.grading import loop  # asyncio would double a worker's start-up
 
-    return loop.run(awaited(result), timeout)
+    return loop.foreground().run(awaited(result))
 
 
 async def awaited(result: Awaitable[Any]) -> Score:
     """The score that an `async` reward comes to."""
+    import asyncio
+
     try:
         return _as_score(await result)
-    except (Exception, SystemExit) as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling() and isinstance(error, asyncio.CancelledError):
+            raise  # this call is being cancelled, and not merely a task that the reward has awaited
         return failure(f"raised {describe(error)}")
 
 

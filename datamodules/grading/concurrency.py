@@ -1,7 +1,6 @@
 """The base of the graders that mostly wait: for a worker, a server or a judge."""
 
 import asyncio
-import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -41,14 +40,18 @@ class ConcurrentGrader(ABC):
     async def grade(self, task: Task, response: str) -> Score:
         """Scores one response, or raises `Stalled`."""
 
+    def event_loop(self) -> loop.Loop:
+        """Where `grade` runs."""
+        return loop.background()
+
     def start(self, task: Task, responses: Sequence[str], cleanup: ExitStack) -> PendingScores:
-        calls = [loop.submit(self._grade_in_turn(task, response)) for response in responses]
+        calls = [self.event_loop().submit(self._grade_in_turn(task, response)) for response in responses]
         for call in calls:
             cleanup.callback(call.cancel)
         return partial(self._collect, calls)
 
     async def _grade_in_turn(self, task: Task, response: str) -> Score:
-        async with _turns(self._reward, self._at_once, os.getpid()):
+        async with _turns(self._reward, self._at_once, self.event_loop()):
             return self._skipped() or await self.grade(task, response)
 
     def _collect(self, calls: Sequence[Future[Score]]) -> list[Score]:
@@ -59,7 +62,7 @@ class ConcurrentGrader(ABC):
         stalls = 0
         for call in calls:
             try:
-                scores.append(call.result())
+                scores.append(self.event_loop().result(call))
             except Stalled as stall:
                 scores.append(failure(str(stall)))
                 stalls += 1
@@ -75,6 +78,6 @@ class ConcurrentGrader(ABC):
 
 
 @cache
-def _turns(reward: str, at_once: int, process: int) -> asyncio.Semaphore:
-    """Data sets with the same reward share its limit. A forked process has its own."""
+def _turns(reward: str, at_once: int, event_loop: loop.Loop) -> asyncio.Semaphore:
+    """Data sets with the same reward share its limit. A semaphore serves one loop only."""
     return asyncio.Semaphore(at_once)

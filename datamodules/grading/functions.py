@@ -12,6 +12,7 @@ from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 
+from omni.datamodules.grading import loop
 from omni.datamodules.grading.calling import Call, awaited, build, call, describe, resolve
 from omni.datamodules.grading.concurrency import ConcurrentGrader
 from omni.datamodules.grading.grader import CONTEXT, SLOW_SECONDS, PendingScores, Task, check_options
@@ -30,7 +31,7 @@ class FunctionGrader(ConcurrentGrader):
 
                  with workers                        with `workers: 0`
     plain        one call at a time in each worker   one call after another, in the thread that waits
-    `async`      together, on one worker's loop      together, on this process's loop
+    `async`      together, on one worker's loop      together, in the thread that waits
     """
 
     def __init__(self, part: RewardSettings) -> None:
@@ -48,10 +49,13 @@ class FunctionGrader(ConcurrentGrader):
 
     def start(self, task: Task, responses: Sequence[str], cleanup: ExitStack) -> PendingScores:
         if self._builder is None:
-            function = self._function  # built in this thread, even if it is then called on the loop
+            function = self._function  # built now, so that a failure to start is not taken for a failed call
             if not self._is_async:
                 return lambda: [call(function, self._call_for(task, response)) for response in responses]
         return super().start(task, responses, cleanup)
+
+    def event_loop(self) -> loop.Loop:
+        return loop.foreground() if self._builder is None else loop.background()
 
     async def grade(self, task: Task, response: str) -> Score:
         arguments = self._call_for(task, response)

@@ -10,12 +10,13 @@ import signal
 import subprocess
 import sys
 import weakref
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from subprocess import PIPE
 from typing import Any, NamedTuple
 
+from omni.datamodules.grading import loop
 from omni.datamodules.grading import worker as program
 from omni.datamodules.grading.calling import Call, failure
 from omni.datamodules.grading.concurrency import Stalled
@@ -51,8 +52,7 @@ class Pool:
         async with self._starting:
             lane = self._take_idle() or await self._start_worker()
         try:
-            score = await lane.ask((arguments, timeout), timeout + (_GRACE_SECONDS if self._unshared else 0))
-            self._idle.append(lane)
+            score = await self._ask(lane, arguments, timeout)
         except (TimeoutError, EOFError) as error:
             if self._unshared:  # all the worker's calls are lost. Tried alone, only the one at fault fails.
                 async with self._retries:
@@ -62,12 +62,26 @@ class Pool:
             raise Stalled(f"timed out after {timeout:g} s")
         return score
 
+    async def _ask(self, lane: "_Lane", arguments: Call, timeout: float) -> Score | None:
+        """A cancelled call may leave threads and processes behind. So its worker ends, once its other calls have."""
+        worker = lane.worker
+        worker.calls += 1
+        score = await lane.ask((arguments, timeout), timeout + (_GRACE_SECONDS if self._unshared else 0))
+        worker.calls -= 1
+        worker.is_retired |= score is None
+        if not worker.is_retired:
+            self._idle.append(lane)
+        elif not worker.calls:
+            worker.stop()
+        return score
+
     def _take_idle(self) -> "_Lane | None":
-        with suppress(IndexError):
-            # An idle worker has nothing to say, so whatever can be read is its end.
-            while (lane := self._idle.pop()).connection.poll() or not lane.worker.stop.alive:
+        while self._idle:
+            lane = self._idle.pop()
+            if lane.connection.poll():  # an idle worker has nothing to say, so whatever can be read is its end
                 lane.worker.stop()
-            return lane
+            if lane.worker.stop.alive and not lane.worker.is_retired:
+                return lane
         return None
 
     async def _start_worker(self) -> "_Lane":
@@ -89,6 +103,8 @@ class _Worker:
     """A process that answers on these connections. It is stopped when the last of its lanes is dropped."""
 
     def __init__(self, connections: tuple[Connection, ...]) -> None:
+        self.calls = 0  # that it is working on
+        self.is_retired = False  # it gets no new ones
         descriptors = [connection.fileno() for connection in connections]
         # The path goes as arguments: as PYTHONPATH it would also reach any other Python that a reward starts.
         start = f"import sys; sys.path[:] = sys.argv[1:]; from {program.__name__} import main"
@@ -111,12 +127,10 @@ class _Lane(NamedTuple):
 
     async def ask(self, message: Any, timeout: float) -> Any:
         """The worker's reply. Without one the worker is stopped, and this raises TimeoutError or EOFError."""
-        has_reply = asyncio.Event()
-        asyncio.get_running_loop().add_reader(self.connection, has_reply.set)
         try:
             async with asyncio.timeout(timeout):
                 await asyncio.to_thread(self.connection.send, message)  # a worker that is stuck does not read
-                await has_reply.wait()
+                await loop.readable(self.connection)
             return self.connection.recv()
         except (TimeoutError, asyncio.CancelledError):
             self.worker.stop()
@@ -124,5 +138,3 @@ class _Lane(NamedTuple):
         except (EOFError, OSError) as error:
             self.worker.stop()
             raise EOFError(f"ended its process with status {self.worker.process.returncode}") from error
-        finally:
-            asyncio.get_running_loop().remove_reader(self.connection)

@@ -7,13 +7,10 @@ import os
 import pickle
 import select
 import signal
-import threading
-from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any
 
-from omni.datamodules.grading.calling import call, describe
+from omni.datamodules.grading.calling import awaited, call, describe
 
 # On these the trainer finishes its step, for which it needs its workers. SLURM sends them to every process.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -62,16 +59,19 @@ def _serve(first: Connection, *others: Connection) -> None:
         first.send(f"raised {describe(error)}")
         return
     first.send(None)
-    for connection in others:
-        threading.Thread(target=_answer, args=(connection, function), daemon=True).start()
-    _answer(first, function)
-
-
-def _answer(connection: Connection, function: Callable[..., Any]) -> None:
-    """Replies to each call with its score, or with None if it was cancelled at its time limit."""
-    with suppress(EOFError, ConnectionError):
+    if not others:
         while True:
-            try:
-                connection.send(call(function, *connection.recv()))
-            except TimeoutError:
-                connection.send(None)
+            arguments, _ = first.recv()
+            first.send(call(function, arguments))
+    from omni.datamodules.grading import loop  # asyncio would double the start-up of a plain reward's worker
+
+    async def answer(connection: Connection) -> None:
+        """Replies to each call with its score, or with None if it was cancelled at its time limit."""
+        with suppress(EOFError, ConnectionError):
+            while True:
+                await loop.readable(connection)
+                (response, expected, extras), seconds = connection.recv()
+                connection.send(await loop.within(seconds, awaited(function(response, expected, **extras))))
+
+    for lane in [loop.foreground().submit(answer(connection)) for connection in (first, *others)]:
+        loop.foreground().result(lane)

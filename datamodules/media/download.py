@@ -17,6 +17,7 @@ MAX_SECONDS = 120.0  # for all tries together
 RETRY_PAUSES = (1.0, 4.0)  # seconds before the second try, and before the third
 
 _MAX_REDIRECTS = 10
+_MAX_HEADER_BYTES = 1 << 16
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
@@ -30,8 +31,9 @@ class _PassingTrouble(OSError):
 
 def download(url: str) -> bytes:
     """The file's bytes. Every failure is an OSError."""
+    reading = _read_with_retries(url, time.monotonic() + MAX_SECONDS)
     try:
-        return loop.run(_read_with_retries(url, time.monotonic() + MAX_SECONDS), MAX_SECONDS)
+        return loop.background().run(asyncio.wait_for(reading, MAX_SECONDS))
     except TimeoutError as error:
         raise OSError(f"the download takes over {MAX_SECONDS:g} seconds") from error
     except (aiohttp.ClientError, ValueError) as error:
@@ -54,7 +56,7 @@ async def _read_with_retries(url: str, deadline: float) -> bytes:
 async def _read(url: str) -> bytes:
     """One try. Redirects are followed here, since each host may need another proxy."""
     try:
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(MAX_SECONDS), auto_decompress=False) as session:
+        async with aiohttp.ClientSession(auto_decompress=False, max_field_size=_MAX_HEADER_BYTES) as session:
             for _ in range(_MAX_REDIRECTS + 1):
                 # Escapes stay as they are written: a signed URL is valid in one spelling only.
                 address = URL(quote(url, safe="%/:=&?~#+!$,;'@()*[]", errors="surrogateescape"), encoded=True)

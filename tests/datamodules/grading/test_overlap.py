@@ -14,9 +14,10 @@ from omni.modules import Score
 from omni.modules.rollout.grading import score_groups
 from omni.modules.types.prompts import Prompt
 from tests.datamodules.samples import serving
+from tests.helpers import have_ended, wait_until
 
 MINE = """
-import asyncio, os, sys, threading, time
+import asyncio, os, signal, sys, threading, time
 from pathlib import Path
 
 class Together:
@@ -42,6 +43,22 @@ class Busiest:
 
 async def leave():
     sys.exit()
+
+async def start_a_program():
+    program = await asyncio.create_subprocess_exec("sleep", "600")
+    Path("program").write_text(str(program.pid))
+    await program.wait()
+
+async def await_a_cancelled_task():
+    task = asyncio.create_task(asyncio.sleep(600))
+    task.cancel()
+    await task
+
+async def block_then_wait(seconds):
+    time.sleep(seconds)
+    await asyncio.sleep(0.01)
+    await asyncio.sleep(0.01)
+    return 1
 
 async def evaluate(response, answer):
     with open("calls", "a") as calls:
@@ -99,14 +116,41 @@ def test_data_sets_with_one_reward_share_its_limit():
     assert max(map(max, rewards(score_groups(prompts, [list("abcd")] * 3)))) <= 2
 
 
-def test_a_slow_async_call_is_cancelled_alone():
+def test_a_slow_async_call_is_cancelled_alone_and_its_worker_replaced():
     responses = ["os.getpid()", "asyncio.sleep(600)", "asyncio.wait_for(asyncio.sleep(600), 0)"]
     environment = own("evaluate", timeout=1)
     ((before, slow, own_limit),) = step(environment, responses)
     assert slow.error == "reward `evaluate` timed out after 1 s"
     assert "raised TimeoutError" in own_limit.error
-    assert environment.grade("os.getpid()", "") == before
+    assert environment.grade("os.getpid()", "").reward not in (0, before.reward)
     assert sorted(Path("calls").read_text().splitlines()) == sorted([*responses, "os.getpid()"])
+
+
+def test_what_a_cancelled_async_call_has_started_ends_with_its_worker():
+    environment = own("evaluate", timeout=1)
+    stuck = [f"asyncio.to_thread(time.sleep, {600 + index})" for index in range(31)]  # they fill the loop's threads
+    (scores,) = step(environment, ["start_a_program()", *stuck])
+    assert all("timed out" in score.error for score in scores)
+    wait_until(lambda: have_ended([Path("program").read_text()]))
+    assert environment.grade("asyncio.to_thread(int, 1)", "").correct
+
+
+def test_an_async_call_is_not_charged_for_the_time_that_others_block():
+    responses = [f"block_then_wait({0.25 + index / 1000})" for index in range(8)]
+    assert rewards(step(own("evaluate", timeout=1), responses)) == [[1] * 8]
+
+
+def test_an_async_reward_that_blocks_the_trainer_holds_up_no_other_reward():
+    """It blocks until the other's worker has been called, which takes a loop that is still running."""
+    blocking = own("evaluate", workers=0)
+    prompts = [prompt(blocking), prompt(own("meet", workers=1), answer="waiting")]
+    assert rewards(score_groups(prompts, [["meet('waiting', 'called')"], ["called"]])) == [[1], [1]]
+
+
+@pytest.mark.parametrize("workers", [None, 0, 1])
+def test_an_async_reward_may_set_signal_handlers_as_math_verify_does(workers):
+    response = "signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM)) is not None"
+    assert own("evaluate", workers=workers).grade(response, "").correct
 
 
 @pytest.mark.parametrize(
@@ -123,6 +167,7 @@ def test_the_loop_outlives_a_failing_call(workers):
     environment = own("evaluate", workers=workers)
     assert "raised ZeroDivisionError" in environment.grade("1 / 0", "").error
     assert "raised SystemExit" in environment.grade("asyncio.create_task(leave())", "").error
+    assert "raised CancelledError" in environment.grade("await_a_cancelled_task()", "").error
     assert environment.grade("1", "").correct
 
 

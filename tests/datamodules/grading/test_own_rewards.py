@@ -5,19 +5,16 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 
 from omni.datamodules import RewardSettings
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.modules import OmniError, Score
 from omni.modules.types.prompts import Prompt
-from tests.helpers import question
+from tests.helpers import have_ended, question, wait_until
 
 MINE = """
 import math, os, signal, subprocess, sys, time
@@ -96,21 +93,6 @@ def _mine(tmp_path, monkeypatch):
 def score(responses, name="mine.py:evaluate", **settings):
     environment = WeightedRewards([RewardSettings(name, **settings)])
     return environment.score(Prompt("row", "test", question(1), "7", environment, {"step": 0.25}), responses)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def have_ended(ids):
-    for number in ids:
-        with suppress(psutil.NoSuchProcess):
-            if psutil.Process(int(number)).status() != psutil.STATUS_ZOMBIE:
-                return False
-    return True
 
 
 def test_a_hanging_answer_is_killed_and_counted_from_a_thread():
