@@ -17,7 +17,7 @@ def fetch_in_turn(trainer: Trainer, fetch: Callable[[], object], commits: Commit
     """
     if trainer.world_size == 1 or not torch.distributed.is_initialized():
         return
-    ranks = Ranks(trainer.global_rank, trainer.world_size)
+    ranks = Ranks(torch.distributed.get_rank(), trainer.world_size)
 
     def take_turn(has_turn: bool) -> Commits:
         if has_turn:

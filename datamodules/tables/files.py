@@ -2,7 +2,8 @@
 
 Which files a folder resolves to is a stored format, since a checkpoint counts their rows. That rules out
 `get_data_patterns` and `resolve_pattern` of `datasets`. They cannot list a hub repository offline, and they choose
-other files: they train on `Test.csv` beside `Train.csv`, and add `old/train.jsonl` to `train.jsonl`.
+other files: they train on `Test.csv` beside `Train.csv`, and add `old/train.jsonl` to `train.jsonl`. `DatasetCard` and
+`MetadataConfigs` refuse cards on which runs have begun.
 """
 
 import logging
@@ -10,11 +11,11 @@ import mimetypes
 import re
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import yaml
 from datasets.data_files import sanitize_patterns
-from datasets.utils.metadata import MetadataConfigs
-from huggingface_hub import DatasetCard
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from omni.datamodules.tables.paths import repair_backslashes
 from omni.datamodules.tables.repositories import CARD, Commits, Folder, HubRepository
@@ -87,26 +88,35 @@ def _one_split(folder: Folder, by_split: _BySplit, split: str | None, default_sp
 
 def _subset(folder: Folder, subset: str | None) -> tuple[PurePosixPath, _Patterns]:
     """Its folder, and the patterns that the data set's card lists by split. Without a card, it is a sub-folder."""
-    card = folder.root / CARD
-    text = card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
     try:
-        # The hub's client would warn about a plain README, and `datasets` would refuse a lone config without a name.
-        entries = DatasetCard(text).data.get("configs") if "configs" in text else None
-        if not entries:
+        configs = _card_configs(folder.root / CARD)
+        if not configs:
             return PurePosixPath(subset or ""), []
-        entries = entries if isinstance(entries, list) else [entries]
-        configs = MetadataConfigs({str(entry.get("config_name", "default")): entry for entry in entries})
-        name = subset or configs.get_default_config_name()
+        defaults = (name for name in configs if configs[name].get("default") or name == "default" or len(configs) == 1)
+        name = subset or next(defaults, "")
         missing = f"has no subset `{subset}`" if subset else "has several subsets"
         require(name in configs, f"{folder} {missing}. Set `subset` to one of: {', '.join(configs)}.")
-        listed = configs[name].get("data_files") or []
         patterns: _Patterns = []
-        for item in listed if isinstance(listed, list) else [listed]:  # singly: entries keep their order
+        for item in _listed(configs[name].get("data_files")):  # singly: entries keep their order
             patterns += sanitize_patterns([{"split": "train"} | item if isinstance(item, dict) else item]).items()
         return PurePosixPath(configs[name].get("data_dir") or ""), patterns
-    except (yaml.YAMLError, AttributeError, TypeError, ValueError) as error:
+    except (yaml.YAMLError, TypeError, ValueError) as error:
         fault = "is not YAML" if isinstance(error, yaml.YAMLError) else "is not as the hub wants it"
+        card = folder.root / CARD
         raise OmniError(f"The header of {card} {fault} ({first_line(error)}). Mend it, or give a file.") from error
+
+
+def _card_configs(card: Path) -> dict[str, dict[str, Any]]:
+    """The subsets that a card describes, by name. Older cards list bare names, which say nothing about files."""
+    text = card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
+    header = REGEX_YAML_BLOCK.match(text)
+    fields = yaml.safe_load(header[2]) if header else None
+    entries = _listed(fields.get("configs")) if isinstance(fields, dict) else []
+    return {str(entry.get("config_name", "default")): entry for entry in entries if isinstance(entry, dict)}
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
 
 
 def _declared(folder: Folder, directory: PurePosixPath, patterns: _Patterns) -> _BySplit:

@@ -49,7 +49,15 @@ def test_a_cards_entries_keep_their_order_and_each_ones_files_are_sorted(header,
     assert resolved("a.csv b.csv c.tsv", f"\ufeff---\n{header}\n---\nText") == expected
 
 
-@pytest.mark.parametrize("card", ["# Rows\n", "---\nA rule above, and one below\n---\n", "---\nlicense: mit\n---\n"])
+@pytest.mark.parametrize(
+    "card",
+    [
+        "# Rows\nSee the configs.\n",
+        "---\nA rule above the configs, and one below\n---\n",
+        "---\nlicense: mit\n---\n",
+        "---\nconfigs: [main]\n---\n",
+    ],
+)
 def test_a_readme_without_configs_is_passed_over_in_silence(card, caplog):
     assert resolved("a.csv", card) == "a.csv"
     assert not caplog.text
@@ -59,8 +67,8 @@ def test_a_readme_without_configs_is_passed_over_in_silence(card, caplog):
     ("header", "complaint"),
     [
         ("configs: [", "is not YAML"),
-        ("configs: [main]", "is not as the hub wants it"),
-        ("configs: [{config_name: a, default: true}, {config_name: default}]", "several default configs"),
+        ("configs: [{data_files: [{split: train}]}]", "is not as the hub wants it"),
+        ("configs: [{config_name: a}, {config_name: b}]", "has several subsets"),
         ("configs: [{data_files: ../*.csv}]", "no files for the split `train`"),
     ],
 )
@@ -68,6 +76,11 @@ def test_a_card_that_is_unclear_is_refused(header, complaint):
     write("outside.csv", "")
     with pytest.raises(OmniError, match=complaint):
         resolved("a.csv", f"---\n{header}\n---\n")
+
+
+def test_of_two_default_subsets_the_first_is_read_as_in_the_release():
+    first = "{config_name: a, default: true, data_files: a.csv}"
+    assert resolved("a.csv b.csv", f"---\nconfigs: [{first}, {{data_files: b.csv}}]\n---\n") == "a.csv"
 
 
 def test_backslashes_are_repaired_unless_the_file_has_them_in_its_name():
