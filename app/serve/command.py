@@ -15,6 +15,7 @@ import torch
 
 from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
+from omni.app.serve.shutdown_limit import ShutdownLimit
 from omni.app.serve.token_guard import TokenGuard
 from omni.modules.engines import vllm_compat
 from omni.modules.engines.choice import check_server_family, is_vllm_installed
@@ -48,19 +49,19 @@ def main(arguments: Sequence[str]) -> None:
     on_gpu = torch.cuda.is_available()
     model, flags = _server_arguments(parse_options(fit_arguments), on_gpu)
     flags |= {"host": own.host, "port": own.port}
-    if has_token:
-        flags["middleware"] = f"{TokenGuard.__module__}.{TokenGuard.__name__}"
+    middleware = [ShutdownLimit, TokenGuard] if has_token else [ShutdownLimit]
+    words = [*_flags(flags), *(f"--middleware={kind.__module__}.{kind.__name__}" for kind in middleware)]
     if own.dry_run:
         variables = _REFIT_ROUTES | (vllm_compat.GPU_ENVIRONMENT if on_gpu else {})
         settings = [f"{name}={value}" for name, value in variables.items()]
-        print(*settings, shlex.join(["vllm", "serve", model, *_flags(flags)]))
+        print(*settings, shlex.join(["vllm", "serve", model, *words]))
         return
     vllm_compat.prepare_environment(on_cpu=not on_gpu)
     if on_gpu:  # a batch script sets it for the trainer. Without it, vLLM gives each worker one thread
         os.environ.pop("OMP_NUM_THREADS", None)
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # SLURM's warning is for the trainer, which still needs its servers
     print(f"Starting vLLM at http://{own.host}:{own.port}", flush=True)
-    command = [sys.executable, "-m", _VLLM_SERVE, f"--model={model}", *_flags(flags)]
+    command = [sys.executable, "-m", _VLLM_SERVE, f"--model={model}", *words]
     os.execve(sys.executable, command, os.environ | _REFIT_ROUTES)
 
 

@@ -1,5 +1,6 @@
 """Rollouts from a real `vllm serve` on loopback: in step, ahead of the trainer, and with the server killed."""
 
+import concurrent.futures
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import urllib.request
 from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 
 from omni.app.commands import run
@@ -19,7 +21,7 @@ from omni.modules.engines.server.client import Client, ServerLost
 from omni.modules.engines.server.engine import ServerEngine
 from omni.modules.settings.rollout import ServerSettings
 from tests import processes
-from tests.helpers import disagreement, encode, load_policy, perturb, question, read_jsonl
+from tests.helpers import disagreement, encode, load_policy, perturb, question, read_jsonl, wait_until
 
 pytestmark = pytest.mark.vllm
 
@@ -155,6 +157,22 @@ def test_an_asynchronous_run_learns_within_the_age_limit_and_outlives_its_server
     assert [record["train/rollout_age"] for record in steps()] == [0] + [1] * 39
     assert all(record["time/engine_idle"] >= 0 and record["time/trainer_idle"] > 0 for record in steps())
     assert len({group["id"] for group in groups()}) == 40 * 8
+
+
+@pytest.mark.slow
+def test_a_server_exits_although_its_engine_died_without_answering_a_call(server):
+    with closing(Client(400)) as client:
+        wait_until(lambda: client.start(client.call(server.url, "version")).exception() is None)
+        engine = psutil.Process(server.process.pid).children(recursive=True)
+        for process in engine:
+            process.suspend()
+        call = client.start(client.call(server.url, "collective_rpc", {"method": "omni_describe"}))
+        assert not concurrent.futures.wait([call], timeout=3).done
+        for process in engine:
+            process.kill()
+        server.process.join(120)
+        assert not server.process.is_alive()
+    server.start()
 
 
 def test_with_updates_in_flight_a_resumed_run_loses_and_repeats_no_prompt(server, monkeypatch, capsys):
