@@ -9,13 +9,15 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 from omni.modules.policy.batching import by_prefix, plain_batch, row_length, shared_batch
 from omni.modules.types.samples import MicroBatch, Sample
 
-_NEGLIGIBLE_TOKENS = 256  # the search for a better split ends once it cannot save the slowest rank more than this
+# The search for a better split ends once it cannot save the slowest rank more than either of these.
+_NEGLIGIBLE_TOKENS = 256
+_NEGLIGIBLE_SHARE = 0.01
 
 Load = Callable[[int, int], int]  # the tokens of a rank that gets the samples from one index up to another
 
@@ -38,32 +40,35 @@ class Packing:
 
     def micro_batches(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         """One rank's forward passes. A shared chunk is never cut again, which would repeat its prefix."""
-        chunks = [chunk for group in by_prefix(samples) for chunk in self._chunks(group)]
+        chunks, plain = self._divide(samples)
         shared: list[list[Sample]] = []
-        for chunk in filter(self._is_shared, chunks):
+        for chunk in chunks:
             if shared and _padded_shared([*shared[-1], *chunk]) <= self.budget:
                 shared[-1] += chunk
             else:
-                shared.append(list(chunk))
-        alone = [sample for chunk in chunks if not self._is_shared(chunk) for sample in chunk]
-        plain = self._cut(sorted(alone, key=row_length), lambda count, longest: count * row_length(longest))
+                shared.append(chunk)
         return [*map(shared_batch, shared), *map(plain_batch, plain)]
 
+    def load(self, samples: Sequence[Sample]) -> int:
+        """How many tokens the `micro_batches` of these samples hold, with their padding."""
+        chunks, plain = self._divide(samples)
+        return sum(map(_shared_tokens, chunks)) + sum(len(rows) * row_length(rows[-1]) for rows in plain)
+
     def tokens(self, samples: Sequence[Sample]) -> int:
-        """How many tokens one rank runs for these samples, without padding."""
-        chunks = (chunk for group in by_prefix(samples) for chunk in self._chunks(group))
-        return sum(_shared_tokens(chunk) if self._is_shared(chunk) else _unshared_tokens(chunk) for chunk in chunks)
+        """Likewise, but without padding."""
+        chunks, plain = self._divide(samples)
+        return sum(map(_shared_tokens, chunks)) + sum(map(_unshared_tokens, plain))
 
     def split(self, samples: Sequence[Sample], ranks: int) -> list[list[Sample]]:
-        """Consecutive samples for each rank, such that the slowest has few `tokens`. Their borders may cut groups."""
+        """Consecutive samples for each rank, such that the slowest has a low `load`. Their borders may cut groups."""
         if ranks == 1:
             return [list(samples)]
-        load = self._load_of(samples)
+        load = cache(lambda start, end: self.load(samples[start:end]))
         best = _even_borders([len(sample.prefix) + len(sample.tail) for sample in samples], ranks)
         # Bisect for the lowest limit on a rank's load under which the ranks still take all samples.
-        low = load(0, len(samples)) // ranks
+        low = self.tokens(samples) // ranks
         high = max(load(start, end) for start, end in pairwise(best))
-        while high - low > _NEGLIGIBLE_TOKENS:
+        while high - low > max(_NEGLIGIBLE_TOKENS, _NEGLIGIBLE_SHARE * high):
             limit = (low + high) // 2
             borders = _borders_within(limit, load, len(samples), ranks)
             if borders[-1] == len(samples):
@@ -84,6 +89,13 @@ class Packing:
             ideal_budget=max(map(_padded_shared, filter(self._is_shared, groups)), default=0),
         )
 
+    def _divide(self, samples: Sequence[Sample]) -> tuple[list[list[Sample]], list[list[Sample]]]:
+        """The chunks that share their prefix, and the other samples as batches of rows, each with its longest last."""
+        chunks = [(chunk, self._is_shared(chunk)) for group in by_prefix(samples) for chunk in self._chunks(group)]
+        alone = [sample for chunk, is_shared in chunks if not is_shared for sample in chunk]
+        plain = self._cut(sorted(alone, key=row_length), lambda count, longest: count * row_length(longest))
+        return [chunk for chunk, is_shared in chunks if is_shared], list(plain)
+
     def _chunks(self, group: Sequence[Sample]) -> Iterator[list[Sample]]:
         by_length = sorted(group, key=row_length)  # neighbours of like length need little padding
         return self._cut(by_length, lambda count, longest: len(longest.prefix) + count * longest.input_count)
@@ -101,17 +113,6 @@ class Packing:
 
     def _is_shared(self, chunk: Sequence[Sample]) -> bool:
         return len(chunk[0].prefix) > 0 and _unshared_tokens(chunk) / _shared_tokens(chunk) >= self.min_saving
-
-    def _load_of(self, samples: Sequence[Sample]) -> Load:
-        """`tokens` of a slice of `samples`, counting each part of a group only once."""
-        group_ends = list(accumulate(map(len, by_prefix(samples))))
-        within_group = cache(lambda start, end: self.tokens(samples[start:end]))
-
-        def load(start: int, end: int) -> int:
-            inner = group_ends[bisect_right(group_ends, start) : bisect_right(group_ends, end)]
-            return sum(within_group(*part) for part in pairwise([start, *inner, end]))
-
-        return load
 
 
 def _even_borders(lengths: Sequence[int], ranks: int) -> list[int]:
@@ -136,7 +137,11 @@ def _borders_within(limit: int, load: Load, count: int, ranks: int) -> list[int]
     borders = [0]
     for ranks_left in range(ranks, 0, -1):
         start = borders[-1]
-        ends = range(start + 1, _last_border(start, count, ranks_left) + 1)
+        last = _last_border(start, count, ranks_left)
+        reach = 1  # doubled until it is too far, so that no load is counted of many more samples than fit
+        while start + reach < last and load(start, start + reach) <= limit:
+            reach *= 2
+        ends = range(start + 1, min(start + reach, last) + 1)
         borders.append(start + bisect_right(ends, limit, key=partial(load, start)))
     return borders
 

@@ -50,7 +50,7 @@ class Encoded:
         return cls(ids, torch.arange(len(ids))[None], torch.zeros(len(ids), dtype=torch.bool), text=text)
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return self.ids.numel()  # packing asks this very often, and `len` of a tensor is several times as slow
 
     @property
     def next_position(self) -> int:

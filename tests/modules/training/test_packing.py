@@ -92,6 +92,19 @@ def test_random_mixtures_are_balanced_too(seed):
     assert max(found) <= 1.15 * sum(found) / 8
 
 
+@pytest.mark.parametrize(("ranks", "budget"), [(4, 32_768), (8, 8192), (8, 16_384)])
+def test_the_padding_of_uneven_responses_counts_as_load(ranks, budget):
+    generator, packing = random.Random(0), Packing(budget, 1.5)
+    for _ in range(4):
+        samples = []
+        for prompt, typical in generator.choices([(5000, 200), (250, 1500)], k=8):
+            lengths = [2 + int(typical * min(generator.lognormvariate(0, 0.8), 5)) for _ in range(16)]
+            samples += group(prompt, lengths)
+        found = loads(packing, samples, ranks)
+        assert found == [packing.load(share) for share in packing.split(samples, ranks)]
+        assert max(found) <= 1.15 * sum(found) / ranks
+
+
 @pytest.mark.parametrize("ranks", [1, 2, 3, 8, 32, 40])
 @pytest.mark.parametrize("min_saving", [1.05, math.inf])
 def test_every_rank_gets_work_even_from_fewer_groups(ranks, min_saving):
