@@ -34,6 +34,10 @@ def conversation_samples(encoder: Encoder, prompt: Prompt) -> list[Sample] | Non
     require(response.strip(), "it has nothing to teach. Fill in `response` or remove the row.")
     messages = (*prompt.messages, Message("assistant", (response,)))
     ends = [end for end in range(2, len(messages) + 1) if messages[end - 1].role == "assistant"]
+    require(
+        all(_has_content(messages[end - 1]) for end in ends),
+        "an earlier assistant turn is empty, which would teach the model to say nothing. Fill it in or remove the row.",
+    )
     chains: list[list[_Turn]] = []
     for turn in (_turn(encoder, prompt, messages[:end]) for end in ends):
         if chains and turn.ids[: len(chains[-1][-1].ids)] == chains[-1][-1].ids:
@@ -47,6 +51,10 @@ def conversation_samples(encoder: Encoder, prompt: Prompt) -> list[Sample] | Non
             return None
         samples.append(_sample(encoded, chain, encoder.policy.stop_ids))
     return samples
+
+
+def _has_content(message: Message) -> bool:
+    return any(not isinstance(part, str) or part.strip() for part in message.parts)
 
 
 def _turn(encoder: Encoder, prompt: Prompt, messages: Sequence[Message]) -> _Turn:

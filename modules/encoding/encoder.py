@@ -61,11 +61,11 @@ class Encoder:
         media = tuple(found[key] for key in keys)
         is_media = self.family.is_media(ids)
         features = sum(len(item.features) for item in media if item.features is not None)
-        require(
-            features == int(is_media.sum()),
-            f"the processor wrote {int(is_media.sum())} media tokens but the towers gave {features} features. "
-            "Check model.policy.processor_kwargs.",
-        )
+        if features != is_media.sum():  # no `OmniError`, which would blame the row and skip it
+            raise RuntimeError(
+                f"The processor wrote {int(is_media.sum())} media tokens for {', '.join(part.name for part in parts)}, "
+                f"but the towers gave {features} features. Check model.policy.processor_kwargs and the model's family."
+            )
         return Encoded(ids, self.family.positions(self.policy.model, ids, media), is_media, media, text)
 
     def _placeholder(self, part: MediaPart) -> str:

@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-import jinja2
-
 from omni.modules.distributed.ranks import Ranks
-from omni.modules.errors import OmniError, first_line, require
+from omni.modules.errors import OmniError, require
 from omni.modules.types.prompts import Prompt
 from omni.modules.types.rollouts import Step
 
@@ -36,8 +34,6 @@ def attempt(encode: Callable[[Prompt], Result], prompt: Prompt) -> Result | Faul
         return encode(prompt)
     except OmniError as error:
         return Fault(str(error))
-    except jinja2.TemplateError as error:
-        return Fault(f"the chat template refuses it ({first_line(error)}). Change its turns or remove the row.")
 
 
 def take_usable(

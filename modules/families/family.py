@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import jinja2
 import PIL.Image
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,8 @@ from omni.modules.settings.policy import PolicySettings
 from omni.modules.types import Arguments
 from omni.modules.types.prompts import Audio, MediaPart, Message, Video
 from omni.modules.types.rollouts import Encoded, Media
+
+_REASONING_MARK = re.compile("think|thought|reasoning|answer", re.IGNORECASE)  # as in [THINK] and <seed:think>
 
 
 class Family:
@@ -119,7 +122,11 @@ class Family:
                 f"its chat_template_kwargs has `{name}`, which is no variable of the template. Remove it.",
             )
         options = {**self.settings.chat_template_kwargs, **(template_kwargs or {})}
-        return self.apply_template(turns, add_generation_prompt=messages[-1].role != "assistant", **options)
+        try:
+            return self.apply_template(turns, add_generation_prompt=messages[-1].role != "assistant", **options)
+        except (jinja2.TemplateError, ValueError) as error:  # a template may also call methods such as `str.index`
+            message = f"the chat template refuses it ({first_line(error)}). Change its turns or remove the row."
+            raise OmniError(message) from error
 
     def content(self, message: Message) -> Any:
         """A message in the form that the chat template takes."""
@@ -228,6 +235,7 @@ class Family:
         added = tokenizer.added_tokens_decoder
         names = {match[1] for token in added.values() if (match := re.fullmatch(r"</(\w+)>", token.content))}
         tags = self.known_token_ids([tag for name in names for tag in (f"<{name}>", f"</{name}>")])
+        tags += [index for index, token in added.items() if _REASONING_MARK.search(token.content)]
         special = {index for index, token in added.items() if token.special} | set(tokenizer.all_special_ids)
         # <s> and </s>, or <img> and </img>, only look like tags.
         roles = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, *self.media_token_ids()}

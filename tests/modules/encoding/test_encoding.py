@@ -57,6 +57,30 @@ def test_only_the_processors_refusal_makes_a_bad_row(checkpoint, monkeypatch, er
         collect(policy, rows, size=1)
 
 
+def test_a_tower_that_miscounts_is_no_fault_of_the_row(checkpoint, monkeypatch):
+    policy = load_policy(checkpoint("omni"))
+    run_tower = policy.run_tower
+    monkeypatch.setattr(policy, "run_tower", lambda media: run_tower(media)[1:])
+    with pytest.raises(RuntimeError, match=r"media tokens for .* but the towers gave"):
+        collect(policy, [prompt(question(1))], size=1)
+
+
+@pytest.mark.parametrize("template", ["{{ raise_exception('no') }}", "{{ messages[0].content.index('Q:') }}"])
+def test_a_row_that_the_template_refuses_is_named(checkpoint, template):
+    policy = load_policy(checkpoint("llama"))
+    policy.family.tokenizer.chat_template = template
+    with pytest.raises(OmniError, match="row 3: the chat template refuses it"):
+        collect(policy, [prompt(question(), "row 3")], size=1)
+
+
+@pytest.mark.parametrize("tags", [("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>"), ("<|answer|>", "<|x|>")])
+def test_reasoning_marks_of_other_spellings_reach_the_grader_although_they_are_special(checkpoint, tags):
+    family = load_policy(checkpoint("llama")).family
+    family.tokenizer.add_special_tokens({"extra_special_tokens": list(tags)})
+    text = "{}a{}b".format(*tags)
+    assert family.response_text(family.tokenize(text)) == text.replace("<|x|>", "")
+
+
 @pytest.fixture
 def counted(checkpoint, monkeypatch):
     """A policy, and a count of its decodings and tower runs."""

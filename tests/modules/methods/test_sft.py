@@ -77,6 +77,12 @@ def test_a_row_without_a_reply_does_not_teach_an_empty_one(checkpoint, fields):
         taught(load_policy(checkpoint("omni")), replace(prompt(question()), **fields))
 
 
+def test_nor_does_an_earlier_turn_that_is_empty(checkpoint):
+    messages = (*question(), Message("assistant", ()), *question())
+    with pytest.raises(OmniError, match="an earlier assistant turn is empty"):
+        taught(load_policy(checkpoint("omni")), prompt(messages))
+
+
 class Given(list):
     position = 0
 
