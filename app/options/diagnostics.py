@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from omni.app.run.records import leaves
+from omni.app.run.records import Record, leaves
 from omni.datamodules import DatasetSettings, RewardSettings
 from omni.modules.errors import OmniError, require
 
@@ -39,9 +39,10 @@ def check_recipes(arguments: Sequence[str]) -> None:
         _check_node(root, "", path, text, set())
 
 
-def check_keys(arguments: Sequence[str], options: Collection[str]) -> None:
-    """Raise for the first key, in a recipe or a flag, that is none of the parser's `options` and lies within none."""
-    given = [(f"{path}: ", "", _loaded(path.read_text(encoding="utf-8"))) for path in _recipes(arguments)]
+def check_keys(arguments: Sequence[str], options: Collection[str], stored: Sequence[Record] = ()) -> None:
+    """Raise for the first key, in a `stored` configuration, a recipe or a flag, that the parser's `options` lack."""
+    given: list[tuple[str, str, Any]] = [("The run's config.yaml: ", "", config) for config in stored]
+    given += [(f"{path}: ", "", _loaded(path.read_text(encoding="utf-8"))) for path in _recipes(arguments)]
     for argument, following in pairwise([*arguments, ""]):
         if argument.startswith("--"):
             name, equals, value = argument[2:].partition("=")

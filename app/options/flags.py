@@ -1,10 +1,12 @@
 """Which flags there are, and how recipes and flags are read into one tree of values. Lightning's parser does it."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any, Literal, NoReturn
 
 import jsonargparse
 import lightning
+import yaml
 from jsonargparse import Namespace
 from lightning.fabric.plugins.precision.precision import _PRECISION_INPUT
 from lightning.pytorch import Trainer
@@ -15,6 +17,7 @@ from omni.app.options.hardware import Hardware
 from omni.app.run import formats
 from omni.app.run.acceptance import Threshold
 from omni.app.run.checkpoints import CheckpointSettings
+from omni.app.run.records import Record
 from omni.app.run.rollout_log import LogSettings
 from omni.datamodules import PromptDataModule
 from omni.modules.errors import OmniError
@@ -37,15 +40,19 @@ _TRAINER_DEFAULTS = {
 class Parser(LightningArgumentParser):
     """Lightning's parser, with errors of a few lines."""
 
-    def read(self, arguments: Sequence[str], base: Namespace | None = None) -> Namespace:
-        """Parse the arguments on top of `base`, and explain a mistyped key or a faulty recipe."""
+    def read(self, arguments: Sequence[str], base: Sequence[Record] = (), overrides: Record | None = None) -> Namespace:
+        """Parse the arguments over `base` and under `overrides`, and explain a mistyped key or a faulty recipe."""
         flags = (flag for flag in self._option_string_actions if flag.startswith("--") and not flag.endswith(".help"))
         options = list(dict.fromkeys(flag[2:].rstrip("+") for flag in flags))
         diagnostics.check_recipes(arguments)
+        last = ["--config", yaml.safe_dump(overrides)] if overrides else []  # so that `--print_config` shows them
         try:
-            config = self.parse_args(arguments, base)
+            below = None
+            for layer in base:
+                below = self.parse_object(deepcopy(layer), below)
+            config = self.parse_args([*arguments, *last], below)
         except OmniError:
-            diagnostics.check_keys(arguments, options)
+            diagnostics.check_keys(arguments, options, base)
             raise
         if any(str(config.get(key)).startswith("{") for key in ("data.train", "data.val")):
             diagnostics.check_keys(arguments, options)  # a flag's mapping that the parser cannot read passes as a path

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from copy import deepcopy
 from pathlib import Path
 
 from jsonargparse import Namespace
@@ -48,12 +47,7 @@ def parse_options(
     """
     arguments, recipes = resolve_recipes(arguments)
     parser = make_parser(command)
-    config = None
-    for layer in base:
-        config = parser.parse_object(deepcopy(layer), config)
-    config = parser.read(arguments, config)
-    if overrides:
-        config = parser.parse_object(deepcopy(overrides), config)
+    config = parser.read(arguments, base, overrides)
     _normalize(config)
     _check(config)
     if command == "validate":

@@ -151,7 +151,7 @@ class Checkpoints(Callback):
     def _merits(self) -> dict[int, float]:
         """The monitored metric by step, with the sign that makes more better."""
         monitor = self._settings.monitor
-        series = self._folder.read().metrics.get(monitor, {}) if monitor else {}
+        series = self._folder.read_series()[0].get(monitor, {}) if monitor else {}
         sign = 1 if self._settings.mode == "max" else -1
         return {step: sign * value for step, value in series.items() if value is not None}
 

@@ -64,15 +64,7 @@ class RunFolder:
 
     def read(self) -> "Run":
         """Read the configuration and the metrics, as they are at this moment."""
-        config = self.read_config()
-        records, damaged = self.read_metrics()
-        numbered = [record for record in records if isinstance(record.get("step"), int)]
-        metrics: dict[str, Series] = {}
-        for record in sorted(numbered, key=lambda record: record["step"]):
-            for name, value in record.items():
-                if name not in ("format_version", "step") and isinstance(value, int | float | None):
-                    metrics.setdefault(name, {})[record["step"]] = value
-        return Run(self, config, metrics, damaged)
+        return Run(self, self.read_config(), *self.read_series())
 
     # The configuration
 
@@ -102,6 +94,17 @@ class RunFolder:
     def read_metrics(self) -> tuple[list[Record], int]:
         """The records in the order in which they were logged, and the number of damaged lines."""
         return read_records(self.metrics_file, formats.METRICS) if self.metrics_file.exists() else ([], 0)
+
+    def read_series(self) -> tuple[dict[str, Series], int]:
+        """Each metric by its name, and the number of damaged lines."""
+        records, damaged = self.read_metrics()
+        numbered = [record for record in records if isinstance(record.get("step"), int)]
+        metrics: dict[str, Series] = {}
+        for record in sorted(numbered, key=lambda record: record["step"]):
+            for name, value in record.items():
+                if name not in ("format_version", "step") and isinstance(value, int | float | None):
+                    metrics.setdefault(name, {})[record["step"]] = value
+        return metrics, damaged
 
     def append_metrics(self, step: int | None, metrics: Mapping[str, float]) -> None:
         values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN

@@ -2,9 +2,11 @@
 
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 from omni.app.commands import run
 from tests import processes
@@ -104,3 +106,18 @@ def test_mistakes(trained_run, capsys, arguments, message):
     assert omni(f"eval {arguments.replace('RUN', str(trained_run))}") == 1
     assert message in capsys.readouterr().err
     assert not Path("evals").exists()
+
+
+def test_a_mistyped_key_in_a_runs_configuration_is_explained(trained_run, capsys):
+    config = shutil.copytree(trained_run, Path("run")) / "config.yaml"
+    config.write_text(config.read_text().replace("group_size:", "grop_size:"))
+    assert omni("eval run") == 1
+    assert "`model.rollout.grop_size` is not an option. Did you mean" in capsys.readouterr().err
+
+
+def test_the_printed_configuration_is_the_one_that_would_be_evaluated(trained_run, capsys):
+    with pytest.raises(SystemExit):
+        omni(f"eval {trained_run} --data.val builtin:colors --print_config")
+    printed = yaml.safe_load(capsys.readouterr().out)
+    assert printed["data"]["max_val_prompts"] is None
+    assert printed["ckpt_path"].endswith("step-000001.ckpt")
