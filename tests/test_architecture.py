@@ -54,7 +54,8 @@ def imports(path):
 
 
 def ours(names):
-    return {name.removeprefix("omni.") for name in names if name.startswith("omni.")}
+    """Without the four top-level packages themselves, which load nothing."""
+    return {name.removeprefix("omni.") for name in names if name.startswith("omni.")} - set(FOLDERS)
 
 
 def loaded_after_each(batches):
@@ -67,7 +68,7 @@ def test_importing_a_layer_loads_none_above_it_and_the_algorithm_needs_no_lightn
     batches = [[f"omni.{name}" for name in SOURCES if layer(name) == index] for index in range(len(LAYERS))]
     assert all(batches)
     for index, loaded in enumerate(loaded_after_each(batches)):
-        assert not [name for name in ours(loaded) - set(FOLDERS) if layer(name) > index], LAYERS[index]
+        assert not [name for name in ours(loaded) if layer(name) > index], LAYERS[index]
         assert ("lightning" in loaded) == (index >= LAYERS.index(FIRST_WITH_LIGHTNING)), LAYERS[index]
 
 

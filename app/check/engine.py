@@ -105,7 +105,7 @@ def compare_engine(arguments: Sequence[str]) -> dict[str, Comparison]:
     options.data.setup("fit")
     module = plan_start(options, trainer, trains=False).build_grpo()
     limit = min(options.model.rollout.max_new_tokens, _NEW_TOKENS)
-    module.rollouts.validation = Sampling(count=1, temperature=0.0, max_new_tokens=limit)
+    module.val_sampling = Sampling(count=1, temperature=0.0, max_new_tokens=limit)
     steps = Steps(1, lambda _: Step(options.data.stream, _PROMPTS))
     trainer.validate(module, steps, ckpt_path=options.ckpt_path, verbose=False, weights_only=True)
     return probe.comparisons if trainer.is_global_zero else {}
@@ -132,7 +132,7 @@ def _compare(module: GRPO, groups: Sequence[Group]) -> dict[str, Comparison]:
         if (context := _continued(module.family, group.encoded, group.rollouts[0].ids[:token]))
     ]
     require(places, "No response had a second token to compare. Raise model.rollout.max_new_tokens.")
-    prefills = module.rollouts.generate([Request(context, 1, 1) for *_, context in places], temperature=0.0)
+    prefills = module.generate_rollouts([Request(context, 1, 1) for *_, context in places], temperature=0.0)
 
     decoded = {group: Sample.of_response(group.encoded, group.rollouts[0].ids) for group in groups}
     others = {  # where the prefill chose another token

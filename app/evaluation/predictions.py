@@ -17,6 +17,7 @@ from omni.app.run.records import Record, read_records, write_whole
 from omni.app.run.rollout_log import rollout_record
 from omni.modules.errors import OmniError, require
 from omni.modules.methods.grpo import GRPO
+from omni.modules.rollout.collector import Sampling
 from omni.modules.types.prompts import Prompt
 from omni.modules.types.rollouts import Group, Step
 
@@ -33,7 +34,7 @@ def predict(options: Options, samples: int, model: str, out: Path) -> list[Recor
         log.info("Evaluating %s.", model)
         write_result(out / "config.yaml", options.config_text)
     module = plan_start(options, trainer, trains=False).build_grpo()
-    module.rollouts.validation = replace(module.rollouts.validation, count=samples)
+    module.val_sampling = replace(Sampling.for_validation(options.model.rollout), count=samples)
     trainer.validate(module, datamodule=options.data, ckpt_path=options.ckpt_path, weights_only=True, verbose=False)
     if trainer.is_global_zero:
         write_result(out / PREDICTIONS, "".join(json.dumps(row) + "\n" for row in recorder.rows))

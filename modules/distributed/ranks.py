@@ -53,7 +53,12 @@ class Ranks:
 
     def merge(self, work: Callable[[], Sequence[Result]], group_size: int = 1) -> list[Result]:
         """The reverse of `share`: `work` gives a result for each own item, and every rank gets all of them in order."""
-        shares = self.gather(work)[::group_size]
+
+        def once_for_each_group() -> Sequence[Result]:
+            results = work()
+            return results if self.index % group_size == 0 else ()
+
+        shares = self.gather(once_for_each_group)[::group_size]
         return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]
 
     def map(self, work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]) -> list[Result]:

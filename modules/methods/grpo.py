@@ -14,12 +14,12 @@ from omni.modules.algorithm.objective import Objective, Rewards
 from omni.modules.algorithm.shaping import is_clamped, shaped_reward, trained_groups
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.engines.choice import EngineFactory, resolve_engine
-from omni.modules.engines.engine import Engine
+from omni.modules.engines.engine import Engine, Request
 from omni.modules.errors import require
 from omni.modules.methods.base import PolicyModule
 from omni.modules.policy.policy import Policy
 from omni.modules.rollout.callback import RolloutCallback
-from omni.modules.rollout.collector import Collector
+from omni.modules.rollout.collector import Collector, Sampling
 from omni.modules.settings.combinations import check_combination, check_engine
 from omni.modules.settings.objective import AdvantageSettings, LossSettings, ShapingSettings
 from omni.modules.settings.policy import PolicySettings
@@ -91,12 +91,13 @@ class GRPO(PolicyModule):
         self.loss_settings = loss
         self.guard_settings = guard
         self.objective = Objective(advantage, loss, rollout.max_new_tokens)
-        self.rollouts = RolloutCallback(self._start_collector, rollout)
+        self.val_sampling: Sampling | None = None  # an evaluation's own, in place of that of the settings
+        self._rollout_callback: RolloutCallback | None = None
         self.guard = Guard(guard, self.warn)
         self.reference: Policy | None = None  # a frozen copy of the initial model, where a KL penalty needs one
 
     def training_step(self, step: Step, batch_idx: int) -> dict[str, dict[Rollout, Credit]]:
-        """Train on a step that `self.rollouts` has filled. Callbacks get the `Credit` of each rollout that was kept."""
+        """Train on a step that the `RolloutCallback` has filled. Callbacks get the `Credit` of each kept rollout."""
         groups = self._select(step)
         rewards = [self._shaped_rewards(group) for group in groups]
         samples = self._samples(groups)
@@ -127,7 +128,9 @@ class GRPO(PolicyModule):
         add_rollouts(self.val_means, step.groups, by_source=True)
 
     def configure_callbacks(self) -> Callback:
-        return self.rollouts
+        validation = self.val_sampling or Sampling.for_validation(self.rollout_settings)
+        self._rollout_callback = RolloutCallback(self._start_collector, self.rollout_settings, validation)
+        return self._rollout_callback
 
     def setup(self, stage: str) -> None:
         self._engine_factory.check_device(self.trainer.strategy.root_device)
@@ -152,6 +155,16 @@ class GRPO(PolicyModule):
     def start_engine(self) -> Engine:
         """The engine that `model.engine` names. A subclass may return one of its own."""
         return self._engine_factory.start(self.policy, Path(self.trainer.default_root_dir), lambda: self.stop_requested)
+
+    def generate_rollouts(self, requests: Sequence[Request], temperature: float) -> list[list[Rollout]]:
+        """Ungraded rollouts from a freshly refitted engine, whose caches are empty. For hooks of a validation batch.
+
+        Every rank must call it with the same requests, and gets all the rollouts.
+        """
+        collector = self._rollout_callback.collector if self._rollout_callback else None
+        assert collector is not None, "the engine starts with the first batch"
+        collector.engine.refit()
+        return collector.submit_requests(requests, temperature, seed=0)()
 
     def _select(self, step: Step) -> list[Group]:
         """The groups to train on: all, or under dynamic sampling those whose rollouts differ."""

@@ -1,6 +1,6 @@
 """The Lightning hooks that put rollouts into each step."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,31 +8,29 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from omni.modules.distributed.seeds import derived_seed, run_seed
-from omni.modules.engines.engine import Request
 from omni.modules.rollout.collector import Collector, Sampling
 from omni.modules.rollout.dynamic_sampling import draw_until_full
 from omni.modules.rollout.lookahead import Lookahead
 from omni.modules.settings.rollout import RolloutSettings
-from omni.modules.types.rollouts import Rollout, Step
+from omni.modules.types.rollouts import Step
 
 
 class RolloutCallback(Callback):
     """Before each batch: refit the engine if its weights are stale, then generate and grade.
 
-    It is `GRPO.rollouts`. Checkpoints file its state under the name of this class, which must therefore stay.
+    GRPO makes one for each `fit` or `validate`. Checkpoints file its state under the name of this class, which must
+    therefore stay.
     """
 
-    def __init__(self, start_collector: Callable[[], Collector], settings: RolloutSettings) -> None:
+    def __init__(
+        self, start_collector: Callable[[], Collector], settings: RolloutSettings, validation: Sampling
+    ) -> None:
         self.settings = settings
-        self.validation = Sampling.for_validation(settings)  # an evaluation may set another
+        self.validation = validation
         self.collector: Collector | None = None  # from the first batch to the end of the run
         self._start_collector = start_collector
         self._lookahead = Lookahead(settings)
         self._engine_version: int | None = None  # the step of the engine's weights; None if it has none
-        self._has_trained = False
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._lookahead = Lookahead(self.settings)
         self._has_trained = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -66,15 +64,6 @@ class RolloutCallback(Callback):
         seed = _seed(version, stream=1 + batch_idx)
         with self._collecting(batch, version) as collector:
             collector.collect(batch, collector.submit(batch, self.validation, seed, version))
-
-    def generate(self, requests: Sequence[Request], temperature: float, seed: int = 0) -> list[list[Rollout]]:
-        """Ungraded rollouts from a freshly refitted engine, whose caches are empty. For hooks of a validation batch.
-
-        Every rank must call it with the same requests, and gets all the rollouts.
-        """
-        assert self.collector is not None, "the engine starts with the first batch"
-        self.collector.engine.refit()
-        return self.collector.submit_requests(requests, temperature, seed)()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()

@@ -38,6 +38,7 @@ class Lookahead:
     def fill(self, collector: Collector, step: Step, seed: int, policy_version: int, steps_left: int) -> None:
         """Submit draws until they reach `max_age` steps ahead, and give the oldest to `step`."""
         sampling = Sampling.for_training(self.settings)
+        steps_left = max(steps_left, 1)  # `min_steps` can carry a run past its loader's end
         while len(self._pending) < min(1 + self.settings.max_age, steps_left):
             position = step.source.position
             self._pending.append((position, collector.submit(step, sampling, seed, policy_version)))

@@ -50,6 +50,28 @@ def test_tiny_omni_learns_from_the_image(checkpoint, monkeypatch, shuffled):
     assert accuracy < 0.4 if shuffled else accuracy > 0.9  # chance is 0.25
 
 
+def test_a_subclass_may_keep_a_log_of_rollouts_and_change_its_settings_before_a_fit(checkpoint):
+    class Logging(GRPO):
+        def __init__(self, path):
+            super().__init__(path)
+            self.rollouts = []
+            self.rollout_settings = RolloutSettings(group_size=3, max_new_tokens=2, temperature=0.3)
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.rollouts += [rollout for group in batch.groups for rollout in group.rollouts]
+
+    module = Logging(checkpoint("omni"))
+    quiet_trainer(max_steps=1).fit(module, datamodule=PromptDataModule(prompts_per_step=2, val_fraction=0))
+    assert len(module.rollouts) == 6
+    assert module.latest_metrics["train/token_mult_prob_error"] < 1.001
+
+
+def test_min_steps_carries_a_run_past_the_end_of_its_loader(checkpoint):
+    trainer = {"limit_train_batches": 1, "min_steps": 2}
+    _, recorder = fit(checkpoint("omni"), 2, group_size=2, data={"val_fraction": 0}, trainer=trainer)
+    assert len(recorder.steps) == 2
+
+
 @pytest.mark.parametrize("group_size", [2, 16])
 def test_the_tower_runs_once_per_image_whatever_the_group_size(checkpoint, monkeypatch, group_size):
     """That holds through generation, the old, reference and training passes, and three validations."""
