@@ -53,6 +53,7 @@ def start_llm(model: str, **arguments: Any) -> Any:
     patch_worker()
     while _left_asleep:  # a process has room for one engine that can sleep
         shut_down(_left_asleep.pop())
+    _drop_groups_of_dense_models()
     set_num_threads = torch.set_num_threads  # which the CPU worker replaces by a function that does nothing
     # The CPU worker inspects every loaded module, and llvmlite (loaded by librosa) raises when inspected.
     hidden = {name: sys.modules.pop(name) for name in ["llvmlite.binding.ffi"] if name in sys.modules}
@@ -161,6 +162,14 @@ def _keep_process_groups() -> None:
     from vllm.v1.engine import core
 
     core.cleanup_dist_env_and_memory = torch.cuda.empty_cache
+
+
+def _drop_groups_of_dense_models() -> None:
+    """vLLM reuses the groups that an earlier engine left, even if they lack the one that a model with experts needs."""
+    from vllm.distributed import parallel_state
+
+    if parallel_state._EP is None:
+        parallel_state.destroy_model_parallel()
 
 
 @cache

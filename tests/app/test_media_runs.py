@@ -86,7 +86,7 @@ def test_tiny_omni_learns_from_the_sound(monkeypatch, shuffled):
     if shuffled:
         example, others = Beeps.example, random.Random(0).sample(range(2048), 2048)
         monkeypatch.setattr(
-            Beeps, "example", lambda self, row: replace(example(self, row), images=example(self, others[row]).images)
+            Beeps, "example", lambda self, row: replace(example(self, row), media=example(self, others[row]).media)
         )
     text = "fit --config tiny.yaml --data.train builtin:beeps --model.engine torch --trainer.max_steps 30"
     text += " --model.rollout.group_size 16 --model.rollout.max_new_tokens 1 --model.rollout.val_temperature 0"

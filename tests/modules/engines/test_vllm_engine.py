@@ -2,7 +2,7 @@
 
 import gc
 import shutil
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -20,6 +20,7 @@ from omni.modules.families.nemotron.config import restore_legacy_fields
 from omni.modules.policy.batching import plain_batch
 from omni.modules.types.prompts import Audio, Message, Video
 from omni.modules.types.samples import Sample
+from tests import processes
 from tests.helpers import disagreement, encode, load_policy, perturb, picture, question
 from tests.recordings import as_vllm_takes, everything, sound, video
 
@@ -108,6 +109,19 @@ def test_a_group_shares_its_prefill_and_nothing_stale(running, kind):
     perturb(policy.decoder, 0.1)
     engine.refit()
     assert disagreement(policy, engine, encoded).mean() < AGREES
+
+
+def agree_in_turn(*paths):
+    for policy in map(load_policy, paths):
+        with closing(VLLMEngine(policy, SMALL, 1024, Ranks())) as engine:
+            engine.refit()
+            assert disagreement(policy, engine, encode(policy, question())).median() < AGREES
+
+
+@pytest.mark.slow
+def test_a_model_with_experts_starts_in_a_process_that_has_served_a_dense_one(checkpoint):
+    """As in a notebook, or under `omni eval --against`."""
+    assert processes.finish(processes.start(agree_in_turn, checkpoint("llama"), checkpoint("omni"))) == 0
 
 
 def test_every_tensor_reaches_the_engine(running):
