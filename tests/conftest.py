@@ -25,9 +25,13 @@ import logging  # noqa: E402
 from functools import cache  # noqa: E402
 from pathlib import Path  # noqa: E402
 
+import docstring_parser  # noqa: E402
 import pytest  # noqa: E402
 
 from tests import models  # noqa: E402
+
+# Hundreds of tests run a command, and each would read the help texts out of the same source files again.
+docstring_parser.parse_from_object = cache(docstring_parser.parse_from_object)
 
 
 def pytest_collection_finish():

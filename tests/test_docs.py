@@ -174,6 +174,7 @@ def test_the_public_names_exist(path):
     elif owner is Step:
         owner = Step(None, 1)
     declared = {name for base in getattr(owner, "__mro__", ()) for name in vars(base).get("__annotations__", ())}
+    declared |= set(dir(type(owner)))  # a property may have no value until a trainer has run
     assert [name for name in public_names()[path] if name not in declared and not hasattr(owner, name)] == []
 
 

@@ -114,6 +114,7 @@ def test_a_checkpoint_passes_through_other_strategies_and_rank_counts(sharded_ru
         torch.testing.assert_close(stored("run", step)[1], moments, atol=1e-8, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_command_starts_its_own_ranks():
     subprocess.run([OMNI, *command(f"{TWO} --trainer.max_steps 1", "run")], check=True, timeout=600)
     assert steps("run")[0]["train/grad_norm"] > 0

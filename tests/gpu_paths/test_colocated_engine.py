@@ -88,7 +88,7 @@ def test_a_sleeping_engine_is_woken_before_it_is_shut_down(running, shutdowns):
 
 
 def test_after_an_exception_a_sleeping_engine_is_left_until_another_starts(running, memory, shutdowns, monkeypatch):
-    callback = RolloutCallback(lambda: running.engine, RolloutSettings())
+    callback = RolloutCallback(lambda: running.engine, RolloutSettings(), validation=None)
     callback.collector = SimpleNamespace(engine=running.engine)
     running.engine.sleep()
     try:

@@ -60,6 +60,7 @@ def assert_verdict(verdict, status, *texts):
 
 
 @pytest.mark.vllm
+@pytest.mark.slow
 def test_this_machine_can_train_and_is_told_what_was_not_checked(capsys):
     status, verdicts = doctor(capsys, *TINY)
     assert status == 0, verdicts

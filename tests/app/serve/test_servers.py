@@ -100,6 +100,7 @@ def test_a_server_agrees_with_two_sharded_ranks_after_updates(server):
     assert not Path("run/server-weights").exists()
 
 
+@pytest.mark.slow
 def test_a_server_follows_the_trainer_that_has_its_token_and_refuses_all_others(server):
     assert server.fit("--trainer.max_steps 2 --model.optimizer.learning_rate 0.01") == 0
     assert [record["step"] for record in steps()] == [1, 2]
@@ -120,6 +121,7 @@ def test_the_asynchronous_video_recipe_runs_under_tiny(server):
 
 
 @pytest.mark.parametrize("images", [0, 1])
+@pytest.mark.slow
 def test_a_prompt_seen_before_a_refit_is_not_served_from_the_old_cache(server, images):
     """A refit keeps the caches. The embeddings stay as they are here, so that the prompt has the same key."""
     policy = load_policy("builtin:tiny-omni", context_length=2048)
@@ -132,6 +134,7 @@ def test_a_prompt_seen_before_a_refit_is_not_served_from_the_old_cache(server, i
             perturb(policy.decoder.layers)
 
 
+@pytest.mark.slow
 def test_a_server_of_another_kind_is_refused(server, capsys):
     assert server.fit("--trainer.precision bf16-mixed") == 1
     assert "has the dtype torch.float32, but this run needs torch.bfloat16" in capsys.readouterr().err
@@ -175,6 +178,7 @@ def test_a_server_exits_although_its_engine_died_without_answering_a_call(server
     server.start()
 
 
+@pytest.mark.slow
 def test_with_updates_in_flight_a_resumed_run_loses_and_repeats_no_prompt(server, monkeypatch, capsys):
     """It ends with a server that stays away: the run saves and says what to do."""
     more = f"{AHEAD} --model.rollout.max_age 2 --model.server.in_flight_updates true --trainer.max_steps 9"

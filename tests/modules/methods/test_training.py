@@ -109,6 +109,7 @@ def test_memory_is_flat_over_fifty_steps(checkpoint, monkeypatch):
 
 
 @pytest.mark.vllm
+@pytest.mark.slow
 def test_without_refit_the_run_stops_with_an_explanation(checkpoint, monkeypatch):
     settings = {
         "engine": "vllm",
