@@ -31,7 +31,8 @@ def command(options, model, media):
             "data.rewards": "[{name: format}]",
             "data.prompts_per_step": 1,
             "model.rollout.max_new_tokens": context,  # which stands for a prompt long enough to fill the context
-            "model.rollout.group_size": 2 if ranks > 2 else 4 * ranks,  # on a cluster, at most one for each rank
+            # Of two ranks, that with the long rollout gets short ones too. A cluster's ranks get at most one each.
+            "model.rollout.group_size": {1: 4, 2: 32}.get(ranks, 2),
         }
     for key, value in (*_SHORT_RUN.items(), *step.items()):
         arguments += [f"--{key}", str(value)]

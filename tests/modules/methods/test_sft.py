@@ -43,7 +43,10 @@ def taught(policy, row, context=2048):
 
 @pytest.mark.parametrize(
     ("kind", "expected"),
-    [("omni", "red<|im_end|>a blue one<|im_end|>"), ("smolvlm", " red<end_of_utterance> a blue one<end_of_utterance>")],
+    [
+        ("omni", "red<|im_end|>a blue one<|im_end|>"),
+        pytest.param("smolvlm", " red<end_of_utterance> a blue one<end_of_utterance>", marks=pytest.mark.slow),
+    ],
 )
 def test_the_assistants_turns_are_taught_with_their_stop_tokens_and_nothing_else(checkpoint, kind, expected):
     settings = {"processor_kwargs": {"do_image_splitting": False}} if kind == "smolvlm" else {}
