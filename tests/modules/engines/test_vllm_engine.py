@@ -35,6 +35,11 @@ OPTIONS = {
 }
 
 
+def agrees(differences):
+    """At every token, since a median alone would pass with half of them wrong."""
+    return differences.median() < AGREES and differences.max() < 10 * AGREES
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -68,11 +73,11 @@ def test_engine_and_trainer_agree_after_a_refit_and_only_then(running, kind, ima
     """`generate` also compares the engine's prompt ids with the trainer's, which shows placeholders expanded twice."""
     policy, engine = running(kind)
     encoded = encode(policy, question(images))
-    assert disagreement(policy, engine, encoded).median() < AGREES
+    assert agrees(disagreement(policy, engine, encoded))
     perturb(policy.decoder, 0.1)
     assert disagreement(policy, engine, encoded).median() > 100 * AGREES
     engine.refit()
-    assert disagreement(policy, engine, encoded).median() < AGREES
+    assert agrees(disagreement(policy, engine, encoded))
 
 
 @pytest.mark.parametrize("kind", ["omni", slow("v2-dense")])
@@ -80,7 +85,7 @@ def test_engine_and_trainer_agree_on_video_and_sound(running, kind):
     """Frames, timestamps and audio lengths must be the same on both sides."""
     policy, engine = running(kind)
     encoded = encode(policy, everything() if kind == "omni" else (Message("user", (video(3), picture(), "Which?")),))
-    assert disagreement(policy, engine, encoded).median() < AGREES
+    assert agrees(disagreement(policy, engine, encoded))
 
 
 @pytest.mark.parametrize("kind", ["omni", slow("smolvlm")])
@@ -91,7 +96,7 @@ def test_the_engine_holds_no_towers_and_sees_the_features(running, kind):
     encoded, other = (encode(policy, question(1, seed)) for seed in (0, 1))
     assert torch.equal(encoded.ids, other.ids)
     # Were the features ignored, or a cached prefix of equal ids reused, one of the two would fail.
-    assert all(disagreement(policy, engine, item).median() < AGREES for item in (encoded, other))
+    assert all(agrees(disagreement(policy, engine, item)) for item in (encoded, other))
 
 
 @pytest.mark.parametrize("kind", ["omni", slow("llama")])
@@ -115,7 +120,7 @@ def agree_in_turn(*paths):
     for policy in map(load_policy, paths):
         with closing(VLLMEngine(policy, SMALL, 1024, Ranks())) as engine:
             engine.refit()
-            assert disagreement(policy, engine, encode(policy, question())).median() < AGREES
+            assert agrees(disagreement(policy, engine, encode(policy, question())))
 
 
 @pytest.mark.slow
@@ -136,7 +141,7 @@ def test_every_tensor_reaches_the_engine(running):
         tensor += 0.5 * tensor.abs().mean().clamp(min=0.2) * torch.randn(tensor.shape, generator=generator)
         assert disagreement(policy, engine, encoded, count=2).mean() > AGREES, kind
         engine.refit()
-        assert disagreement(policy, engine, encoded, count=2).median() < AGREES, kind
+        assert agrees(disagreement(policy, engine, encoded, count=2)), kind
 
 
 @pytest.mark.parametrize("part", ["k_proj", "experts.3.up_proj", "e_score_correction_bias"])
@@ -173,7 +178,7 @@ def test_ban_and_temperature_enter_both_sides_alike(running):
     engine.refit()
     differences = disagreement(policy, engine, encode(policy, question(1)), temperature=0.6, count=8)
     assert differences.isfinite().all()
-    assert differences.median() < AGREES
+    assert agrees(differences)
 
 
 def test_rollouts_end_at_a_stop_token_or_the_limit_and_follow_the_seed(running):
@@ -193,11 +198,11 @@ def test_a_changed_projector_reaches_an_image_seen_before(running, kind, project
     """Old image features must not survive a refit, through features or through raw media."""
     policy, engine = running(kind)
     stale = encode(policy, question(2))
-    assert disagreement(policy, engine, stale).median() < AGREES
+    assert agrees(disagreement(policy, engine, stale))
     perturb(policy.model.get_submodule(projector), 1.0)
     assert disagreement(policy, engine, stale).median() > 10 * AGREES
     engine.refit()
-    assert disagreement(policy, engine, encode(policy, question(2))).median() < AGREES
+    assert agrees(disagreement(policy, engine, encode(policy, question(2))))
 
 
 @pytest.mark.parametrize("images", [0, 1, 3])
@@ -205,7 +210,7 @@ def test_raw_media_gives_the_trainers_prompt(running, images):
     """Placeholders must not be expanded twice."""
     policy, engine = running("qwen2.5-vl")
     encoded = encode(policy, question(images))
-    assert disagreement(policy, engine, encoded).median() < AGREES
+    assert agrees(disagreement(policy, engine, encoded))
     if images:
         larger = replace(encoded.media[0], image=picture(size=(128, 128)).load())
         with pytest.raises(OmniError, match="another prompt"):
@@ -225,7 +230,7 @@ def test_both_sides_see_the_same_picture_with_room_to_answer(running, checkpoint
     encoded = encode(policy, [Message("user", (*images, "Describe."))], context, new_tokens=context)
     assert len(encoded) <= 0.75 * context
     assert len(encoded.media) == len(sizes)
-    assert disagreement(policy, engine, encoded, count=1, tokens=6).median() < AGREES
+    assert agrees(disagreement(policy, engine, encoded, count=1, tokens=6))
 
 
 @pytest.mark.parametrize("size", [*SIZES[:2], *map(slow, SIZES[2:])], ids=str)
@@ -321,7 +326,7 @@ def test_closing_an_engine_leaves_the_process_group_and_the_random_state(running
     del engine
     gc.collect()
     assert torch.distributed.is_initialized()
-    assert disagreement(policy, survivor, encode(policy, question())).median() < AGREES
+    assert agrees(disagreement(policy, survivor, encode(policy, question())))
 
 
 def test_the_engine_sleeps_and_wakes_by_the_gpu_protocol(running, monkeypatch):
@@ -336,4 +341,4 @@ def test_the_engine_sleeps_and_wakes_by_the_gpu_protocol(running, monkeypatch):
         assert engine.llm.llm_engine.is_sleeping()
         engine.refit()
         assert not engine.llm.llm_engine.is_sleeping()
-        assert disagreement(policy, engine, encode(policy, question(1))).median() < AGREES
+        assert agrees(disagreement(policy, engine, encode(policy, question(1))))
