@@ -48,8 +48,12 @@ class Experts(nn.Module):
     """
 
     num_experts: int
-    first_expert = 0  # of those on this rank
     low_rank_changes: Mapping[str, LowRankChange] = {}  # by weight, while its adapter is on
+    _first_expert = 0  # of those on this rank
+
+    def assign_share(self, rank: int, ranks: int) -> None:
+        """Before the weights are spread over `ranks`: note which experts stay here, so that they get their adapters."""
+        self._first_expert = rank * self.num_experts // ranks
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         weights: dict[str, Any] = dict(self._parameters)
@@ -61,7 +65,7 @@ class Experts(nn.Module):
                 weight = stored.to(dtype)  # autocast does not reach grouped products
                 if name in self.low_rank_changes:
                     left, right, scale = self.low_rank_changes[name]()
-                    own = slice(self.first_expert, self.first_expert + len(weight))
+                    own = slice(self._first_expert, self._first_expert + len(weight))
                     weight = torch.baddbmm(weight, left[own], right[own], alpha=scale)
                 self._parameters[name] = weight
             # The answer has the dtype of the input, and a rank without tokens gets a stand-in made by `sum`, which

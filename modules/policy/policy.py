@@ -75,7 +75,6 @@ class Policy(nn.Module):
         family.layers.patch(self.decoder)
         speed_up_linear_layers(model)
         accept_routes(self.decoder)
-        # The one switch for shared prompts. A start-up comparison that finds a fault turns it off.
         self.can_share_prompts = enable_shared_prompts(self.decoder, family.layers)
         self.can_fuse_attention = family.layers.can_fuse_attention(self.decoder)
         can_group = self.decoder.config._experts_implementation == "grouped_mm"
@@ -118,6 +117,10 @@ class Policy(nn.Module):
     @property
     def fuses_attention(self) -> bool:
         return self.can_fuse_attention and self.kernels.fused_attention
+
+    def stop_sharing_prompts(self) -> None:
+        """Run each sample with its own copy of the prompt, because a start-up comparison has found a fault."""
+        self.can_share_prompts = False
 
     def compute_in(self, dtype: torch.dtype) -> None:
         """Change the precision of later passes, as a second `Trainer` may."""

@@ -57,7 +57,7 @@ class Sharder:
     def _shard_blocks(self, decoder: nn.Module, layers: Layers, meshes: Meshes) -> None:
         if meshes.experts is not None and meshes.expert_weights is not None:
             for experts in layers_of(decoder, Experts):
-                experts.first_expert = meshes.experts.get_local_rank() * experts.num_experts // meshes.experts.size()
+                experts.assign_share(meshes.experts.get_local_rank(), meshes.experts.size())
             spread_experts(decoder, meshes.experts, layers.expert_plan)
             for experts in layers_of(decoder, Experts):
                 fully_shard(experts, **self._options(meshes.expert_weights))

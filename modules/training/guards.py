@@ -49,7 +49,7 @@ class Guard:
         if fault := next(filter(None, ranks.gather(lambda: shared_prompt_fault(policy, probes))), None):
             self.warn(f"The shared-prompt path is switched off, because {fault}. Training goes on, more slowly.")
             for each in policies:
-                each.can_share_prompts = False
+                each.stop_sharing_prompts()
 
     def compare_engine_once(self, samples: Sequence[Sample], trainer: LogProbSource, vllm: VLLMSettings) -> None:
         """Stop before the first update if the engine disagrees. A fault of its kernels will not pass with patience."""

@@ -52,7 +52,7 @@ def drop_faulty_kernels(policies: Sequence[Policy], trains: bool, ranks: Ranks, 
         warn(f"model.policy.{name} is switched off, because {fault}. That costs time and memory.")
         for each in policies:
             if name == "share_prompts":
-                each.can_share_prompts = False
+                each.stop_sharing_prompts()
             else:
                 each.use_kernels(replace(each.kernels, **{name: False}))
     if on_gpu and not policy.fuses_attention:
