@@ -19,6 +19,8 @@ class Kind(Enum):
     ENGINE = ("Engine and trainer", True)
     UNCACHED = ("Not in the cache", False)
     HELD_OUT_TWICE = ("Training rows that repeat a held-out row", False)
+    UNUSED = ("Columns that reach neither the model nor a reward", False)
+    DOUBTFUL = ("Rows that may not be as they were meant", False)
     UNPROVEN = ("Rewards that could not be confirmed", False)
 
     def __init__(self, heading: str, is_error: bool) -> None:

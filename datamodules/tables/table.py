@@ -27,6 +27,7 @@ class Table:
     def __init__(self, files: Sequence[Path], header_names: Collection[str] = HEADER_NAMES) -> None:
         """`header_names` tell a CSV file's header from a title above it."""
         self.files = list(files)
+        self.doubts: list[tuple[str, str]] = []  # the place of each row that parses but looks unintended, and why
         self._arrow = _load_parquet(files) if suffix(files[0]) == ".parquet" else None
         self._text_rows = list(_load_text(files, header_names)) if self._arrow is None else []
         names = self._arrow.column_names if self._arrow else (name for _, row in self._text_rows for name in row)

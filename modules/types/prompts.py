@@ -98,6 +98,12 @@ class Score:
     correct: bool | None = None  # None: the reward says nothing about correctness, as with format credit
     parts: Mapping[str, float] = field(default_factory=dict)  # each reward's own value, by name
     error: str | None = None  # why the grader failed
+    extracted: str | None = None  # the answer that was read from the response. Empty: none. None: nobody looked.
+
+    @property
+    def has_no_answer(self) -> bool:
+        """Whether a reward looked for an answer and found none, which is not the same as finding a wrong one."""
+        return self.extracted == ""
 
 
 class Environment(Protocol):
