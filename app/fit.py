@@ -3,25 +3,30 @@
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.loggers import Logger
 
 from omni.app.memory.start import plan_start
 from omni.app.options import precision
 from omni.app.options.options import TRAINED_PARTS, Options
 from omni.app.options.parser import parse_options
 from omni.app.run.checkpoints import Checkpoints
-from omni.app.run.metrics_log import MetricsLog
+from omni.app.run.folder import RunFolder
+from omni.app.run.metrics_log import MetricsLog, TensorBoardLog
 from omni.app.run.progress import before_and_after
 from omni.app.run.records import flatten
 from omni.app.run.rollout_log import RolloutLog
+from omni.app.run.start import Start
 from omni.app.run.stopping import Stopped
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.errors import OmniError, require
 
 log = logging.getLogger(__name__)
+
+Changes = dict[str, str]  # by the key of each option that has changed: a line that says how
 
 # A run with another value of one of these is another run, not a continuation.
 _IDENTITY_KEYS = (
@@ -39,17 +44,23 @@ def main(arguments: Sequence[str]) -> None:
 def fit(options: Options) -> Trainer:
     """Train until the run is finished. A run that is to stop earlier is saved, and its first rank raises `Stopped`."""
     folder = options.folder
+    start = Start(folder)
     checkpoints = Checkpoints(folder, options.checkpoint, options.data)
-    trainer = _build_trainer(options, checkpoints)
-    module = plan_start(options, trainer, trains=True).build_module()
-    with folder.locked() if trainer.is_global_zero else nullcontext():
+    trainer = _build_trainer(options, checkpoints, start)
+    with start.in_charge() if trainer.is_global_zero else nullcontext():
         resumed_step = folder.latest_whole_step(warn=trainer.is_global_zero)
-        start = _starting_checkpoint(options, resumed_step)
+        checkpoint = _starting_checkpoint(options, resumed_step)
+        changes = _changed_settings(options) if resumed_step is not None and folder.config_file.exists() else {}
+        if resumed_step is not None and 0 <= options.trainer.max_steps <= resumed_step:  # no model need be loaded
+            if trainer.is_global_zero:
+                _say_finished_already(options, resumed_step, changes)
+            return trainer
+        module = plan_start(options, trainer, trains=True).build_module()
         if trainer.is_global_zero:
-            _prepare_folder(options, resumed_step)
+            _prepare_folder(options, start, resumed_step, changes)
         stop = None
         try:
-            trainer.fit(module, datamodule=options.data, ckpt_path=start, weights_only=True)
+            trainer.fit(module, datamodule=options.data, ckpt_path=checkpoint, weights_only=True)
         except Stopped as stopped:
             stop = stopped
         except ServerLost as error:
@@ -61,9 +72,13 @@ def fit(options: Options) -> Trainer:
     if stop is not None:
         print(f"{stop}. The same command resumes the run in {folder}", flush=True)
         raise stop
-    print(f"Finished at step {trainer.global_step}. The run is in {folder}")
-    if summary := before_and_after(folder.read_metrics()[0]):
-        print(summary)
+    if trainer.global_step == resumed_step:  # how long an epoch is shows only once the data is open
+        _say_finished_already(options, trainer.global_step, changes)
+    elif folder.config_file.exists():
+        print(f"Finished at step {trainer.global_step}. The run is in {folder}")
+        _say_outcome(folder)
+    else:
+        print(f"Nothing was trained, because the run would end at step {trainer.global_step}. Raise trainer.max_steps.")
     return trainer
 
 
@@ -80,14 +95,14 @@ def validate(arguments: Sequence[str]) -> None:
     )
 
 
-def _build_trainer(options: Options, checkpoints: Checkpoints) -> Trainer:
+def _build_trainer(options: Options, checkpoints: Checkpoints, start: Start) -> Trainer:
     """Build the Trainer with the callbacks and loggers that fill the run folder."""
     given = options.trainer.arguments
-    loggers: list[Logger] = [MetricsLog(options.folder)]
+    loggers: list[Logger] = [MetricsLog(options.folder, start)]
     if given["logger"] is not False:
-        loggers.append(TensorBoardLogger(options.folder.path, name="tensorboard", version="", default_hp_metric=False))
+        loggers.append(TensorBoardLog(start))
     saving = [] if given["enable_checkpointing"] is False else [checkpoints]
-    return options.build_trainer([RolloutLog(options.folder, options.log), *saving], loggers)
+    return options.build_trainer([RolloutLog(options.folder, options.log, start), *saving], loggers)
 
 
 def _starting_checkpoint(options: Options, resumed_step: int | None) -> Path | None:
@@ -108,7 +123,7 @@ def _starting_checkpoint(options: Options, resumed_step: int | None) -> Path | N
     return saved[resumed_step]
 
 
-def _prepare_folder(options: Options, resumed_step: int | None) -> None:
+def _prepare_folder(options: Options, start: Start, resumed_step: int | None, changes: Changes) -> None:
     """Say whether the run starts or resumes, store its configuration, and set aside metrics that it will repeat."""
     folder = options.folder
     if resumed_step is None:
@@ -117,15 +132,16 @@ def _prepare_folder(options: Options, resumed_step: int | None) -> None:
             advice = f"To continue that run: omni fit --config {other.config_file}"
             log.info("%s has these recipes with other settings. %s", other, advice)
     else:
-        if folder.config_file.exists():
-            _check_continuation(options)
+        if changes:
+            log.warning("The configuration has changed since the last start:\n  %s", "\n  ".join(changes.values()))
         log.info("Resuming the run in %s from step %d", folder, resumed_step)
-    folder.save_config(options.config_text)
-    folder.rewind_metrics(resumed_step)
+    folder.read_metrics()  # those of a newer Omni are refused now, and not after a step
+    start.write(partial(folder.save_config, options.config_text))
+    start.write(partial(folder.rewind_metrics, resumed_step))
 
 
-def _check_continuation(options: Options) -> None:
-    """Report how these options differ from those of the run that they resume, and refuse another model."""
+def _changed_settings(options: Options) -> Changes:
+    """How these options differ from those of the run that they resume. Refuses another model."""
     before = flatten(options.folder.read_config())
     now = flatten(options.config_text)
     if precision.canonical(before.get("trainer.precision")) == options.trainer.precision:
@@ -135,5 +151,19 @@ def _check_continuation(options: Options) -> None:
         raise OmniError(
             f"{options.folder} holds a run of another model ({changes[key]}). Set another trainer.default_root_dir."
         )
+    return changes
+
+
+def _say_finished_already(options: Options, step: int, changes: Changes) -> None:
+    folder = options.folder
+    print(f"The run in {folder} was already finished, at step {step}. Nothing was trained, and nothing in it changed.")
     if changes:
-        log.warning("The configuration has changed since the last start:\n  %s", "\n  ".join(changes.values()))
+        print("These settings differ from the run's, and were not applied:", *changes.values(), sep="\n  ")
+    limit = "max_steps" if 0 <= options.trainer.max_steps <= step else "max_epochs"
+    print(f"For a new run, set another --trainer.default_root_dir. To continue this one, raise --trainer.{limit}.")
+    _say_outcome(folder)
+
+
+def _say_outcome(folder: RunFolder) -> None:
+    if summary := before_and_after(folder.read_metrics()[0]):
+        print(summary)

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import NoReturn
@@ -53,6 +53,16 @@ def ending_together() -> Iterator[None]:
     finally:
         _watch = None
         watch.finish()
+
+
+@contextmanager
+def before_forced_exit(clean_up: Callable[[], None]) -> Iterator[None]:
+    """If another rank's failure ends this process within the block, which no `finally` sees, call this first."""
+    _clean_ups.append(clean_up)
+    try:
+        yield
+    finally:
+        _clean_ups.remove(clean_up)
 
 
 class AnnounceFailures(Callback):
@@ -149,6 +159,8 @@ class _Watch(threading.Thread):
     def _exit(self, rank: int, cause: str) -> NoReturn:
         time.sleep(_CLEANUP_SECONDS)
         try:
+            for clean_up in list(_clean_ups):
+                clean_up()
             self.report_once(cause)
             sys.stdout.flush()
             sys.stderr.flush()
@@ -159,6 +171,7 @@ class _Watch(threading.Thread):
 
 
 _watch: _Watch | None = None
+_clean_ups: list[Callable[[], None]] = []
 
 
 def _has_peers() -> bool:

@@ -15,7 +15,7 @@ from typing import Any
 import filelock
 
 from omni.app.run import formats
-from omni.app.run.records import Record, check_version, parse_record, read_config, read_records, write_whole
+from omni.app.run.records import Record, check_version, parse_record, read_config, read_records, remove, write_whole
 from omni.modules.errors import OmniError, require
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ class RunFolder:
         self.metrics_file = path / "metrics.jsonl"
         self.previews_folder = path / "previews"
         self.checkpoints_folder = path / "checkpoints"
+        self.lock_file = path / ".lock"
 
     def __str__(self) -> str:
         return str(self.path)
@@ -46,7 +47,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Create the folder, and keep other runs out of it."""
-        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        lock = filelock.FileLock(self.lock_file, timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -136,8 +137,9 @@ class RunFolder:
 
     def write_rollouts(self, kind: str, step: int, groups: Iterable[Record]) -> None:
         head = {"format_version": formats.ROLLOUTS.version, "step": step}
-        lines = (json.dumps(head | group, ensure_ascii=False) + "\n" for group in groups)
-        write_whole(self._rollout_file(kind, step), "".join(lines))
+        text = "".join(json.dumps(head | group, ensure_ascii=False) + "\n" for group in groups)
+        # Half of a surrogate pair has no UTF-8. Its backslash form is also its escape in JSON, so it reads back.
+        write_whole(self._rollout_file(kind, step), text.encode(errors="backslashreplace"))
 
     def _rollout_file(self, kind: str, step: int) -> Path:
         return self.path / "rollouts" / f"{kind}-{step:06d}.jsonl"
@@ -185,16 +187,16 @@ class RunFolder:
         return self.checkpoints_folder / f"step-{step:06d}{suffix}"
 
     def publish_checkpoint(self, step: int) -> None:
-        _remove(self.checkpoint_path(step))  # one that was passed over as torn
+        remove(self.checkpoint_path(step))  # one that was passed over as torn
         self.checkpoint_path(step, ".partial").rename(self.checkpoint_path(step))
 
     def remove_checkpoint(self, step: int) -> None:
         """It is renamed first, so that a run that is killed meanwhile leaves no half of a checkpoint."""
-        _remove(self.checkpoints()[step].rename(self.checkpoint_path(step, ".partial")))
+        remove(self.checkpoints()[step].rename(self.checkpoint_path(step, ".partial")))
 
     def remove_partial_checkpoints(self) -> None:
         for path in self.checkpoints_folder.glob("step-*.partial"):
-            _remove(path)
+            remove(path)
 
 
 @dataclass(frozen=True)
@@ -231,10 +233,3 @@ class Run:
 def _by_step(folder: Path, pattern: str) -> dict[int, Path]:
     found = {int(match[1]): path for path in folder.glob("*") if (match := re.fullmatch(pattern, path.name))}
     return dict(sorted(found.items()))
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)

@@ -5,6 +5,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -12,6 +13,7 @@ from lightning.pytorch import Callback, Trainer
 from omni.app.run.folder import RunFolder
 from omni.app.run.previews import Previews
 from omni.app.run.records import Record
+from omni.app.run.start import Start
 from omni.modules.errors import require
 from omni.modules.methods.base import PolicyModule
 from omni.modules.types.rollouts import Group, Rollout, Step
@@ -39,8 +41,9 @@ class LogSettings:
 class RolloutLog(Callback):
     """Writes the first groups of each step and of each validation set, with what training made of their rollouts."""
 
-    def __init__(self, folder: RunFolder, settings: LogSettings) -> None:
+    def __init__(self, folder: RunFolder, settings: LogSettings, start: Start | None = None) -> None:
         self._folder = folder
+        self._start = start or Start.under_way(folder)
         self._settings = settings
         self._previews = Previews(folder.previews_folder, settings.preview_mib)
         self._val_groups: dict[str, list[Group]] = {}  # by data set
@@ -66,7 +69,8 @@ class RolloutLog(Callback):
 
     def _write(self, trainer: Trainer, kind: str, groups: list[Group], credits: Credits) -> None:
         if groups and trainer.is_global_zero:
-            self._folder.write_rollouts(kind, trainer.global_step, (self._record(group, credits) for group in groups))
+            records = (self._record(group, credits) for group in groups)  # lazily, since each stores previews
+            self._start.write(partial(self._folder.write_rollouts, kind, trainer.global_step, records))
 
     def _record(self, group: Group, credits: Credits) -> Record:
         return {
@@ -89,6 +93,7 @@ def rollout_record(rollout: Rollout) -> Record:
         "truncated": rollout.truncated,
         "reward": rollout.score.reward,
         "reward_parts": dict(rollout.score.parts),
+        "extracted": rollout.score.extracted,
         "correct": rollout.score.correct,
         "grader_error": rollout.score.error,
     }

@@ -189,5 +189,5 @@ class Servers:
             require(
                 found[name] == value,
                 f"{url} has the {name} {found[name]}, but this run needs {value}. Start it with `omni serve` and the "
-                "run's own configuration: the config.yaml in its folder, which also has its precision.",
+                "run's own configuration: its recipes and flags, or for a resumed run the config.yaml in its folder.",
             )

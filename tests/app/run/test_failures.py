@@ -112,6 +112,7 @@ def test_ranks_that_a_cluster_started(fault, failing_rank, teardown_blocks, stat
     assert [rank.exitcode for rank in ranks] == statuses, log
     assert all(text in log for text in told), log
     assert log.count("Traceback") == (fault == "exception"), log
+    assert Path("run").exists() == (fault == "kill")  # no step was finished
 
 
 def as_first_rank(script):

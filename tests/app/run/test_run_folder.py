@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from omni.app.commands import run
 from omni.app.run.folder import RunFolder
-from omni.modules import GRPO
+from omni.modules import GRPO, OmniError
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.engines.torch_engine import TorchEngine
 from tests.helpers import read_jsonl
@@ -37,6 +37,11 @@ def without_times(folder):
         {k: v for k, v in record.items() if not k.startswith("time/")}
         for record in read_jsonl(f"{folder}/metrics.jsonl")
     ]
+
+
+def contents(folder="run"):
+    """Every file's bytes, and when it and each folder inside was last written."""
+    return {path: (path.is_file() and path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).rglob("*")}
 
 
 @pytest.fixture(scope="module")
@@ -158,6 +163,68 @@ def test_a_run_that_cannot_work_stops_at_its_start(capsys, options, complaint):
     assert fit(options) == 1
     assert re.search(complaint, capsys.readouterr().err)
     assert not steps_saved()
+    assert Path("run").exists() == (options == "--checkpoint.monitor reward")  # which only a finished step shows
+
+
+@pytest.mark.usefixtures("_after_one_step")
+@pytest.mark.parametrize(
+    ("length", "remedy"),
+    [
+        ("--trainer.max_steps 1", "--trainer.max_steps"),
+        ("--trainer.max_steps -1 --trainer.max_epochs 1 --data.prompts_per_step 1000000", "--trainer.max_epochs"),
+    ],
+)
+def test_a_finished_run_is_not_relabelled_with_settings_that_it_never_used(capsys, length, remedy):
+    before = contents()
+    assert fit(f"{length} --model.optimizer.learning_rate 0.5") == 0
+    assert contents() == before
+    output = capsys.readouterr().out
+    assert "already finished, at step 1. Nothing was trained" in output
+    assert re.search(r"not applied:\n(.*\n)*  model.optimizer.learning_rate: 0.001 -> 0.5", output)
+    assert f"raise {remedy}" in output
+
+
+@pytest.mark.usefixtures("_after_one_step")
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+def test_a_start_that_fails_before_its_first_step_leaves_a_run_as_it_was(monkeypatch, capsys, has_checkpoint):
+    """Without a checkpoint the run starts over, and so has validated again by the time it fails."""
+    if not has_checkpoint:
+        shutil.rmtree("run/checkpoints")
+    Path("run/.lock").unlink(missing_ok=True)
+    before = contents()
+    assert fit("--trainer.max_steps 2 --data.train ./missing.jsonl") == 1
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(GRPO, "update", lambda *_, **__: 1 / 0)
+        fit("--trainer.max_steps 2 --model.optimizer.learning_rate 0.5")
+    assert contents() == before
+    assert capsys.readouterr().err.count("The run in run is as it was") == 2
+
+
+@pytest.mark.usefixtures("_after_one_step")
+def test_a_run_that_starts_over_logs_what_it_held_back():
+    for name in ("checkpoints", "rollouts", "tensorboard"):
+        shutil.rmtree(f"run/{name}")
+    assert fit("--trainer.max_steps 1 --model.optimizer.learning_rate 0.5") == 0
+    assert [record["step"] for record in read_jsonl("run/metrics.jsonl")] == [0, 1, 1]
+    assert [event.step for event in EventAccumulator("run/tensorboard").Reload().Scalars("val/reward")] == [0, 1]
+    assert list(RunFolder(Path("run")).rollout_files("val")) == [0, 1]
+    assert RunFolder(Path("run")).read().setting("model.optimizer.learning_rate") == 0.5
+
+
+def test_a_new_run_can_be_read_from_its_start_and_leaves_nothing_if_that_fails(monkeypatch):
+    def look_and_fail(*_, **__):
+        (folder,) = Path("runs").iterdir()
+        assert RunFolder(folder).read().values("val/reward")
+        raise OmniError("out of luck")
+
+    monkeypatch.setattr(GRPO, "update", look_and_fail)
+    assert fit("", folder=None) == 1
+    assert not Path("runs").exists()
+
+    Path("mine").mkdir()
+    Path("mine/notes.txt").touch()
+    assert fit("--data.train ./missing.jsonl", "mine") == 1
+    assert list(Path("mine").iterdir()) == [Path("mine/notes.txt")]
 
 
 @pytest.mark.usefixtures("_after_one_step")

@@ -1,0 +1,88 @@
+"""What one start of `omni fit` may write into its folder, and when. A start that trains nothing changes nothing."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from omni.app.run.failures import before_forced_exit
+from omni.app.run.folder import RunFolder
+from omni.app.run.records import remove
+
+log = logging.getLogger(__name__)
+
+_LOGS = ("config.yaml", "metrics.jsonl", "tensorboard", "rollouts", "previews")  # all that precedes the first step
+
+
+class Start:
+    """Everything that is logged into the run folder goes through `write`.
+
+    If the folder holds a run, writes wait until this start has finished a step, so not even a kill harms that run.
+    A new run is written at once, for `omni report` to read, and is removed if it fails before its first step.
+    """
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self._waiting: list[Callable[[], object]] = []
+        self._is_new = False
+        self._has_trained = False
+
+    @classmethod
+    def under_way(cls, folder: RunFolder) -> "Start":
+        """A start that holds nothing back."""
+        start = cls(folder)
+        start.note_step()
+        return start
+
+    @property
+    def may_write(self) -> bool:
+        return self._is_new or self._has_trained
+
+    def write(self, action: Callable[[], object]) -> None:
+        """Change the folder: now, or after the first step, in the order of these calls."""
+        if self.may_write:
+            action()
+        else:
+            self._waiting.append(action)
+
+    def note_step(self) -> None:
+        """A step is finished, so the run in the folder is now this start's."""
+        self._has_trained = True
+        while self._waiting:
+            self._waiting.pop(0)()
+
+    @contextmanager
+    def in_charge(self) -> Iterator[None]:
+        """Hold the folder while the block trains. Only the first rank enters this."""
+        path = self.folder.path
+        created = [folder for folder in (path, *path.parents) if not folder.exists()]
+        had_lock = self.folder.lock_file.exists()
+
+        def clean_up(has_failed: bool = True) -> None:
+            if self._has_trained or (self._is_new and self._holds_steps()):
+                return
+            if self._is_new and not has_failed and self.folder.metrics_file.exists():  # 0 steps, for the validation
+                return
+            with suppress(OSError):  # such as for a folder that holds something of the user's by now
+                if self._is_new:
+                    for name in _LOGS:
+                        remove(path / name)
+                if not had_lock:
+                    self.folder.lock_file.unlink(missing_ok=True)
+                for folder in created:
+                    folder.rmdir()
+            if has_failed:
+                outcome = "No run is left in %s." if self._is_new else "The run in %s is as it was."
+                log.info(f"No step was finished. {outcome}", self.folder)
+
+        with self.folder.locked(), before_forced_exit(clean_up):
+            self._is_new = not any((path / name).exists() for name in (*_LOGS, "checkpoints"))
+            try:
+                yield
+            except BaseException:
+                clean_up()
+                raise
+            clean_up(has_failed=False)
+
+    def _holds_steps(self) -> bool:
+        """Whether the folder shows a finished step. A strategy that spawns its ranks tells this process nothing."""
+        return any("time/step" in record for record in self.folder.read_metrics()[0])
