@@ -46,7 +46,7 @@ MOVES = {
     "datamodules.media_reader": "datamodules.media.reader",
     "datamodules.processing": "datamodules.tables.processing",
     "datamodules.repositories": "datamodules.tables.repositories",
-    "datamodules.text_files": "datamodules.tables.text_files",
+    "datamodules.text_files": "datamodules.tables.formats.text_files",
     "datamodules.video": "datamodules.media.video",
     "modules.advantages": "modules.algorithm.advantages",
     "modules.base": "modules.methods.base",

@@ -9,7 +9,7 @@ other files: they train on `Test.csv` beside `Train.csv`, and add `old/train.jso
 import logging
 import mimetypes
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -17,19 +17,27 @@ import yaml
 from datasets.data_files import sanitize_patterns
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
+from omni.datamodules.tables.doubts import SPLITS
 from omni.datamodules.tables.paths import repair_backslashes
 from omni.datamodules.tables.repositories import CARD, Commits, Folder, HubRepository
-from omni.datamodules.tables.table import SUFFIXES, suffix
+from omni.datamodules.tables.saved import SPLIT_LIST, STATE, saved_splits
+from omni.datamodules.tables.table import ARROW, SUFFIXES, suffix
 from omni.modules.errors import OmniError, first_line, require
 
 log = logging.getLogger(__name__)
 
 ARCHIVE = "images.zip"
 
-_SPLITS = ("train", "validation", "valid", "val", "dev", "test")
 _SPLIT_ALIASES = {"valid": "validation", "val": "validation", "dev": "validation"}
-_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "state.json")
-_SHARD_NUMBER = re.compile(r"\d+(-[0-9a-f]{16})?")  # older shards have a hash after it
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", STATE, SPLIT_LIST)
+_METADATA = "metadata.*"  # the rows of a folder of media, as `datasets` names them
+# A shard's own number, with the hash that older shards have after it. The group is a number that all shards share:
+# how many there are, or which version or copy they belong to.
+_SHARD_NUMBER = re.compile(
+    r"((?<![a-z])(?:of|v|ver|version|rev|draft|copy)[-_. ]?\d+(?:\.\d+)*|\(\d+\))(?:-[0-9a-f]{16})?"
+    r"|\d+(?:-[0-9a-f]{16})?",
+    re.IGNORECASE,
+)
 
 _Patterns = list[tuple[str, list[str]]]  # a split, and where its files are
 _BySplit = dict[str, list[PurePosixPath]]
@@ -56,9 +64,17 @@ def data_files(
     )
     folder = Folder(local) if local.exists() else HubRepository(path, {} if commits is None else commits)
     directory, patterns = _subset(folder, subset)
-    by_split = _declared(folder, directory, patterns) or _found(folder, directory, split)
+
+    def listed(suffixes: Collection[str]) -> _BySplit:
+        return _declared(folder, directory, patterns, suffixes) or _found(folder, directory, split, suffixes)
+
+    by_split = listed(set(SUFFIXES) - {ARROW})
+    if not any(by_split.values()):  # beside other data files, Arrow files are a cache or a copy
+        by_split = saved_splits(folder, directory) or listed({ARROW})
+    if not by_split:
+        raise OmniError(_without_data(folder, directory))
     names = _one_split(folder, by_split, split, default_split)
-    unnumbered = {(name.parent, _SHARD_NUMBER.sub("", name.name)) for name in names}
+    unnumbered = {(name.parent, _SHARD_NUMBER.sub(r"\1", name.name)) for name in names}
     require(
         patterns or len(unnumbered) == 1,
         f"{folder} holds several data files ({', '.join(map(str, names[:4]))}) that are not numbered shards of one. "
@@ -70,12 +86,24 @@ def data_files(
     return [folder.root / name for name in names]
 
 
+def _without_data(folder: Folder, directory: PurePosixPath) -> str:
+    """What to tell the user of a folder in which no data file was found."""
+    fault = f"{folder} holds no data file ({', '.join(SUFFIXES)})."
+    names = (name for depth in ("*", "*/*", "*/*/*") for name in _glob(folder, [directory / depth]))
+    if example := next((name for name in names if _is_media(name) and name.name != ARCHIVE), None):
+        return (
+            f"{fault} Media alone ask no question. Write {directory / 'metadata.csv'} there, with the header "
+            f"`file_name,question,answer` and a line for each file, such as `{example.relative_to(directory)},"
+            "What is this?,a cat`. If the rows lie deeper, give their file."
+        )
+    return f"{fault} Give the file or its own folder, or set `subset`."
+
+
 def _one_split(folder: Folder, by_split: _BySplit, split: str | None, default_split: str) -> list[PurePosixPath]:
-    require(
-        by_split,
-        f"{folder} holds no data file ({', '.join(SUFFIXES)}). Give the file or its own folder, or set `subset`.",
-    )
-    wanted = _SPLIT_ALIASES.get(split or default_split, split or default_split)
+    asked = split or default_split
+    meant = _SPLIT_ALIASES.get(asked, asked)
+    alike = (name for name in sorted(by_split, reverse=True) if _SPLIT_ALIASES.get(name, name) == meant)
+    wanted = asked if asked in by_split else next(alike, meant)  # `val` before `dev`
     if split is None and len(by_split) == 1:  # CLEVR's validation sets call their only split `train`
         (wanted,) = by_split
     require(
@@ -119,35 +147,44 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
 
 
-def _declared(folder: Folder, directory: PurePosixPath, patterns: _Patterns) -> _BySplit:
+def _declared(folder: Folder, directory: PurePosixPath, patterns: _Patterns, suffixes: Collection[str]) -> _BySplit:
     """The splits that the card lists. One that was not downloaded stays, empty, so that no other stands in for it."""
     by_split: _BySplit = {}
     for split, paths in patterns:
-        names = _matching(folder, [directory / str(path) for path in paths])
+        names = _matching(folder, [directory / str(path) for path in paths], suffixes)
         by_split.setdefault(_SPLIT_ALIASES.get(split, split), []).extend(names)
     return by_split
 
 
-def _found(folder: Folder, directory: PurePosixPath, split: str | None) -> _BySplit:
+def _found(folder: Folder, directory: PurePosixPath, split: str | None, suffixes: Collection[str]) -> _BySplit:
     """The splits that file names tell apart."""
-    words = [split.lower(), *_SPLITS] if split else _SPLITS
+    words = [split.lower(), *SPLITS] if split else SPLITS
     pattern = re.compile(rf"(?:^|[/_.-])({'|'.join(map(re.escape, words))})(?=[/_.-])")
-    names = _matching(folder, [directory / "*", directory / "data/**"])
+    names = _matching(folder, [directory / "*", directory / "data/**"], suffixes)
     by_split: _BySplit = {}
-    for name in names or _matching(folder, [directory / word / "*" for word in words]):
+    for name in names or _matching(folder, [directory / word / "*" for word in words], suffixes):
         found = pattern.search(str(name.relative_to(directory)).lower())
         by_split.setdefault(_SPLIT_ALIASES.get(found[1], found[1]) if found else "unnamed", []).append(name)
+    for name in [] if names else _matching(folder, [directory / "*" / _METADATA], suffixes):
+        if name.parent.name not in words:  # a split of a folder of media may have any name
+            word = name.parent.name.lower() if name.parent.name.lower() in words else name.parent.name
+            by_split.setdefault(_SPLIT_ALIASES.get(word, word), []).append(name)
     return by_split
 
 
-def _matching(folder: Folder, patterns: Sequence[PurePosixPath]) -> list[PurePosixPath]:
-    """The data files that match, sorted by name. A card is a stranger's text, so no pattern may leave the folder."""
+def _matching(folder: Folder, patterns: Sequence[PurePosixPath], suffixes: Collection[str]) -> list[PurePosixPath]:
+    """The data files that match, sorted by name."""
+    return [name for name in _glob(folder, patterns) if suffix(name) in suffixes and name.name not in _NOT_DATA]
+
+
+def _glob(folder: Folder, patterns: Sequence[PurePosixPath]) -> list[PurePosixPath]:
+    """A card is a stranger's text, so no pattern may leave the folder. Hidden files are left out."""
     inside = [pattern for pattern in patterns if pattern.parts and not {"/", ".."} & set(pattern.parts)]
     try:
         names = sorted({name for pattern in inside for name in folder.glob(str(pattern))})
     except ValueError as error:
         raise OmniError(f"Cannot match {inside[0]} in {folder} ({error}). Give the data file itself.") from error
-    return [name for name in names if suffix(name) in SUFFIXES and name.name[0] != "." and name.name not in _NOT_DATA]
+    return [name for name in names if name.name[0] != "."]
 
 
 def _is_media(name: PurePosixPath) -> bool:

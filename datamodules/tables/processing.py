@@ -39,6 +39,7 @@ class ProcessedTable(Table):
         return len(self._kept)
 
     def row(self, index: int) -> Row:
+        self.check(self._kept[index])
         row = self._processed(self._kept[index])
         if row is None:
             raise OmniError("the processor kept it at first, but now returns None. Let it depend on the row alone.")

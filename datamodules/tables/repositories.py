@@ -29,6 +29,10 @@ class Folder:
         paths = self.root.glob(re.sub(r"\*\*$", "**/*", pattern))
         return [PurePosixPath(path.relative_to(self.root).as_posix()) for path in paths if path.is_file()]
 
+    def has(self, name: PurePosixPath) -> bool:
+        """Whether this is one of the files. A name may come from a stranger's text, so none may leave the folder."""
+        return not {"/", ".."} & set(name.parts) and bool(self.glob(glob.escape(str(name))))
+
     def fetch(self, names: Sequence[PurePosixPath], beside: Callable[[PurePosixPath], bool]) -> None:
         """Get these files, and those in and below their folder that `beside` accepts. Here there is nothing to do."""
 

@@ -12,7 +12,7 @@ from omni.datamodules import DatasetSettings, RewardSettings, sources
 from omni.datamodules.media import reader as media_reader
 from omni.datamodules.sources import open_source
 from omni.datamodules.tables import table as tables
-from omni.datamodules.tables import text_files
+from omni.datamodules.tables.formats import text_files
 from omni.modules import OmniError
 from tests.datamodules.samples import contents, opened, prompts_of, turn
 from tests.helpers import write_jsonl

@@ -26,10 +26,48 @@ def resolved(names, card=None):
         ("train.jsonl train/a.png", "train.jsonl"),
         ("rows.jsonl annotations/a.json val2017/a.png", "rows.jsonl"),
         ("train/2.json train/10.json test/1.json", "train/10.json train/2.json"),
+        ("rows_v2_0.csv rows_v2_1.csv", "rows_v2_0.csv rows_v2_1.csv"),
+        ("nov1.csv nov2.csv", "nov1.csv nov2.csv"),
+        ("cache.arrow train/rows.csv", "train/rows.csv"),
+        ("train/data-0.arrow test/data-0.arrow", "train/data-0.arrow"),
+        ("metadata.jsonl train/a.png", "metadata.jsonl"),
+        ("train/metadata.parquet train/a.wav test/metadata.parquet", "train/metadata.parquet"),
+        ("Train/metadata.csv test/metadata.csv", "Train/metadata.csv"),
+        ("clips/metadata.csv clips/a.mp4", "clips/metadata.csv"),
     ],
 )
 def test_without_a_card(names, expected):
     assert resolved(names) == expected
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("rows_v1.jsonl", "rows_v2.jsonl"),
+        ("rows-V1.0.csv", "rows-V1.1.csv"),
+        ("rows version 1.csv", "rows version 2.csv"),
+        ("rows (1).csv", "rows (2).csv"),
+        ("train-0-of-1.parquet", "train-0-of-2.parquet"),
+    ],
+)
+def test_versions_and_copies_are_not_shards(names):
+    for name in names:
+        write(f"set/{name}", "")
+    with pytest.raises(OmniError, match="several data files"):
+        data_files("set", None, None, "train")
+
+
+def test_a_media_folders_training_rows_do_not_stand_in_for_a_split_of_another_name():
+    resolved("train/metadata.csv eval/metadata.csv")
+    with pytest.raises(OmniError, match=r"only for: train, eval\. .* set `split`"):
+        data_files("set", None, None, "validation")
+    assert data_files("set", None, "eval", "validation") == [Path("set/eval/metadata.csv")]
+
+
+def test_media_without_rows_are_refused_with_what_to_write():
+    with pytest.raises(OmniError, match=r"Write metadata\.csv there, .*`train/cats/a\.png,What is this\?,a cat`"):
+        resolved("train/cats/a.png")
+    assert resolved("metadata.csv") == "metadata.csv"
 
 
 @pytest.mark.parametrize(
