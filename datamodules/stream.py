@@ -1,5 +1,6 @@
 """The order in which prompts are drawn."""
 
+import heapq
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -85,12 +86,15 @@ def _turns(weights: Sequence[float], position: int) -> Iterator[tuple[int, int]]
 
     A data set's turn k is due at (k + 1/2) / weight, so every step holds the shares as nearly as whole rows can.
     """
-    # No data set is further than this behind its share, so the earlier draws need no replay.
-    max_lag = len(weights)
-    turns_had = [max(int(position * weight / sum(weights)) - max_lag, 0) for weight in weights]
+    # Each data set is within half a turn of its share, so all turns due before this time lie before `position`.
+    start = max(position - len(weights), 0) / sum(weights)
+    turns_had = [int(start * weight) for weight in weights]
+    due = sorted(((turns_had[which] + 0.5) / weight, which) for which, weight in enumerate(weights))  # a heap
+    drawn = sum(turns_had)
     while True:
-        due = [(turns + 0.5) / weight for turns, weight in zip(turns_had, weights, strict=True)]
-        which = due.index(min(due))
-        if sum(turns_had) >= position:
+        which = due[0][1]
+        if drawn >= position:
             yield which, turns_had[which]
+        drawn += 1
         turns_had[which] += 1
+        heapq.heapreplace(due, ((turns_had[which] + 0.5) / weights[which], which))

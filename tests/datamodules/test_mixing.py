@@ -57,6 +57,16 @@ def test_starting_late_equals_replaying_every_turn():
         assert list(islice(_turns(weights, position), 9)) == list(islice(_turns(weights, 0), position, position + 9))
 
 
+@pytest.mark.parametrize("count", [1, 3, 40])
+def test_turns_come_in_the_order_in_which_they_are_due_and_ties_go_to_the_first(count):
+    """A checkpoint stores only its position in this order."""
+    rng = random.Random(count)
+    weights = [rng.choice([1, 1, 3, 0.1, 7.5]) for _ in range(count)]
+    due = sorted(((turn + 0.5) / weight, which, turn) for which, weight in enumerate(weights) for turn in range(500))
+    for position in range(490):
+        assert list(islice(_turns(weights, position), 3)) == [entry[1:] for entry in due[position : position + 3]]
+
+
 @pytest.mark.parametrize(
     ("weights", "complaint"),
     [((1, None, 1), "train.b has no weight"), ((1, 1, 0), "train.c has the weight 0"), ((float("nan"), 1, 1), "nan")],
