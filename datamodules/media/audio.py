@@ -30,6 +30,7 @@ class AudioFile(Audio):
         count = 0
         with self._file.open() as opened:
             self._file.require(opened.streams.audio, "has no sound track", "Use it without sound, or remove the row.")
+            self._file.check_stated_duration(opened, opened.streams.audio[0])
             for frame in _resampled(opened.decode(audio=0), rate):
                 # The plain mean, as in vLLM. FFmpeg's own mix is louder, and drops some channels.
                 pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1))

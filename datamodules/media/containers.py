@@ -9,7 +9,7 @@ import hashlib
 import importlib
 import io
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +18,7 @@ from omni.modules.errors import OmniError, first_line, require
 
 if TYPE_CHECKING:
     from av.container import InputContainer
+    from av.stream import Stream
 
 Content = Path | bytes | Callable[[], bytes]  # a file, its bytes, or a function that fetches them
 
@@ -65,6 +66,24 @@ class Container:
 
     def check_duration(self, seconds: float) -> None:
         self.require(seconds <= MAX_SECONDS, f"lasts longer than the limit of {MAX_SECONDS} seconds", "Cut it.")
+
+    def check_stated_duration(self, opened: InputContainer, stream: Stream) -> None:
+        """Refuses a file that is too long before it is read.
+
+        A header may overstate, as in a file that was written to a pipe. So a packet past the limit must bear it out.
+        """
+        import av
+
+        if (opened.duration or 0) <= MAX_SECONDS * av.time_base or not stream.time_base:
+            return
+        start = stream.start_time or 0
+        limit = start + int(MAX_SECONDS / stream.time_base)
+        time = start
+        with self.open() as again, suppress(av.FFmpegError):  # not every file can seek
+            again.seek(limit, stream=again.streams[stream.index])
+            times = (packet.pts for packet in again.demux(stream.index) if packet.size and packet.pts is not None)
+            time = next((time for time in times if time > limit), start)
+        self.check_duration(float((time - start) * stream.time_base))
 
     @contextmanager
     def _file(self) -> Iterator[io.BufferedIOBase]:

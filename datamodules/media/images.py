@@ -17,6 +17,7 @@ MAX_IMAGE_BYTES = 256 << 20
 MAX_IMAGE_PIXELS = 160_000_000  # a little below where Pillow refuses
 
 _QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+_WHITES = (1, 255, 1023, 4095, 16383, 65535)  # of floats, and of 8, 10, 12, 14 and 16 bits
 
 
 class ImageFile(Image):
@@ -70,8 +71,26 @@ class ImageFile(Image):
 
 
 def _to_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
-    if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white instead of scaling
-        image = PIL.Image.fromarray((numpy.asarray(image).clip(0, 65535) >> 8).astype(numpy.uint8))
+    if image.mode.startswith(("I", "F")):  # more than 8 bits, which `convert` would clip instead of scaling
+        image = PIL.Image.fromarray(_to_eight_bits(numpy.asarray(image)))
     if not image.has_transparency_data:
         return image.convert("RGB")
     return PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+def _to_eight_bits(values: numpy.ndarray) -> numpy.ndarray:
+    """A file does not say which value is white: a 12-bit scan is stored in 16 bits, and floats have no range at all.
+
+    So white is the end of the usual range that the values fit, and reach a quarter of. Other values are stretched.
+    """
+    finite = values[numpy.isfinite(values)]
+    low = float(finite.min()) if finite.size else 0.0
+    high = float(finite.max()) if finite.size else 0.0
+    white = next((white for white in _WHITES if white / 4 <= high <= white), None)
+    if white is not None and low >= 0:
+        scaled = values * numpy.float32(255 if white == 1 else 256 / (white + 1))
+    elif low < high:
+        scaled = numpy.rint((values - numpy.float64(low)) * (255 / (high - low)))
+    else:
+        scaled = (values > 0) * 255
+    return numpy.nan_to_num(scaled, nan=0).clip(0, 255).astype(numpy.uint8)

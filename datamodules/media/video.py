@@ -78,6 +78,7 @@ class VideoFile(Video):
             stream = opened.streams.video[0]
             self._file.require(stream.codec_context, "has an unknown codec", "Convert it to H.264.")
             self._check_size(stream.width, stream.height)
+            self._file.check_stated_duration(opened, stream)
             for number, packet in enumerate(_packets(opened)):
                 time = number if packet.pts is None else packet.pts
                 if packet.is_keyframe:

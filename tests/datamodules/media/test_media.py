@@ -43,6 +43,36 @@ def test_black_stays_black_and_the_rest_lies_on_white(file, right):
     assert pixels[8, [4, 28]].tolist() == [[0] * 3, [right] * 3]
 
 
+@pytest.mark.parametrize(
+    ("kind", "values", "expected"),
+    [
+        ("<u2", [0, 256, 20000], [0, 1, 78]),
+        (">u2", [0, 32768, 65535], [0, 128, 255]),
+        ("u2", [0, 2048, 4095], [0, 128, 255]),
+        ("u2", [0, 512, 1000], [0, 128, 250]),
+        ("i4", [0, 100, 200], [0, 100, 200]),
+        ("i4", [0, 1, 5], [0, 51, 255]),
+        ("i4", [-1000, 0, 3000], [0, 64, 255]),
+        ("i4", [0, 2**28, 2**30], [0, 64, 255]),
+        ("f4", [0, 0.5, 1], [0, 127, 255]),
+        ("f4", [0, 0.21, 1.05], [0, 51, 255]),
+        ("f4", [0, 0.0002, 0.001], [0, 51, 255]),
+        ("f4", [numpy.nan, 0.5, numpy.inf], [0, 127, 255]),
+        ("f4", [numpy.nan] * 3, [0] * 3),
+        ("f4", [7] * 3, [255] * 3),
+    ],
+)
+def test_more_than_eight_bits_give_a_visible_picture(kind, values, expected):
+    file = stored(PIL.Image.fromarray(numpy.array([values], kind)), "TIFF")
+    assert numpy.asarray(file.load())[0].tolist() == [[value] * 3 for value in expected]
+
+
+@pytest.mark.parametrize("mode", ["LAB", "YCbCr", "CMYK", "PA"])
+def test_colours_survive_other_colour_spaces(mode):
+    file = stored(PIL.Image.new("RGB", (4, 4), (204, 102, 51)).convert(mode), "TIFF")
+    assert file.load().getpixel((0, 0)) == pytest.approx((204, 102, 51), abs=2)
+
+
 def test_exif_orientation_is_applied():
     exif = PIL.Image.Exif()
     exif[0x0112] = 6  # to be turned a quarter clockwise, which takes the left side to the top

@@ -14,7 +14,7 @@ import pytest
 
 from omni.datamodules.generated.clips import blinks, both_colors, mp4
 from omni.datamodules.generated.scenes import COLORS
-from omni.datamodules.media import containers, video
+from omni.datamodules.media import audio, containers, video
 from omni.datamodules.media.audio import AudioFile
 from omni.datamodules.media.video import VideoFile, VideoFrames
 from omni.modules import OmniError
@@ -135,6 +135,29 @@ def test_the_limits_hold(monkeypatch):
     monkeypatch.setattr(containers, "MAX_SECONDS", 1)
     with pytest.raises(OmniError, match="limit of 1 seconds"):
         AudioFile("sound", recording([tone(2)])).samples(16000)
+
+
+@pytest.mark.parametrize(("form", "codec"), [("wav", "pcm_s16le"), ("flac", "flac"), ("mp3", "mp3"), ("mp4", "aac")])
+def test_a_long_sound_is_refused_before_it_is_decoded(monkeypatch, form, codec):
+    monkeypatch.setattr(containers, "MAX_SECONDS", 1)
+    monkeypatch.setattr(audio, "_resampled", None)
+    with pytest.raises(OmniError, match="limit of 1 seconds"):
+        AudioFile("sound", recording([tone(2)], form=form, codec=codec)).samples(16000)
+
+
+def test_a_long_video_is_refused_before_its_frames_are_counted(monkeypatch):
+    monkeypatch.setattr(containers, "MAX_SECONDS", 1)
+    monkeypatch.setattr(video, "_packets", None)
+    with pytest.raises(OmniError, match="limit of 1 seconds"):
+        VideoFile("clip", movie(8, fps=4)).timing()
+
+
+def test_a_header_that_overstates_the_length_is_not_believed():
+    data = bytearray(recording([tone(0.5)], form="flac", codec="flac"))
+    data[22:26] = (16000 * 7200).to_bytes(4)  # the number of samples
+    with av.open(io.BytesIO(data)) as opened:
+        assert opened.duration == 7200 * av.time_base
+    assert len(AudioFile("sound", bytes(data)).samples(16000)) == 8000
 
 
 def test_a_playlist_does_not_open_the_files_that_it_names():
