@@ -1,10 +1,8 @@
 """The entry point of `omni`: its help and its version. Each command is a row in `commands.py`."""
 
 import sys
-from importlib import metadata
 
-from omni.app.commands import COMMANDS, run
-from omni.app.options.recipes import describe_recipes
+INTERRUPTED = 130  # the shell's status for Ctrl-C
 
 HELP = """\
 usage: omni fit --config RECIPE.yaml [--config OVERLAY.yaml ...] [--KEY VALUE ...]
@@ -38,6 +36,19 @@ shipped recipes:
 
 
 def main() -> int:
+    try:
+        return _dispatch()
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def _dispatch() -> int:
+    # Imported here, so that Ctrl-C during the imports gives no traceback either.
+    from importlib import metadata
+
+    from omni.app.commands import COMMANDS, run
+    from omni.app.options.recipes import describe_recipes
+
     first = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if first in ("-h", "--help"):
         summaries = {name: command.summary for name, command in COMMANDS.items()}

@@ -76,7 +76,7 @@ def _invalid(error: yaml.YAMLError, text: str) -> str:
 
 
 def _check_node(node: Any, name: str, path: Path, text: str, seen: set[int]) -> None:
-    """Refuse a repeated key, and a path in which YAML has read a backslash as an escape."""
+    """Refuse a repeated key, a number that YAML reads as octal, and a path in which it has read an escape."""
     if id(node) in seen:  # an alias
         return
     seen.add(id(node))
@@ -91,6 +91,11 @@ def _check_node(node: Any, name: str, path: Path, text: str, seen: set[int]) -> 
     elif isinstance(node, yaml.SequenceNode):
         for item in node.value:
             _check_node(item, name, path, text, seen)
+    elif node.tag.endswith(":int") and re.fullmatch(r"[-+]?0+[1-7][0-7]+", node.value):
+        raise OmniError(
+            f"{path} line {node.start_mark.line + 1} has {node.value}, which YAML reads as {int(node.value, 8)}. "
+            f"Write {int(node.value)}, or put a text in quotes."
+        )
     elif name in _PATH_KEYS and node.style == '"' and not node.value.isprintable():
         written = text[node.start_mark.index : node.end_mark.index]
         require("\\" not in written, f"{path} line {node.start_mark.line + 1} has the path {written}. {_QUOTES}")

@@ -54,6 +54,8 @@ class Parser(LightningArgumentParser):
         except OmniError:
             diagnostics.check_keys(arguments, options, base)
             raise
+        except UnicodeDecodeError as error:  # the parser opens files in the locale's encoding
+            raise OmniError(f"The locale cannot read a recipe ({error.encoding}). Set PYTHONUTF8=1.") from error
         if any(str(config.get(key)).startswith("{") for key in ("data.train", "data.val")):
             diagnostics.check_keys(arguments, options)  # a flag's mapping that the parser cannot read passes as a path
         return config

@@ -122,7 +122,7 @@ def _sbatch_options(cluster: Cluster, job: BatchJob) -> list[str]:
         *(f"--{name}={value}" for name, value in directives.items() if value),
         "--requeue",
         *cluster.whole_node_options(),
-        *cluster.sbatch_options,
+        *cluster.further_options(),
     ]
     require(not any("\n" in option for option in options), "A SLURM option holds a line break. Remove it.")
     return options

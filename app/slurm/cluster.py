@@ -2,8 +2,10 @@
 
 import difflib
 import re
+import shlex
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -12,6 +14,7 @@ from omni.app.run.stopping import parse_duration
 from omni.modules.errors import OmniError, require
 
 _MOVING_TAGS = ("latest", "nightly", "main", "master", "dev", "stable", "edge")
+_NULLS = ("", "~", "null", "Null", "NULL")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +42,10 @@ class Cluster:
         )
         require(self.whole_nodes.lower() in ("true", "false"), f"whole_nodes is {self.whole_nodes}. Use true or false.")
         for name in self.environment:
-            require(re.fullmatch(r"[A-Za-z_]\w*", name), f"`{name}` is not the name of an environment variable.")
+            require(
+                name.isascii() and name.isidentifier(),
+                f"`{name}` is not the name of an environment variable. Use the letters A to Z, digits and _.",
+            )
         require(self.container_image or not self.mounts, "mounts need a container_image. Set one, or remove them.")
 
     @property
@@ -61,7 +67,11 @@ class Cluster:
         return options
 
     def has_sbatch_option(self, *names: str) -> bool:
-        return any(re.split(r"[= ]", option.strip())[0] in names for option in self.sbatch_options)
+        return any(option.partition("=")[0] in names or option[:2] in names for option in self.further_options())
+
+    def further_options(self) -> list[str]:
+        """`sbatch_options` as one word each, though an entry may be typed as on a command line: `--mem 0 -q high`."""
+        return [option for entry in self.sbatch_options for option in _options_in(entry)]
 
     def has_moving_image(self) -> bool:
         """Whether the image has a tag such as `latest`. A requeued job pulls it again, and could get another one."""
@@ -72,10 +82,22 @@ class Cluster:
         return any(word in _MOVING_TAGS for word in re.split(r"[-_.]", tag))
 
 
+class _Loader(yaml.BaseLoader):
+    """Reads every value as text, where other loaders read the time 4:00:00 as 14400. Refuses a repeated key."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for number, (key, _) in enumerate(node.value):
+            require(
+                key.value not in names[:number],
+                f"line {key.start_mark.line + 1} repeats `{key.value}`, which would undo the first. Merge them.",
+            )
+        return super().construct_mapping(node, deep)
+
+
 def read_cluster(path: Path) -> Cluster:
     try:
-        # Every value as text: other loaders read the time 4:00:00 as the number 14400.
-        values = yaml.load(path.read_text(encoding="utf-8-sig"), Loader=yaml.BaseLoader) or {}
+        values = yaml.load(path.read_text(encoding="utf-8-sig"), Loader=_Loader) or {}
         require(isinstance(values, dict), "it must be a mapping of settings.")
         defaults = {item.name: getattr(Cluster(), item.name) for item in fields(Cluster)}
         for name, value in values.items():
@@ -84,12 +106,30 @@ def read_cluster(path: Path) -> Cluster:
             kind = type(defaults[name])
             items = value.values() if isinstance(value, dict) else value
             require(
-                isinstance(value, kind) and all(isinstance(item, str) for item in items),
+                value in _NULLS or (isinstance(value, kind) and all(isinstance(item, str) for item in items)),
                 f"`{name}` must be {'a text' if kind is str else f'a {kind.__name__} of texts'}.",
             )
-        return Cluster(**values)
+        return Cluster(**{name: value for name, value in values.items() if value not in _NULLS})
+    except UnicodeDecodeError as error:
+        raise OmniError(f"--cluster {path}: it is not UTF-8. Save the file as UTF-8.") from error
     except (OSError, yaml.YAMLError, OmniError) as error:
         raise OmniError(f"--cluster {path}: {error}") from error
+
+
+def _options_in(entry: str) -> list[str]:
+    try:
+        words = shlex.split(entry)
+    except ValueError:  # an apostrophe, as in --comment=Ann's
+        return [entry]
+    options: list[str] = []
+    for word in words:
+        if not options or re.match(r"--?[A-Za-z]", word):
+            options.append(word)
+        elif re.fullmatch(r"--[\w-]+", options[-1]):
+            options[-1] += f"={word}"
+        else:
+            options[-1] += word if re.fullmatch(r"-\w", options[-1]) else f" {word}"
+    return options
 
 
 def _slurm_seconds(text: str) -> int:

@@ -1,5 +1,6 @@
 """Recipes and flags as people write them."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -85,3 +86,14 @@ def test_a_recipe_from_windows():
     options = parse_options(["--config", "tiny.yaml", "--config", r"recipes\mine.yaml"])
     assert (options.folder.path, options.model.optimizer.learning_rate) == (Path("runs/a"), 1e-6)
     assert [(prompt.source, prompt.answer) for prompt in options.data.prompts()] == [("train", "1")]
+
+
+def test_a_number_with_a_leading_zero_is_not_read_as_octal(complaint):
+    write("mine.yaml", "seed_everything: 007\ntrainer:\n  max_steps: 010\n")
+    assert "line 3 has 010, which YAML reads as 8. Write 10" in complaint("--config", "mine.yaml")
+
+
+def test_a_locale_that_cannot_read_the_recipe_is_named(complaint, monkeypatch):
+    monkeypatch.setattr("jsonargparse._paths.open", partial(open, encoding="ascii"), raising=False)
+    write("mine.yaml", "seed_everything: 1  # Größe\n")
+    assert "Set PYTHONUTF8=1" in complaint("--config", "mine.yaml")

@@ -11,8 +11,10 @@ import pytest
 
 from omni.app.commands import run
 from omni.app.slurm.batch_script import BatchJob, batch_script
-from omni.app.slurm.cluster import Cluster
+from omni.app.slurm.cluster import Cluster, read_cluster
 from omni.app.slurm.mounts import CACHE_VARIABLES
+from omni.modules import OmniError
+from tests.datamodules.samples import write
 
 
 def dry_run(cluster, *options):
@@ -69,12 +71,25 @@ def test_moving_tags(image, moves):
         ("{container_image: a.sqsh, environment: {HF_HOME: '../a,b'}}", "comma or a colon"),
         ("mounts: /data", "must be a list"),
         ("environment: {a b: c}", "not the name"),
+        ("environment: {Aé: c}", "not the name"),
+        ("account: a\naccount: b", "line 2 repeats `account`"),
+        ("environment: {A: a, A: b}", "repeats `A`"),
         ('account: "a\\nb"', "line break"),
     ],
 )
 def test_a_bad_cluster_file(capsys, cluster, complaint):
     assert dry_run(cluster) == 1
     assert complaint in capsys.readouterr().err
+
+
+def test_null_leaves_a_setting_as_it_is_by_default():
+    assert read_cluster(write("cluster.yaml", "account: null\ntime: ~\nmounts:\n")) == Cluster()
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_a_cluster_file_must_be_utf8(encoding):
+    with pytest.raises(OmniError, match="Save the file as UTF-8"):
+        read_cluster(write("cluster.yaml", "account: Zürich".encode(encoding)))
 
 
 def test_a_bad_setting_is_found_before_the_queue(capsys):
@@ -109,6 +124,9 @@ def execute(script, srun='echo "$*"', **environment):
         ({"sbatch_options": ["--mem-bind=local"]}, ["--exclusive", "--mem=0", "--mem-bind=local"]),
         ({"sbatch_options": ["--exclusive=user"]}, ["--mem=0", "--exclusive=user"]),
         ({"sbatch_options": ["--oversubscribe"]}, ["--oversubscribe"]),
+        ({"sbatch_options": ["--mem 9G -q high"]}, ["--exclusive", "--mem=9G", "-qhigh"]),
+        ({"sbatch_options": ["-s", '--comment "a b"', "--wckey=a b"]}, ["-s", "--comment=a b", "--wckey=a b"]),
+        ({"sbatch_options": ["-s", "--comment=Ann's"]}, ["-s", "--comment=Ann's"]),
     ],
 )
 def test_a_job_takes_whole_nodes_unless_the_user_decides(settings, expected):
