@@ -4,12 +4,12 @@ A command's module is imported only when it runs, so those that need no torch an
 """
 
 import pkgutil
-import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from omni.app.run.stopping import Stopped, leave_marker
+from omni.app.run.terminal import show_error
 from omni.modules.errors import OmniError
 
 
@@ -51,7 +51,7 @@ def run(arguments: Sequence[str]) -> int:
         with nullcontext() if name in _WITHOUT_TORCH else _using_libraries(name):
             status = function(rest)
     except OmniError as error:
-        print(f"error: {error}", file=sys.stderr)
+        show_error(error)
         return 1
     except Stopped as stop:
         return stop.exit_status

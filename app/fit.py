@@ -21,6 +21,7 @@ from omni.app.run.records import flatten
 from omni.app.run.rollout_log import RolloutLog
 from omni.app.run.start import Start
 from omni.app.run.stopping import Stopped
+from omni.app.run.terminal import show
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.errors import OmniError, require
 
@@ -158,7 +159,7 @@ def _say_finished_already(options: Options, step: int, changes: Changes) -> None
     folder = options.folder
     print(f"The run in {folder} was already finished, at step {step}. Nothing was trained, and nothing in it changed.")
     if changes:
-        print("These settings differ from the run's, and were not applied:", *changes.values(), sep="\n  ")
+        show("These settings differ from the run's, and were not applied:", *(f"  {line}" for line in changes.values()))
     limit = "max_steps" if 0 <= options.trainer.max_steps <= step else "max_epochs"
     print(f"For a new run, set another --trainer.default_root_dir. To continue this one, raise --trainer.{limit}.")
     _say_outcome(folder)

@@ -15,9 +15,11 @@ from omni.app.check.rows import RowChecker, check_rows
 from omni.app.check.survey import Survey, counted
 from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
+from omni.app.run.terminal import show
 from omni.datamodules import PromptDataModule
 from omni.datamodules.datamodule import Split
 from omni.datamodules.sources import Source
+from omni.datamodules.splits import summary
 from omni.modules.encoding.measuring import MeasuringEncoder
 from omni.modules.errors import OmniError, require
 
@@ -36,7 +38,7 @@ def main(arguments: Sequence[str]) -> None:
             _check_engine(fit_arguments, findings)
     finally:  # what was found before a failure is shown too
         for line in findings.lines():
-            print(line, flush=True)
+            show(line)
     errors = findings.count(errors=True)
     warnings = findings.count(errors=False)
     require(not errors, f"The check found {counted(errors, 'error')} and {counted(warnings, 'warning')}.")
@@ -67,8 +69,12 @@ def _check_data(options: Options, findings: Findings, workers: int) -> None:
     data = options.data
     train = list(_sources(data, "train", findings))
     val = list(_sources(data, "validation", findings))
+    for source in (*train, *val):
+        _check_columns(source, findings)
     if not data.val:
-        val, train = data.hold_out(train)
+        division = data.division(train, ())
+        train = division.train
+        val = division.val
     for path in data.reward_models() if options.generates else ():
         caches.check_weights(path, findings)
     try:
@@ -91,16 +97,24 @@ def _check_data(options: Options, findings: Findings, workers: int) -> None:
                 survey.add(row, f"{source.name} ({split})", is_training=split == "train")
                 answers.check(row)
                 bar.update()
-    print(*survey.lines(), sep="\n", flush=True)
+    show(*survey.lines())
 
 
 def _sources(data: PromptDataModule, split: Split, findings: Findings) -> Iterator[Source]:
     """Opens the data sets of a split. One that cannot be opened is a finding, and the others are still checked."""
     for name in data.datasets(split):
         try:
-            yield data.open(split, name)
+            source = data.open(split, name)
+            yield source.surveyed() if source.layout.check_at_start else source
         except OmniError as error:
             findings.add(Kind.UNAVAILABLE, f"{name} ({split})", str(error))
+
+
+def _check_columns(source: Source, findings: Findings) -> None:
+    if text := summary.unused_columns(source):
+        findings.add(Kind.UNUSED, source.name, text)
+    for where, text in summary.doubts(source):
+        findings.add(Kind.DOUBTFUL, where, text)
 
 
 def _check_engine(arguments: Sequence[str], findings: Findings) -> None:

@@ -77,7 +77,13 @@ class Checkpoints(Callback):
             )
             sources = ["", *(f"{source.name}/" for source in self._data.val_rows.sources)]
             known = [f"val/{source}{name}" for source in sources for name in pl_module.val_metrics]
-            require(monitor in known, f"checkpoint.monitor is {monitor}, but the run reports: {', '.join(known)}.")
+            is_part = monitor.startswith(
+                tuple(f"val/{source}reward/" for source in sources)
+            )  # checked once it is graded
+            require(
+                is_part or monitor in known,
+                f"checkpoint.monitor is {monitor}, but the run reports: {', '.join(known)}.",
+            )
 
         def stop_waiting_for_servers() -> None:
             pl_module.stop_requested = True

@@ -21,6 +21,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import distributed
 
 from omni.app.run.stopping import Stopped
+from omni.app.run.terminal import show_error
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.errors import OmniError, WriteFailed
@@ -102,7 +103,7 @@ class _Watch(threading.Thread):
         if not self._unreported.acquire(blocking=False):
             return
         if isinstance(self._error, MISTAKES) or (self._error is None and cause):
-            print(f"error: {self._error or cause}", file=sys.stderr)
+            show_error(self._error or cause)
         elif not isinstance(self._error, KeyboardInterrupt | SystemExit | None):
             traceback.print_exception(self._error)
 

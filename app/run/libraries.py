@@ -12,6 +12,7 @@ import transformers
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from omni.app.run.failures import ending_together
+from omni.app.run.terminal import PrintableFormatter
 from omni.modules.errors import OmniError
 
 
@@ -29,7 +30,9 @@ def using_libraries(on_several_ranks: bool) -> Iterator[None]:
 def _set_up_logging() -> None:
     ours = logging.getLogger("omni")
     if not ours.handlers:
-        ours.addHandler(logging.StreamHandler())
+        handler = logging.StreamHandler()
+        handler.setFormatter(PrintableFormatter())
+        ours.addHandler(handler)
         ours.setLevel(logging.INFO)
         ours.propagate = False
     for name in ("lightning.pytorch", "lightning.fabric"):

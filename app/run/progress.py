@@ -92,9 +92,12 @@ def before_and_after(records: Sequence[Record]) -> str | None:
 
 
 def _scores(metrics: Mapping[str, float], prefix: str) -> str:
-    return ", ".join(
+    shown = [
         f"{name} {metrics[key]:.3f}" for name in _headline(metrics, prefix) if (key := f"{prefix}/{name}") in metrics
-    )
+    ]
+    if share := metrics.get(f"{prefix}/no_answer_fraction"):
+        shown.append(f"no answer {share:.3f}")
+    return ", ".join(shown)
 
 
 def _headline(metrics: Mapping[str, float], prefix: str) -> tuple[str, ...]:

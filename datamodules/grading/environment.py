@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from omni.datamodules.grading.calling import failure
+from omni.datamodules.grading.advice import advice_on_form
 from omni.datamodules.grading.functions import FunctionGrader
 from omni.datamodules.grading.grader import Grader, PendingScores, Task, check_options
 from omni.datamodules.grading.gym import GymGrader
+from omni.datamodules.grading.results import failure
 from omni.datamodules.grading.reward_model import RewardModel
 from omni.datamodules.grading.settings import RewardSettings
+from omni.datamodules.rewards.catalog import BUILT_IN
+from omni.datamodules.rewards.markup import with_usual_thinking
 from omni.modules.errors import require
 from omni.modules.types.prompts import Prompt, Score
 
@@ -28,13 +31,24 @@ class WeightedRewards:
             0 < total < math.inf and all(part.weight >= 0 for part in parts),
             "data.rewards needs at least one reward with a weight above 0, and no negative or infinite weight.",
         )
+        self.parts = parts
         self._graders: dict[str, Grader] = {}
         self._shares: dict[str, float] = {}
+        # What `format` pays for as thinking is thinking to the other built-in rewards too.
+        self._think_tag = next((part.options.get("think_tag") for part in parts if part.name == "format"), None)
+        self._readers_of_replies: set[str] = set()
         for number, part in enumerate(parts, 1):
             name = re.split("[.:]", part.name)[-1]  # it names a metric
             name = f"{name}_{number}" if name in self._graders else name
             self._graders[name] = _grader(part)
             self._shares[name] = part.weight / total
+            if part.name in BUILT_IN and part.name != "format":
+                self._readers_of_replies.add(name)
+
+    @property
+    def reads_row(self) -> bool:
+        """Whether a reward that is not built in gets the row's columns."""
+        return any(getattr(grader, "reads_row", isinstance(grader, GymGrader)) for grader in self._graders.values())
 
     def score(self, prompt: Prompt, responses: Sequence[str]) -> list[Score]:
         with ExitStack() as cleanup:
@@ -49,9 +63,17 @@ class WeightedRewards:
         with ExitStack() as cleanup:
             return self._start(Task(answer, dict(row), list(messages)), [response], cleanup)()[0]
 
+    def advice_on_form(self, responses: Sequence[str], answers: Sequence[str]) -> str:
+        """What these rewards read, for the warning of a run whose responses earn nothing."""
+        return advice_on_form(self._graders, responses, answers)
+
     def _start(self, task: Task, responses: Sequence[str], cleanup: ExitStack) -> PendingScores:
         distinct = list(dict.fromkeys(responses))  # equal ones are graded once
-        pending = {name: grader.start(task, distinct, cleanup) for name, grader in self._graders.items()}
+        usual = [with_usual_thinking(text, self._think_tag) for text in distinct] if self._think_tag else distinct
+        pending = {
+            name: grader.start(task, usual if name in self._readers_of_replies else distinct, cleanup)
+            for name, grader in self._graders.items()
+        }
 
         def finish() -> list[Score]:
             by_part = {name: dict(zip(distinct, wait(), strict=True)) for name, wait in pending.items()}
@@ -60,7 +82,10 @@ class WeightedRewards:
         return finish
 
     def _combine(self, scores: Mapping[str, Score]) -> Score:
-        """One response's score from those of the parts. It is correct if every part that judges that says so."""
+        """One response's score from those of the parts. It is correct if every part that judges that says so.
+
+        The extracted answer is that of the weightiest part that looked for one.
+        """
         parts: dict[str, float] = {}
         for name, score in scores.items():
             if score.error is not None:
@@ -72,7 +97,9 @@ class WeightedRewards:
                 return failure(f"reward `{name}` returned {value}")
         verdicts = [score.correct for score in scores.values() if score.correct is not None]
         reward = sum(share * parts[name] for name, share in self._shares.items())
-        return Score(reward, all(verdicts) if verdicts else None, parts)
+        readers = [name for name, score in scores.items() if score.extracted is not None]
+        extracted = scores[max(readers, key=self._shares.__getitem__)].extracted if readers else None
+        return Score(reward, all(verdicts) if verdicts else None, parts, extracted=extracted)
 
 
 def _grader(part: RewardSettings) -> Grader:

@@ -1,7 +1,10 @@
 """What a step reports."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from numbers import Real
 
+import numpy
 import torch
 from torch import Tensor
 from torchmetrics import MeanMetric, Metric
@@ -9,6 +12,7 @@ from torchmetrics import MeanMetric, Metric
 from omni.modules.algorithm.advantages import is_flat
 from omni.modules.algorithm.losses import probability_error
 from omni.modules.types import Metrics
+from omni.modules.types.prompts import Score
 from omni.modules.types.rollouts import Group
 from omni.modules.types.samples import Sample
 
@@ -39,16 +43,36 @@ class Means:
 
 def add_rollouts(means: Means, groups: Iterable[Group], by_source: bool) -> None:
     """Add the rewards, accuracy and lengths of graded groups, and with `by_source` also those of each data set."""
+    values: dict[str, list[float]] = defaultdict(list)  # gathered first, because each update of a mean is slow
     for group in groups:
         scores = [rollout.score for rollout in group.rollouts if rollout.score.error is None]
-        for prefix in ("", f"{group.prompt.source}/") if by_source else ("",):
-            means.add(f"{prefix}reward", [score.reward for score in scores])
-            means.add(f"{prefix}accuracy", [score.correct for score in scores if score.correct is not None])
-        means.add("grader_error_fraction", [rollout.score.error is not None for rollout in group.rollouts])
-        means.add("response_length", [len(rollout.ids) for rollout in group.rollouts])
-        means.add("truncated_response_fraction", [rollout.truncated for rollout in group.rollouts])
+        for name, found in _score_values(scores).items():
+            values[name] += found
+            if by_source:
+                values[f"{group.prompt.source}/{name}"] += found
+        values["grader_error_fraction"] += [rollout.score.error is not None for rollout in group.rollouts]
+        values["response_length"] += [len(rollout.ids) for rollout in group.rollouts]
+        values["truncated_response_fraction"] += [rollout.truncated for rollout in group.rollouts]
         if len(scores) > 1:
-            means.add("flat_group_fraction", [is_flat([score.reward for score in scores])])
+            values["flat_group_fraction"].append(is_flat([score.reward for score in scores]))
+    for name, found in values.items():
+        means.add(name, found)
+
+
+def _score_values(scores: Sequence[Score]) -> dict[str, list[float]]:
+    """What the scores of one group add to each mean. A score that says nothing about a figure adds nothing to it."""
+    rewards = [score.reward for score in scores]
+    values: dict[str, list[float]] = {
+        "reward": rewards,
+        "accuracy": [score.correct for score in scores if score.correct is not None],
+        "no_answer_fraction": [score.has_no_answer for score in scores if score.extracted is not None],
+        "reward_std": [float(numpy.std(rewards, ddof=1))] if len(rewards) > 1 else [],
+    }
+    for score in scores:
+        for part, value in score.parts.items():
+            if isinstance(value, Real):  # nothing has checked those of a user's own environment
+                values.setdefault(f"reward/{part}", []).append(value)
+    return values
 
 
 def sequence_error(sample: Sample) -> float:

@@ -20,6 +20,7 @@ from omni.modules.methods.base import PolicyModule
 from omni.modules.policy.policy import Policy
 from omni.modules.rollout.callback import RolloutCallback
 from omni.modules.rollout.collector import Collector, Sampling
+from omni.modules.rollout.watch import RewardWatch
 from omni.modules.settings.combinations import check_combination, check_engine
 from omni.modules.settings.objective import AdvantageSettings, LossSettings, ShapingSettings
 from omni.modules.settings.policy import PolicySettings
@@ -44,7 +45,14 @@ from omni.modules.types.samples import Credit, Sample
 class GRPO(PolicyModule):
     """Reinforcement learning with any objective of the GRPO family."""
 
-    val_metrics = ("reward", "accuracy", "response_length", "truncated_response_fraction", "grader_error_fraction")
+    val_metrics = (
+        "reward",
+        "accuracy",
+        "no_answer_fraction",
+        "response_length",
+        "truncated_response_fraction",
+        "grader_error_fraction",
+    )
 
     def __init__(
         self,
@@ -94,6 +102,7 @@ class GRPO(PolicyModule):
         self.val_sampling: Sampling | None = None  # an evaluation's own, in place of that of the settings
         self._rollout_callback: RolloutCallback | None = None
         self.guard = Guard(guard, self.warn)
+        self._reward_watch = RewardWatch(self.warn)  # each run gets its own in `setup`
         self.reference: Policy | None = None  # a frozen copy of the initial model, where a KL penalty needs one
 
     def training_step(self, step: Step, batch_idx: int) -> dict[str, dict[Rollout, Credit]]:
@@ -118,7 +127,7 @@ class GRPO(PolicyModule):
         self._add_metrics(means, step, samples, probes)
         self.report_step(step, means.compute() | learner.expert_metrics())
         self.guard.check_agreement(samples + probes, self.rollout_settings.max_age)
-        self.guard.check_advantages(samples)
+        self._reward_watch.after_step(step.groups)
 
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         credits = map(Credit, chain.from_iterable(rewards), samples)
@@ -126,6 +135,15 @@ class GRPO(PolicyModule):
 
     def validation_step(self, step: Step, batch_idx: int) -> None:
         add_rollouts(self.val_means, step.groups, by_source=True)
+        if self.val_sampling is None:  # an evaluation explains its own results
+            self._reward_watch.add_validation(step.groups)
+
+    def on_validation_epoch_end(self) -> None:
+        super().on_validation_epoch_end()
+        self._reward_watch.after_validation()
+
+    def on_train_end(self) -> None:
+        self._reward_watch.after_training()
 
     def configure_callbacks(self) -> Callback:
         validation = self.val_sampling or Sampling.for_validation(self.rollout_settings)
@@ -142,6 +160,7 @@ class GRPO(PolicyModule):
             f"{self.name_or_path} is not. Set it to null.",
         )
         self.guard = Guard(self.guard_settings, self.warn)
+        self._reward_watch = RewardWatch(self.warn, self.objective.advantage_settings.subtract_group_mean)
 
     def configure_model(self) -> None:
         super().configure_model()
@@ -178,6 +197,7 @@ class GRPO(PolicyModule):
                     f"the {len(step.groups)} sampled differ in {key}. Raise model.rollout.max_draws or group_size, "
                     "unless the task is solved or out of reach."
                 )
+                self._reward_watch.after_giving_up(step.groups, [group for group in step.groups if group not in groups])
         rollouts = (rollout for group in groups for rollout in group.rollouts)
         if clamped := [rollout.score.reward for rollout in rollouts if is_clamped(rollout, self.shaping_settings)]:
             self.warn(f"Rewards such as {clamped[0]:g} lie outside model.shaping.source_range, and are clamped to it.")

@@ -16,7 +16,6 @@ from omni.modules.training.reference import LogProbSource
 from omni.modules.training.startup.paths import shared_prompt_fault
 from omni.modules.types.samples import Sample
 
-_FLAT_STEPS = 5
 _LOST_SHARING = 2  # the factor in tokens above which a run warns
 _START_PROBES = 8
 _COMPARED_ROLLOUTS = 2
@@ -24,7 +23,7 @@ _COMPARED_TOKENS = 256
 
 
 class Guard:
-    """Stops or warns a GRPO run whose engine, fast path or rewards are broken. It lives as long as the run."""
+    """Stops or warns a GRPO run whose engine or fast path is broken. It lives as long as the run."""
 
     def __init__(self, settings: GuardSettings, warn: Callable[[str], None]) -> None:
         self.settings = settings
@@ -33,7 +32,6 @@ class Guard:
         self._has_compared_engine = False
         self._has_warned_of_sharing = False
         self._disagreeing_steps = 0
-        self._flat_steps = 0
 
     def compare_paths_once(self, samples: Sequence[Sample], policies: Sequence[Policy], ranks: Ranks) -> None:
         """Try the shared-prompt path on the first group, and switch it off in all `policies` if it is wrong.
@@ -110,15 +108,4 @@ class Guard:
             f"model.guard.max_prob_error allows {limit}. The rollouts do not come from the policy being trained. "
             f"{if_ahead if max_age else ''}"
             "Check model.vllm.engine_kwargs and the versions in constraints.txt, or use --model.engine torch.",
-        )
-
-    def check_advantages(self, samples: Sequence[Sample]) -> None:
-        """After each step: warn if there has been nothing to learn for a while."""
-        self._flat_steps = 0 if any(sample.advantage for sample in samples) else self._flat_steps + 1
-        if self._flat_steps != _FLAT_STEPS:
-            return
-        self.warn(
-            f"For {_FLAT_STEPS} steps, all rollouts of each prompt have had the same reward, so there is nothing to "
-            "learn from. Unless the task is solved, read the run's rollouts/ folder: data.rewards may expect "
-            "another format, or model.rollout.max_new_tokens may cut the answers off."
         )

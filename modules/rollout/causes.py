@@ -1,0 +1,150 @@
+"""Why responses earn nothing or teach nothing, in plain words and with examples.
+
+Training, `omni eval` and `omni report` all explain themselves through this file, so it loads no library.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+
+from omni.modules.types.prompts import Score
+
+# From responses and the reference of each, to a few sentences on the form that their reward reads.
+Advice = Callable[[Sequence[str], Sequence[str]], str]
+
+_EXAMPLES = 3
+_ADVISED = 64  # responses that `Advice` is asked about
+_RESPONSE_CHARACTERS = 240
+_ANSWER_CHARACTERS = 80
+_RAISE_THE_LIMIT = "Raise model.rollout.max_new_tokens, and model.policy.context_length if prompts are long."
+
+
+@dataclass(frozen=True)
+class Response:
+    """A graded response, with as much of its prompt as a person needs to judge the grade."""
+
+    row: str  # the prompt's id
+    answer: str  # the reference
+    text: str
+    truncated: bool
+    score: Score
+
+    @property
+    def ends_in_thinking(self) -> bool:
+        return self.text.rfind("<think>") > self.text.rfind("</think>")
+
+
+Groups = Sequence[Sequence[Response]]  # the responses to each prompt, without those whose grader failed
+
+
+def unanswered(groups: Groups) -> list[Response]:
+    """The responses in which a reward looked for an answer and found none."""
+    return [response for response in chain(*groups) if response.score.has_no_answer]
+
+
+def mostly_unanswered(groups: Groups) -> bool:
+    return 2 * len(unanswered(groups)) > sum(map(len, groups))
+
+
+def all_wrong(groups: Groups) -> bool:
+    return {response.score.correct for response in chain(*groups)} == {False}
+
+
+def shortfall(groups: Groups) -> str | None:
+    """What makes the accuracy of these responses suspect, if anything: most have no answer, or none is right."""
+    total = sum(map(len, groups))
+    if mostly_unanswered(groups):
+        return f"no answer was found in {len(unanswered(groups))} of {total} responses"
+    return f"none of {total} responses is right" if all_wrong(groups) else None
+
+
+def likely_cause(groups: Groups, advice: Advice | None = None) -> str:
+    """Why these groups have no answers, no right ones, or no differences in reward, and what to do about it."""
+    responses = list(chain(*groups))
+    if mostly_unanswered(groups):
+        return cause_of_no_answer(unanswered(groups), advice)
+    if all(response.score.correct for response in responses):
+        return "Every response is right, so these prompts are too easy. Stop here, or move on to harder data."
+    if _most([len(group) > 1 and len({response.text for response in group}) == 1 for group in groups]):
+        cause = "The samples of a prompt are identical. Raise model.rollout.temperature."
+        return _advised(cause, responses, advice) if all_wrong(groups) else cause
+    if all_wrong(groups):
+        cause = _cause_in_the_ending(responses) or (
+            "Every response is graded as wrong. If those below are right, change data.rewards or the rows' answers. "
+            "Otherwise the task is too hard: take a stronger model, or begin with --method sft."
+        )
+        return _advised(cause, responses, advice)
+    if any(response.score.correct for response in responses):
+        return "Each prompt is either always solved or never. Raise model.rollout.group_size or temperature."
+    return "The reward gives different responses the same value. Check data.rewards against those below."
+
+
+def cause_of_no_answer(responses: Sequence[Response], advice: Advice | None = None) -> str:
+    """Why a reward found no answer in these responses, and what to do about it."""
+    cause = _cause_in_the_ending(responses) or (
+        "The responses are not in the form that the reward reads. Ask for that form in data.prompt_template, or "
+        "choose another of data.rewards."
+    )
+    return _advised(cause, responses, advice)
+
+
+def explanation(symptom: str, groups: Groups, advice: Advice | None = None) -> str:
+    """A symptom of these groups, its likely cause, and three of their responses."""
+    lines = [symptom, f"  Likely cause: {likely_cause(groups, advice)}"]
+    for response in _examples(groups):
+        extracted = response.score.extracted
+        facts = [f"reference {_quoted(response.answer, _ANSWER_CHARACTERS)}"]
+        if extracted is not None:
+            facts.append(f"extracted {_quoted(extracted, _ANSWER_CHARACTERS)}" if extracted else "no answer found")
+        facts.append(f"reward {response.score.reward:.3g}")
+        if response.truncated:
+            facts.append("cut off")
+        lines.append(f"  {response.row}: {', '.join(facts)}")
+        lines.append(f"    {_quoted(response.text, _RESPONSE_CHARACTERS)}")
+    return "\n".join(lines)
+
+
+def _cause_in_the_ending(responses: Sequence[Response]) -> str | None:
+    """The cause, if most of these responses stop before they can have given an answer."""
+    is_cut_off = _most([response.truncated for response in responses])
+    is_thinking = _most([response.ends_in_thinking for response in responses])
+    if is_cut_off and is_thinking:
+        return f"The responses are cut off inside their thinking, and only the reply is graded. {_RAISE_THE_LIMIT}"
+    if is_cut_off:
+        return f"The responses are cut off at the token limit. {_RAISE_THE_LIMIT}"
+    if is_thinking:
+        return (
+            "The responses never close their thinking with </think>, and only the reply after it is graded. Ask for "
+            "the tag in data.prompt_template, or teach it with --method sft."
+        )
+    if _most([not response.text.strip() for response in responses]):
+        return "The responses are empty. Check that the model is tuned for chat, and that its chat template fits it."
+    return None
+
+
+def _advised(cause: str, responses: Sequence[Response], advice: Advice | None) -> str:
+    if advice is None:
+        return cause
+    sample = responses[:_ADVISED]
+    more = advice([response.text for response in sample], [response.answer for response in sample])
+    return f"{cause} {more}".strip()
+
+
+def _examples(groups: Groups) -> list[Response]:
+    """A few responses that show the symptom, to different prompts as far as there are any."""
+    if mostly_unanswered(groups):
+        groups = [unanswered([group]) for group in groups]
+    in_turn = chain.from_iterable(zip_longest(*groups))
+    return [response for response in in_turn if response is not None][:_EXAMPLES]
+
+
+def _most(facts: Sequence[bool]) -> bool:
+    return 2 * sum(facts) > len(facts)
+
+
+def _quoted(text: str, limit: int) -> str:
+    """A text on one line. A long one loses its middle, and keeps more of its end, where answers are."""
+    if len(text) > limit:
+        text = f"{text[: limit // 3]} [...] {text[-2 * limit // 3 :]}"
+    visible = "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    return f'"{visible}"'
