@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +13,8 @@ from omni.datamodules.bad_rows import MAX_BAD_FRACTION
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.settings import DatasetSettings
 from omni.datamodules.sources import Source, open_source
+from omni.datamodules.splits import summary
+from omni.datamodules.splits.division import Division, Past, divide
 from omni.datamodules.stream import SinglePass, Stream
 from omni.datamodules.tables.fetching import fetch_in_turn
 from omni.datamodules.tables.files import could_be_hub_name
@@ -48,6 +50,8 @@ class PromptDataModule(LightningDataModule):
         shuffle: bool = True,
         media_roots: list[str] | None = None,
         allow_media_urls: bool = False,
+        system_prompt: str | None = None,
+        columns: dict[str, str | list[str] | None] | None = None,
     ) -> None:
         """The prompts, and how their responses are graded.
 
@@ -58,12 +62,16 @@ class PromptDataModule(LightningDataModule):
             prompts_per_step: Prompts drawn in each step, over all ranks.
             prompt_template: Text around `{question}`; other braces are kept. Unset, each layout has its own.
             rewards: The parts of the reward, each a `name`, a `weight` and `options`. Unset, each layout has its own.
-            val_fraction: Share of the training rows to hold out if `val` is unset. 0 turns validation off.
+            val_fraction: Share of the training rows to hold out if `val` is unset. A row's content decides its side.
+                0 turns validation off.
             max_val_prompts: Limit on each validation set. The same random rows are used every time.
             max_bad_fraction: Share of a data set's rows that may be unusable, and are skipped. More stop the run.
             shuffle: Draw the training rows in a new random order in each epoch.
             media_roots: Folders that rows may take media from, besides the data file's own.
             allow_media_urls: Download media that rows name by http or https. Rows then choose which hosts are asked.
+            system_prompt: The system turn of every prompt. A row's own system turn follows it.
+            columns: Your names for Omni's columns, such as `{question: problem, answer: label}`. A list joins several
+                columns, null leaves a role empty, and `unused` lists those that the model is not to see.
         """
         super().__init__()
         require(prompts_per_step >= 1, f"data.prompts_per_step is {prompts_per_step}; it must be at least 1.")
@@ -83,26 +91,33 @@ class PromptDataModule(LightningDataModule):
         self.shuffle = shuffle
         self.media_roots = media_roots or []
         self.allow_media_urls = allow_media_urls
+        self.system_prompt = system_prompt
+        self.columns = columns or {}
         # Both have no sources until `setup`.
         self.stream = Stream([], seed=None)
         self.val_rows = SinglePass([])
         self._commits: Commits = {}
+        self._stage: str | None = None
+        self._opened: tuple[list[Source], list[Source]] = ([], [])  # the whole training and validation sets
+        self._past: Past | None = None  # what the run has held out so far
+        self._stored_commits: Commits = {}
+        self._follows_a_run = False
 
     def setup(self, stage: str) -> None:
-        train = self._open_all("train") if stage == "fit" or not self.val else []
-        if self.val:
-            val = [source.split_off(self._val_size(len(source)))[0] for source in self._open_all("validation")]
-            _warn_of_overlap(val, train)
-        else:
-            val, train = self.hold_out(train)
-        require(val or stage == "fit", "There is nothing to validate on. Set data.val, or raise data.val_fraction.")
-        self.val_rows = SinglePass(val)
-        if stage == "fit":
-            self.stream = Stream(train, run_seed() if self.shuffle else None)
-        if self.trainer is None or self.trainer.is_global_zero:
-            held_out = " (held out)" if val and not self.val else ""
-            training = f"Training rows: {_describe(train)}. " if stage == "fit" else ""
-            log.info("%sValidation rows%s: %s.", training, held_out, _describe(val))
+        self._stage = stage
+        self._open_splits()
+        self._divide()
+
+    def follow(self, state: Mapping[str, Any]) -> None:
+        """Before `setup`: hold out the rows of the run whose checkpoint has this state of its data module.
+
+        Loading a checkpoint does the same, but only after `setup` has described other rows. A run of the first release
+        did not store what it held out. For that, add under `options` those that the run had under `data`.
+        """
+        options = {"val": self.val, "val_fraction": self.val_fraction, "max_val_prompts": self.max_val_prompts}
+        self._past = Past.from_state(state, options | state.get("options", {}))
+        self._stored_commits = state.get("hub_commits", {})
+        self._follows_a_run = True
 
     def prompts(self, split: Split = "train") -> Iterator[Prompt]:
         """The usable rows of a split, once and in order, to look at. It does not move a run's place in the data."""
@@ -124,6 +139,7 @@ class PromptDataModule(LightningDataModule):
             found[name] = replace(
                 settings,
                 prompt_template=settings.prompt_template or self.prompt_template,
+                system_prompt=self.system_prompt if settings.system_prompt is None else settings.system_prompt,
                 rewards=self.rewards if settings.rewards is None else settings.rewards,
             )
         return found
@@ -136,15 +152,20 @@ class PromptDataModule(LightningDataModule):
         return sorted({str(Path(str(path)).expanduser()) for path in paths})
 
     def open(self, split: Split, name: str, max_bad_fraction: float | None = None) -> Source:
-        """One whole data set. Without `max_bad_fraction`, no row is read yet and any number may be bad."""
-        entry = self.datasets(split)[name]
-        return open_source(name, entry, split, self.media_roots, self.allow_media_urls, max_bad_fraction, self._commits)
+        """One whole data set. Without `max_bad_fraction`, its rows are not checked yet and any number may be bad."""
+        datasets = self.datasets(split)
+        entry = datasets[name]
+        option = f"data.{'train' if split == 'train' else 'val'}.{name}.columns" if entry.columns else "data.columns"
+        if split == "train" and len(datasets) == 1 and not entry.path.startswith("builtin:"):
+            entry = replace(entry, columns=self.columns | entry.columns)  # so that a column that it lacks is an error
+        permissions = (self.media_roots, self.allow_media_urls)
+        return open_source(name, entry, split, *permissions, max_bad_fraction, self._commits, self.columns, option)
 
-    def hold_out(self, sources: Sequence[Source]) -> tuple[list[Source], list[Source]]:
-        """Divides training sets, for a run without `val`, into the rows for validation and those for training."""
-        sizes = [min(round(self.val_fraction * len(source)), len(source) - 1) for source in sources]
-        pairs = [source.split_off(self._val_size(size)) for source, size in zip(sources, sizes, strict=True)]
-        return [held for held, _ in pairs if len(held)], [rest for _, rest in pairs]
+    def division(self, train: Sequence[Source], val: Sequence[Source]) -> Division:
+        """Divides whole data sets into the rows for training and those for validation."""
+        fraction = 0 if self.val else self.val_fraction
+        train = [source.surveyed() if fraction else source for source in train]
+        return divide(train, val, fraction, self.max_val_prompts, self._past)
 
     def train_dataloader(self) -> "Steps":
         is_mixture = len(self.stream.sources) > 1
@@ -160,13 +181,47 @@ class PromptDataModule(LightningDataModule):
         return Steps(len(starts), step) if starts else []
 
     def state_dict(self) -> dict[str, Any]:
+        if not self.stream.sources or self._past is None:
+            return {}
         commits = {"hub_commits": dict(self._commits)} if self._commits else {}
-        return {"position": self.stream.position, **commits} if self.stream.sources else {}
+        return {"position": self.stream.position, **commits, **self._past.state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if self.stream.sources:  # a validation alone has no place in the training data
-            self._return_to(state_dict.get("hub_commits", {}))
+        if not self._follows_a_run and state_dict:
+            self.follow(state_dict)
+            self._follows_a_run = False  # the next checkpoint may be of another run
+            if self._stage is not None:
+                self._divide(is_first=False)
+        if self.stream.sources and state_dict:  # a validation alone has no place in the training data
             self.stream.position = state_dict["position"]
+
+    def _open_splits(self) -> None:
+        train = self._open_all("train") if self._stage == "fit" or not self.val else []
+        holds_out = not self.val and self.val_fraction > 0
+        self._opened = ([source.surveyed() if holds_out else source for source in train], self._open_all("validation"))
+
+    def _divide(self, is_first: bool = True) -> None:
+        self._return_to(self._stored_commits)
+        division = self.division(*self._opened)
+        trains = self._stage == "fit"
+        if self.trainer is None or self.trainer.is_global_zero:
+            if is_first or len(self.val_rows) != sum(map(len, division.val)):
+                self._describe(division, trains, is_first)
+            for warning in division.warnings:
+                log.warning("%s", warning)
+        require(division.val or trains, "There is nothing to validate on. Set data.val, or raise data.val_fraction.")
+        self.val_rows = SinglePass(division.val)
+        if trains:
+            self.stream = Stream(division.train, run_seed() if self.shuffle else None)
+            self._past = division.past
+
+    def _describe(self, division: Division, trains: bool, with_warnings: bool) -> None:
+        is_graded = getattr(self.trainer and self.trainer.lightning_module, "uses_rewards", True)
+        train = division.train if trains else []
+        log.info("%s", "\n".join(summary.summary(train, division.val, not self.val, is_graded)))
+        for source in (*self._opened[0], *self._opened[1]) if with_warnings else ():
+            for warning in summary.warnings(source):
+                log.warning("%s", warning)
 
     def _return_to(self, stored: Commits) -> None:
         """Reopens data sets that have changed on the hub, since a checkpoint's position counts the rows that it saw."""
@@ -174,9 +229,10 @@ class PromptDataModule(LightningDataModule):
         moved = {name: commit for name, commit in stored.items() if latest.get(name, commit) != commit}
         if not moved:
             return
+        self._stored_commits = {}
         self._commits = latest | moved
         try:
-            self.setup("fit")
+            self._open_splits()
             outcome = "The run keeps the rows that it began with."
         except OmniError:
             self._commits = latest
@@ -196,9 +252,6 @@ class PromptDataModule(LightningDataModule):
             limits.append(epochs * per_epoch)
         require(limits, "The run has no end. Set trainer.max_steps or trainer.max_epochs.")
         return min(limits)
-
-    def _val_size(self, available: int) -> int:
-        return min(available, self.max_val_prompts or available)
 
     def _open_all(self, split: Split) -> list[Source]:
         datasets = self.datasets(split)
@@ -230,14 +283,3 @@ def _check_weights(train: Datasets) -> None:
     for name, weight in weights.items():
         require(weight is not None, f"data.train.{name} has no weight. Give every data set one, or none of them.")
         require(0 < (weight or 0) < math.inf, f"data.train.{name} has the weight {weight}; it must be above 0.")
-
-
-def _warn_of_overlap(val: Sequence[Source], train: Sequence[Source]) -> None:
-    first_rows = {source.layout.where(0) for source in train}  # equal for two data sets that read the same file
-    for source in val:
-        if source.layout.where(0) in first_rows:
-            log.warning("The validation set `%s` is also training data, so nothing is held out.", source.name)
-
-
-def _describe(sources: list[Source]) -> str:
-    return ", ".join(f"{len(source)} of {source.name}" for source in sources) or "none"

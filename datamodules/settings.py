@@ -24,8 +24,11 @@ class DatasetSettings:
     """Its share of the training prompts, relative to the other weights. If none has a weight, sizes decide."""
     processor: str | None = None
     """A function from row to row, as `module.name` or `file.py:name`. It returns None to leave a row out."""
-    columns: dict[str, str] = field(default_factory=dict)
-    """The data set's names for Omni's columns, such as `question: problem` or `answer: label.text`."""
+    columns: dict[str, str | list[str] | None] = field(default_factory=dict)
+    """The data set's names for Omni's columns, such as `question: problem` or `answer: label.text`. Adds to
+    `data.columns`."""
+    system_prompt: str | None = None
+    """Replaces `data.system_prompt`."""
 
     def __post_init__(self) -> None:
         # What the parser cannot read as a mapping on the command line, it passes on as a text.

@@ -40,6 +40,7 @@ MOVES = {
     "datamodules.files": "datamodules.tables.files",
     "datamodules.grading.answers": "datamodules.rewards.answers",
     "datamodules.grading.maths": "datamodules.rewards.maths",
+    "datamodules.layouts.chat": "datamodules.columns.chat",
     "datamodules.layouts.clips": "datamodules.generated.clips",
     "datamodules.layouts.scenes": "datamodules.generated.scenes",
     "datamodules.markers": "datamodules.media.markers",

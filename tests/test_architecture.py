@@ -18,7 +18,7 @@ LAYERS = [
     *("modules.moves", "modules.errors", "modules.types", "modules.settings", "modules.distributed"),
     *(f"modules.{name}" for name in ("algorithm", "families", "policy", "encoding", "training")),
     *(f"modules.{name}" for name in ("engines", "rollout", "sharding", "methods")),
-    *(f"datamodules.{name}" for name in ("rewards", "grading", "tables", "media", "layouts", "generated")),
+    *(f"datamodules.{name}" for name in ("rewards", "grading", "tables", "media", "columns", "layouts", "generated")),
     *("modules", "datamodules", "configs"),
     *(f"app.{name}" for name in ("run", "options", "memory", "export", "evaluation", "report", "serve", "slurm")),
     *("app.check", "app.doctor", "app"),

@@ -6,16 +6,21 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+from omni.datamodules.columns.additions import with_additions
+from omni.datamodules.columns.chat import Turn
+from omni.datamodules.columns.choices import Choices
+from omni.datamodules.columns.roles import TEMPLATE_KWARGS, Columns, assign_roles
+from omni.datamodules.columns.row_media import RowMedia
 from omni.datamodules.grading.settings import RewardSettings
-from omni.datamodules.layouts.chat import Inline, Turn
-from omni.datamodules.media.markers import KINDS
-from omni.datamodules.media.reader import USE_SOUND, MediaReader, source_in
-from omni.datamodules.tables.table import Table
-from omni.datamodules.tables.values import Row, flag_of, is_blank, items_of, mapping_of, plain
-from omni.modules.errors import OmniError, require
+from omni.datamodules.media.reader import MediaReader
+from omni.datamodules.tables.processing import ProcessedTable
+from omni.datamodules.tables.values import Row, is_blank, items_of, mapping_of, plain
+from omni.modules.errors import OmniError
 from omni.modules.types.prompts import MediaPart
 
-TEMPLATE_KWARGS = "chat_template_kwargs"
+
+class LeftOut(OmniError):
+    """A row that is in order, but that its data set marks as not to be learnt from. It is counted, and not drawn."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +33,16 @@ class Example:
     response: str | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     row: Mapping[str, Any] = field(default_factory=dict)
+    letter: str | None = None  # of the right choice, if the row gives that by its number
 
 
 class Layout(ABC):
     """A data set, and how it is prompted and graded unless the recipe says otherwise."""
 
+    title: ClassVar[str] = "generated"
     prompt_template: ClassVar[str] = "{question}"
     rewards: ClassVar[Sequence[RewardSettings]]
-    check_at_start: ClassVar[bool] = False  # read every row before the model loads
+    check_at_start: ClassVar[bool] = False  # look for bad rows before the model loads
     marked: Collection[str] = ("image",)  # kinds of media whose marker is a mistake, not text, in a row without them
 
     @abstractmethod
@@ -52,19 +59,31 @@ class Layout(ABC):
         """The row's rewards if the recipe names none. Raises if the usual ones would not suit it."""
         return self.rewards
 
+    def answer_advice(self) -> str:
+        """What to do about a row without an answer."""
+        return "Fill it in or remove the row."
+
 
 class TableLayout(Layout):
-    """A layout of rows in files. A new one sets `columns` and `rewards`, defines `read`, and joins `_LAYOUTS`."""
+    """A layout of rows in files. A new one sets `columns` and `rewards`, defines `read`, and joins `LAYOUTS`.
 
-    columns: ClassVar[frozenset[str]]  # by which it is recognised
+    Media, and the columns of its `roles` that add to the prompt, are found and added for it.
+    """
 
-    def __init__(self, table: Table, media: MediaReader) -> None:
+    columns: ClassVar[frozenset[str]]  # by which it is recognised, and which `read` uses
+    roles: ClassVar[Collection[str]] = ("system", "options", "tools")  # that it looks for among the other columns
+    notes: ClassVar[Collection[str]] = ()  # columns that its publisher does not mean for the model
+
+    def __init__(self, table: ProcessedTable, media: MediaReader, reward_reads_row: bool = False) -> None:
         self.table = table
         self.media = media
-        self.marked = {*self.marked, *(kind for kind in KINDS if {kind, f"{kind}s"} & set(table.columns))}
+        self.found: Columns = assign_roles(table, media, self.roles, self.columns, reward_reads_row)
+        self.marked = {*self.marked, *self.found.media.values()}
+        self.media_of = RowMedia(table, self.found, media)
+        self._choices = Choices(table, self.found)
 
     @classmethod
-    def fits(cls, table: Table) -> bool:
+    def fits(cls, table: ProcessedTable) -> bool:
         return cls.columns <= set(table.columns)
 
     def __len__(self) -> int:
@@ -73,30 +92,27 @@ class TableLayout(Layout):
     def example(self, index: int) -> Example:
         row = self.table.row(index)
         example = self.read(row)
+        options = self._choices.options(row)
+        letter = self._choices.letter(row, options)
         arguments = mapping_of(row.get(TEMPLATE_KWARGS), TEMPLATE_KWARGS) | dict(example.template_kwargs)
-        return replace(example, template_kwargs=plain(arguments), row=plain(row))
+        column, cell = self.found.first(row, "tools")
+        if tools := items_of(cell, column, objects=True):
+            arguments["tools"] = [mapping_of(tool, column) for tool in tools]
+        for_graders = {"options": options, **row} if options else row
+        return replace(
+            example,
+            turns=with_additions(example.turns, row, self.found, options, letter or example.answer),
+            template_kwargs=plain(arguments),
+            row=plain(for_graders),
+            letter=letter,
+        )
 
     def where(self, index: int) -> str:
         name = None
         with suppress(OmniError):  # a row that its processor fails on has a place all the same
             name = self.table.row(index).get("id") if "id" in self.table.columns else None
-        return self.table.where(index) + ("" if is_blank(name) else f" (id {name})")
+        label = "" if is_blank(name) else f" (id {name})"
+        return self.table.where(index) + label.encode(errors="backslashreplace").decode()
 
     @abstractmethod
     def read(self, row: Row) -> Example: ...
-
-    def media_of(self, row: Row, inline: Sequence[Inline] = ()) -> list[MediaPart]:
-        """The row's media: those in its columns, or those that its messages hold."""
-        use_sound = flag_of(row.get(USE_SOUND), USE_SOUND)
-        media = []
-        for kind in KINDS:
-            listed = [item for column in (f"{kind}s", kind) for item in items_of(row.get(column), column)]
-            parts = [part for its_kind, part in inline if its_kind == kind]
-            sourced = [part for part in parts if source_in(kind, part) is not None]
-            require(not (listed and sourced), f"it has {kind}s both in its messages and in `{kind}s`. Use one of them.")
-            require(
-                listed or len(sourced) == len(parts),
-                f"one of its {kind} parts has no source. Give a path or a URL as `{kind}_url`.",
-            )
-            media += [self.media.open(kind, item, use_sound) for item in listed or sourced]
-        return media

@@ -4,11 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from omni.datamodules.columns.chat import read_chat
+from omni.datamodules.columns.roles import TEMPLATE_KWARGS
 from omni.datamodules.grading.settings import RewardSettings
-from omni.datamodules.layouts.base import TEMPLATE_KWARGS, Example, TableLayout
-from omni.datamodules.layouts.chat import read_chat
+from omni.datamodules.layouts.base import Example, TableLayout
 from omni.datamodules.media.reader import USE_SOUND
-from omni.datamodules.rewards.answers import read_options
+from omni.datamodules.rewards.choices import read_options
 from omni.datamodules.tables.values import Row, ground_truth, items_of, mapping_of, nested, optional_text
 from omni.modules.errors import OmniError, require
 
@@ -17,12 +18,16 @@ _REQUEST = "responses_create_params"
 _SOUND_KEYS = ("audio_data", "audio_url", "audio_path", "audio_paths")
 _WORD = re.compile(r"(?<![\\{\w])[^\W\d_]{4}")  # not a LaTeX command or its argument
 _STRICT = "strict_single_letter_boxed"
+_ANOTHER_FORM = re.compile(r"</(?!think>|answer>)\w+>|\bJSON\b")  # in a prompt: a form that no built-in reward reads
 
 
 class Gym(TableLayout):
     """The request's own sampling settings are not used: rollouts follow the recipe."""
 
+    title = "NeMo Gym"
     columns = frozenset({_REQUEST})
+    roles = ("options", "answer")
+    notes = ("agent_ref", "grading_mode", "template_metadata", "metadata", "uuid", "question")
     rewards = (RewardSettings("math_verify"),)
     marked = ()
     check_at_start = True
@@ -41,11 +46,15 @@ class Gym(TableLayout):
         # The converter carries the source's columns along, so `video` may repeat what the request holds.
         media = self.media_of({USE_SOUND: row.get(USE_SOUND, metadata.get(USE_SOUND))} if inline else row, inline)
         arguments = mapping_of(metadata.get(TEMPLATE_KWARGS), TEMPLATE_KWARGS)
-        return Example(turns, media, ground_truth(row, "expected_answer", "answer"), template_kwargs=arguments)
+        answer = ground_truth(row, "expected_answer", *self.found.roles.get("answer", ()))
+        return Example(turns, media, answer, template_kwargs=arguments)
 
     def rewards_for(self, example: Example) -> Sequence[RewardSettings]:
         """Stands in for Gym's graders of choices and of maths. Any other row is refused, as it would always score 0."""
         row = dict(example.row)
+        prompt = "\n".join(text for _, text in example.turns)
+        if form := _ANOTHER_FORM.search(prompt):
+            raise OmniError(f"its prompt asks for {form[0]}, which no built-in reward reads. Set data.rewards.")
         if not row.get("options"):
             agent = optional_text(row, "agent_ref.name")
             require("math" in agent or not agent, f"no built-in reward stands for its agent {agent}. Set data.rewards.")
@@ -63,7 +72,7 @@ class Gym(TableLayout):
             len(letters) >= 2 and example.answer.upper() in letters,
             f"its `expected_answer` {example.answer!r} must be one of two or more `options` ({', '.join(letters)}).",
         )
-        return (RewardSettings("multiple_choice"),)
+        return (RewardSettings("multiple_choice" if "boxed" in prompt else "final_answer"),)
 
 
 def _letters(options: Any) -> list[str]:

@@ -1,8 +1,8 @@
 """HelpSteer3, as in the subset `preference` of `nvidia/HelpSteer3`."""
 
+from omni.datamodules.columns.chat import read_chat
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, TableLayout
-from omni.datamodules.layouts.chat import read_chat
 from omni.datamodules.tables.values import Row, verbatim
 from omni.modules.errors import OmniError
 
@@ -10,7 +10,9 @@ from omni.modules.errors import OmniError
 class HelpSteer3(TableLayout):
     """The prompt is the context alone. The preferred response, the first on a tie, is only ever the answer."""
 
+    title = "HelpSteer3"
     columns = frozenset({"context", "response1", "response2", "overall_preference"})
+    notes = ("domain", "language", "individual_preference")
     rewards = (RewardSettings("code_jaccard"),)
     marked = ()
     check_at_start = True

@@ -13,7 +13,7 @@ from omni.datamodules.layouts.verl import Verl
 from omni.datamodules.media.images import MAX_IMAGE_BYTES
 from omni.datamodules.media.reader import Location, MediaReader
 from omni.datamodules.tables.files import ARCHIVE
-from omni.datamodules.tables.table import Table
+from omni.datamodules.tables.processing import ProcessedTable
 from omni.datamodules.tables.values import Row, items_of, optional_text
 from omni.modules.errors import OmniError, require
 
@@ -24,13 +24,14 @@ _REPOSITORY = "MMPR-Tiny/"  # the rows' paths begin with it, the archive's do no
 class Mmpr(Verl):
     """Rows in verl's form, told apart by the archive beside them or by the paths of their images."""
 
+    title = "MMPR-Tiny"
     rewards = (RewardSettings("geo3k"),)
 
-    def __init__(self, table: Table, media: MediaReader) -> None:
-        super().__init__(table, _ArchiveReader(media))
+    def __init__(self, table: ProcessedTable, media: MediaReader, reward_reads_row: bool = False) -> None:
+        super().__init__(table, _ArchiveReader(media), reward_reads_row)
 
     @classmethod
-    def fits(cls, table: Table) -> bool:
+    def fits(cls, table: ProcessedTable) -> bool:
         if not super().fits(table) or "images" not in table.columns:
             return False
         return (table.files[0].parent / ARCHIVE).exists() or _names_repository(table)
@@ -72,8 +73,15 @@ class _ArchiveReader(MediaReader):
         require(member.file_size <= MAX_IMAGE_BYTES, f"{name} unpacks to over {MAX_IMAGE_BYTES >> 20} MiB.")
         return partial(_read_member, self._archive, member)
 
+    def sketch(self, name: str, content: Location) -> bytes:
+        """The archive's index has a checksum of each member, so none is unpacked."""
+        if not (isinstance(content, partial) and content.func is _read_member):
+            return super().sketch(name, content)
+        member = content.args[1]
+        return f"{member.file_size} {member.CRC}".encode()
 
-def _names_repository(table: Table) -> bool:
+
+def _names_repository(table: ProcessedTable) -> bool:
     try:
         images = items_of(table.row(0).get("images"), "images")
     except OmniError:  # reported with the other rows

@@ -1,65 +1,160 @@
-"""Users' own rows: `question` or `messages`, `answer` or `response`, and optional media and `id`."""
+"""Users' own rows, and the layouts of TRL, EasyR1, ms-swift, LLaMA-Factory, ShareGPT and Alpaca.
 
+All are a question or a conversation with an answer or a response. They differ in what they call the columns.
+"""
+
+import json
 import re
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
+from omni.datamodules.columns.additions import as_text
+from omni.datamodules.columns.advice import columns_flag, guessed_flag, unused_flag
+from omni.datamodules.columns.chat import Inline, Turn, is_conversation, read_chat, tagged_media
+from omni.datamodules.columns.names import ROLES
 from omni.datamodules.grading.settings import RewardSettings
-from omni.datamodules.layouts.base import Example, TableLayout
-from omni.datamodules.layouts.chat import read_chat
+from omni.datamodules.layouts.base import Example, LeftOut, TableLayout
 from omni.datamodules.media.reader import MediaReader
-from omni.datamodules.tables.table import Table
-from omni.datamodules.tables.values import Row, is_blank, optional_text, text_of, verbatim
-from omni.modules.errors import require
+from omni.datamodules.tables.processing import ProcessedTable
+from omni.datamodules.tables.values import Row, flag_of, is_blank, items_of, mapping_of, plain, text_of, verbatim
+from omni.modules.errors import OmniError, require
 
-_LOOKALIKES = {
-    "image": r"(image|img|picture|photo).*",
+# Columns that point at media by their name, even where the values are no file names.
+_POINTERS = {
+    "image": r"(image|img|picture|photo)s?.?(path|file|file_?name|name|url|id)?s?",
     "video": r"(video|clip)s?.?(path|file|file_?name|name|url)s?",
     "audio": r"(audio|sound|wav)s?.?(path|file|file_?name|name|url)s?",
 }
+_SLOTS = {"<ref-object>": "ref", "<bbox>": "bbox"}  # ms-swift's, and the lists in `objects` that fill them
 
 
 class OwnRows(TableLayout):
-    """Any table with a `question` or `messages` column."""
+    """Any table with a column for the question or the conversation."""
 
+    title = "your own rows"
+    columns: ClassVar[frozenset[str]] = frozenset()
+    roles = ROLES
     rewards = (RewardSettings("final_answer"),)
     check_at_start = True
 
-    def __init__(self, table: Table, media: MediaReader) -> None:
-        super().__init__(table, media)
-        # Left alone, a column such as `image_path` would silently train on the questions without their pictures.
-        for kind, pattern in _LOOKALIKES.items():
-            name = next((name for name in table.columns if re.fullmatch(pattern, name)), None)
-            require(
-                name is None or {"messages", kind, f"{kind}s"} & set(table.columns),
-                f"{table.files[0]} has the column `{name}` but none named `{kind}s`. Rename it, or map it with "
-                f"`columns: {{{kind}s: {name}}}`.",
-            )
-
-    @classmethod
-    def fits(cls, table: Table) -> bool:
-        return "question" in table.columns or "messages" in table.columns
+    def __init__(self, table: ProcessedTable, media: MediaReader, reward_reads_row: bool = False) -> None:
+        super().__init__(table, media, reward_reads_row)
+        require(
+            self.found.roles.keys() & {"question", "messages"},
+            f"{table.files[0]} has the columns {', '.join(table.columns)}, which fit no known layout. Say which is "
+            f"the question (or the conversation) and which the answer, as in {guessed_flag(table, self.found)}.",
+        )
+        self._check_pointers()
+        if any(slot in str(cell) for cell in self._texts() for slot in _SLOTS):
+            self.found = self.found.with_role("objects", "objects")
 
     def read(self, row: Row) -> Example:
-        if row.get("messages") or "question" not in self.table.columns:
-            turns, inline = read_chat(row.get("messages"), "messages")
-        else:
-            turns = [("user", text_of(row.get("question"), "question"))]
-            inline = []
-        response = None if is_blank(row.get("response")) else verbatim(row["response"], "response")
+        turns, inline = self._prompt(row)
+        column, cell = self.found.first(row, "response")
+        if is_conversation(cell):  # TRL's completions are a list of one message
+            cell = read_chat(cell, column)[0][-1][1]
+        response = None if cell is None else verbatim(cell, column)
         if turns[-1][0] == "assistant":
             last = turns.pop()[1]
-            require(response in (None, last), "its last turn and its `response` differ. Keep one of the two.")
+            require(response in (None, last), f"its last turn and its `{column}` differ. Keep one of the two.")
             response = last
-        answer = optional_text(row, "answer", "expected_answer") or response or ""
-        return Example(turns, self.media_of(row, inline), answer, response)
+        if objects := mapping_of(self.found.first(row, "objects")[1], "objects"):
+            *texts, filled = _with_objects([*(text for _, text in turns), response or ""], objects)
+            turns = [(role, text) for (role, _), text in zip(turns, texts, strict=True)]
+            response = filled or None
+
+        answer, first_accepted = _answer(*self.found.first(row, "answer"))
+        column, cell = self.found.first(row, "desirable")
+        if cell is not None and response is not None and not flag_of(cell, column):
+            if not answer:
+                raise LeftOut(f"`{column}` marks their response as bad")
+            response = None
+        return Example(turns, self.media_of(row, inline), answer or response or "", response or first_accepted)
+
+    def rewards_for(self, example: Example) -> Sequence[RewardSettings]:
+        column, cell = self.found.first(dict(example.row), "answer")
+        if isinstance(cell, dict) and _accepted(cell) is None:
+            flag = columns_flag(self.table, answer=f"{self.table.source_of(column)}.{next(iter(cell), 'KEY')}")
+            raise OmniError(
+                f"its `{column}` is an object, which no response equals. Name the key that holds the answer, as in "
+                f"{flag}, or set data.rewards to a reward that reads it."
+            )
+        return self.rewards
+
+    def answer_advice(self) -> str:
+        if self.found.roles.keys() & {"answer", "response", "answer_index", "answer_number"}:
+            return super().answer_advice()
+        if not self.found.unused:
+            return "Add that column, or set data.rewards to a reward that needs none."
+        return f"Name its column, as in {guessed_flag(self.table, self.found)}."
+
+    def _prompt(self, row: Row) -> tuple[list[Turn], list[Inline]]:
+        column, messages = self.found.first(row, "messages")
+        if messages or "question" not in self.found.roles:
+            return read_chat(messages, column)
+        pieces = [as_text(cell, name) for name, cell in self.found.cells(row, "question").items()]
+        require(any(pieces), f"`{self.found.roles['question'][0]}` is empty. Fill it in or remove the row.")
+        text, inline = tagged_media("\n".join(dict.fromkeys(filter(None, pieces))))
+        return [("user", text)], inline
+
+    def _texts(self) -> list[Any]:
+        """Some prompts and responses, if there is a column of objects that they could refer to."""
+        names = [name for role in ("messages", "question", "response") for name in self.found.roles.get(role, ())]
+        return [cell for name in names for cell in self.found.values[name]] if "objects" in self.found.unused else []
+
+    def _check_pointers(self) -> None:
+        """A column such as `image_id` means that the questions would be asked without their pictures."""
+        for kind, pattern in _POINTERS.items():
+            name = next((name for name in self.found.unused if re.fullmatch(pattern, name)), None)
+            require(
+                name is None or "messages" in self.found.roles or kind in self.found.media.values(),
+                f"{self.table.files[0]} has the column `{name}`, whose values name no {kind} files. Write their paths "
+                f"there, relative to the data file. To train without them, add {unused_flag(self.table, name)}.",
+            )
 
 
 class Tulu3(OwnRows):
-    """`allenai/tulu-3-sft-mixture`: a million chats, too many to read before every start."""
+    """`allenai/tulu-3-sft-mixture`: a million chats, too many to check before every start."""
 
-    columns = frozenset({"id", "messages", "source"})
+    title = "Tulu 3"
+    notes = ("source",)
     marked = ()
     check_at_start = False
 
     @classmethod
-    def fits(cls, table: Table) -> bool:
-        return cls.columns == set(table.columns)
+    def fits(cls, table: ProcessedTable) -> bool:
+        return set(table.columns) == {"id", "messages", "source"}
+
+
+def _answer(column: str, cell: Any) -> tuple[str, str | None]:
+    """The answer as a text, with a list as JSON. If it accepts several, also the first, for supervised training."""
+    if column == "answers" and isinstance(cell, list) and not _accepted(cell):  # numbers too are then alternatives
+        cell = [text_of(item, column) for item in cell if not is_blank(item)]
+    if not isinstance(cell, list | dict):
+        return "" if cell is None else text_of(cell, column), None
+    if (accepted := _accepted(cell)) is not None:
+        return (json.dumps(accepted, ensure_ascii=False), accepted[0]) if accepted else ("", None)
+    return json.dumps(plain(cell), ensure_ascii=False, default=str), None
+
+
+def _accepted(cell: list[Any] | dict[str, Any]) -> list[str] | None:
+    """The texts of a list of answers, also in SQuAD's and VQA's forms. None for any other list or object."""
+    items = cell.get("text") if isinstance(cell, dict) else cell
+    if not isinstance(items, list):
+        return None
+    items = [item.get("answer", item.get("text", item)) if isinstance(item, dict) else item for item in items]
+    items = [item for item in items if not is_blank(item)]
+    if any(isinstance(item, list | dict) for item in items) or (items and not any(isinstance(i, str) for i in items)):
+        return None
+    return [text_of(item, "answer") for item in items]
+
+
+def _with_objects(texts: Sequence[str], objects: Row) -> list[str]:
+    """Fills ms-swift's slots for names and rectangles, in order. The coordinates stay as they are written."""
+    for slot, key in _SLOTS.items():
+        items = [item if isinstance(item, str) else json.dumps(item) for item in items_of(objects.get(key), key)]
+        count = sum(text.count(slot) for text in texts)
+        require(count <= len(items), f"it has {count} times {slot}, but {len(items)} in `objects.{key}`. Add them.")
+        remaining = iter(items)
+        texts = [re.sub(slot, lambda _, remaining=remaining: next(remaining), text) for text in texts]
+    return list(texts)

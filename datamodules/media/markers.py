@@ -8,8 +8,9 @@ from omni.modules.types.prompts import MediaPart, Message
 
 KINDS = ("image", "video", "audio")
 
-# In `<image><image_2>`, the second tag only labels the first.
-_MARKER = re.compile(r"<(image|video|audio)(?:>(?:<\1_(\d{1,9})>)?|_(\d{1,9})>)")
+# In `<image><image_2>`, the second tag only labels the first. After a backslash, a marker is text.
+_MARKER = re.compile(r"(?<!\\)<(image|video|audio)(?:>(?:<\1_(\d{1,9})>)?|[_ ]?(\d{1,9})>)")
+_ESCAPE = re.compile(r"\\(?=<(?:image|video|audio)[_ ]?\d*>)")
 
 _Placed = dict[str, Iterator[MediaPart | None]]  # for each kind, what its markers stand for, in order
 
@@ -24,19 +25,27 @@ def interleave(
     kinds = {*marked, *(item.kind for item in media)}
     markers_by_turn = [[match for match in _MARKER.finditer(text) if match[1] in kinds] for _, text in turns]
     placed: _Placed = {}
+    opening = set(KINDS)
     for kind in KINDS:
         if markers := [match for matches in markers_by_turn for match in matches if match[1] == kind]:
             items = [item for item in media if item.kind == kind]
-            placed[kind] = iter([None if slot is None else items[slot] for slot in _assign(markers, len(items), kind)])
-    unplaced = [item for item in media if item.kind not in placed]
+            slots = _assign(markers, len(items), kind)
+            placed[kind] = iter([None if slot is None else items[slot] for slot in slots])
+            if any(slot is not None for slot in slots):
+                opening.remove(kind)
+    unplaced = [item for item in media if item.kind in opening]
     messages = []
     for (role, text), markers in zip(turns, markers_by_turn, strict=True):
-        parts = _split(text, markers, placed)
+        parts = [_ESCAPE.sub("", part) if isinstance(part, str) else part for part in _split(text, markers, placed)]
         if role == "user":
             parts = [*unplaced, *parts]
             unplaced = []
         messages.append(Message(role, tuple(part for part in parts if part != "")))
     return tuple(messages)
+
+
+def without_markers(text: str) -> str:
+    return _MARKER.sub("", text)
 
 
 def _split(text: str, markers: Sequence[re.Match[str]], placed: _Placed) -> list[str | MediaPart]:
@@ -65,9 +74,11 @@ def _assign(markers: Sequence[re.Match[str]], count: int, kind: str) -> list[int
     for first in (1, 0):
         if set(numbers) == set(range(first, first + count)):
             return [None if number in numbers[:index] else number - first for index, number in enumerate(numbers)]
+    if len(markers) < count and all(0 <= number <= count for number in numbers):  # it speaks of some of them only
+        return [None] * len(markers)
     require(
         len(markers) == count,
         f"its text has {len(markers)} {kind} markers but the row has {count} {kind}s. "
-        f"Write one <{kind}> per {kind}, or none to put them all first.",
+        f"Write one <{kind}> per {kind}, or none to put them all first. As mere text, write \\<{kind}>.",
     )
     return list(range(count))

@@ -2,11 +2,12 @@
 
 import base64
 import io
+import re
 import reprlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import PIL.Image
@@ -14,6 +15,7 @@ import PIL.Image
 from omni.datamodules.media.audio import AudioFile
 from omni.datamodules.media.download import download
 from omni.datamodules.media.images import MAX_IMAGE_BYTES, ImageFile
+from omni.datamodules.media.sketches import sketch
 from omni.datamodules.media.video import VideoFile, VideoFrames
 from omni.datamodules.tables.paths import repair_backslashes
 from omni.datamodules.tables.values import flag_of, is_blank
@@ -24,7 +26,10 @@ USE_SOUND = "use_audio_in_video"
 
 Location = Path | Callable[[], bytes]  # a file, or a function that fetches the bytes
 
+Part = TypeVar("Part", bound=MediaPart)
+
 _STORED = "stored in the row"
+_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/]{40}")  # JPEG, PNG, GIF, and WebP or WAV
 
 
 class MediaReader:
@@ -51,14 +56,17 @@ class MediaReader:
         """`item` is a path, a URL or bytes, or an object that holds one, such as a content part."""
         if kind == "video":
             return self._video(item, use_sound)
-        return self.image(item) if kind == "image" else AudioFile(*self._content(kind, item))
+        if kind == "image":
+            return self.image(item)
+        name, content = self._content(kind, item)
+        return self._sketched(AudioFile(name, content), content)
 
     def image(self, item: Any) -> Image:
         name, content = self._content("image", item)
         if not isinstance(content, Path):
-            return ImageFile(name, content)
+            return self._sketched(ImageFile(name, content), content)
         require(content.stat().st_size <= MAX_IMAGE_BYTES, f"{name} is over {MAX_IMAGE_BYTES >> 20} MiB. Shrink it.")
-        return ImageFile(name, content.read_bytes)
+        return self._sketched(ImageFile(name, content.read_bytes), content)
 
     def file(self, written: str) -> Location:
         require(
@@ -78,18 +86,34 @@ class MediaReader:
         require(exists, f"{written} does not exist (looked for {path}). Paths are relative to the data file.")
         return path
 
+    def sketch(self, name: str, content: Location) -> bytes:
+        """What tells one item from another, without reading much. A download is known by its address."""
+        if name.lower().startswith(("http://", "https://")) and isinstance(content, partial):
+            return name.encode(errors="replace")
+        try:
+            return sketch(content if isinstance(content, Path) else content())
+        except OSError as error:
+            raise OmniError(f"its media cannot be read ({name}: {error}). Replace it or remove the row.") from error
+
+    def _sketched(self, part: Part, content: Location) -> Part:
+        part.sketch = partial(self.sketch, part.name, content)
+        return part
+
     def _video(self, item: Any, use_sound: bool) -> Video:
         options = item if isinstance(item, dict) else {}
         if options.get(USE_SOUND) is not None:
             use_sound = flag_of(options[USE_SOUND], USE_SOUND)
         frames = source_in("video", item)
         if not isinstance(frames, list):
-            return VideoFile(*self._content("video", item), use_sound=use_sound)
+            name, content = self._content("video", item)
+            return self._sketched(VideoFile(name, content, use_sound=use_sound), content)
         require(not use_sound, f"`{USE_SOUND}` is set, but extracted frames have no sound. Give it under `audios`.")
         fps = 1.0 if options.get("fps") is None else options["fps"]
         require(isinstance(fps, int | float), f"a video's `fps` must be a number, not {fps!r}.")
         images = [self.image(frame) for frame in frames]
-        return VideoFrames(f"of frames from {images[0].name}" if images else "of frames", images, fps)
+        video = VideoFrames(f"of frames from {images[0].name}" if images else "of frames", images, fps)
+        video.sketch = lambda: b"".join(image.fingerprint() for image in images)
+        return video
 
     def _content(self, kind: str, item: Any) -> tuple[str, Location]:
         """The item's name in messages, and where its bytes are."""
@@ -103,6 +127,8 @@ class MediaReader:
             f"each {kind} must be a path, a URL or stored bytes, not {reprlib.repr(item)}.",
         )
         written = str(source).strip()
+        if is_bare_base64(written):
+            return _STORED, partial(_decoded, written)
         if written[:5].lower() == "data:":
             header, _, payload = written.partition(",")
             require(header.lower().endswith(";base64"), f"its {kind} is a data: URL without `;base64,`. Encode it so.")
@@ -124,9 +150,14 @@ def source_in(kind: str, item: Any) -> Any:
     while isinstance(item, dict):
         if isinstance(item.get("data"), str) and item["data"]:
             return item["data"] if item["data"].startswith("data:") else f"data:;base64,{item['data']}"
-        keys = ("bytes", kind, f"{kind}_url", f"input_{kind}", "url", "path")
+        keys = ("bytes", kind, f"{kind}_url", f"input_{kind}", "url", "path", "value")
         item = next((item[key] for key in keys if not is_blank(item.get(key))), None)
     return None if is_blank(item) else item
+
+
+def is_bare_base64(text: str) -> bool:
+    """Whether a text is a file in base64, as in the TSV files of VLMEvalKit."""
+    return bool(_BARE_BASE64.match(text))
 
 
 def _decoded(payload: str) -> bytes:

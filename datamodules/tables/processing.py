@@ -1,38 +1,59 @@
 """A table as the user's processor and column mapping present it."""
 
 import copy
-import difflib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from omni.datamodules.grading.calling import describe, resolve
-from omni.datamodules.tables.table import HEADER_NAMES, Table
-from omni.datamodules.tables.values import Row, column_name, lower_case, nested
+from omni.datamodules.tables.table import Table
+from omni.datamodules.tables.values import Row, column_name, is_blank, items_of, lower_case, nested, text_of
 from omni.modules.errors import OmniError, require
 
 Processor = Callable[[Row], Row | None]
+ColumnMapping = Mapping[str, str | list[str] | None]  # from Omni's names to the data set's
 
-_MAPPABLE = ("question", "messages", "answer", "response", "images", "videos", "audios", "options", "id")
+UNUSED = "unused"  # the key under which a mapping lists columns that the model is not to see
+
 # What a mapped column takes the place of. Left in, these would win over it or add to it.
 _RIVALS = {"question": "messages", "images": "image", "videos": "video", "audios": "audio"}
+_JOINED = {"question": "\n", "system": "\n\n", "context": "\n\n"}  # several columns of these become one text
 
 
 class ProcessedTable(Table):
     """Applies both whenever a row is read. Nothing is stored, so an edited processor never meets a stale cache."""
 
-    def __init__(self, files: Sequence[Path], processor: Processor | None, mapping: Mapping[str, str]) -> None:
-        super().__init__(files, () if processor else {*HEADER_NAMES, *map(column_name, mapping.values())})
+    def __init__(
+        self,
+        files: Sequence[Path],
+        processor: Processor | None,
+        mapping: ColumnMapping,
+        header_names: Collection[str],
+        shared_mapping: ColumnMapping,
+        option: str,
+    ) -> None:
+        """`shared_mapping` is meant for several tables, and holds where they have its columns.
+
+        `option` is the one that sets this table's mapping, for messages.
+        """
+        self.option = option
+        self.mapping = {**shared_mapping, **mapping}
+        wanted = [column_name(name) for ours in self.mapping for name in self.sources_of(ours)]
+        super().__init__(files, () if processor else {*header_names, *wanted})
         self._processor = processor
-        self._mapping = mapping
         self._kept: Sequence[int] = range(super().__len__())
         if processor:
             self._kept, self.columns = self._survey()
-        for ours, theirs in mapping.items():
-            require(
-                {column_name(theirs), column_name(theirs.partition(".")[0])} & set(self.columns),
-                f"`columns` takes `{ours}` from `{theirs}`, but {files[0]} has only: {', '.join(self.columns)}.",
-            )
-        self._hidden = {*map(column_name, mapping.values()), *(_RIVALS.get(name) for name in mapping)}
+        for ours in list(self.mapping):
+            if missing := [name for name in self.sources_of(ours) if not self._has(name)]:
+                columns = ", ".join(self.columns)
+                message = f"`columns` takes `{ours}` from `{missing[0]}`, but {files[0]} has only: {columns}."
+                require(ours not in mapping, message)
+                del self.mapping[ours]
+        self.declared_unused = [column_name(name) for name in self.sources_of(UNUSED)]
+        self._renamed = [ours for ours in self.mapping if ours != UNUSED and self.sources_of(ours)]
+        self._hidden = {column_name(name) for ours in self._renamed for name in self.sources_of(ours)}
+        self._hidden |= {_RIVALS[ours] for ours in self._renamed if ours in _RIVALS}
         self.columns = list(self._mapped(dict.fromkeys(self.columns)))
 
     def __len__(self) -> int:
@@ -48,14 +69,43 @@ class ProcessedTable(Table):
     def where(self, index: int) -> str:
         return super().where(self._kept[index])
 
+    def sources_of(self, ours: str) -> list[str]:
+        """The data set's columns that the mapping names under this key."""
+        theirs = self.mapping.get(ours) or []
+        return [theirs] if isinstance(theirs, str) else list(theirs)
+
+    def source_of(self, column: str) -> str:
+        """What the data set itself calls a column."""
+        return next(iter(self.sources_of(column)), column)
+
+    def _has(self, name: str) -> bool:
+        return column_name(name) in self.columns or column_name(name.partition(".")[0]) in self.columns
+
     def _mapped(self, row: Row) -> Row:
+        if not self._renamed:
+            return row
         rest = {name: value for name, value in row.items() if name not in self._hidden}
-        return rest | {ours: nested(row, theirs) for ours, theirs in self._mapping.items()}
+        return rest | {ours: self._value(row, ours) for ours in self._renamed}
+
+    def _value(self, row: Row, ours: str) -> Any:
+        cells = {name: nested(row, name) for name in self.sources_of(ours)}
+        if len(cells) == 1:
+            return cells.popitem()[1]
+        if ours == "options":  # an empty one keeps its letter
+            return [None if is_blank(cell) else cell for cell in cells.values()]
+        filled = {name: cell for name, cell in cells.items() if not is_blank(cell)}
+        if ours in _JOINED:
+            return _JOINED[ours].join(text_of(cell, name) for name, cell in filled.items())
+        items = [item for name, cell in filled.items() for item in items_of(cell, name)]
+        return [text_of(item, ours) for item in items] if ours == "answer" else items
 
     def _processed(self, index: int) -> Row | None:
+        if self._processor is None:
+            return super().row(index)
+        self.check(index)
         stored = self.stored(index)
         try:
-            row = self._processor(copy.deepcopy(stored)) if self._processor else stored
+            row = self._processor(copy.deepcopy(stored))
         except Exception as error:
             raise OmniError(f"the processor raised {describe(error)}") from error
         require(isinstance(row, Mapping | None), f"the processor returned a {type(row).__name__}, not a dict or None.")
@@ -88,14 +138,3 @@ def load_processor(name: str) -> Processor:
         ) from error
     require(callable(processor), f"The processor `{name}` is not a function.")
     return processor
-
-
-def check_mapping(mapping: Mapping[str, str]) -> None:
-    """Refuses a key of `columns` that is none of Omni's."""
-    for name in mapping:
-        close = difflib.get_close_matches(name, _MAPPABLE, n=1)
-        require(
-            name in _MAPPABLE,
-            f"`columns` has the key `{name}`{f'; did you mean `{close[0]}`?' if close else '.'} Write Omni's name "
-            f"first ({', '.join(_MAPPABLE)}) and the data set's second, as in `question: problem`.",
-        )

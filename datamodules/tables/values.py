@@ -7,6 +7,8 @@ from typing import Any
 
 import PIL.Image
 
+from omni.datamodules.rewards.literals import read_literal
+from omni.datamodules.tables.written import Label
 from omni.modules.errors import OmniError, require
 
 Row = dict[str, Any]
@@ -37,7 +39,7 @@ def nested(row: Row, path: str) -> Any:
 def is_blank(value: Any) -> bool:
     if isinstance(value, float):
         return value != value  # NaN, which pandas writes for a missing cell
-    return value is None or (isinstance(value, str) and not value.strip())
+    return value is None or (isinstance(value, str | Label) and not str(value).strip())
 
 
 def text_of(value: Any, column: str) -> str:
@@ -75,10 +77,13 @@ def flag_of(value: Any, column: str) -> bool:
     return _FLAGS[text]
 
 
-def items_of(value: Any, column: str) -> list[Any]:
-    """The items in a list, in a list written as JSON (as CSV needs it), or a single one."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        value = _parsed(value, column, '["a.png", "b.png"]')
+def items_of(value: Any, column: str, objects: bool = False) -> list[Any]:
+    """The items in a list, in a list written as a text (as CSV needs it), or a single one.
+
+    With `objects`, a single one may be written as a text too.
+    """
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{") if objects else "["):
+        value = _parsed(value, column, '[{"key": "value"}]' if objects else '["a.png", "b.png"]')
     if is_blank(value):
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
@@ -105,11 +110,14 @@ def plain(value: Any) -> Any:
         return None
     if isinstance(value, str) and value.startswith("data:") and (end := value.find(";base64,", 0, 200)) >= 0:
         return f"{value[:end]};base64,"
+    if isinstance(value, Label):
+        return int(value)
     return float(value) if isinstance(value, float) else value
 
 
 def _parsed(text: str, column: str, example: str) -> Any:
+    """From JSON, or from a list as pandas writes it into a CSV file."""
     try:
-        return json.loads(_TEXT_OR_SPACE.sub(lambda match: match[1] or " ", text))
-    except (ValueError, RecursionError) as error:
-        raise OmniError(f"`{column}` is not JSON ({getattr(error, 'msg', error)}). Write it as {example}.") from error
+        return read_literal(_TEXT_OR_SPACE.sub(lambda match: match[1] or " ", text))
+    except ValueError as error:
+        raise OmniError(f"`{column}` is not JSON: {reprlib.repr(text)}. Write it as {example}.") from error

@@ -27,6 +27,7 @@ class SFT(PolicyModule):
     """Supervised fine-tuning on the assistant's turns."""
 
     val_metrics = ("loss",)
+    uses_rewards = False
 
     def __init__(
         self,

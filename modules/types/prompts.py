@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
@@ -19,10 +19,15 @@ class _MediaPart(ABC):
 
     kind: ClassVar[MediaKind]
     name: str
+    sketch: Callable[[], bytes] | None = None  # hashes a little of the content. Whoever has found the file sets it.
 
     @abstractmethod
     def digest(self) -> str:
         """A hash of the content: the key of the feature cache."""
+
+    def fingerprint(self) -> bytes:
+        """Equal for equal content, and cheap enough to take of a whole data set."""
+        return self.digest().encode() if self.sketch is None else self.sketch()
 
 
 class Image(_MediaPart):

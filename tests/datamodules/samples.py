@@ -89,8 +89,9 @@ def write_parquet(path, rows):
 
 def write_clevr(folder, count):
     image = {"bytes": picture()._data, "path": "a.png"}
-    row = {"image": image, "problem": "How many?", "solution": "<answer> 3 </answer>"}
-    return write_parquet(f"{folder}/data/train-00000-of-00001.parquet", [row] * count).parents[1]
+    problems = ["How many?", *(f"How many in scene {number}?" for number in range(1, count))]
+    rows = [{"image": image, "problem": problem, "solution": "<answer> 3 </answer>"} for problem in problems]
+    return write_parquet(f"{folder}/data/train-00000-of-00001.parquet", rows).parents[1]
 
 
 def write_geometry3k(folder, **counts):
@@ -103,11 +104,11 @@ def write_geometry3k(folder, **counts):
 def write_mmpr(folder, paths, members):
     rows = [
         {
-            "prompt": [turn("system", "Think."), turn("user", "<image>\nFind x.")],
+            "prompt": [turn("system", "Think."), turn("user", f"<image>\nFind x{'.' * number}")],
             "images": [{"bytes": None, "path": f"MMPR-Tiny/{path}"}],
             "reward_model": {"ground_truth": "4", "style": "rule"},
         }
-        for path in paths
+        for number, path in enumerate(paths, 1)
     ]
     write_parquet(f"{folder}/mmpr_tiny.parquet", rows)
     with zipfile.ZipFile(f"{folder}/images.zip", "w") as archive:

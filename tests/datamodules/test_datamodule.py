@@ -19,13 +19,13 @@ def test_each_epoch_has_every_row_once_in_an_order_of_its_own():
 
 def test_held_out_rows_are_never_trained_on_and_do_not_depend_on_the_seed(monkeypatch):
     data = ready(rows("a", 100), val_fraction=0.1)
-    held, trained = questions(validation(data)), questions(data.stream.take(90))
-    assert len(held) == 10
+    held, trained = questions(validation(data)), questions(data.stream.take(len(data.stream)))
+    assert (len(held), len(trained)) == (13, 87)
     assert len({*held, *trained}) == 100
     monkeypatch.setenv("PL_GLOBAL_SEED", "7")
     other = ready(rows("a", 100), val_fraction=0.1)
     assert questions(validation(other)) == held
-    assert questions(other.stream.take(90)) != trained
+    assert questions(other.stream.take(87)) != trained
 
 
 def test_named_data_sets_keep_their_own_settings():

@@ -131,7 +131,8 @@ def test_gym_rows_bring_their_own_grader_and_template_arguments(write_rows):
         gym(agent_ref={"name": "math_with_judge_simple_agent"}),
     ]
     choice, maths = opened(write_rows("data/rows.jsonl" if write_rows is write_jsonl else "data/rows.parquet", rows))
-    assert (contents(choice), contents(maths)) == ([("user", VideoFile, "What?")], [("user", "What?")])
+    assert contents(choice) == [("user", VideoFile, "What?\nA. milk\nB. water")]
+    assert contents(maths) == [("user", "What?")]
     assert (choice.template_kwargs, maths.template_kwargs) == ({"enable_thinking": False}, {})
     assert [reward(choice, f"\\boxed{{{letter}}}") for letter in ("B) water", "A")] == [1, 0]
     assert [reward(maths, f"\\boxed{{{value}}}") for value in ("8/2", "5")] == [1, 0]
@@ -212,7 +213,6 @@ def test_a_file_url_stays_within_the_allowed_roots():
         one(gym({"type": "input_video", "video_url": outside}))
 
 
-def test_broken_base64_is_reported_when_it_is_read():
-    (image,) = one(gym({"type": "input_image", "image_url": "data:image/png;base64,@@"})).images
-    with pytest.raises(OmniError, match="not valid base64"):
-        image.load()
+def test_broken_base64_is_a_bad_row():
+    with pytest.raises(OmniError, match=r"line 1: .*not valid base64"):
+        one(gym({"type": "input_image", "image_url": "data:image/png;base64,@@"}))

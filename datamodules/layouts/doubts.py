@@ -1,0 +1,27 @@
+"""Rows that can be trained on, but that their author hardly meant as they are."""
+
+import re
+
+from omni.datamodules.layouts.base import Example
+from omni.datamodules.rewards.choices import read_options
+
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!|NAME\?)")
+
+
+def doubt_about(example: Example) -> str | None:
+    """What is odd about a row, and the remedy."""
+    question = example.turns[-1][1] if example.turns else ""
+    for name, text in (("question", question), ("answer", example.answer)):
+        if _SPREADSHEET_ERROR.fullmatch(text):
+            return f"its {name} is {text}, which a spreadsheet writes for a formula that fails. Correct the cell."
+    options = _options(example) if re.fullmatch("[A-Z]", example.answer) else {}
+    if options and example.answer not in {*options, *options.values()}:
+        return f"its answer is {example.answer}, but its choices are {', '.join(options)}. Correct the answer."
+    return None
+
+
+def _options(example: Example) -> dict[str, str]:
+    try:
+        return read_options(example.row.get("options"))
+    except ValueError:  # the column holds something else
+        return {}

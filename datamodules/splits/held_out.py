@@ -1,0 +1,98 @@
+"""Which rows a run without `data.val` holds out, such that no later edit makes it validate on what it trained on.
+
+A new run holds out the rows whose content key lies in the lowest `val_fraction` of the range, so a row's side depends
+on that row alone. It then stores their keys, and never validates on any other row.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from omni.datamodules.sources import Source
+from omni.datamodules.splits.census import KEY_RANGE, NO_KEY, key_of
+from omni.modules.errors import require
+
+_KEY_DIGITS = 16
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The rows that a run has never trained on, and may validate on."""
+
+    keys: frozenset[int]
+    fraction: float  # the lowest `val_fraction` that the run has had
+    # The first release drew row numbers. Its runs keep them, and train on all other rows, also on a twin of one.
+    by_position: bool = False
+
+    def state(self) -> dict[str, Any]:
+        keys = "".join(f"{key:0{_KEY_DIGITS}x}" for key in sorted(self.keys))
+        return {"keys": keys, "fraction": self.fraction, "by_position": self.by_position}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "HeldOut":
+        text = state["keys"]
+        keys = (int(text[start : start + _KEY_DIGITS], 16) for start in range(0, len(text), _KEY_DIGITS))
+        return cls(frozenset(keys), state["fraction"], state["by_position"])
+
+    @classmethod
+    def of_first_release(cls, sources: Sequence[Source], fraction: float, limit: int | None) -> "HeldOut":
+        """What a run held out that began before rows were chosen by content."""
+        chosen = cls(frozenset(), fraction, by_position=True)
+        keys = []
+        for source in sources if fraction else ():
+            all_keys = chosen.keys_of(source)
+            keys += [all_keys[row] for row in _drawn_rows(source, fraction, limit)]
+        return replace(chosen, keys=frozenset(keys))
+
+    def with_new(self, source: Source, fraction: float, limit: int | None) -> "HeldOut":
+        """Also holds out a share of a data set that the run has not met before."""
+        keys = self.keys_of(source)
+        if source.is_generated:  # which nobody can edit
+            return replace(self, keys=self.keys | {keys[row] for row in _drawn_rows(source, fraction, limit)})
+        distinct = sorted({keys[row] for row in source.rows if source.census.keys[row] != NO_KEY})
+        count = sum(key < fraction * KEY_RANGE for key in distinct)
+        if round(fraction * len(source)) > 0:  # by chance, a small set may have no key that low
+            count = max(count, 1)
+        return replace(self, keys=self.keys | set(distinct[: max(min(count, len(distinct) - 1), 0)]))
+
+    def narrowed(self, sources: Sequence[Source], fraction: float) -> "HeldOut":
+        """Without the rows that a lower fraction gives to training, and those that are gone: they may have been edited,
+        and would be trained on in their new form."""
+        keys = self.keys & {key for source in sources if fraction for key in self.keys_of(source)}
+        if 0 < fraction < self.fraction:
+            keys = frozenset(sorted(keys)[: max(round(len(keys) * fraction / self.fraction), 1)])
+        return replace(self, keys=keys, fraction=min(fraction, self.fraction))
+
+    def divide(self, source: Source, limit: int | None) -> tuple[Source, Source]:
+        """The rows to validate on, at most `limit`, and the rows to train on."""
+        if not self.keys and not self.fraction:
+            return replace(source, rows=[]), source
+        keys = self.keys_of(source)
+        held = [row for row in source.rows if keys[row] in self.keys]
+        rest = [row for row in source.rows if keys[row] not in self.keys]
+        require(rest, f"Every row of `{source.name}` is held out. Add rows, or set data.val_fraction to 0.")
+        if not (self.by_position or source.is_generated):
+            # A new row with a low key would be held out by another run, which may start from this one's weights.
+            rest = [row for row in rest if keys[row] >= self.fraction * KEY_RANGE] or rest
+        return replace(source, rows=sorted(sorted(held, key=keys.__getitem__)[:limit])), replace(source, rows=rest)
+
+    def keys_of(self, source: Source) -> Sequence[int]:
+        """The key of each row of the data set."""
+        if source.is_generated:
+            return [key_of(source.layout.where(row).encode()) for row in range(len(source.layout))]
+        if not self.by_position:
+            return source.census.keys
+        seen: Counter[int] = Counter()
+        keys = []
+        for key in source.census.keys:
+            keys.append(key_of(f"{source.name} {key} {seen[key]}".encode()))
+            seen[key] += 1
+        return keys
+
+
+def _drawn_rows(source: Source, fraction: float, limit: int | None) -> list[int]:
+    total = len(source.layout)
+    count = min(round(fraction * total), total - 1, limit or total)
+    return random.Random(0).sample(range(total), count)

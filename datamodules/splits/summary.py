@@ -1,0 +1,109 @@
+"""What a run tells its user about each data set: how it was read, what was not used, and how it is graded."""
+
+from collections.abc import Iterator, Sequence
+
+from omni.datamodules.columns.advice import columns_flag, unused_flag
+from omni.datamodules.columns.chat import unread_keys
+from omni.datamodules.grading.settings import RewardSettings
+from omni.datamodules.layouts.base import TableLayout
+from omni.datamodules.sources import Source
+
+_DOUBTS_SHOWN = 3
+
+
+def summary(train: Sequence[Source], val: Sequence[Source], is_held_out: bool, is_graded: bool = True) -> Iterator[str]:
+    """A few lines for each data set."""
+    held = {source.name: len(source) for source in val if is_held_out}
+    for source in train:
+        validated = held.pop(source.name, 0)
+        uses = f"{len(source):,} for training"
+        if validated:
+            uses += f", {validated:,} held out for validation"
+        if reserve := len(source.layout) - len(source.census.left_out) - len(source) - validated:
+            uses += f", {reserve:,} more held out"
+        yield from _lines(source, uses, is_graded)
+    for source in val:
+        if not is_held_out or source.name in held:
+            yield from _lines(source, f"{len(source):,} {'held out ' if is_held_out else ''}for validation", is_graded)
+    if not val:
+        yield "There are no validation rows."
+
+
+def unused_columns(source: Source) -> str | None:
+    """Says which columns are for neither the model nor a reward, unless their publisher means them as notes."""
+    layout = source.layout
+    if not isinstance(layout, TableLayout):
+        return None
+    unused = [name for name in layout.found.unused if name not in layout.notes]
+    if source.reward_reads_row:
+        unused = [name for name in unused if name in layout.found.withheld]
+    if not unused:
+        return None
+    table = layout.table
+    role = layout.found.withheld.get(unused[0], "context")
+    shown = [*(source for name in layout.found.names(role) for source in table.sources_of(name) or [name]), unused[0]]
+    return (
+        f"the model is not shown {_listed(unused)}. To show it one, add a flag such as "
+        f"{columns_flag(table, **{role: shown if len(shown) > 1 else shown[0]})}. If that is as you mean it, say so "
+        f"with {unused_flag(table, *unused)}."
+    )
+
+
+def doubts(source: Source) -> list[tuple[str, str]]:
+    """The place of each row that may not be as it was meant, and why."""
+    of_the_file = source.layout.table.doubts if isinstance(source.layout, TableLayout) else []
+    return [*of_the_file, *source.census.doubts]
+
+
+def warnings(source: Source) -> Iterator[str]:
+    if text := unused_columns(source):
+        yield f"In `{source.name}`, {text}"
+    if found := doubts(source):
+        listing = "".join(f"\n  {where}: {text}" for where, text in found[:_DOUBTS_SHOWN])
+        more = "\n`omni check` lists more." if len(found) > _DOUBTS_SHOWN else ""
+        yield f"Rows of `{source.name}` may not be as they were meant:{listing}{more}"
+
+
+def _lines(source: Source, uses: str, is_graded: bool) -> Iterator[str]:
+    layout = source.layout
+    yield f"Data set `{source.name}` ({source.path}): {len(layout):,} rows, {uses}"
+    yield f"  Layout: {layout.title}{_roles(layout) if isinstance(layout, TableLayout) else ''}"
+    if source.census.keys:
+        census = source.census
+        counts = ", ".join(f"{count:,} with {kind}s" for kind, count in sorted(census.with_media.items()))
+        yield f"  Rows with media: {counts or 'none'}"
+        if reason := next(iter(census.left_out.values()), None):
+            yield f"  Left out: {len(census.left_out):,} rows, since {reason}"
+    if isinstance(layout, TableLayout):
+        unread = dict.fromkeys(
+            f"{name}[].{key}"
+            for name in layout.found.roles.get("messages", ())
+            for cell in layout.found.values[name]
+            for key in unread_keys(cell)
+        )
+        heading = "Columns for the reward alone" if source.reward_reads_row else "Unused columns"
+        yield f"  {heading}: {', '.join([*layout.found.unused, *layout.table.declared_unused, *unread]) or 'none'}"
+    if is_graded:
+        yield f"  Reward: {' or '.join(map(_reward, source.rewards_in_use()))}"
+
+
+def _roles(layout: TableLayout) -> str:
+    """The columns that were found, by role, under the names that the file has for them."""
+    roles = {role: list(names) for role, names in layout.found.roles.items()}
+    for name, kind in layout.found.media.items():
+        if layout.found.values.get(name, True):
+            roles.setdefault(f"{kind}s", []).append(name)
+    pieces = []
+    for role, names in roles.items():
+        sources = " + ".join(source for name in names for source in layout.table.sources_of(name) or [name])
+        pieces.append(role if sources == role else f"{role} from {sources}")
+    return f" ({', '.join(pieces)})" if pieces else ""
+
+
+def _reward(parts: Sequence[RewardSettings]) -> str:
+    total = sum(part.weight for part in parts)
+    return " + ".join(part.name if len(parts) == 1 else f"{part.weight / total:.3g} {part.name}" for part in parts)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return f"the column{'s' * (len(names) > 1)} " + ", ".join(f"`{name}`" for name in names)
