@@ -5,6 +5,7 @@
 
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from omni.app.options.options import Options
 from omni.app.run import formats
 from omni.app.run.records import Record, read_records, write_whole
 from omni.app.run.rollout_log import rollout_record
+from omni.datamodules.grading.grader import Task
 from omni.modules.errors import OmniError, require
 from omni.modules.methods.grpo import GRPO
 from omni.modules.rollout.collector import Sampling
@@ -37,7 +39,7 @@ def predict(options: Options, samples: int, model: str, out: Path) -> list[Recor
     module.val_sampling = replace(Sampling.for_validation(options.model.rollout), count=samples)
     trainer.validate(module, datamodule=options.data, ckpt_path=options.ckpt_path, weights_only=True, verbose=False)
     if trainer.is_global_zero:
-        write_result(out / PREDICTIONS, "".join(json.dumps(row) + "\n" for row in recorder.rows))
+        write_predictions(out, recorder.rows)
     return recorder.rows
 
 
@@ -67,7 +69,27 @@ class _Recorder(Callback):
             "answer": prompt.answer,
             "dropped": None if group else why_dropped,
             "rollouts": [rollout_record(rollout) for rollout in group.rollouts] if group else [],
+            **(task_record(prompt) if group else {}),
         }
+
+
+def task_record(prompt: Prompt) -> Record:
+    """What a reward may ask for besides the answer, so that responses can be regraded without the data."""
+    task = Task.of(prompt)
+    return {"messages": task.messages, "row": task.row}
+
+
+def write_predictions(out: Path, rows: Sequence[Record]) -> None:
+    """A `row` that JSON would not give back as it is, such as one with a date, is stored as null."""
+    stored = (row if _survives_json(row.get("row")) else row | {"row": None} for row in rows)
+    write_result(out / PREDICTIONS, "".join(json.dumps(row) + "\n" for row in stored))
+
+
+def _survives_json(value: object) -> bool:
+    try:
+        return bool(json.loads(json.dumps(value, allow_nan=False)) == value)
+    except (TypeError, ValueError):
+        return False
 
 
 def read_predictions(path: Path) -> list[Record]:

@@ -43,10 +43,11 @@ def summary_text(summary: Record) -> str:
             *(_value(figures["pass_at"].get(k)) for k in ks),
             _value(figures["reward"]) if figures["accuracy"] else _interval(figures["reward"]),
             *(str(figures[count]) for count in ("dropped", "grader_errors", "truncated")),
+            "-" if figures["no_answer"] is None else str(figures["no_answer"]),
         ]
         for name, figures in parts.items()
     ]
-    text = [summary["model"], *_table([*head, "dropped", "grader errors", "cut off"], lines)]
+    text = [summary["model"], *_table([*head, "dropped", "grader errors", "cut off", "no answer"], lines)]
     total = summary["all"]
     if total["dropped"]:
         text.append(
@@ -55,6 +56,8 @@ def summary_text(summary: Record) -> str:
         )
     if total["grader_errors"]:
         text.append(f"Counted as wrong: {total['grader_errors']} of {total['rollouts']} samples, whose grader failed.")
+    if total["no_answer"]:
+        text.append(f"Counted as wrong: {total['no_answer']} of {total['rollouts']} samples, which have no answer.")
     return "\n".join(text)
 
 
@@ -91,6 +94,7 @@ def _figures(rows: Sequence[Record]) -> Record:
     verdicts = [_verdicts(row) for row in _judged(answered)]
     samples = min(map(len, verdicts), default=1)
     ks = sorted({*(2**power for power in range(samples.bit_length())), samples} - {1})  # for pass@2, 4, 8, ...
+    extracted = [rollout.get("extracted") for rollout in rollouts if rollout["grader_error"] is None]
     return {
         "prompts": len(answered),
         "rollouts": len(rollouts),
@@ -100,6 +104,7 @@ def _figures(rows: Sequence[Record]) -> Record:
         "dropped": len(rows) - len(answered),
         "grader_errors": sum(rollout["grader_error"] is not None for rollout in rollouts),
         "truncated": sum(rollout["truncated"] for rollout in rollouts),
+        "no_answer": extracted.count("") if any(text is not None for text in extracted) else None,
     }
 
 

@@ -1,14 +1,18 @@
 """What a run's metrics say is going wrong, in plain words."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean, median, variance
 
+from omni.app.evaluation.explanations import advice_for, groups_by_source
 from omni.app.run.folder import Run
+from omni.modules.rollout.causes import cause_of_no_answer, unanswered
 from omni.modules.settings.rollout import HEALTHY_PROB_ERROR
 
 _MIN_STEPS = 6  # for a trend
+_UNANSWERED = 0.25  # the share of responses without an answer from which accuracy misleads
 _SOLVED = 0.9  # the accuracy from which low entropy and flat groups are what success looks like
 
 
@@ -22,7 +26,17 @@ class RunWarning:
 
 
 def run_warnings(run: Run) -> list[RunWarning]:
-    checks = (_disagreement, _reward_hacking, _entropy, _flat_groups, _regression, _truncation, _lost_data, _damage)
+    checks = (
+        _disagreement,
+        _no_answer,
+        _reward_hacking,
+        _entropy,
+        _flat_groups,
+        _regression,
+        _truncation,
+        _lost_data,
+        _damage,
+    )
     return [warning for check in checks for warning in check(run)]
 
 
@@ -36,6 +50,38 @@ def _disagreement(run: Run) -> Iterator[RunWarning]:
         )
 
 
+def _no_answer(run: Run) -> Iterator[RunWarning]:
+    """One warning for each data set, or for all if they have no figures of their own. Training's figure comes first."""
+    warned: set[str | None] = set()
+    for kind, where in (("train", "recent training"), ("val", "the last validation's")):
+        pattern = re.compile(rf"{kind}/(?!reward/)(.+)/no_answer_fraction")
+        by_source: dict[str | None, str] = {
+            found[1]: found[0] for found in map(pattern.fullmatch, run.metrics) if found
+        }
+        for source, metric in (by_source or {None: f"{kind}/no_answer_fraction"}).items():
+            shares = _late(run, metric) if kind == "train" else run.values(metric)[-1:]
+            if shares and fmean(shares) > _UNANSWERED and not warned & {source, None}:
+                warned.add(source)
+                yield RunWarning(
+                    f"No answer found in responses to {source}" if source else "No answer found in many responses",
+                    f"{fmean(shares):.0%} of {where} responses have none, and they count as wrong.",
+                    _why_no_answer(run, kind, source),
+                )
+
+
+def _why_no_answer(run: Run, kind: str, source: str | None) -> str:
+    """The likely cause, going by the latest logged responses that have no answer."""
+    steps = [step for step in run.folder.rollout_files(kind) if step <= run.step]
+    for step in reversed(steps[-20:]):
+        logged = groups_by_source(run.folder.read_rollouts(kind, step))
+        groups = [group for name, found in logged.items() if source in (None, name) for group in found]
+        if responses := unanswered(groups):
+            return cause_of_no_answer(responses, advice_for(groups))
+    if fmean(_late(run, f"{kind}/truncated_response_fraction") or [0]) > _UNANSWERED:
+        return "Many are cut off. Raise model.rollout.max_new_tokens."
+    return "Ask for the form that the reward reads in data.prompt_template, or choose another of data.rewards."
+
+
 def _reward_hacking(run: Run) -> Iterator[RunWarning]:
     reward = _trend(run, "train/reward")
     accuracy = _trend(run, "train/accuracy")
@@ -43,8 +89,8 @@ def _reward_hacking(run: Run) -> Iterator[RunWarning]:
         yield RunWarning(
             "Reward rises, but accuracy does not",
             f"Reward went from {reward}, and accuracy from {accuracy}.",
-            "The model earns credit for something other than right answers, such as format. Read the reward parts "
-            "of wrong rollouts, and lower that part's weight.",
+            "The model earns credit for something other than right answers, such as format. See in the curves "
+            "which part of the reward rises, and lower its weight.",
         )
 
 

@@ -5,12 +5,14 @@ const FILTERS = {
   "All groups": () => true,
   "Rewards differ": (group) => !isFlat(group),
   "None correct": (group) => group.rollouts.every((rollout) => rollout.correct === false),
+  "No answer": (group) => group.rollouts.some((rollout) => rollout.extracted === ""),
   "Cut off": (group) => group.rollouts.some((rollout) => rollout.truncated),
   "Grader failed": (group) => group.rollouts.some((rollout) => rollout.grader_error),
 };
 
 function outcome(rollout) {
   if (rollout.grader_error) return ["warn", "Grader failed"];
+  if (rollout.extracted === "" && !rollout.correct) return ["warn", "No answer found"];
   return rollout.correct == null ? ["plain", "No verdict"] : rollout.correct ? ["good", "✓ Correct"] : ["bad", "✗ Wrong"];
 }
 
@@ -45,6 +47,7 @@ function rolloutView([rollout, ...copies], largest, isTraining) {
       rollout.advantage != null ? advantageBar(rollout.advantage, largest) : isTraining && el("span", "not trained on"),
     ),
     el("pre", { dir: "auto", class: rollout.text ? null : "empty" }, rollout.text),
+    Boolean(rollout.extracted) && el("p.extracted", "Extracted answer: ", el("b", { dir: "auto" }, rollout.extracted)),
     rollout.grader_error && el("p.error", rollout.grader_error),
     el("footer", [...parts, plural(rollout.tokens, "token") + (rollout.truncated ? ", cut off" : "")].join(" · ")),
   );

@@ -5,6 +5,8 @@ const isSingle = runs.length === 1;
 const CURVES = [
   ["accuracy", "Accuracy", "Right answers, without format credit", percent],
   ["reward", "Reward", "As graded, before shaping"],
+  ["no_answer_fraction", "No answer found", "Responses in which the reward found none", percent],
+  ["reward_std", "Reward deviation", "Within a group, averaged over groups"],
   ["entropy", "Entropy", "How much the model still explores"],
   ["flat_group_fraction", "Flat groups", "Equal rewards, so nothing to learn", percent],
   ["loss", "Loss", "Mean over a step's updates"],
@@ -96,13 +98,17 @@ function pairChart(name, title, note, format) {
 function curves() {
   const hasLoss = runs.some((run) => run.settings.method === "sft"); // GRPO's loss hovers around 0, and says little
   const main = CURVES.filter(([name]) => name !== "loss" || hasLoss).map((curve) => pairChart(...curve));
-  const setOf = (metric) => metric.match(/^(?:train|val)\/(.+)\/(?:accuracy|reward|loss)$/)?.[1] ?? [];
+  const partOf = (metric) => metric.match(/^(?:train|val)\/reward\/(.+)$/)?.[1] ?? [];
+  const parts = distinct(metricNames.flatMap(partOf));
+  const perPart = (part) => pairChart(`reward/${part}`, `Reward: ${part}`, "This part alone, before its weight");
+  const isPart = (metric) => metric.includes("/reward/"); // a part may be called `accuracy`
+  const setOf = (metric) => (isPart(metric) ? [] : (metric.match(/^(?:train|val)\/(.+)\/(?:accuracy|reward|loss)$/)?.[1] ?? []));
   const sets = runs.map((run) => distinct(Object.keys(run.metrics).flatMap(setOf))).filter((names) => names.length > 1);
   const perSet = (set) =>
     pairChart(`${set}/accuracy`, set, "Accuracy on this data set", percent) ||
     pairChart(`${set}/reward`, set, "Reward on this data set") ||
     pairChart(`${set}/loss`, set, "Loss on this data set");
-  return el("div.charts", main, distinct(sets.flat()).map(perSet));
+  return el("div.charts", main, parts.length > 1 && parts.map(perPart), distinct(sets.flat()).map(perSet));
 }
 
 function allMetrics() {

@@ -19,6 +19,7 @@ from omni.app.report.groups import logged_groups
 from omni.app.run.acceptance import judge, read_thresholds
 from omni.app.run.folder import Run, RunFolder
 from omni.app.run.records import Record, leaves, write_whole
+from omni.app.run.terminal import show
 from omni.modules.errors import OmniError, require
 
 _SCRIPTS = ("dom.js", "charts.js", "groups.js", "page.js")
@@ -47,7 +48,7 @@ def main(arguments: Sequence[str]) -> int:
     _write(out, render(data))
     for run in data["runs"]:
         for warning in run["findings"]:
-            print(f"{run['name']}: {warning['title']}. {warning['evidence']}")
+            show(f"{run['name']}: {warning['title']}. {warning['evidence']} {warning['advice']}")
     print(f"Wrote {out}")
     return 0
 

@@ -16,6 +16,7 @@ from omni.app.run.records import Record
 from omni.app.run.start import Start
 from omni.modules.errors import require
 from omni.modules.methods.base import PolicyModule
+from omni.modules.types.prompts import Score
 from omni.modules.types.rollouts import Group, Rollout, Step
 from omni.modules.types.samples import Credit
 
@@ -91,11 +92,17 @@ def rollout_record(rollout: Rollout) -> Record:
         "text": rollout.text,
         "tokens": len(rollout.ids),
         "truncated": rollout.truncated,
-        "reward": rollout.score.reward,
-        "reward_parts": dict(rollout.score.parts),
-        "extracted": rollout.score.extracted,
-        "correct": rollout.score.correct,
-        "grader_error": rollout.score.error,
+        **score_record(rollout.score),
+    }
+
+
+def score_record(score: Score) -> Record:
+    return {
+        "reward": score.reward,
+        "reward_parts": dict(score.parts),
+        "extracted": score.extracted,
+        "correct": score.correct,
+        "grader_error": score.error,
     }
 
 

@@ -3,6 +3,7 @@
 Training, `omni eval` and `omni report` all explain themselves through this file, so it loads no library.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
@@ -109,12 +110,12 @@ def _cause_in_the_ending(responses: Sequence[Response]) -> str | None:
     is_cut_off = _most([response.truncated for response in responses])
     is_thinking = _most([response.ends_in_thinking for response in responses])
     if is_cut_off and is_thinking:
-        return f"The responses are cut off inside their thinking, and only the reply is graded. {_RAISE_THE_LIMIT}"
+        return f"The responses are cut off inside their thinking, before any reply. {_RAISE_THE_LIMIT}"
     if is_cut_off:
         return f"The responses are cut off at the token limit. {_RAISE_THE_LIMIT}"
     if is_thinking:
         return (
-            "The responses never close their thinking with </think>, and only the reply after it is graded. Ask for "
+            "The responses never close their thinking with </think>, so they have no reply. Ask for "
             "the tag in data.prompt_template, or teach it with --method sft."
         )
     if _most([not response.text.strip() for response in responses]):
@@ -131,11 +132,17 @@ def _advised(cause: str, responses: Sequence[Response], advice: Advice | None) -
 
 
 def _examples(groups: Groups) -> list[Response]:
-    """A few responses that show the symptom, to different prompts as far as there are any."""
+    """A few responses that show the symptom, as different in prompt and text as can be had."""
     if mostly_unanswered(groups):
         groups = [unanswered([group]) for group in groups]
-    in_turn = chain.from_iterable(zip_longest(*groups))
-    return [response for response in in_turn if response is not None][:_EXAMPLES]
+    in_turn = [response for response in chain.from_iterable(zip_longest(*groups)) if response is not None]
+    seen: Counter[tuple[str, str]] = Counter()
+
+    def repeats(response: Response) -> int:
+        seen[response.row, response.text] += 1
+        return seen[response.row, response.text]
+
+    return sorted(in_turn, key=repeats)[:_EXAMPLES]
 
 
 def _most(facts: Sequence[bool]) -> bool:

@@ -88,6 +88,8 @@ def test_own_data_sets_with_a_long_prompt_a_torn_image_and_a_failing_grader(caps
     assert (b["prompts"], b["dropped"], b["grader_errors"]) == (1, 2, 4)
     printed = capsys.readouterr().out
     assert all(part in printed for part in ("pass@4", "2 of 7 prompts", "4 of 20 samples"))
+    assert (rows[0]["row"]["answer"], rows[0]["messages"]) == ("2", [{"role": "user", "content": "Row 0?"}])
+    assert a["no_answer"] is None  # this reward does not say what it has read
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,12 @@ def reported(*arguments):
         ({"train__grader_error_fraction": [0.1] + [0] * 23}, "Graders failed in training"),
         ({"val__dropped_prompts": [2] * 24}, "Prompts were dropped from validation"),
         ({"train__skipped_prompts": [1] + [0] * 23}, "Bad rows were skipped"),
+        ({"train__no_answer_fraction": line(0.1, 0.6)}, "No answer found in many responses"),
+        ({"train__no_answer_fraction": line(0.9, 0.05), "val__no_answer_fraction": line(0.9, 0.05)}, None),
+        (
+            {"train__no_answer_fraction": [0.1] * 24, "train__b__no_answer_fraction": [1] * 24},
+            "No answer found in responses to b",
+        ),
         ({"train__kl": [0.1] * 23 + [None]}, "Some values are not finite"),
     ],
 )
@@ -72,9 +78,16 @@ def test_the_advice_on_cut_responses_names_the_option_that_turns_the_penalty_on(
     assert "model.shaping.overlong_penalty" in warning.advice
 
 
-def test_it_imports_no_torch():
-    command = [sys.executable, "-X", "importtime", OMNI, "report", stored_run(**HEALTHY)]
-    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+def test_it_names_the_cause_of_missing_answers_and_imports_no_torch():
+    folder = stored_run(**HEALTHY | {"train__no_answer_fraction": [0.9] * 24, "val__no_answer_fraction": [1] * 24})
+    unread = {"text": "Answer: yes", "reward": 0, "reward_parts": {"exact_alnum": 0}, "correct": False, "extracted": ""}
+    group = {"id": "row 1", "source": "rows", "answer": "yes", "rollouts": [unread]}
+    RunFolder(folder).write_rollouts("train", 24, [group])
+    command = [sys.executable, "-X", "importtime", OMNI, "report", folder]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    (finding,) = (line for line in result.stdout.splitlines() if "No answer found" in line)
+    assert all(words in finding for words in ("90%", "`exact_alnum` reads", "--data.rewards final_answer"))
+    imported = result.stderr
     assert "omni.app.report.findings" in imported
     assert not re.search("torch|numpy", imported)
     assert Path("run/report.html").is_file()

@@ -8,7 +8,7 @@ import pytest
 from omni.app.commands import run
 from tests.app.report.browser import chromium, find_chromium
 from tests.app.stored_runs import omni, store_group, stored_run
-from tests.helpers import read_jsonl
+from tests.helpers import read_jsonl, write_jsonl
 
 PAGE = Path("page.html")
 MARKUP = "</script><script>window.ran = 1</script><img src=x onerror='window.ran = 1'><!-- $data &amp;"
@@ -91,6 +91,22 @@ def test_browsing_groups(tab):
     assert tab.each(".pick small") == ["rows · step 2"]
     tab.enter("select[aria-label=Filter]", "Grader failed")
     assert tab.each("#groups .absent") == ["No group matches."]
+    assert_sound(tab)
+
+
+def test_the_parts_of_a_reward_have_curves_and_rollouts_show_what_was_extracted(tab):
+    parts = {"train__reward__accuracy": [0.5], "train__reward__format": [1.0], "train__reward__reward": [1.0]}
+    folder = stored_run(train__no_answer_fraction=[0.5], train__reward_std=[0.7], val__rows__reward=[1.0], **parts)
+    store_group(folder, 1)
+    (group,) = read_jsonl(log := folder / "rollouts/train-000001.jsonl")
+    group["rollouts"][0]["extracted"] = MARKUP
+    group["rollouts"][1]["extracted"] = ""
+    write_jsonl(log, [group])
+    show(tab, folder)
+    titles = ["No answer found", "Reward deviation", "Reward: accuracy", "Reward: format", "Reward: reward"]
+    assert tab.each("#curves h3") == titles
+    assert tab.each(".extracted b") == [MARKUP]
+    assert tab.each(".rollout .badge") == ["✓ Correct", "No answer found"]
     assert_sound(tab)
 
 

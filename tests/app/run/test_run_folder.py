@@ -67,13 +67,17 @@ def test_the_run_folder(capsys):
     assert [(r["step"], "val/accuracy" in r) for r in records] == [(0, 1), (1, 0), (2, 0), (2, 1), (3, 0), (3, 1)]
     assert {record["format_version"] for record in records} == {1}
     assert {f"train/{name}" for name in CONTRACT} | {"time/step", "time/generate", "time/update"} <= set(records[1])
-    assert {"val/reward", "val/colors/accuracy"} <= set(records[0])
+    assert {"val/reward", "val/colors/accuracy", "val/colors/reward/first_match"} <= set(records[0])
+    assert f"no answer {records[0]['val/no_answer_fraction']:.3f}" in output
     events = EventAccumulator("run/tensorboard").Reload().Scalars("train/reward")
     assert [(e.step, e.value) for e in events] == [(r["step"], r["train/reward"]) for r in records if "train/loss" in r]
 
     groups = read_jsonl("run/rollouts/train-000003.jsonl")
     rewards = [rollout["reward"] for group in groups for rollout in group["rollouts"]]
     assert sum(rewards) / 32 == pytest.approx(records[-2]["train/reward"])
+    assert records[-2]["train/reward/first_match"] == records[-2]["train/reward"]
+    extracted = [rollout["extracted"] for group in groups for rollout in group["rollouts"]]
+    assert 0 < extracted.count("") / 32 == records[-2]["train/no_answer_fraction"]
     assert groups[0]["rollouts"][0]["text"].startswith("<think>")
 
     assert steps_saved() == [2, 3]

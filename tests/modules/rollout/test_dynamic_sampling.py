@@ -67,6 +67,10 @@ def test_a_step_that_stays_short_says_so_and_still_checks_the_engine(checkpoint,
     assert metrics["train/token_mult_prob_error"] == pytest.approx(1, abs=1e-4)
     assert module.global_step == 1
     assert "trains on 0 groups instead of 2: no more of the 6 sampled" in caplog.text
+    assert metrics["train/no_answer_fraction"] == 1
+    assert "dynamic sampling left out 6 of 6 groups" in caplog.text
+    assert caplog.text.count("Likely cause") == 1
+    assert "The reward `first_match` reads" in caplog.text
 
 
 def test_a_resumed_run_draws_and_learns_the_same():

@@ -1,0 +1,130 @@
+"""Grading stored responses anew, with other rewards and without the model that wrote them."""
+
+import inspect
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+from lightning.pytorch.utilities import rank_zero_only
+
+from omni.app.evaluation.predictions import read_predictions, task_record, write_predictions, write_result
+from omni.app.options.options import Options
+from omni.app.options.parser import parse_options
+from omni.app.run.records import Record, read_config
+from omni.app.run.rollout_log import score_record
+from omni.datamodules import PromptDataModule, RewardSettings
+from omni.datamodules.datamodule import Split
+from omni.datamodules.grading.calling import resolve
+from omni.datamodules.grading.environment import WeightedRewards
+from omni.datamodules.grading.grader import CONTEXT
+from omni.datamodules.rewards.catalog import BUILT_IN
+from omni.modules.errors import OmniError, require
+from omni.modules.rollout.grading import score_groups
+from omni.modules.types.prompts import Message, Prompt
+
+log = logging.getLogger(__name__)
+
+_PROMPTS_AT_ONCE = 512
+
+
+class Regrading:
+    """An earlier evaluation, and the rewards that its responses are to get. Making it checks both."""
+
+    def __init__(self, predictions: Path, reward_arguments: Sequence[str]) -> None:
+        self._path = predictions
+        config_file = predictions.with_name("config.yaml")
+        self._config = read_config(config_file) if config_file.is_file() else {}
+        self._rows = read_predictions(predictions)
+        self._options = self._parse(reward_arguments)
+        self._rewards = self._options.data.rewards or []
+        self._environment = WeightedRewards(self._rewards)
+
+    def run(self, out: Path) -> list[Record]:
+        """Grade every response. The rows are returned, and the first rank writes them to `out`."""
+        answered = [row for row in self._rows if row["rollouts"]]
+        log.info("Regrading %s with %s.", self._path, ", ".join(part.name for part in self._rewards))
+        incomplete = [row for row in answered if row.get("row") is None]
+        if incomplete and (askers := [part.name for part in self._rewards if _reads_the_row(part)]):
+            self._complete(incomplete, askers)
+        for start in range(0, len(answered), _PROMPTS_AT_ONCE):
+            self._grade(answered[start : start + _PROMPTS_AT_ONCE])
+        _check_graders(answered)
+        self._write(out)
+        return self._rows
+
+    def _parse(self, reward_arguments: Sequence[str]) -> Options:
+        """The stored data settings, with these rewards in place of all that they had. Nothing else is needed."""
+        data = self._config.get("data") or {}
+        data.pop("rewards", None)
+        for entries in (data.get("train"), data.get("val")):
+            for entry in entries.values() if isinstance(entries, dict) else ():
+                if isinstance(entry, dict):
+                    entry.pop("rewards", None)
+        return parse_options(reward_arguments, base=[{"model": {"name_or_path": "unused"}, "data": data}])
+
+    def _complete(self, rows: Sequence[Record], askers: Sequence[str]) -> None:
+        """Give rows their columns and messages from the data, where the predictions do not hold them."""
+        try:
+            require(self._config, "no config.yaml beside it says where the data is.")
+            for source in dict.fromkeys(row["source"] for row in rows):
+                _fill_from_data([row for row in rows if row["source"] == source], self._options.data)
+        except OmniError as error:
+            problem = f"`{askers[0]}` reads the rows, which {self._path} does not hold, and they cannot be had: {error}"
+            if all(name in BUILT_IN for name in askers):  # those can do without, or say that they cannot
+                log.warning("%s\nGrading goes on with the reference answers alone.", problem)
+                return
+            remedy = "Run this in the folder where the evaluation was made, with its data as it was, or evaluate again."
+            raise OmniError(f"{problem}\n{remedy}") from error
+
+    def _grade(self, rows: Sequence[Record]) -> None:
+        texts = [[rollout["text"] for rollout in row["rollouts"]] for row in rows]
+        for row, scores in zip(rows, score_groups([self._prompt(row) for row in rows], texts), strict=True):
+            for rollout, score in zip(row["rollouts"], scores, strict=True):
+                rollout |= score_record(score)
+
+    def _prompt(self, row: Record) -> Prompt:
+        messages = tuple(Message(turn["role"], (turn["content"],)) for turn in row.get("messages") or ())
+        return Prompt(row["id"], row["source"], messages, row["answer"], self._environment, row=row.get("row") or {})
+
+    @rank_zero_only
+    def _write(self, out: Path) -> None:
+        if self._config:
+            config = self._config | {"data": yaml.safe_load(self._options.config_text)["data"]}
+            write_result(out / "config.yaml", yaml.safe_dump(config, sort_keys=False))
+        write_predictions(out, self._rows)
+
+
+def _reads_the_row(part: RewardSettings) -> bool:
+    """Whether a reward asks for more than the response and the reference."""
+    if part.name in ("gym", "reward_model"):
+        return True
+    found = resolve(part.name if ".py:" not in part.name else str(Path(part.name).expanduser().absolute()))
+    parameters = inspect.signature(found.__call__ if inspect.isclass(found) else found).parameters
+    return any(name in parameters for name in CONTEXT)
+
+
+def _fill_from_data(rows: Sequence[Record], data: PromptDataModule) -> None:
+    """Look up the rows of one data set by their ids, in all of it, since held-out rows may be chosen otherwise now."""
+    name = rows[0]["source"]
+    split: Split = "validation" if data.val else "train"
+    require(name in data.datasets(split), f"its config.yaml has no data set `{name}`.")
+    source = data.open(split, name)
+    places = {source.layout.where(number): index for index, number in enumerate(source.rows)}
+    for row in rows:
+        prompt = source.draw(places[row["id"]]) if row["id"] in places else None
+        if prompt is not None and prompt.fault is not None:
+            raise OmniError(f"{row['id']}: {prompt.fault}")
+        if prompt is None or prompt.answer != row["answer"]:
+            raise OmniError(f"{row['id']} is not the row that it was, so the data has changed.")
+        row |= task_record(prompt)
+
+
+def _check_graders(rows: Sequence[Record]) -> None:
+    """Warn of a few failures, and stop if most responses could not be graded, as an evaluation does."""
+    total = sum(len(row["rollouts"]) for row in rows)
+    errors = [(row["id"], rollout["grader_error"]) for row in rows for rollout in row["rollouts"]]
+    if failures := [f"{where}: {error}" for where, error in errors if error]:
+        summary = f"Grading failed for {len(failures)} of {total} responses, first at {failures[0]}"
+        require(2 * len(failures) <= total, f"{summary}\nMend the reward function, or choose another.")
+        log.warning("%s", summary)
