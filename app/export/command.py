@@ -16,19 +16,18 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from omni.app.export.trained_weights import MergedAdapters, TrainedWeights
-from omni.app.options import precision
+from omni.app.options import held_out, precision
 from omni.app.run import formats
 from omni.app.run.folder import RunFolder
 from omni.modules.errors import OmniError, require
-from omni.modules.families.family import Family
-from omni.modules.families.loading import load_family, model_folder, weight_files
+from omni.modules.families.family import Family, as_ids
+from omni.modules.families.loading import model_folder, read_family, weight_files
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings
 from omni.modules.sharding.store import StoredCheckpoint
 
 log = logging.getLogger(__name__)
 
-_RECORD = "omni_export.json"
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".onnx", ".gguf", ".h5", ".msgpack")
 
 
@@ -62,7 +61,10 @@ def export(run: Path, out: Path, steps: Sequence[int] = (), float32: bool = Fals
     model = run_folder.read_config()["model"]
     check_target(out, overwrite)
     steps = sorted({run_folder.choose_step(step) for step in steps} or {run_folder.choose_step(None)})
-    family = load_family(model["name_or_path"], PolicySettings(**model["policy"]))
+    try:
+        family = read_family(model["name_or_path"], PolicySettings(**model["policy"]))
+    except OmniError as error:
+        raise OmniError(f"The export needs the source model that {run / 'config.yaml'} names. {error}") from error
     checkpoints = [StoredCheckpoint(run_folder.checkpoints()[step]) for step in steps]
     lora = LoRASettings(**model["lora"])
     weights = MergedAdapters(family, checkpoints, lora) if lora.rank else TrainedWeights(family, checkpoints)
@@ -73,8 +75,9 @@ def export(run: Path, out: Path, steps: Sequence[int] = (), float32: bool = Fals
             folder = Path(scratch, "new")
             _copy_side_files(source, folder, family)
             dtypes = _write_weights(weight_files(source), folder, weights, float32)
-            record = {"source": model["name_or_path"], "steps": steps}
-            _write_json(folder / _RECORD, {"format_version": formats.EXPORT.version, **record})
+            data = held_out.for_export(run_folder.checkpoints()[steps[-1]])
+            record = {"source": model["name_or_path"], "steps": steps, "data": data}
+            _write_json(folder / held_out.EXPORT_RECORD, {"format_version": formats.EXPORT.version, **record})
             if out.exists():
                 out.rename(Path(scratch, "old"))
             folder.rename(out)
@@ -123,13 +126,24 @@ def _copy_side_files(source: Path, folder: Path, family: Family) -> None:
             shutil.copyfile(file, folder / file.name)
     if family.settings.processor_kwargs:  # so that it is served the images it was trained on
         family.save_processor(folder)
+    _declare_turn_end(folder / "generation_config.json", family)
+
+
+def _declare_turn_end(file: Path, family: Family) -> None:
+    """Make whoever generates from the export stop where the rollouts did."""
+    generation = family.generation_config()
+    if family.turn_end_id is None or family.turn_end_id in as_ids(generation.eos_token_id):
+        return
+    fields = json.loads(file.read_text(encoding="utf-8")) if file.exists() else generation.to_diff_dict()
+    fields.pop("_from_model_config", None)  # with it, transformers may go back to the values of config.json
+    _write_json(file, fields | {"eos_token_id": family.stop_ids})
 
 
 def check_target(out: Path, overwrite: bool) -> None:
     """Refuse to write over anything but an earlier export, and over that only if asked to."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
-    require((out / _RECORD).is_file(), f"{out} exists and is not an earlier export. Choose a new folder.")
+    require((out / held_out.EXPORT_RECORD).is_file(), f"{out} exists and is not an earlier export. Choose a new folder.")
     require(overwrite, f"{out} exists. Choose a new folder, or add --overwrite.")
 
 

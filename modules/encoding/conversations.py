@@ -38,6 +38,8 @@ def conversation_samples(encoder: Encoder, prompt: Prompt) -> list[Sample] | Non
         all(_has_content(messages[end - 1]) for end in ends),
         "an earlier assistant turn is empty, which would teach the model to say nothing. Fill it in or remove the row.",
     )
+    if encoder.is_far_too_long(encoder.text.render(messages, prompt.template_kwargs)):
+        return None
     chains: list[list[_Turn]] = []
     for turn in (_turn(encoder, prompt, messages[:end]) for end in ends):
         if chains and turn.ids[: len(chains[-1][-1].ids)] == chains[-1][-1].ids:
@@ -59,8 +61,9 @@ def _has_content(message: Message) -> bool:
 
 def _turn(encoder: Encoder, prompt: Prompt, messages: Sequence[Message]) -> _Turn:
     family = encoder.family
-    asked = family.tokenize(family.render(messages[:-1], prompt.template_kwargs))
-    ids = family.tokenize(family.render(messages, prompt.template_kwargs))
+    text = encoder.text
+    asked = text.tokenize(text.render(messages[:-1], prompt.template_kwargs))
+    ids = text.tokenize(text.render(messages, prompt.template_kwargs))
     differences = (index for index, (before, after) in enumerate(zip(asked, ids, strict=False)) if before != after)
     start = next(differences, len(asked))
     require(
@@ -72,7 +75,7 @@ def _turn(encoder: Encoder, prompt: Prompt, messages: Sequence[Message]) -> _Tur
     require(
         stops,
         f"the chat template of {family.path} ends the assistant's turn without a stop token, so the model would "
-        "never learn to stop. Add the turn's last token to eos_token_id in its generation_config.json.",
+        "never learn to stop. In its chat_template.jinja, end that turn with {{ eos_token }}.",
     )
     return _Turn(messages, ids[: stops[-1] + 1], stops[-1] + 1 - start)
 

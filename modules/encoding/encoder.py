@@ -1,6 +1,7 @@
 """Messages to tokens and features. Each image, video and sound is decoded, processed and encoded once."""
 
 import re
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from cachetools import LRUCache
 
+from omni.modules.encoding.chat_text import ChatText
+from omni.modules.encoding.typed_tokens import unmarked
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families.loading import media_advice
 from omni.modules.policy.policy import Policy
@@ -32,6 +35,7 @@ class Encoder:
     def __init__(self, policy: Policy, context_length: int, max_new_tokens: int) -> None:
         self.policy = policy
         self.family = policy.family
+        self.text = ChatText(policy.family)
         self.context_length = context_length
         # Images that can shrink do so until this much is left for the response.
         self._answer_room = min(max_new_tokens, context_length // 4)
@@ -43,8 +47,9 @@ class Encoder:
         """The tokens and features of a conversation. None if it leaves no room for a response: nothing is ever cut."""
         parts = list(media_parts(messages))
         placeholders = [self._placeholder(part) for part in parts]
-        self._check_text(messages, placeholders)
-        text = self.family.render(messages, template_kwargs)
+        text = self.text.render(messages, template_kwargs)
+        if self.is_far_too_long(text):
+            return None
         texts = _split(text, placeholders)
         keys = [_Key(placeholder, part.digest()) for placeholder, part in zip(placeholders, parts, strict=True)]
         # Videos and sounds have one size. Images share the room that they and the text leave.
@@ -54,7 +59,7 @@ class Encoder:
         keys = self._with_image_limits(keys, parts, all_but_images)
         images = {key: part for key, part in zip(keys, parts, strict=True) if key not in found}
         found |= self._cached_or_processed(images)
-        ids = torch.tensor(self.family.tokenize(_join(texts, [found[key].text for key in keys])))
+        ids = torch.tensor(self.text.tokenize(_join(texts, [found[key].text for key in keys])))
         if len(ids) >= self.context_length:
             return None
         found = {key: self._with_features(key, media) for key, media in found.items()}
@@ -66,7 +71,11 @@ class Encoder:
                 f"The processor wrote {int(is_media.sum())} media tokens for {', '.join(part.name for part in parts)}, "
                 f"but the towers gave {features} features. Check model.policy.processor_kwargs and the model's family."
             )
-        return Encoded(ids, self.family.positions(self.policy.model, ids, media), is_media, media, text)
+        return Encoded(ids, self.family.positions(self.policy.model, ids, media), is_media, media, unmarked(text))
+
+    def is_far_too_long(self, text: str) -> bool:
+        """Whether a rendered conversation can be dropped without the time and memory that tokenizing it takes."""
+        return self.text.far_exceeds(text, self.context_length)
 
     def _placeholder(self, part: MediaPart) -> str:
         family = self.family
@@ -74,6 +83,11 @@ class Encoder:
         require(
             family.image_placeholder,
             f"it has {kind}, but {family.path} is a text-only model. Use a multimodal model or text-only data.",
+        )
+        require(
+            self.policy.image_fault is None,
+            f"it has {kind}, and models of type {family.config.model_type} are supported for text alone: with images, "
+            f"{self.policy.image_fault}. Choose another model, or use text-only data.",
         )
         placeholder = family.placeholder(part)
         require(
@@ -83,19 +97,11 @@ class Encoder:
         )
         return str(placeholder)
 
-    def _check_text(self, messages: Sequence[Message], placeholders: Sequence[str]) -> None:
-        texts = [part for message in messages for part in message.parts if isinstance(part, str)]
-        for token in (*self.family.tokenizer.convert_ids_to_tokens(self.policy.banned_ids), *placeholders):
-            require(
-                not any(token in text for text in texts),
-                f"its text contains {token}, which the model reserves for media. Remove it from the row.",
-            )
-
     def _with_image_limits(self, keys: list[_Key], parts: Sequence[MediaPart], all_but_images: str) -> list[_Key]:
         sizes = {index: part.size() for index, part in enumerate(parts) if isinstance(part, Image)}
         if not sizes:
             return keys
-        budget = self.context_length - self._answer_room - len(self.family.tokenize(all_but_images))
+        budget = self.context_length - self._answer_room - len(self.text.tokenize(all_but_images))
         with _refusal_as_bad_row():
             limits = dict(zip(sizes, self.family.image_limits(list(sizes.values()), budget), strict=True))
         return [key._replace(limit=limits.get(index)) for index, key in enumerate(keys)]
@@ -126,10 +132,14 @@ class Encoder:
 
 @contextmanager
 def _refusal_as_bad_row() -> Iterator[None]:
-    """Only around the processor, which meets a thin strip with these errors. From a tower they would be our fault."""
+    """Only around the processor, which may raise anything for odd media. From a tower that would be our fault."""
     try:
         yield
-    except (ValueError, ZeroDivisionError) as error:
+    except Exception as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        is_ours = frame.f_globals.get("__name__", "").startswith("omni.")
+        if is_ours and not isinstance(error, ValueError | ZeroDivisionError):  # those two come of a thin strip
+            raise
         message = f"the model's processor fails on it ({first_line(error)}). If an image is very thin, pad it."
         raise OmniError(message) from error
 

@@ -6,6 +6,7 @@ import torch
 from cachetools import LRUCache
 
 from omni.modules.encoding.encoder import Encoder
+from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.families.loading import empty_model
 from omni.modules.policy.policy import Policy
@@ -24,6 +25,15 @@ class MeasuringEncoder(Encoder):
         self.context_length += _ENDLESS
         self._answer_room += _ENDLESS
         self._by_size: LRUCache[tuple[tuple[int, int], int | None], Media] = LRUCache(1024)
+
+    def is_far_too_long(self, text: str) -> bool:
+        context_length = self.context_length - _ENDLESS
+        require(
+            not self.text.far_exceeds(text, context_length),
+            f"it has {len(text):,} characters, far more than the context of {context_length} tokens holds, and would "
+            "be dropped. Shorten it, or raise model.policy.context_length.",
+        )
+        return False
 
     def _process(self, part: MediaPart, limit: int | None) -> Media:
         if not isinstance(part, Image):

@@ -1,5 +1,6 @@
 """Sampling from the policy itself: no second copy of the weights, and nothing to install."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ from transformers import DynamicCache
 
 from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.engines.engine import Engine, Request
+from omni.modules.errors import require
 from omni.modules.policy.batching import sharing_prompt
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import routers_of, with_routes
@@ -29,6 +31,11 @@ class TorchEngine(Engine):
     """Decodes with the trainer's own weights, so it has nothing to refit, put to sleep or release."""
 
     def __init__(self, policy: Policy) -> None:
+        require(
+            "past_key_values" in inspect.signature(policy.decoder.forward).parameters,
+            f"The torch engine cannot sample from models of type {policy.family.config.model_type}: they take no "
+            "`past_key_values`, so each token would forget those before it. Choose another model, or --method sft.",
+        )
         self.policy = policy
 
     @torch.no_grad()

@@ -1,28 +1,28 @@
 """What differs between model families. The base class serves text-only causal models."""
 
 import inspect
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-import jinja2
 import PIL.Image
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families.layers import Layers
 from omni.modules.families.remote_code import explained_imports
+from omni.modules.families.special_tokens import SpecialTokens, tag_tokens
+from omni.modules.families.turns import Turns
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.types import Arguments
 from omni.modules.types.prompts import Audio, MediaPart, Message, Video
 from omni.modules.types.rollouts import Encoded, Media
 
-_REASONING_MARK = re.compile("think|thought|reasoning|answer", re.IGNORECASE)  # as in [THINK] and <seed:think>
+_ROW_ARGUMENTS = ("tools", "documents")  # the parameters of `apply_chat_template` that only fill the template
 
 
 class Family:
@@ -116,15 +116,15 @@ class Family:
     def render(self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None) -> str:
         """The text, with placeholders for the media. Unless the assistant has the last word, it asks for one."""
         turns = [{"role": message.role, "content": self.content(message)} for message in messages]
-        for name in template_kwargs or ():  # `chat_template` would let a row run a template of its own
+        for name in template_kwargs or ():
             require(
-                name not in inspect.signature(self.tokenizer.apply_chat_template).parameters,
-                f"its chat_template_kwargs has `{name}`, which is no variable of the template. Remove it.",
+                name not in self._reserved_arguments,
+                f"its chat_template_kwargs has `{name}`, which is no variable that a row may set. Remove it.",
             )
         options = {**self.settings.chat_template_kwargs, **(template_kwargs or {})}
         try:
             return self.apply_template(turns, add_generation_prompt=messages[-1].role != "assistant", **options)
-        except (jinja2.TemplateError, ValueError) as error:  # a template may also call methods such as `str.index`
+        except Exception as error:  # a template is a program, and a row's values may be of any type
             message = f"the chat template refuses it ({first_line(error)}). Change its turns or remove the row."
             raise OmniError(message) from error
 
@@ -139,9 +139,35 @@ class Family:
         # The chat template has already written the special tokens.
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
-    def response_text(self, ids: Sequence[int]) -> str:
-        """A response as graders read it: without special tokens, but for tags such as <think> and </think>."""
-        return self.tokenizer.decode([token for token in ids if token not in self._control_ids])
+    def response_text(self, ids: Sequence[int], prompt: str = "") -> str:
+        """A response as graders read it: with its tags, one that `prompt` opened too, but without control tokens."""
+        return self.special_tokens.response_text(ids, prompt)
+
+    @cached_property
+    def special_tokens(self) -> SpecialTokens:
+        frame = set(self.tokenize(self.turns.frame))
+        return SpecialTokens(self.tokenizer, frame, reserved=[*self.stop_ids, *self.media_token_ids()])
+
+    @cached_property
+    def turns(self) -> Turns:
+        return Turns.of_template(self.render)
+
+    @cached_property
+    def turn_end_id(self) -> int | None:
+        """The token with which the chat template ends the assistant's turn, if it has one."""
+        return self.turns.end_id(self.tokenize, tag_tokens(self.tokenizer), self._declared_stop_ids)
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a response: the checkpoint's end-of-sequence tokens, and the end of the turn."""
+        return sorted({*self._declared_stop_ids, *as_ids(self.turn_end_id)})
+
+    def generation_config(self) -> GenerationConfig:
+        """The checkpoint's own settings for generating, which `config.json` holds if they have no file."""
+        try:
+            return GenerationConfig.from_pretrained(self.path)
+        except OSError:
+            return GenerationConfig.from_model_config(self.config)
 
     def check_reasoning_tags(self) -> None:
         """Refuse a tokenizer that loses a tag in decoding: rewards would silently grade right answers as wrong."""
@@ -229,14 +255,16 @@ class Family:
         return sorted({added[token] for token in tokens if token in added})
 
     @cached_property
-    def _control_ids(self) -> set[int]:
-        """The special tokens that are no part of a text. Some tokenizers also mark tags as special, which are."""
-        tokenizer = self.tokenizer
-        added = tokenizer.added_tokens_decoder
-        names = {match[1] for token in added.values() if (match := re.fullmatch(r"</(\w+)>", token.content))}
-        tags = self.known_token_ids([tag for name in names for tag in (f"<{name}>", f"</{name}>")])
-        tags += [index for index, token in added.items() if _REASONING_MARK.search(token.content)]
-        special = {index for index, token in added.items() if token.special} | set(tokenizer.all_special_ids)
-        # <s> and </s>, or <img> and </img>, only look like tags.
-        roles = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, *self.media_token_ids()}
-        return special - (set(tags) - roles)
+    def _declared_stop_ids(self) -> set[int]:
+        return {*as_ids(self.tokenizer.eos_token_id), *as_ids(self.generation_config().eos_token_id)}
+
+    @cached_property
+    def _reserved_arguments(self) -> set[str]:
+        """With these a row could run a template of its own, or change the tokens that frame its turns."""
+        parameters = inspect.signature(self.tokenizer.apply_chat_template).parameters
+        return {*parameters, "messages", *self.tokenizer.special_tokens_map} - set(_ROW_ARGUMENTS)
+
+
+def as_ids(declared: int | Sequence[int] | None) -> list[int]:
+    """A config gives a token as one id, as several, or not at all."""
+    return [declared] if isinstance(declared, int) else list(declared or ())

@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 from transformers import GenerationConfig, PreTrainedConfig
 
 from omni.modules.errors import OmniError, first_line, require
-from omni.modules.families import nemotron
+from omni.modules.families import nemotron, support
 from omni.modules.families.family import Family
 from omni.modules.families.remote_code import explained_imports, recompute_buffers
 from omni.modules.families.transformers_compat import load_by_layer
@@ -26,12 +26,30 @@ FAMILIES: tuple[type[Family], ...] = (*nemotron.FAMILIES, SmolVLM2, MultiAxis, V
 
 
 def load_family(name_or_path: str, settings: PolicySettings) -> Family:
+    """The family of a checkpoint that Omni can run. Any other is refused here, before its weights are read."""
+    family = read_family(name_or_path, settings)
+    support.check_architecture(family)
+    support.check_turn_end(family)
+    return family
+
+
+def read_family(name_or_path: str, settings: PolicySettings) -> Family:
     """The family of a checkpoint: the one that `model.policy.family` names, or else the first that matches."""
     builtin = {name: build for family in FAMILIES for name, build in family.builtin_models.items()}
     path = str(builtin[name_or_path]() if name_or_path in builtin else Path(name_or_path).expanduser())
+    support.check_no_adapter(path)
     fields = _config_fields(path)
+    support.check_not_quantized(path, fields)
     family = matching_family(fields) if settings.family is None else _import_family(settings.family)
-    return family(path, family.load_config(path, fields, settings), settings)
+    try:
+        return family(path, family.load_config(path, fields, settings), settings)
+    except Exception as error:  # transformers knows hundreds of types, whose files and classes fail in as many ways
+        if isinstance(error, OmniError) or settings.family is not None:
+            raise
+        raise OmniError(
+            f"Cannot load the config, tokenizer or processor of {path}, a model of type {fields.get('model_type')} "
+            f"({type(error).__name__}: {first_line(error)[:200]}). If its files are whole, that type is not supported."
+        ) from error
 
 
 def matching_family(fields: Mapping[str, Any]) -> type[Family]:

@@ -32,8 +32,9 @@ def match_engine_numerics(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-        if isinstance(getattr(module, "attention_dropout", None), float):
-            module.attention_dropout = 0.0  # type: ignore[assignment]
+        for name in ("attention_dropout", "dropout", "activation_dropout", "hidden_dropout", "layerdrop"):
+            if isinstance(getattr(module, name, None), float):  # a rate that the module applies itself
+                setattr(module, name, 0.0)
         if type(module) is nn.BatchNorm1d and module.track_running_stats:
             module.__class__ = Float32BatchNorm
 

@@ -91,6 +91,8 @@ class VisionLanguage(Family):
         return _flatten(output.pooler_output)
 
     def own_inputs(self, prompt: Encoded, images: Sequence[PIL.Image.Image]) -> Mapping[str, Tensor]:
+        if not images:
+            return super().own_inputs(prompt, images)
         return self.processor(text=prompt.text, images=list(images), add_special_tokens=False, return_tensors="pt")
 
     def save_processor(self, folder: Path) -> None:
@@ -101,6 +103,7 @@ class VisionLanguage(Family):
 class SmolVLM2(VisionLanguage):
     """A video is a series of single tiles, each after its time."""
 
+    tested_model_types = ("smolvlm",)
     video_placeholder = "<video>"
     media_note = "SmolVLM2 takes video without sound"
 
@@ -162,11 +165,22 @@ class MultiAxis(VisionLanguage):
     def engine_input(self, prompt: Encoded) -> Arguments:
         # vLLM expands the placeholders itself, and would expand expanded ones again.
         images = [media.image for media in prompt.media]
-        return {"prompt_token_ids": self.tokenize(prompt.text), "multi_modal_data": {"image": images}}
+        return {"prompt_token_ids": self._unexpanded_ids(prompt), "multi_modal_data": {"image": images}}
 
     def engine_patches(self) -> int:
         images = self.processor.image_processor
         return images.size["longest_edge"] // images.patch_size**2  # these processors count that size in pixels
+
+    def _unexpanded_ids(self, prompt: Encoded) -> list[int]:
+        """The prompt with a placeholder for each image. Its text would not do: special tokens may be typed in it."""
+        rest = prompt.ids.tolist()
+        ids: list[int] = []
+        for media in prompt.media:
+            expanded = self.tokenize(media.text)
+            start = rest.index(self.config.image_token_id) - expanded.index(self.config.image_token_id)
+            ids += rest[:start] + self.tokenize(str(self.image_placeholder))
+            rest = rest[start + len(expanded) :]
+        return ids + rest
 
 
 def _flatten(features: Tensor | Sequence[Tensor]) -> Tensor:

@@ -17,13 +17,13 @@ from torch.utils.checkpoint import checkpoint
 from omni.modules.distributed.gathering import full_shape, is_partitioned, partitions_gathered
 from omni.modules.distributed.ranks import Lockstep
 from omni.modules.errors import require
-from omni.modules.families.family import Family
+from omni.modules.families.family import Family, as_ids
 from omni.modules.families.layers import Experts, layers_of
 from omni.modules.families.transformers_compat import checkpoint_tensors, match_engine_numerics
 from omni.modules.policy.adapters import Adapters, base_name, is_adapter
 from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.cpu_linear import speed_up_linear_layers
-from omni.modules.policy.head import sampling_logits, token_logprobs
+from omni.modules.policy.head import LogitTransform, sampling_logits, token_logprobs
 from omni.modules.policy.routing import accept_routes
 from omni.modules.policy.shared_prompt import enable_shared_prompts
 from omni.modules.settings.training import LoRASettings
@@ -70,6 +70,9 @@ class Policy(nn.Module):
         self.banned_ids = family.media_token_ids()
         self.register_buffer("_banned", torch.tensor(self.banned_ids, dtype=torch.long), persistent=False)
         self.stop_ids = _stop_ids(model, family)
+        # A run finds these two as it starts, from the model's own forward pass.
+        self.logit_transform = LogitTransform()
+        self.image_fault: str | None = None  # why the policy computes text alone as the model does
 
         match_engine_numerics(model)
         family.layers.patch(self.decoder)
@@ -143,7 +146,7 @@ class Policy(nn.Module):
         hidden = hidden.flatten(0, 1)[batch.predictors.to(self.device)].to(self.compute_dtype)
         targets = batch.targets.to(self.device)
         chunk = self.settings.head_chunk_tokens
-        logprobs = token_logprobs(hidden, self.head, targets, self._banned, temperature, chunk)
+        logprobs = token_logprobs(hidden, self.head, targets, self._banned, temperature, chunk, self.logit_transform)
         # Ranks must reduce the same gradients, whether or not their batch had media for a trained tower.
         unused = [self.model.get_parameter(name).flatten()[:0].sum() for name in self._trained_tower_names]
         return logprobs + torch.stack(unused).sum() if unused else logprobs
@@ -177,7 +180,7 @@ class Policy(nn.Module):
     def next_token_logits(self, hidden: Tensor, temperature: float) -> Tensor:
         """What the torch engine samples from."""
         with self.autocast():
-            return sampling_logits(self.head(hidden), self._banned, temperature)
+            return sampling_logits(self.head(hidden), self._banned, temperature, self.logit_transform)
 
     def run_tower(self, media: Media) -> Tensor:
         """The features of one image, video or sound, [media tokens, width]."""
@@ -280,8 +283,6 @@ def _freeze_routers(routers: list[nn.Module]) -> None:
 
 
 def _stop_ids(model: Any, family: Family) -> list[int]:
-    stops: set[int] = set()
-    for declared in (family.tokenizer.eos_token_id, model.generation_config.eos_token_id):
-        stops.update([declared] if isinstance(declared, int) else declared or [])
+    stops = {*family.stop_ids, *as_ids(model.generation_config.eos_token_id)}
     require(stops, f"{family.path} names no end-of-sequence token. Set eos_token_id in its generation_config.json.")
     return sorted(stops)

@@ -1,7 +1,6 @@
 """Fills a step: draw prompts, encode, generate, grade. Ranks share the work, and each ends up with every group."""
 
 import logging
-import re
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from omni.modules.encoding.encoder import Encoder
 from omni.modules.encoding.prompts import take_usable
 from omni.modules.engines.engine import Collect, Engine, Request, check_rollouts
 from omni.modules.errors import require
+from omni.modules.families.tags import opened_tag as opened_tag  # programs import it from here
 from omni.modules.rollout.grading import score_groups
 from omni.modules.settings.rollout import RolloutSettings
 from omni.modules.types.prompts import Prompt, Score
@@ -109,7 +109,7 @@ class Collector:
 
     def _text(self, group: Group, rollout: Rollout) -> str:
         without_stop_token = rollout.ids if rollout.truncated else rollout.ids[:-1]
-        return opened_tag(group.encoded.text) + self.encoder.family.response_text(without_stop_token.tolist())
+        return self.encoder.family.response_text(without_stop_token.tolist(), group.encoded.text)
 
     def _check_graders(self, groups: Sequence[Group]) -> None:
         """Warn of a few failures, and stop the run if most rollouts cannot be graded."""
@@ -137,9 +137,3 @@ def _graded(group: Group, grades: Sequence[tuple[str, Score]], policy_version: i
         for rollout, (text, score) in zip(group.rollouts, grades, strict=True)
     )
     return replace(group, rollouts=rollouts)
-
-
-def opened_tag(prompt: str) -> str:
-    """A tag with which the chat template ends the prompt, such as <think>. It counts as part of the response."""
-    match = re.search(r"(<\w+>)\s*\Z", prompt)
-    return match[1] if match else ""

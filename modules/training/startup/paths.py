@@ -5,12 +5,15 @@ from collections.abc import Sequence
 
 import PIL.Image
 import torch
+from torch import nn
 
 from omni.modules.encoding.encoder import Encoder
-from omni.modules.errors import require
+from omni.modules.errors import OmniError, first_line
+from omni.modules.families.support import unsupported
 from omni.modules.policy.batching import plain_batch, shared_batch
 from omni.modules.policy.policy import Policy
-from omni.modules.training.startup.faults import MEDIAN_BOUND, attempt, median_fault
+from omni.modules.training.startup.faults import attempt, median_fault
+from omni.modules.training.startup.own_forward import Comparison, compare_forward
 from omni.modules.types.prompts import Image, Message
 from omni.modules.types.samples import Sample
 
@@ -40,27 +43,45 @@ def min_sharing_saving(policy: Policy) -> float:
 
 
 @torch.no_grad()
-def check_against_own_forward(policy: Policy) -> None:
-    """Refuse a model that does more than embed, decode and project, which the policy would silently leave out."""
+def check_against_own_forward(policy: Policy, copies: Sequence[Policy] = ()) -> None:
+    """Make the policy and its `copies` compute what the model's own forward pass does, or refuse the model.
+
+    They take over a scale or a cap of the logits. A model that differs only in how it reads images may still get text.
+    """
     family = policy.family
-    if family.config.model_type in family.tested_model_types:
+    model_type = family.config.model_type
+    if model_type in family.tested_model_types:
         return
-    images = [Gradient()] if family.image_placeholder else []
+    if not isinstance(policy.head, nn.Linear):
+        raise unsupported(model_type, "its output head is no linear layer")
+    policy.image_fault = None
+    comparison = _compare(policy, [Gradient()] if family.image_placeholder else [])
+    if comparison.fault and family.image_placeholder:
+        policy.image_fault = comparison.fault
+        comparison = _compare(policy, [])
+    if comparison.fault:
+        raise unsupported(model_type, comparison.fault)
+    for each in (policy, *copies):
+        each.logit_transform = comparison.transform
+
+
+def _compare(policy: Policy, images: Sequence[Image]) -> Comparison:
+    family = policy.family
     messages = (Message("user", (*images, "Describe what you see in a few words.")),)
-    encoded = Encoder(policy, context_length=1 << 30, max_new_tokens=1).encode(messages)
-    assert encoded is not None
-    inputs = family.own_inputs(encoded, [image.load() for image in images])
-    with policy.attention_kernels():
-        own = policy.model(**{name: value.to(policy.device) for name, value in inputs.items()}).logits[0, -1].float()
-    tokens = plain_batch([Sample.of_response(encoded, torch.zeros(1, dtype=torch.long))]).tokens
-    ours = policy.head(policy.hidden_states(tokens, use_cache=False)[0, -1].to(policy.head.weight.dtype)).float()
-    difference = float((own.log_softmax(-1) - ours.log_softmax(-1)).abs().median())
-    require(
-        difference <= MEDIAN_BOUND[policy.compute_dtype],
-        f"Models of type {family.config.model_type} are not supported: their forward pass does something that Omni's "
-        f"does not (scaled or capped logits, or a special image mask), and log-probs differ by {difference:.2g}. "
-        "Choose another model.",
-    )
+    compute_dtype = policy.compute_dtype
+    policy.compute_in(policy.decoder.get_input_embeddings().weight.dtype)  # no more rounding than the weights have
+    try:
+        encoded = Encoder(policy, context_length=1 << 30, max_new_tokens=1).encode(messages)
+        assert encoded is not None
+        return compare_forward(policy, encoded, family.own_inputs(encoded, [image.load() for image in images]))
+    except Exception as error:  # the model's code may want any input that Omni does not give it
+        if isinstance(error, torch.OutOfMemoryError) or family.settings.family is not None:
+            raise
+        name = "" if isinstance(error, OmniError) else f"{type(error).__name__}: "
+        cause = f"a trial pass fails ({name}{first_line(error)[:200]})"
+        raise unsupported(family.config.model_type, cause) from error
+    finally:
+        policy.compute_in(compute_dtype)
 
 
 class Gradient(Image):

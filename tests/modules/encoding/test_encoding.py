@@ -153,16 +153,9 @@ def test_new_tokens_are_capped_to_the_context_left(checkpoint):
     assert [(len(rollout.ids), rollout.truncated) for rollout in group.rollouts] == [(5, True)] * 2
 
 
-@pytest.mark.parametrize(
-    ("kind", "messages", "complaint"),
-    [
-        ("llama", question(1), "row 3: it has an image.*text-only"),
-        ("omni", question(text="<so_start>"), "row 3: .*<so_start>"),
-    ],
-)
-def test_a_row_that_the_model_cannot_take_is_named(checkpoint, kind, messages, complaint):
-    with pytest.raises(OmniError, match=complaint):
-        collect(load_policy(checkpoint(kind)), [prompt(messages, "row 3")], size=1)
+def test_a_row_that_the_model_cannot_take_is_named(checkpoint):
+    with pytest.raises(OmniError, match=r"row 3: it has an image.*text-only"):
+        collect(load_policy(checkpoint("llama")), [prompt(question(1), "row 3")], size=1)
 
 
 def test_a_row_sets_variables_of_the_chat_template_but_not_the_template(checkpoint):

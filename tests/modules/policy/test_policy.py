@@ -11,7 +11,6 @@ import transformers
 from omni.modules import OmniError, PolicySettings
 from omni.modules.families.loading import load_family
 from omni.modules.policy.batching import plain_batch, shared_batch
-from omni.modules.training.startup.paths import check_against_own_forward
 from omni.modules.types.samples import Sample
 from tests.helpers import encode, load_policy, question
 
@@ -98,13 +97,6 @@ def test_the_router_stays_in_float32_under_bf16(checkpoint):
     with policy.autocast():
         logits, *_ = policy.decoder.layers[1].mixer.gate(torch.randn(3, 64))
     assert logits.dtype == torch.float32
-
-
-def test_a_model_with_a_special_forward_pass_is_refused(checkpoint):
-    check_against_own_forward(load_policy(checkpoint("llava")))
-    check_against_own_forward(load_policy(checkpoint("mistral")))
-    with pytest.raises(OmniError, match="type granite are not supported"):
-        check_against_own_forward(load_policy(checkpoint("granite")))
 
 
 def test_missing_weights_are_an_error(checkpoint, tmp_path):

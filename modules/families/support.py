@@ -1,0 +1,109 @@
+"""Refuses, before any weight is read, a checkpoint that Omni would train as something that it is not."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import ADAPTER_CONFIG_NAME, cached_file
+
+from omni.modules.errors import OmniError, require
+from omni.modules.families.family import Family
+
+_QUANTIZATION_FIELDS = ("quantization_config", "compression_config", "quantization")
+_QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+# What a language model does inside its layers, where the comparison with its own forward pass cannot see it.
+_UNSUPPORTED_FIELDS = {
+    "attn_logit_softcapping": "it caps attention scores, which fused attention leaves out",
+    "hidden_size_per_layer_input": "each of its layers has token embeddings of its own",
+}
+
+
+def unsupported(model_type: Any, cause: str) -> OmniError:
+    """The error for a kind of model that Omni cannot compute as transformers does."""
+    return OmniError(
+        f"Models of type {model_type} are not supported: {cause}. Choose another model. docs/families.md lists those "
+        "that are, and says how to add one."
+    )
+
+
+def check_no_adapter(path: str) -> None:
+    """transformers would put an adapter on the model unasked, under names that neither engines nor exports know."""
+    require(
+        _side_file(path, ADAPTER_CONFIG_NAME) is None,
+        f"{path} holds a PEFT adapter ({ADAPTER_CONFIG_NAME}), and Omni needs whole weights. Merge the adapter into "
+        "its base model, as docs/families.md shows, and give the new folder as model.name_or_path.",
+    )
+
+
+def check_not_quantized(path: str, fields: Mapping[str, Any]) -> None:
+    """Trained weights would be stored beside the old scales. `fields` are those of `config.json`."""
+    found = _quantization_in(fields)
+    for name in _QUANTIZATION_FILES:
+        if not found and (file := _side_file(path, name)):
+            found = _quantization_in(_read_fields(file)) or name
+    require(
+        not found,
+        f"{path} is quantized ({found}), and Omni trains only unquantized weights. Give the release that it was made "
+        "from as model.name_or_path, or dequantize it as docs/families.md shows.",
+    )
+
+
+def check_architecture(family: Family) -> None:
+    """Refuse what the config alone shows to be beyond a family."""
+    config = family.config
+    if config.model_type in family.tested_model_types:
+        return
+    known = getattr(family.model_class, "_model_mapping", None)  # only an Auto class has one
+    if known is not None and type(config) not in known and not getattr(config, "auto_map", None):
+        raise unsupported(config.model_type, "transformers has it neither as a causal nor as an image-text model")
+    if getattr(config, "is_encoder_decoder", False):
+        raise unsupported(config.model_type, "it has an encoder beside its decoder")
+    for name, cause in _UNSUPPORTED_FIELDS.items():
+        if getattr(config.get_text_config(), name, None):
+            raise unsupported(config.model_type, f"{cause} (`{name}` in its config.json)")
+
+
+def check_turn_end(family: Family) -> None:
+    """Refuse a chat template after whose turn a rollout would run on."""
+    ending = family.turns.after_last_reply
+    require(
+        ending is not None,
+        f"The chat template of {family.path} does not show how the assistant's turn ends: {family.turns.fault}. Mend "
+        "its chat_template.jinja, or give it the variables that it needs in model.policy.chat_template_kwargs.",
+    )
+    # A template that writes nothing there leaves it to the end-of-sequence token.
+    require(
+        family.turn_end_id is not None or not str(ending).strip(),
+        f"The chat template of {family.path} ends the assistant's turn with {ending!r}, which is no stop token, so "
+        "responses would run past their end. In its chat_template.jinja, end that turn with {{ eos_token }}.",
+    )
+
+
+def _quantization_in(fields: Mapping[str, Any]) -> str | None:
+    """The name of the method, wherever in these fields it is set."""
+    for name, value in fields.items():
+        if not isinstance(value, Mapping):
+            continue
+        if name in _QUANTIZATION_FIELDS and value:
+            is_bitsandbytes = value.get("load_in_4bit") or value.get("load_in_8bit")
+            return value.get("quant_method") or value.get("quant_algo") or ("bitsandbytes" if is_bitsandbytes else name)
+        if found := _quantization_in(value):
+            return found
+    return None
+
+
+def _read_fields(file: str) -> Mapping[str, Any]:
+    try:
+        return dict(json.loads(Path(file).read_bytes()))
+    except (ValueError, TypeError):
+        return {}
+
+
+def _side_file(path: str, name: str) -> str | None:
+    try:
+        return cached_file(
+            path, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+        )
+    except (OSError, ValueError):  # there is no such model, which the reading of its config explains
+        return None

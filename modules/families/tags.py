@@ -1,0 +1,102 @@
+"""What the spelling of a tag says about it, and how channels are rewritten as the tags that rewards read."""
+
+import re
+
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|◁[^◁▷\s]+▷")
+_WORD = re.compile(r"[^\W\d_]+")
+_OPENING_WORDS = {"begin", "start", "open"}
+_CLOSING_WORDS = {"end", "close"}
+
+_THINKING = re.compile(r"think|thought|reason|analysis|scratch", re.IGNORECASE)
+_ANSWER = re.compile(r"answer|solution|box", re.IGNORECASE)
+# The words of tokens that say who speaks, that end or pad a text, or that enclose media.
+_CONTROL_WORDS = {
+    *("system", "developer", "user", "human", "assistant", "ai", "bot", "chatbot", "model", "observation"),
+    *("turn", "im", "header", "role", "utterance", "sentence", "text", "endoftext", "startoftext"),
+    *("bos", "eos", "eot", "eom", "pad", "unk", "image", "img", "vision", "video", "audio"),
+}
+_FILLER_WORDS = {"reserved", "unused", "special", "extra", "placeholder", "place", "holder", "dummy", "token", "id"}
+
+# gpt-oss writes a series of messages, each in a channel.
+HARMONY_TOKENS = ("<|channel|>", "<|message|>", "<|start|>", "<|end|>")
+_HARMONY_HEADER = re.compile(
+    r"(?:(?:<\|end\|>)?<\|start\|>|<\|end\|>|\A)?(?P<header>(?:assistant)?(?: to=[^<\s]+)?<\|channel\|>[^<]*"
+    r"(?:<\|constrain\|>[^<]*)?)(?:<\|message\|>|\Z)"
+)
+_HARMONY_DELIMITER = re.compile(r"<\|start\|>(?:assistant)?|<\|(?:channel|message|end)\|>")
+# Gemma 4 has one channel, for thinking.
+THOUGHT_CHANNEL_TOKENS = ("<|channel>", "<channel|>")
+_OPENS_THOUGHT_CHANNEL = re.compile(r"<\|channel>(?:thought\b)?")
+_OPENED_CHANNEL = re.compile(r"(?:<\|channel\|>analysis<\|message\|>|<\|channel>(?:thought)?)\Z")
+
+_LONGEST_TAG = 80
+
+
+def is_tag(text: str) -> bool:
+    """Whether a text is a name in brackets, as an added token that is a word or a run of spaces is not."""
+    return _TAG.fullmatch(text) is not None
+
+
+def marks_thinking_or_answer(tag: str) -> bool:
+    """Whether a tag opens or closes the thinking or the answer, as [THINK], </seed:think> and <|end_of_box|> do."""
+    return tag in THOUGHT_CHANNEL_TOKENS or bool(_THINKING.search(tag) or _ANSWER.search(tag))
+
+
+def names_control(tag: str) -> bool:
+    """Whether a tag is named after a role, the bounds of a turn, padding or media."""
+    return not _CONTROL_WORDS.isdisjoint(_words(tag)) and not marks_thinking_or_answer(tag)
+
+
+def is_unnamed(tag: str) -> bool:
+    """Whether a tag only holds a place in the vocabulary, as <SPECIAL_3> and <unused7> do."""
+    return all(word in _FILLER_WORDS or (len(word) == 1 and word.isascii()) for word in _words(tag))
+
+
+def subject(tag: str) -> tuple[str, ...]:
+    """What an opening tag has in common with its closing one."""
+    return tuple(word for word in _words(tag) if word not in {*_OPENING_WORDS, *_CLOSING_WORDS, "of"})
+
+
+def is_closing(tag: str) -> bool:
+    return "/" in tag or not _CLOSING_WORDS.isdisjoint(_words(tag)) or (tag.endswith("|>") and tag[1] != "|")
+
+
+def opened_tag(prompt: str, response: str = "") -> str:
+    """A tag that ends the prompt and that the response is meant to close, such as <think>. It counts as part of it.
+
+    A tag that is not named after thinking or an answer counts only if `response` does close it.
+    """
+    ending = prompt.rstrip()[-_LONGEST_TAG:]
+    if _OPENED_CHANNEL.search(ending):
+        return "<think>"
+    tag = next((match[0] for match in _TAG.finditer(ending) if match.end() == len(ending)), "")
+    if not tag or is_closing(tag) or names_control(tag):
+        return ""
+    is_closed = any(is_closing(other) and subject(other) == subject(tag) for other in _TAG.findall(response))
+    # Some templates name the assistant's role <|answer|>.
+    opens_answer = _ANSWER.search(tag) and ("|" not in tag or _OPENING_WORDS.intersection(_words(tag)))
+    return tag if is_closed or opens_answer or _THINKING.search(tag) else ""
+
+
+def channels_as_thinking(response: str) -> str:
+    """A response in channels as `<think>analysis</think>reply`. The call of a tool stays as it was written."""
+    response = _OPENS_THOUGHT_CHANNEL.sub("<think>", response).replace("<channel|>", "</think>")
+    first, *rest = _HARMONY_HEADER.split(response)
+    pieces = [_HARMONY_DELIMITER.sub("", first)]
+    is_thinking = first.startswith("<think>") and "</think>" not in first
+    for header, body in zip(rest[::2], rest[1::2], strict=True):
+        is_call = " to=" in header
+        thinks = not is_call and not header.partition("<|channel|>")[2].startswith("final")
+        if thinks:
+            pieces.append("\n" if is_thinking else "<think>")
+        elif is_thinking:
+            pieces.append("</think>")
+        if is_call:
+            pieces.append(f"{header.removeprefix('assistant')}<|message|>")
+        pieces.append(_HARMONY_DELIMITER.sub("", body))
+        is_thinking = thinks
+    return "".join(pieces)
+
+
+def _words(tag: str) -> list[str]:
+    return _WORD.findall(tag.lower())
