@@ -1,7 +1,8 @@
-"""Whether a row's own answer, written as its reward expects, gets full marks."""
+"""Whether rows can earn their rewards: their answers get full marks, and their prompts ask for the right form."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,12 +13,17 @@ from omni.app.check.rows import CheckedRow
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.datamodules.grading.grader import Task
 from omni.datamodules.grading.settings import RewardSettings
-from omni.datamodules.rewards.answers import BOX
+from omni.datamodules.rewards.answers import BOX, accepted_answers, read_options
 from omni.datamodules.rewards.catalog import BUILT_IN
+from omni.datamodules.rewards.letters import right_picks
 from omni.modules.errors import OmniError
 from omni.modules.types.prompts import Score
 
 _SAMPLED_ROWS = 50  # for the user's own rewards and Gym, each call of which may run a program or pay a judge
+_TRIED_ANSWERS = 3  # of a list of accepted ones
+_LONG_WORDS = 12
+_LONG_CHARACTERS = 120
+_WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}")
 _FULL = 1 - 1e-9
 # What is tried on a reward whose form is not known.
 _GUESSES = ("{answer}", "<think>So.</think>\n<{tag}>{answer}</{tag}>", "<think>So.</think>\n{boxed}")
@@ -39,15 +45,50 @@ class AnswerCheck:
         self._shortfalls: LRUCache[int, _Shortfall | None] = LRUCache(1 << 16)
         self._tried: Counter[str] = Counter()
         self._confirmed: set[str] = set()  # the user's rewards that have accepted some answer
+        self._asked: set[str] = set()  # the built-in rewards whose form some prompt asks for
+        self._unasked: dict[str, RewardSettings] = {}
 
     def check(self, row: CheckedRow) -> None:
-        if row.task is None or not row.task.answer:
+        if row.task is None:
             return
         for part in row.rewards:
             if part.name in BUILT_IN:
+                self._note_request(part, row.task)
+            if not row.task.answer:
+                continue
+            if part.name in BUILT_IN:
                 self._check_built_in(part, row.task, row.where)
+                self._check_length(part, row.task, row.where)
             elif part.name != "reward_model" and self._tried[repr(part)] < _SAMPLED_ROWS:  # a model has no full marks
                 self._check_unknown(part, row.task, row.where)
+
+    def finish(self, dataset: str) -> None:
+        """Adds what shows only after the last row: a reward whose form no prompt has asked for."""
+        for part in self._unasked.values():
+            reads = BUILT_IN[part.name].reads.replace("answer>", f"{_tag(part)}>")
+            remedy = "Ask for that in data.prompt_template or data.system_prompt, or choose another reward."
+            text = f"reward `{part.name}` reads {reads}, and no prompt asks for that. {remedy}"
+            self._findings.add(Kind.UNASKED, dataset, text)
+
+    def _note_request(self, part: RewardSettings, task: Task) -> None:
+        if not BUILT_IN[part.name].request or (name := repr(part)) in self._asked:
+            return
+        request = BUILT_IN[part.name].request.format(tag=re.escape(_tag(part)))
+        if part.options.get("forms") == "any" or any(
+            re.search(request, turn["content"], re.IGNORECASE) for turn in task.messages
+        ):
+            self._asked.add(name)
+            self._unasked.pop(name, None)
+        else:
+            self._unasked[name] = part
+
+    def _check_length(self, part: RewardSettings, task: Task, where: str) -> None:
+        reward = BUILT_IN[part.name]
+        shortest = min(accepted_answers(task.answer), key=len)
+        if reward.compares_whole and _is_long(shortest, reward.is_maths) and not _letters(part, task):
+            text = f"reward `{part.name}` pays only for all of {shortest!r:.80} ({len(shortest):,} characters)."
+            remedy = "End the answer with a line `#### X` that gives its final answer, or choose another reward."
+            self._findings.add(Kind.LONG_ANSWER, where, f"{text} {remedy}")
 
     def _check_built_in(self, part: RewardSettings, task: Task, where: str) -> None:
         key = hash((repr(part), task.answer, repr(task.row.get("options"))))  # all that a built-in reward reads
@@ -83,7 +124,7 @@ class AnswerCheck:
         if (name := repr(part)) not in self._environments:
             self._environments[name] = WeightedRewards([replace(part, weight=1.0)])
         scores: dict[str, Score] = {}
-        for response in _responses(part, task.answer, forms):
+        for response in _responses(part, task, forms):
             score = scores[response] = self._environments[name].grade(response, task.answer, task.row, task.messages)
             is_accepted = score.reward > 0 if score.correct is None else score.correct
             if score.error is None and (score.reward >= _FULL if part.name in BUILT_IN else is_accepted):
@@ -93,9 +134,32 @@ class AnswerCheck:
         return _Shortfall(f"for the response {response!r:.120}, {outcome.rstrip('.')}", best.error is not None)
 
 
-def _responses(part: RewardSettings, answer: str, forms: Sequence[str]) -> list[str]:
-    """The answer, written in each of these forms."""
-    tag = part.options.get("answer_tag") or part.options.get("tag") or "answer"
-    boxed = answer if answer.startswith(BOX) else f"{BOX}{answer}}}"
-    bare = answer.replace("'", "").replace('"', "")
-    return [form.format(answer=answer, tag=tag, boxed=boxed, unquoted=bare, capitals=answer.upper()) for form in forms]
+def _responses(part: RewardSettings, task: Task, forms: Sequence[str]) -> Iterator[str]:
+    """The final answer in each of these forms, and then the answer as it is written, which a reward may want whole."""
+    for answer in dict.fromkeys([*accepted_answers(task.answer)[:_TRIED_ANSWERS], task.answer]):
+        boxed = answer if answer.startswith(BOX) else f"{BOX}{answer}}}"
+        bare = answer.replace("'", "").replace('"', "")
+        letters = _letters(part, task) or answer.upper()
+        for form in forms:
+            yield form.format(answer=answer, tag=_tag(part), boxed=boxed, unquoted=bare, capitals=letters)
+
+
+def _letters(part: RewardSettings, task: Task) -> str:
+    """The labels of the right options. Empty unless the answer is a choice."""
+    try:
+        options = read_options(part.options.get("options") or task.row.get("options"))
+    except ValueError:  # the reward that needs them says so
+        return ""
+    picks = right_picks(task.answer, options) if options else []
+    return ", ".join(sorted(picks[0])) if picks else ""
+
+
+def _tag(part: RewardSettings) -> str:
+    return str(part.options.get("answer_tag") or part.options.get("tag") or "answer")
+
+
+def _is_long(answer: str, is_maths: bool) -> bool:
+    """A formula may be long, and a matrix has several lines, so there only words count."""
+    if len(_WORD.findall(answer)) > _LONG_WORDS:
+        return True
+    return not is_maths and ("\n" in answer or len(answer) > _LONG_CHARACTERS)

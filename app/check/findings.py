@@ -21,6 +21,8 @@ class Kind(Enum):
     HELD_OUT_TWICE = ("Training rows that repeat a held-out row", False)
     UNUSED = ("Columns that reach neither the model nor a reward", False)
     DOUBTFUL = ("Rows that may not be as they were meant", False)
+    LONG_ANSWER = ("Answers that a response is unlikely to match", False)
+    UNASKED = ("Prompts that never ask for the form that their reward reads", False)
     UNPROVEN = ("Rewards that could not be confirmed", False)
 
     def __init__(self, heading: str, is_error: bool) -> None:

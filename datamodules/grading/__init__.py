@@ -1,4 +1,4 @@
 """From responses to scores.
 
-Workers import `worker`, `calling`, `loop` and the built-in rewards, so none of those may import torch.
+Workers import `worker`, `calling`, `results`, `loop` and the built-in rewards, so none of those may import torch.
 """

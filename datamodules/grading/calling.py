@@ -1,6 +1,5 @@
 """Finding, building and calling a reward function, alike in the trainer and in a worker."""
 
-import dataclasses
 import hashlib
 import inspect
 import pkgutil
@@ -13,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from omni import datamodules
+from omni.datamodules.grading.results import as_score, failure
 from omni.datamodules.rewards.catalog import BUILT_IN, MATHS
 from omni.datamodules.rewards.maths import same_math
 from omni.modules.types.prompts import Score
@@ -49,7 +49,7 @@ def call(function: Callable[..., Any], arguments: Call) -> Score:
     except (Exception, SystemExit) as error:  # the run counts and reports these
         return failure(f"raised {describe(error)}")
     if not inspect.iscoroutine(result):
-        return _as_score(result)
+        return as_score(result)
     from omni.datamodules.grading import loop  # asyncio would double a worker's start-up
 
     return loop.foreground().run(awaited(result))
@@ -60,16 +60,11 @@ async def awaited(result: Awaitable[Any]) -> Score:
     import asyncio
 
     try:
-        return _as_score(await result)
+        return as_score(await result)
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if (task := asyncio.current_task()) and task.cancelling() and isinstance(error, asyncio.CancelledError):
             raise  # this call is being cancelled, and not merely a task that the reward has awaited
         return failure(f"raised {describe(error)}")
-
-
-def failure(reason: str) -> Score:
-    """The score of a response that could not be graded. `reason` continues a sentence that names the reward."""
-    return Score(0.0, False, error=reason)
 
 
 def describe(error: BaseException) -> str:
@@ -79,21 +74,6 @@ def describe(error: BaseException) -> str:
     lines = [frame.lineno for frame in frames if frame.filename == frames[0].filename]
     place = f" ({frames[0].filename} line {lines[-1]})" if frames else ""
     return f"{type(error).__name__}: {error!s:.500}{place}"
-
-
-def _as_score(result: Any) -> Score:
-    """From a number, a dict or a `Score`, whose values may be those of numpy or torch."""
-    try:
-        given = vars(result) if dataclasses.is_dataclass(result) else result
-        if not isinstance(given, Mapping):
-            return Score(float(given), correct=float(given) >= 1)
-        if given.get("error"):
-            return failure(f"reported: {given['error']}")
-        correct = None if given.get("correct") is None else bool(given["correct"])
-        parts = {str(name): float(value) for name, value in given.get("parts", {}).items()}
-        return Score(float(given["reward"]), correct, parts)
-    except (TypeError, ValueError, KeyError, AttributeError, OverflowError, RuntimeError):
-        return failure(f"returned {result!r:.100}, not a number or a dict with `reward` and `correct`")
 
 
 def _import_file(path: Path) -> ModuleType:

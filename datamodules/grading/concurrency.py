@@ -9,8 +9,8 @@ from contextlib import ExitStack
 from functools import cache, partial
 
 from omni.datamodules.grading import loop
-from omni.datamodules.grading.calling import failure
 from omni.datamodules.grading.grader import PendingScores, Task
+from omni.datamodules.grading.results import failure
 from omni.datamodules.grading.settings import RewardSettings
 from omni.modules.types.prompts import Score
 

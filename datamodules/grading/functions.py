@@ -39,6 +39,7 @@ class FunctionGrader(ConcurrentGrader):
         self._name = _absolute(part.name)
         found = _find(self._name)
         self._context = _check_signature(part, found)
+        self.reads_row = "row" in self._context and part.name not in BUILT_IN
         self._is_async = inspect.iscoroutinefunction(found) or inspect.iscoroutinefunction(found.__call__)
         self._timeout = part.timeout or (_MATHS_SECONDS if part.name in MATHS else SLOW_SECONDS)
         can_hang = part.name in MATHS or part.name not in BUILT_IN or part.timeout is not None
@@ -68,7 +69,9 @@ class FunctionGrader(ConcurrentGrader):
             raise OmniError(f"data.rewards: `{self._part.name}` cannot start in a worker: it {error}.") from error
 
     def _call_for(self, task: Task, response: str) -> Call:
-        """With a copy of the row and the messages, which the function may change."""
+        """A user's function gets a copy of the row and the messages, which it may change."""
+        if self._name in BUILT_IN:  # they change nothing, and read only this column
+            return response, task.answer, {name: {"options": task.row.get("options")} for name in self._context}
         return response, task.answer, {name: copy.deepcopy(getattr(task, name)) for name in self._context}
 
     @cached_property

@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from omni.datamodules.grading.calling import failure
 from omni.datamodules.grading.concurrency import ConcurrentGrader, Stalled
 from omni.datamodules.grading.grader import SLOW_SECONDS, Task, is_count
+from omni.datamodules.grading.results import failure
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.rewards.answers import split_reasoning
 from omni.modules.errors import require

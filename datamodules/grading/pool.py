@@ -16,15 +16,19 @@ from multiprocessing.connection import Connection
 from subprocess import PIPE
 from typing import Any, NamedTuple
 
+import psutil
+
 from omni.datamodules.grading import loop
 from omni.datamodules.grading import worker as program
-from omni.datamodules.grading.calling import Call, failure
+from omni.datamodules.grading.calling import Call
 from omni.datamodules.grading.concurrency import Stalled
+from omni.datamodules.grading.results import failure
 from omni.modules.types.prompts import Score
 
 USUAL_WORKERS = min(max((os.cpu_count() or 1) // 2, 1), 4)
 
 _START_SECONDS = 900
+_LEAKED_BYTES = 256 << 20
 _GRACE_SECONDS = 2  # for a worker to report that it has cancelled an `async` call, before it counts as blocked
 
 
@@ -63,12 +67,15 @@ class Pool:
         return score
 
     async def _ask(self, lane: "_Lane", arguments: Call, timeout: float) -> Score | None:
-        """A cancelled call may leave threads and processes behind. So its worker ends, once its other calls have."""
+        """A cancelled call may leave threads and processes behind. So its worker ends, once its other calls have.
+
+        So does one that leaks memory.
+        """
         worker = lane.worker
         worker.calls += 1
         score = await lane.ask((arguments, timeout), timeout + (_GRACE_SECONDS if self._unshared else 0))
         worker.calls -= 1
-        worker.is_retired |= score is None
+        worker.is_retired |= score is None or worker.has_leaked()
         if not worker.is_retired:
             self._idle.append(lane)
         elif not worker.calls:
@@ -105,6 +112,8 @@ class _Worker:
     def __init__(self, connections: tuple[Connection, ...]) -> None:
         self.calls = 0  # that it is working on
         self.is_retired = False  # it gets no new ones
+        self._grading: psutil.Process | None = None  # the supervisor's child
+        self._memory_limit = 0
         descriptors = [connection.fileno() for connection in connections]
         # The path goes as arguments: as PYTHONPATH it would also reach any other Python that a reward starts.
         start = f"import sys; sys.path[:] = sys.argv[1:]; from {program.__name__} import main"
@@ -117,6 +126,17 @@ class _Worker:
             for connection in connections:
                 connection.close()
         self.stop = weakref.finalize(self, self.process.communicate, b"stop")
+
+    def has_leaked(self) -> bool:
+        """Whether its memory has doubled since its first call, and grown by `_LEAKED_BYTES`. Ask after each call."""
+        try:
+            if self._grading is None:
+                self._grading = psutil.Process(self.process.pid).children()[0]
+                usual = self._grading.memory_info().rss
+                self._memory_limit = usual + max(usual, _LEAKED_BYTES)
+            return self._grading.memory_info().rss > self._memory_limit
+        except (psutil.Error, IndexError):  # it has ended, which its next call will find
+            return False
 
 
 class _Lane(NamedTuple):

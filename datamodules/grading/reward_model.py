@@ -13,8 +13,9 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from omni.datamodules.grading.calling import describe, failure
+from omni.datamodules.grading.calling import describe
 from omni.datamodules.grading.grader import PendingScores, Task, is_count
+from omni.datamodules.grading.results import failure
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.types.prompts import Score
 

@@ -15,25 +15,54 @@ class BuiltIn(NamedTuple):
     right_responses: tuple[str, ...]
     is_maths: bool = False  # math-verify is slow to start and can run for ever, so it gets workers and a time limit
     reads: str = ""  # the form of response that it reads, in words that follow "it reads"
+    # What a prompt that asks for this form holds, as a pattern. Empty: a model may well use the form unasked.
+    request: str = ""
+    compares_whole: bool = True  # a response gets nothing unless it gives the very answer
 
 
 _TAGGED = "<{tag}>{answer}</{tag}>"
+_ASKS_FOR_TAGS = r"<{tag}>|\b{tag}\W{{1,2}}tags?\b"
 
 BUILT_IN = {
     "bbox_giou": BuiltIn(
-        builtin.bbox_giou, ("<{tag}>{unquoted}</{tag}>",), reads="[x1, y1, x2, y2] in <answer></answer> tags"
+        builtin.bbox_giou,
+        ("<{tag}>{unquoted}</{tag}>",),
+        reads="[x1, y1, x2, y2] in <answer></answer> tags",
+        request=_ASKS_FOR_TAGS,
     ),
-    "code_jaccard": BuiltIn(builtin.code_jaccard, ("{answer}",), reads="all the words of the reply"),
-    "exact_alnum": BuiltIn(builtin.exact_alnum, (_TAGGED,), reads="the answer in <answer></answer> tags"),
+    "code_jaccard": BuiltIn(
+        builtin.code_jaccard, ("{answer}",), reads="all the words of the reply", compares_whole=False
+    ),
+    "exact_alnum": BuiltIn(
+        builtin.exact_alnum, (_TAGGED,), reads="the answer in <answer></answer> tags", request=_ASKS_FOR_TAGS
+    ),
     "final_answer": BuiltIn(
         builtin.final_answer,
         (_TAGGED, "{answer}"),
         reads='<answer> tags, \\boxed{}, "#### X", "Answer: X" or a short reply',
     ),
     "first_match": BuiltIn(builtin.first_match, ("{answer}",), reads="the first match of its pattern, or first number"),
-    "format": BuiltIn(builtin.format, (), reads="<think></think> and <answer></answer> tags"),
-    "geo3k": BuiltIn(builtin.geo3k, ("</think>{boxed}",), is_maths=True, reads="the answer in \\boxed{}"),
-    "math_expr": BuiltIn(builtin.math_expr, (_TAGGED,), is_maths=True, reads="the answer in <answer></answer> tags"),
+    "format": BuiltIn(
+        builtin.format,
+        (),
+        reads="<think></think> and <answer></answer> tags",
+        request=_ASKS_FOR_TAGS,
+        compares_whole=False,
+    ),
+    "geo3k": BuiltIn(
+        builtin.geo3k,
+        ("</think>{boxed}",),
+        is_maths=True,
+        reads="the answer in \\boxed{}",
+        request=r"boxed|\bin a box\b",
+    ),
+    "math_expr": BuiltIn(
+        builtin.math_expr,
+        (_TAGGED,),
+        is_maths=True,
+        reads="the answer in <answer></answer> tags",
+        request=_ASKS_FOR_TAGS,
+    ),
     "math_verify": BuiltIn(
         builtin.math_verify,
         ("{boxed}",),
@@ -44,6 +73,7 @@ BUILT_IN = {
         builtin.multiple_choice,
         ("\\boxed{{{capitals}}}",),
         reads='a capital letter in \\boxed{}, in <answer> tags, after "Answer:" or alone',
+        request=r"letter|boxed|<answer>|answer:|字母",
     ),
 }
 MATHS = tuple(name for name, reward in BUILT_IN.items() if reward.is_maths)

@@ -36,7 +36,11 @@ class Statement(NamedTuple):
 
     text: str
     form: Form  # the outermost, if several are nested
-    is_closing: bool = True  # False: more lines follow an announcement
+    following: str = ""  # the lines after an announcement
+
+    def introduces_working(self) -> bool:
+        """Whether numbers follow. "Answer:" may stand before the working, whose result is in its last line."""
+        return re.search(r"\d", self.following) is not None
 
     def readings(self) -> list[str]:
         """The text, and for an announcement also its beginning: nothing marks where that answer ends."""
@@ -115,4 +119,4 @@ def _announced(text: str) -> Statement | None:
     answer = line.strip().removesuffix("!") if last["sentence"] else line.strip()
     if not answer:
         return None
-    return Statement(answer, "sentence" if last["sentence"] else "label", is_closing=line == rest)
+    return Statement(answer, "sentence" if last["sentence"] else "label", rest[len(line) :])

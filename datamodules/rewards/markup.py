@@ -11,7 +11,7 @@ _CONTROL_TOKEN = re.compile(r"<\|\w+\|>")
 
 _OPENS_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*(?P<brace>\{)| +(?P<bare>[^\s${]+))")
 _BETWEEN_LISTED_BOXES = re.compile(r"(?:[\s$]|\\[()])*+(?:,|;|and|or)(?:[\s$]|\\[()]|and|or)*+(?:\w *= *)?")
-_BRACE = re.compile(r"\\[\\{}]|[{}]")  # an escaped one is matched so that it is passed over
+_BRACE = re.compile("[{}]")
 
 # The LaTeX commands that change only how their argument looks.
 STYLES = "boxed|fbox|framebox|mbox|text(?:bf|it|rm|sf|tt|normal)?|math(?:bf|it|rm|sf|tt)|boldsymbol|bm|emph"
@@ -24,6 +24,8 @@ _DELIMITERS = {
     "***": "***",
     "**": "**",
     "*": "*",
+    "__": "__",
+    "_": "_",
     "```": "```",
     "`": "`",
     '"': '"',
@@ -129,6 +131,6 @@ def closing_braces(text: str) -> dict[int, int]:
     for brace in _BRACE.finditer(text):
         if brace[0] == "{":
             opened.append(brace.start())
-        elif brace[0] == "}" and opened:
+        elif opened:
             partners[opened.pop()] = brace.start()
     return partners

@@ -23,7 +23,7 @@ def final_part(answer: str) -> str:
     """The final answer of a worked or wrapped reference. Any other stays as it is."""
     reply = reply_of(answer)
     statement = None if _listed(reply) else stated_answer(reply)
-    if statement and statement.is_closing:
+    if statement and not statement.following:
         return statement.text or reply
     return reply or answer.strip()
 

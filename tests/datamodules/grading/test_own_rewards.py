@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from omni.datamodules import RewardSettings
+from omni.datamodules.grading import pool
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.modules import OmniError, Score
 from omni.modules.types.prompts import Prompt
@@ -65,6 +66,7 @@ def stick():
 SCRIPT = """
 import os, signal, sys
 from omni.datamodules import RewardSettings
+from omni.datamodules.grading import pool
 from omni.datamodules.grading.environment import WeightedRewards
 
 print("started")
@@ -101,7 +103,7 @@ def test_a_hanging_answer_is_killed_and_counted_from_a_thread():
     responses = ["\\boxed{1/2}", "\\boxed{9^{9^{9^9}}}", "\\boxed{1/2}"]
     with ThreadPoolExecutor(1) as thread:
         before, hanging, after = thread.map(maths.grade, responses, ["0.5"] * 3)
-    assert before == after == Score(1, True, {"math_verify": 1})
+    assert before == after == Score(1, True, {"math_verify": 1}, extracted="1/2")
     assert hanging == Score(0, False, error="reward `math_verify` timed out after 3 s")
 
 
@@ -116,6 +118,9 @@ def test_a_failure_is_not_a_silent_zero(workers):
         "None": "returned None, not a number",
         "{'score': 1}": "not a number or a dict with `reward`",
         "{'error': 'no judge'}": "reported: no judge",
+        "{'reward': 0, 'correct': 'no'}": "returned 'no' as `correct`. Give True or False",
+        "{'reward': 0, 'correct': math.nan}": "returned nan as `correct`",
+        "{'reward': 1, 'corect': True}": "the key `corect`. Write `correct`",
     }
     *failed, fine = score([*failures, "1"], workers=workers)
     for result, complaint in zip(failed, failures.values(), strict=True):
@@ -132,6 +137,27 @@ def test_a_function_sees_the_row_and_the_messages(workers):
         Score(0.25, True, {"evaluate": 0.25, "evaluate/style": 2}),
         Score(0.25, False, {"evaluate": 0.25}),
     ]
+
+
+def test_a_reward_tells_the_answer_that_it_read():
+    results = ["{'reward': 1, 'extracted': 7}", "{'reward': 0, 'extracted': None}", "{'reward': 0}"]
+    results.append("sys.modules['omni.datamodules.rewards'].final_answer('Answer: 8', answer)")
+    assert [result.extracted for result in score(results)] == ["7", "", None, "8"]
+
+
+def test_a_value_that_is_not_used_is_named_and_fails_nothing(caplog):
+    results = score(["{'reward': 0.5, 'error': 0.02}", "{'reward': 0.5, 'correct': 1, 'why': 'close'}"], workers=0)
+    assert results == [Score(0.5, None, {"evaluate": 0.5}), Score(0.5, True, {"evaluate": 0.5})]
+    assert "under `error`" in caplog.text
+    assert "under `why`" in caplog.text
+
+
+def test_a_worker_that_leaks_memory_is_renewed(monkeypatch):
+    monkeypatch.setattr(pool, "_LEAKED_BYTES", 0)
+    leak = "setattr(os, 'kept', b'1' * 100_000_000) or os.getpid()"
+    first, same, leaked, fresh = score(["os.getpid()", "+os.getpid()", leak, "0 + os.getpid()"], workers=1)
+    assert first.reward == same.reward == leaked.reward != fresh.reward
+    wait_until(lambda: have_ended([int(first.reward)]))
 
 
 def test_a_score_a_coroutine_and_a_module_on_the_path(tmp_path):

@@ -89,7 +89,9 @@ def test_accuracy_has_no_format_credit():
     ],
 )
 def test_words_and_boxes_in_mathematics(name, response, answer, reward):
-    assert WeightedRewards([RewardSettings(name)]).grade(response, answer) == Score(reward, reward, {name: reward})
+    score = WeightedRewards([RewardSettings(name)]).grade(response, answer)
+    assert score == Score(reward, reward, {name: reward}, extracted=score.extracted)
+    assert score.extracted in response
 
 
 def choose(response, column, answer="B", **given):
