@@ -34,7 +34,7 @@ def check_recipes(arguments: Sequence[str]) -> None:
             line = data.count(b"\n", 0, error.start) + 1
             raise OmniError(f"{path} line {line} is not UTF-8. Save the file as UTF-8.") from error
         except yaml.YAMLError as error:
-            raise OmniError(f"{path} {_invalid(error, text)}") from error
+            raise OmniError(f"{path} {invalid_yaml(error, text)}") from error
         require(isinstance(root, yaml.MappingNode), f"{path} holds no settings. Write them as `key: value` lines.")
         _check_node(root, "", path, text, set())
 
@@ -59,7 +59,7 @@ def _recipes(arguments: Sequence[str]) -> list[Path]:
     return [Path(value) for flag, value in pairwise(arguments) if flag in ("--config", "-c") and Path(value).is_file()]
 
 
-def _invalid(error: yaml.YAMLError, text: str) -> str:
+def invalid_yaml(error: yaml.YAMLError, text: str) -> str:
     """Explain a YAML error, in words that follow the file's name."""
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return "is not a UTF-8 text of YAML. Save the file as UTF-8."

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from omni.app.options.diagnostics import invalid_yaml
 from omni.app.run import formats
 from omni.app.run.stopping import parse_duration
 from omni.modules.errors import OmniError, require
@@ -97,7 +98,8 @@ class _Loader(yaml.BaseLoader):
 
 def read_cluster(path: Path) -> Cluster:
     try:
-        values = yaml.load(path.read_text(encoding="utf-8-sig"), Loader=_Loader) or {}
+        text = path.read_text(encoding="utf-8-sig")
+        values = yaml.load(text, Loader=_Loader) or {}
         require(isinstance(values, dict), "it must be a mapping of settings.")
         defaults = {item.name: getattr(Cluster(), item.name) for item in fields(Cluster)}
         for name, value in values.items():
@@ -112,7 +114,9 @@ def read_cluster(path: Path) -> Cluster:
         return Cluster(**{name: value for name, value in values.items() if value not in _NULLS})
     except UnicodeDecodeError as error:
         raise OmniError(f"--cluster {path}: it is not UTF-8. Save the file as UTF-8.") from error
-    except (OSError, yaml.YAMLError, OmniError) as error:
+    except yaml.YAMLError as error:
+        raise OmniError(f"--cluster {path} {invalid_yaml(error, text)}") from error
+    except (OSError, OmniError) as error:
         raise OmniError(f"--cluster {path}: {error}") from error
 
 

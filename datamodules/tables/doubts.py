@@ -15,7 +15,7 @@ _RETYPE = "Format the column as text in the spreadsheet, and enter the values ag
 _DAMAGE = {
     r"-?\d(?:[.,]\d{1,5})?E\+[1-9]\d": f"a long number that a spreadsheet has rounded. {_RETYPE}",
     rf"\d\d?-{_MONTH}|{_MONTH}-\d\d": f"a fraction or a range that a spreadsheet has made a date. {_RETYPE}",
-    r"-?(?:\d+|\d{1,3}(?:\.\d{3})+),\d+": "a number with a decimal comma. If it is one, write it with a point.",
+    r"-?(?:\d+|\d{1,3}(?:[. \xa0\u202f]\d{3})+),\d+": "a number with a decimal comma. If so, write a point.",
 }
 _DAMAGED = re.compile("|".join(f"({form})" for form in _DAMAGE), re.ASCII)
 _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")

@@ -102,7 +102,6 @@ class ProcessedTable(Table):
     def _processed(self, index: int) -> Row | None:
         if self._processor is None:
             return super().row(index)
-        self.check(index)
         stored = self.stored(index)
         try:
             row = self._processor(copy.deepcopy(stored))

@@ -19,6 +19,7 @@ from omni.modules.errors import OmniError, require
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 20
+_MAX_HEADER_CHARACTERS = 1 << 16
 _AROUND_NAMES = '\ufeff\xa0" '  # after a joined file's byte order mark, a quote is not read as one
 _SECOND_HEADER = (
     "it is a second header, as in files that were joined. Remove it, and give all rows one order of columns."
@@ -137,7 +138,8 @@ def _find_header(lines: Sequence[str], expected: Collection[str]) -> tuple[int, 
     delimiters = [max(_DELIMITERS, key=line.count) for line in lines]
     counts = []
     for line, delimiter in zip(lines, delimiters, strict=True):
-        names = {column_name(cell.strip().strip('"')) for cell in line.split(delimiter)}
+        cells = next(csv.reader([line[:_MAX_HEADER_CHARACTERS]], delimiter=delimiter, skipinitialspace=True))
+        names = {column_name(cell.strip(_AROUND_NAMES)) for cell in cells}
         counts.append(min(len(names.intersection(expected)), 2))
     if any(counts):
         number = counts.index(max(counts))

@@ -49,7 +49,10 @@ def _values(file: Path) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             is_space = text[error.pos : error.pos + 1] in ("\N{NO-BREAK SPACE}", "\N{NARROW NO-BREAK SPACE}")
             cause = "it has a no-break space between values" if is_space else error.msg
-            raise OmniError(f"{file} line {error.lineno} is not valid JSON: {cause}.") from error
+            raise OmniError(
+                f"{file} line {error.lineno} is not valid JSON: {cause}. Mend it near character {error.colno}. "
+                "JSON has no comments, single quotes, or comma after the last item."
+            ) from error
         except (RecursionError, ValueError) as error:
             raise OmniError(f"{file} line {line} nests too deeply, or has a number of thousands of digits.") from error
         yield line, value

@@ -72,6 +72,7 @@ def test_moving_tags(image, moves):
         ("mounts: /data", "must be a list"),
         ("environment: {a b: c}", "not the name"),
         ("environment: {Aé: c}", "not the name"),
+        ("environment:\n\tA: a", "Indent with spaces"),
         ("account: a\naccount: b", "line 2 repeats `account`"),
         ("environment: {A: a, A: b}", "repeats `A`"),
         ('account: "a\\nb"', "line break"),

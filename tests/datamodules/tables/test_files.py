@@ -1,13 +1,18 @@
 """Which files a folder stands for, and in which order. A checkpoint's place in the data depends on both."""
 
+import re
 from pathlib import Path
 
 import pytest
 
+from omni.datamodules.media.audio import AudioFile
+from omni.datamodules.media.video import VideoFile
 from omni.datamodules.tables.files import data_files
 from omni.datamodules.tables.paths import repair_backslashes
 from omni.modules import OmniError
-from tests.datamodules.samples import write
+from tests.datamodules.samples import contents, opened, write, write_parquet
+from tests.helpers import picture
+from tests.recordings import movie, recording, tone
 
 
 def resolved(names, card=None):
@@ -65,9 +70,22 @@ def test_a_media_folders_training_rows_do_not_stand_in_for_a_split_of_another_na
 
 
 def test_media_without_rows_are_refused_with_what_to_write():
-    with pytest.raises(OmniError, match=r"Write metadata\.csv there, .*`train/cats/a\.png,What is this\?,a cat`"):
-        resolved("train/cats/a.png")
-    assert resolved("metadata.csv") == "metadata.csv"
+    write("set/train/cats/a.png", picture()._data)
+    with pytest.raises(OmniError, match=r"Write metadata\.csv there") as caught:
+        opened("set")
+    write("set/metadata.csv", "\n".join(re.findall("`(.*?)`", str(caught.value))))
+    (prompt,) = opened("set")
+    assert (prompt.images[0].size(), prompt.answer) == ((96, 64), "a cat")
+
+
+@pytest.mark.parametrize("path", ["hub/someone/media", "someone/media"])
+def test_a_media_folder_has_a_metadata_file_in_each_split(hub, path):
+    write("hub/someone/media/train/a.wav", recording([tone(0.1)]))
+    write("hub/someone/media/train/metadata.jsonl", '{"file_name": "a.wav", "question": "?", "answer": 1}')
+    write("hub/someone/media/val/a.mp4", movie(2))
+    write_parquet("hub/someone/media/val/metadata.parquet", [{"file_name": "a.mp4", "question": "?", "answer": 1}])
+    assert contents(opened(path)[0]) == [("user", AudioFile, "?")]
+    assert contents(opened(path, "validation")[0]) == [("user", VideoFile, "?")]
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,9 @@ import pytest
 
 from omni.datamodules.tables import table as tables
 from omni.datamodules.tables.formats import text_files
-from omni.datamodules.tables.processing import ProcessedTable
 from omni.datamodules.tables.table import Table
 from omni.modules import OmniError
-from tests.datamodules.samples import turn, write
+from tests.datamodules.samples import opened, turn, write
 
 ROWS = [{"question": "a?", "answer": 1}, {"question": "b?", "answer": 2}]
 
@@ -40,7 +39,18 @@ def test_a_second_header_is_a_bad_row_and_the_rows_below_follow_it(second):
     first, header, last = rows_of(table)
     assert [first, last] == ROWS
     assert header.startswith("rows.csv line 3: it is a second header")
-    assert "second header" in rows_of(ProcessedTable(table.files, None, {"id": "answer"}))[1]
+
+
+def test_a_processor_may_drop_a_second_header_but_not_make_a_prompt_of_it():
+    path = write("rows.csv", "question,answer\na?,1\nquestion,answer\nb?,2\n")
+    write("mine.py", "def keep(row): return row\ndef drop(row): return None if row['answer'] == 'answer' else row")
+    assert len(opened(path, processor="mine.py:drop")) == 2
+    with pytest.raises(OmniError, match="second header"):
+        opened(path, processor="mine.py:keep")
+
+
+def test_names_within_a_quoted_text_are_no_header():
+    assert len(table_of('question,note\n"Say one: a, question, answer, or",x\n')) == 1
 
 
 def test_cells_that_equal_some_of_the_names_are_no_header():
@@ -110,6 +120,7 @@ def test_spaces_around_a_number_do_not_make_it_a_text():
         (",", "0,125", "decimal comma"),
         (";", "1,234", "decimal comma"),
         (";", "1.234,5", "decimal comma"),
+        (";", "1 234,5", "decimal comma"),
         *((",", cell, None) for cell in ("1,234", "1,234,567", "1e5", "6.02e23", "March", "1, 2", "3-4")),
     ],
 )
