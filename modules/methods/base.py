@@ -126,7 +126,7 @@ class PolicyModule(LightningModule):
     def on_fit_start(self) -> None:
         drop_faulty_kernels(self.policies, self.trainer.state.fn == "fit", self.ranks, self.warn)
         with outer_weights_gathered(self.policy):
-            check_against_own_forward(self.policy)
+            check_against_own_forward(self.policy, self.policies[1:])
 
     def on_validation_start(self) -> None:
         if self.trainer.state.fn == "validate":
