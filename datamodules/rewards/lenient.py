@@ -56,7 +56,7 @@ def _read(reply: str, reference: str) -> Reading:
     candidates = statement.readings() if statement else [reply]
     for candidate in candidates:
         if candidate and same_text(candidate, reference):
-            return Reading(candidate, True)
+            return Reading(bare(candidate), True)
     if is_number(reference):
         found = _number(reply, statement)
         if found and "%" not in reference and "percent" not in reference:
@@ -97,7 +97,7 @@ def is_short(text: str, reference: str) -> bool:
 
     Against a number, words without a digit are no answer, unless it is a single word such as `seven`.
     """
-    if not re.search(r"\w", text) or _FORM_WITHOUT_ANSWER.search(text):
+    if (re.search(r"\w", reference) and not re.search(r"\w", text)) or _FORM_WITHOUT_ANSWER.search(text):
         return False
     spare_words = 0 if is_number(reference) and not re.search(r"\d", text) else _SPARE_WORDS
     has_few_words = len(text.split()) <= len(reference.split()) + spare_words

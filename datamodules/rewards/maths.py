@@ -53,7 +53,7 @@ def same_math(given: str, expected: str) -> bool:
     if _is_text(given) and _is_text(expected):
         return same_text(given, expected)
     if is_number(expected) and not is_number(given):  # it may come with a unit, or in a sentence
-        given = opening_number(given) or (closing_number(given) if _words(given) else None) or given
+        given = opening_number(given) or closing_number(given) or given
     return not _is_anagram(given, expected) and _verify(expected, _parse(_boxed(given)))
 
 

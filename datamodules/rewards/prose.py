@@ -9,6 +9,7 @@ _NUMBER = re.compile(
     rf"-?(?:{CURRENCY} ?)?-?(?:\d+ (?=\d+/))?(?:(?<![\w.])\.)?\d++(?:[.,/]\d++)*+(?: ?(?:[%°]|{CURRENCY}))?"
 )
 _BOLD_NUMBER = re.compile(r"(\*\*[^*\d]*+\d[^*]*+\*\*)")
+_COURTESY = re.compile(r"(?:(?:I )?hope|(?:please )?let me know|feel free)\D*", re.IGNORECASE)
 _UNIT_POWER = re.compile(r"\b([cdkm]?m|ft|in|units?|s) ?\^[23]\b")
 _SEVERAL_EQUATIONS = re.compile(r"[,;]|\b(?:and|or)\b")
 _CIRCUMSTANCE = re.compile(rf"(?<={LETTER}) (?:in|for|after|per|on|at|within|during|every) (?:the )?{_NUMBER.pattern}")
@@ -31,9 +32,9 @@ _CHANGED_BY_END = re.compile(
 )
 # Letters that touch a number, or one or two after it, are a variable or a scale, unless they are a unit.
 _UNIT = re.compile(r" ?(?:[cmk]m|[mk]?g|ml|ft|yd|mi|sq|hr|pm|oz|lbs?|mph|min|st|nd|rd|th)\b| [acfhlmsp]\b|(?<=°)[cf]\b")
-_VARIABLE = re.compile(rf"[a-zα-ω]| (?!(?:{SHORT_WORDS})\b)[a-zα-ω]{{1,2}}\b")  # noqa: RUF001
+_VARIABLE = re.compile(rf"[a-zα-ω]| (?!(?:{SHORT_WORDS})\b)[a-zα-ω]{{1,2}}\b(?!-[a-z]{{3}})")  # noqa: RUF001
 _JOINED_WORDS = re.compile(rf"(?<={LETTER})[-/'](?={LETTER})|(?<=s)'|^-(?={LETTER}{{3}})")
-_SYMBOL = re.compile(r"[^\w ,.:;!()\"\u0300-\u1fff]")
+_SYMBOL = re.compile(r"[^\w ,.:;!()\"\u0400-\u1fff]")
 
 
 def is_number(text: str) -> bool:
@@ -49,13 +50,14 @@ def opening_number(text: str) -> str | None:
 
 def closing_number(text: str) -> str | None:
     """The number of the last sentence: its only one, the result of its calculation, or the only one in bold."""
-    *earlier, last = ["", *(sentence for sentence in sentences(text) if re.search(r"\w", sentence))]
-    if earlier and is_number(last) and is_number(earlier[-1]):  # a list of guesses
+    telling = [part for part in sentences(text) if re.search(r"\w", part) and not _COURTESY.fullmatch(part)]
+    previous, last = ["", "", *telling][-2:]
+    if is_number(last) and is_number(previous):  # a list of guesses
         return None
     pieces = _BOLD_NUMBER.split(last)
     if len(pieces) == 3 and "=" not in last:
         last = _NUMBER.sub("some", pieces[0]) + pieces[1] + _NUMBER.sub("some", pieces[2])
-    working, _, result = _lowered(last).rpartition("=")
+    working, _, result = re.sub("(?<=.)≈", "=", _lowered(last)).rpartition("=")
     if _DENIED.search(working) or " or " in working or _SEVERAL_EQUATIONS.search(working.partition("=")[2]):
         return None
     return _sole_number(result.strip())

@@ -80,6 +80,8 @@ def test_any_of_several_answers_is_right_and_so_is_the_whole_list(name):
         "So she has 9 * 120 = N books in all.",
         "Therefore, the 9 shelves hold **N books**.",
         "Each holds 120.\n\nThus, the total is:\n\\[\nN\n\\]",
+        "So she has N T-shirts. I hope this helps!",
+        "A: N",
         "Maybe 5?</think>N",
     ],
 )
@@ -113,6 +115,7 @@ def test_a_number_is_read_in_every_form(name, form):
         "x ≥ 72",
         "72x",
         "72k",
+        "72\N{COMBINING OVERLINE}",
         "72²",
         "72π",
         "72/5",
