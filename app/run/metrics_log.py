@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
+from lightning.pytorch.loggers.logger import rank_zero_experiment
 from lightning.pytorch.utilities import rank_zero_only
 
 from omni.app.run.folder import RunFolder
@@ -44,8 +45,9 @@ class TensorBoardLog(TensorBoardLogger):
         self._start = start
 
     @property
+    @rank_zero_experiment
     def experiment(self) -> Any:
-        if self._start.may_write or rank_zero_only.rank != 0:
+        if self._start.may_write:
             return super().experiment
         return _WaitingWriter(self, self._start)
 
