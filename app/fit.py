@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
 
 from omni.app.memory.start import plan_start
-from omni.app.options import precision
+from omni.app.options import held_out, precision
 from omni.app.options.options import TRAINED_PARTS, Options
 from omni.app.options.parser import parse_options
 from omni.app.run.checkpoints import Checkpoints
@@ -21,6 +21,7 @@ from omni.app.run.records import flatten
 from omni.app.run.rollout_log import RolloutLog
 from omni.app.run.start import Start
 from omni.app.run.stopping import Stopped
+from omni.app.run.summary import Summary
 from omni.app.run.terminal import show
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.errors import OmniError, require
@@ -57,6 +58,8 @@ def fit(options: Options) -> Trainer:
                 _say_finished_already(options, resumed_step, changes)
             return trainer
         module = plan_start(options, trainer, trains=True).build_module()
+        if checkpoint is not None and (state := held_out.of_checkpoint(checkpoint)):
+            options.data.follow(state)
         if trainer.is_global_zero:
             _prepare_folder(options, start, resumed_step, changes)
         stop = None
@@ -91,6 +94,8 @@ def validate(arguments: Sequence[str]) -> None:
         untrained = f"{options.model.name_or_path} as it is; --ckpt_path picks a checkpoint"
         log.info("Validating %s.", options.ckpt_path or untrained)
     module = plan_start(options, trainer, trains=False).build_module()
+    if state := held_out.of_checkpoint(options.ckpt_path) if options.ckpt_path else held_out.of_run(options.folder):
+        options.data.follow(state)
     trainer.validate(
         module, datamodule=options.data, ckpt_path=options.ckpt_path, verbose=options.verbose, weights_only=True
     )
@@ -103,7 +108,8 @@ def _build_trainer(options: Options, checkpoints: Checkpoints, start: Start) -> 
     if given["logger"] is not False:
         loggers.append(TensorBoardLog(start))
     saving = [] if given["enable_checkpointing"] is False else [checkpoints]
-    return options.build_trainer([RolloutLog(options.folder, options.log, start), *saving], loggers)
+    callbacks = [Summary(options.data), RolloutLog(options.folder, options.log, start), *saving]
+    return options.build_trainer(callbacks, loggers)
 
 
 def _starting_checkpoint(options: Options, resumed_step: int | None) -> Path | None:

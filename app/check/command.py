@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from lightning.fabric.utilities.data import suggested_max_num_workers
 from lightning.pytorch.utilities import rank_zero_only
@@ -15,6 +16,7 @@ from omni.app.check.rows import RowChecker, check_rows
 from omni.app.check.survey import Survey, counted
 from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
+from omni.app.run.summary import example
 from omni.app.run.terminal import show
 from omni.datamodules import PromptDataModule
 from omni.datamodules.datamodule import Split
@@ -71,10 +73,14 @@ def _check_data(options: Options, findings: Findings, workers: int) -> None:
     val = list(_sources(data, "validation", findings))
     for source in (*train, *val):
         _check_columns(source, findings)
+    division = data.division(train, val)
+    if train or val:
+        show(*summary.summary(division.train, division.val, not data.val, options.generates))
     if not data.val:
-        division = data.division(train, ())
+        for warning in division.warnings:
+            findings.add(Kind.DOUBTFUL, "data.val_fraction", warning)
+        val = [held for held in map(_without, train, division.train) if len(held)]
         train = division.train
-        val = division.val
     for path in data.reward_models() if options.generates else ():
         caches.check_weights(path, findings)
     try:
@@ -83,6 +89,9 @@ def _check_data(options: Options, findings: Findings, workers: int) -> None:
         findings.add(Kind.UNAVAILABLE, "the model, without which no row was read", str(error))
         return
     caches.check_weights(family.path, findings)
+    for source in train:
+        prompts = (source.draw(index) for index in range(len(source)))
+        show(*example(family, (prompt for prompt in prompts if prompt.fault is None)))
     context = options.model.policy.context_length
     new_tokens = options.model.rollout.max_new_tokens if options.generates else 1
     checker = RowChecker(MeasuringEncoder(family, context, new_tokens), is_supervised=not options.generates)
@@ -97,6 +106,7 @@ def _check_data(options: Options, findings: Findings, workers: int) -> None:
                 survey.add(row, f"{source.name} ({split})", is_training=split == "train")
                 answers.check(row)
                 bar.update()
+            answers.finish(f"{source.name} ({split})")
     show(*survey.lines())
 
 
@@ -108,6 +118,11 @@ def _sources(data: PromptDataModule, split: Split, findings: Findings) -> Iterat
             yield source.surveyed() if source.layout.check_at_start else source
         except OmniError as error:
             findings.add(Kind.UNAVAILABLE, f"{name} ({split})", str(error))
+
+
+def _without(whole: Source, part: Source) -> Source:
+    """All that is held out, also beyond `max_val_prompts`."""
+    return replace(whole, rows=sorted(set(whole.rows) - set(part.rows)))
 
 
 def _check_columns(source: Source, findings: Findings) -> None:

@@ -5,20 +5,25 @@ import gc
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from itertools import chain, count, pairwise
 from pathlib import Path
 
 import yaml
 from lightning.pytorch.utilities import rank_zero_only
 
+from omni.app.evaluation.explanations import explain_shortfalls
 from omni.app.evaluation.predictions import PREDICTIONS, predict, read_predictions, write_result
+from omni.app.evaluation.regrading import Regrading
 from omni.app.evaluation.summary import compare, comparison_text, summarize, summary_text
+from omni.app.options import held_out
 from omni.app.options.options import TRAINED_PARTS, Options
 from omni.app.options.parser import parse_options
 from omni.app.run import formats
 from omni.app.run.folder import RunFolder
 from omni.app.run.records import Record
+from omni.app.run.terminal import show
 from omni.modules.errors import OmniError, require
 
 _MODEL = "A hub name, a model folder such as an export, a run folder, or the results of an earlier `omni eval`."
@@ -32,6 +37,7 @@ class _Target:
     predictions: Path | None = None
     config: Record = field(default_factory=dict)  # a run's
     checkpoint: Path | None = None
+    data_state: Record | None = None  # which rows its run has held out
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -42,15 +48,20 @@ def main(arguments: Sequence[str]) -> None:
     targets = [_target(model, options.step, "--step")]
     if options.against is not None or options.against_step is not None:
         targets.append(_target(options.against or model, options.against_step, "--against-step"))
-    out = options.out or Path("evals", f"{Path(model or 'model').resolve().name}-{datetime.now():%Y%m%d-%H%M%S}")
+    out = options.out or _new_folder(model)
     is_saved = all(target.predictions for target in targets)
-    require(not (is_saved and rest), f"{' '.join(rest)} has no effect on saved predictions. Name a model instead.")
+    _, unusable = _split_off_rewards(rest)
+    require(
+        not (is_saved and unusable),
+        f"{' '.join(unusable)} has no effect on saved predictions. Name a model instead, or regrade them with "
+        "--data.rewards alone.",
+    )
     if (out / PREDICTIONS).exists():
         raise OmniError(f"{out} holds the predictions of an earlier evaluation. Choose another --out.")
     if any((out / name).exists() for name in ("metrics.jsonl", "config.json", "config.yaml")):
         raise OmniError(f"--out {out} holds a run, a model or a config.yaml. Choose a new folder.")
     first, *others = _predictions(targets, rest, options.samples, out)
-    _present(first, others[0] if others else None, out if options.out or not is_saved else None)
+    _present(first, others[0] if others else None, out if options.out or rest or not is_saved else None)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -58,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         "omni eval",
         usage="omni eval [MODEL] [--step N] [--samples N] [--against MODEL] [--against-step N] [--out DIR] ...",
         description=f"MODEL comes first. {_MODEL} Without it, the recipe's model. All other arguments, such as "
-        "--config and --data.val, are those of `omni fit`.",
+        "--config and --data.val, are those of `omni fit`. With --data.rewards, earlier results are graded anew.",
         allow_abbrev=False,
     )
     parser.add_argument("--step", type=int, metavar="N", help="Of a run. 0 is its initial model. Default: the latest.")
@@ -69,6 +80,22 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _new_folder(model: str | None) -> Path:
+    name = f"{Path(model or 'model').resolve().name}-{datetime.now():%Y%m%d-%H%M%S}"
+    candidates = chain([name], (f"{name}-{number}" for number in count(2)))  # regrading can take less than a second
+    return next(folder for candidate in candidates if not (folder := Path("evals", candidate)).exists())
+
+
+def _split_off_rewards(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The arguments that set `data.rewards`, and the others."""
+    rewards: list[str] = []
+    others: list[str] = []
+    for previous, argument in pairwise(["", *arguments]):
+        is_value = previous.startswith("--data.rewards") and "=" not in previous
+        (rewards if is_value or argument.startswith("--data.rewards") else others).append(argument)
+    return rewards, others
+
+
 def _target(model: str | None, step: int | None, flag: str) -> _Target:
     """Find out what the user's word for a model names. `flag` is the one that gave the step."""
     path = Path(model or "").expanduser()
@@ -77,17 +104,25 @@ def _target(model: str | None, step: int | None, flag: str) -> _Target:
     is_run = model and not saved.is_file() and folder.config_file.is_file() and not (path / "config.json").exists()
     if not is_run:
         require(step is None, f"{flag} needs a run folder, which {model or 'the model of the recipe'} is not.")
-        return _Target(model, predictions=saved if model and saved.is_file() else None)
+        if model and saved.is_file():
+            return _Target(model, predictions=saved)
+        return _Target(model, data_state=held_out.of_export(model) if model else None)
     step = folder.choose_step(step, initial_flag=flag)
-    return _Target(f"{model} at step {step}", config=folder.read_config(), checkpoint=folder.checkpoints().get(step))
+    checkpoint = folder.checkpoints().get(step)
+    return _Target(f"{model} at step {step}", None, folder.read_config(), checkpoint, held_out.of_run(folder))
 
 
 def _predictions(targets: Sequence[_Target], arguments: Sequence[str], samples: int, out: Path) -> list[list[Record]]:
     """The rows of each target. All are read or parsed first, so that a mistake about the second shows at once."""
     # The first run's configuration lies under both models, so that they get the same rows, rewards and sampling.
     run_config = next((target.config for target in targets if target.config), None)
+    # A model that has held out no rows of its own gets those of the other.
+    state = next((target.data_state for target in targets if target.data_state is not None), None)
+    targets = [replace(target, data_state=state) if target.data_state is None else target for target in targets]
     pending = [
-        read_predictions(target.predictions) if target.predictions else _options(target, run_config, arguments, samples)
+        _saved(target.predictions, arguments)
+        if target.predictions
+        else _options(target, run_config, arguments, samples)
         for target in targets
     ]
     results = []
@@ -96,8 +131,16 @@ def _predictions(targets: Sequence[_Target], arguments: Sequence[str], samples: 
         if isinstance(found, Options):
             found = predict(found, samples, target.name or found.model.name_or_path, folder)
             gc.collect()  # the model and its trainer refer to each other, and the next model needs their memory
+        elif isinstance(found, Regrading):
+            found = found.run(folder)
         results.append(found)
     return results
+
+
+def _saved(predictions: Path, arguments: Sequence[str]) -> Regrading | list[Record]:
+    """Saved predictions are taken as they are, unless the arguments name rewards."""
+    rewards, _ = _split_off_rewards(arguments)
+    return Regrading(predictions, rewards) if rewards else read_predictions(predictions)
 
 
 def _options(target: _Target, run_config: Record | None, arguments: Sequence[str], samples: int) -> Options:
@@ -133,6 +176,9 @@ def _options(target: _Target, run_config: Record | None, arguments: Sequence[str
         "Add --model.rollout.val_temperature 1, or drop --samples.",
     )
     _check_held_out(target, yaml.safe_load(options.config_text)["data"])
+    state = held_out.of_run(options.folder) if target.data_state is None else target.data_state
+    if state is not None:
+        options.data.follow(state)
     return options
 
 
@@ -140,7 +186,8 @@ def _check_held_out(target: _Target, data: Record) -> None:
     """Refuse data settings under which the held-out rows would be others than the run's, which it has trained on."""
     trained = target.config.get("data")
     if trained and target.checkpoint and not data["val"]:
-        for key in ("train", "val", "val_fraction", "max_val_prompts"):
+        is_by_content = not (target.data_state or {}).get("held_out", {}).get("by_position", True)
+        for key in ("train", "val", "val_fraction", *(() if is_by_content else ["max_val_prompts"])):
             require(
                 data[key] == trained[key],
                 f"data.{key} is {data[key]}, but the run had {trained[key]}, so this may pick rows that it trained on. "
@@ -151,12 +198,12 @@ def _check_held_out(target: _Target, data: Record) -> None:
 @rank_zero_only
 def _present(rows: list[Record], others: list[Record] | None, out: Path | None) -> None:
     summary: Record = {"format_version": formats.SUMMARY.version, **summarize(rows)}
-    print(summary_text(summary))
+    show(summary_text(summary), *explain_shortfalls(rows))
     if others is not None:
         summary["against"] = summarize(others)
-        print(f"\n{summary_text(summary['against'])}", flush=True)
+        show("", summary_text(summary["against"]), *explain_shortfalls(others))
         summary["comparison"] = compare(rows, others)
-        print(f"\n{comparison_text(summary['comparison'])}")
+        show("", comparison_text(summary["comparison"]))
     if out is not None:
         write_result(out / "summary.json", json.dumps(summary, indent=2) + "\n")
         print(f"\nThe results are in {out}")

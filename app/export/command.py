@@ -143,7 +143,9 @@ def check_target(out: Path, overwrite: bool) -> None:
     """Refuse to write over anything but an earlier export, and over that only if asked to."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
-    require((out / held_out.EXPORT_RECORD).is_file(), f"{out} exists and is not an earlier export. Choose a new folder.")
+    require(
+        (out / held_out.EXPORT_RECORD).is_file(), f"{out} exists and is not an earlier export. Choose a new folder."
+    )
     require(overwrite, f"{out} exists. Choose a new folder, or add --overwrite.")
 
 

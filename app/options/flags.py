@@ -1,6 +1,7 @@
 """Which flags there are, and how recipes and flags are read into one tree of values. Lightning's parser does it."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from typing import Any, Literal, NoReturn
 
@@ -50,7 +51,7 @@ class Parser(LightningArgumentParser):
             below = None
             for layer in base:
                 below = self.parse_object(deepcopy(layer), below)
-            config = self.parse_args([*arguments, *last], below)
+            config = self.parse_args([*_with_reward_lists(arguments), *last], below)
         except OmniError:
             diagnostics.check_keys(arguments, options, base)
             raise
@@ -69,6 +70,21 @@ class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Raise without the usage text, which fills several screens."""
         raise OmniError(f"{message.strip()}\n`omni fit --help` explains every option.") from ex
+
+
+def _with_reward_lists(arguments: Sequence[str]) -> Iterator[str]:
+    """Writes `--data.rewards NAME` out as a list, and empties the list first.
+
+    The parser would otherwise merge it into a recipe's list, so that a reward inherits another's weight and options.
+    """
+    remaining = iter(arguments)
+    for argument in remaining:
+        flag, has_value, value = argument.partition("=")
+        if flag != "--data.rewards" or not (value := value if has_value else next(remaining, "")):
+            yield argument
+            continue
+        is_name = not value.lstrip().startswith(("[", "{", "-")) and value != "null" and not value.endswith(".yaml")
+        yield from (f"{flag}=null", f"{flag}={json.dumps([{'name': value}]) if is_name else value}")
 
 
 def make_parser(command: TrainerCommand | None = None) -> Parser:

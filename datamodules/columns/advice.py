@@ -1,5 +1,6 @@
 """The `--data.columns` flags that messages suggest. Each can be pasted into the command as it is."""
 
+import json
 import shlex
 from typing import Any
 
@@ -14,6 +15,7 @@ def columns_flag(table: ProcessedTable, **changes: Any) -> str:
     """The flag that makes these changes to a table's mapping."""
     mapping = {**table.mapping, **changes}
     text = yaml.safe_dump(mapping, default_flow_style=True, allow_unicode=True, sort_keys=False, width=1 << 20)
+    text = json.dumps(mapping, ensure_ascii=False) if "'" in text else text  # which a shell would need escaped
     return f"--{table.option} {shlex.quote(text.strip())}"
 
 

@@ -106,11 +106,11 @@ class OwnRows(TableLayout):
         """A column such as `image_id` means that the questions would be asked without their pictures."""
         for kind, pattern in _POINTERS.items():
             name = next((name for name in self.found.unused if re.fullmatch(pattern, name)), None)
-            require(
-                name is None or "messages" in self.found.roles or kind in self.found.media.values(),
-                f"{self.table.files[0]} has the column `{name}`, whose values name no {kind} files. Write their paths "
-                f"there, relative to the data file. To train without them, add {unused_flag(self.table, name)}.",
-            )
+            if name and "messages" not in self.found.roles and kind not in self.found.media.values():
+                raise OmniError(
+                    f"{self.table.files[0]} has the column `{name}`, whose values name no {kind} files. Write their "
+                    f"paths there. To train without them, add {unused_flag(self.table, name)}."
+                )
 
 
 class Tulu3(OwnRows):
@@ -155,6 +155,10 @@ def _with_objects(texts: Sequence[str], objects: Row) -> list[str]:
         items = [item if isinstance(item, str) else json.dumps(item) for item in items_of(objects.get(key), key)]
         count = sum(text.count(slot) for text in texts)
         require(count <= len(items), f"it has {count} times {slot}, but {len(items)} in `objects.{key}`. Add them.")
-        remaining = iter(items)
-        texts = [re.sub(slot, lambda _, remaining=remaining: next(remaining), text) for text in texts]
+        texts = [_filled(text, slot, items) for text in texts]
     return list(texts)
+
+
+def _filled(text: str, slot: str, items: list[str]) -> str:
+    """Takes the items that it uses out of the list."""
+    return re.sub(slot, lambda _: items.pop(0), text)

@@ -57,7 +57,7 @@ def _split(text: str, markers: Sequence[re.Match[str]], placed: _Placed) -> list
         pending += text[position : marker.start()]
         position = marker.end()
         if (item := next(placed[marker[1]])) is None:
-            pending += f"{marker[1]} {marker[2] or marker[3]}"
+            pending += marker[0] if " " in marker[0] else f"{marker[1]} {marker[2] or marker[3]}"
         else:
             parts += [pending, item]
             pending = ""

@@ -4,7 +4,7 @@ import hashlib
 import sys
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from lightning.pytorch.utilities import rank_zero_only
@@ -37,10 +37,7 @@ def take_census(name: str, layout: Layout, check: Callable[[Example], object] | 
     """`check` raises for a row that can be read, but cannot be trained on. Without it, only the keys are taken."""
     census = Census()
     content = hashlib.blake2b(digest_size=8)
-    is_quiet = getattr(rank_zero_only, "rank", 0) != 0
-    pause = 0.2 if sys.stderr.isatty() else 30  # seconds between redraws: a log file keeps each
-    bar = {"desc": f"Reading {name}", "unit": " rows", "delay": max(pause, 3), "mininterval": pause, "maxinterval": 30}
-    for row in tqdm(range(len(layout)), leave=False, disable=is_quiet, **bar):
+    for row in _with_progress(range(len(layout)), f"Reading {name}"):
         key = NO_KEY
         try:
             example = layout.example(row)
@@ -60,6 +57,14 @@ def take_census(name: str, layout: Layout, check: Callable[[Example], object] | 
         census.keys.append(key)
     census.fingerprint = content.hexdigest()
     return census
+
+
+def _with_progress(rows: range, title: str) -> Iterable[int]:
+    """A bar on the first rank, which appears only if the reading takes a while."""
+    if getattr(rank_zero_only, "rank", 0):
+        return rows
+    pause = 0.2 if sys.stderr.isatty() else 30  # seconds between redraws: a log file keeps each
+    return tqdm(rows, title, unit=" rows", leave=False, delay=max(pause, 3), mininterval=pause, maxinterval=30)
 
 
 def content_key(example: Example) -> int:

@@ -67,8 +67,12 @@ def divide(
         held_out = held_out.with_new(source, held_out.fraction or fraction, limit)
     pairs = [held_out.divide(source, limit) for source in train]
     for source, (held, _) in zip(train, pairs, strict=True):
-        if not len(held) and round(fraction * len(source)):
-            warnings.append(_none_held_out(source, source in new))
+        asked = min(round(fraction * len(source)), len(source) - 1, limit or len(source))
+        is_new = any(source is other for other in new)
+        if asked and not len(held):
+            warnings.append(_none_held_out(source, is_new))
+        elif asked > len(held) and not is_new and (held_out.by_position or source.is_generated):
+            warnings.append(f"`{source.name}` keeps its {len(held)} held-out rows: the others may be trained on.")
     held_sets = [held for held, _ in pairs if len(held)]
     return Division([rest for _, rest in pairs], held_sets, Past(held_out, fingerprints=fingerprints), warnings)
 

@@ -25,21 +25,22 @@ class HeldOut:
     fraction: float  # the lowest `val_fraction` that the run has had
     # The first release drew row numbers. Its runs keep them, and train on all other rows, also on a twin of one.
     by_position: bool = False
+    by_name: bool = False  # its keys then also hold the data set's name, if the run has several
 
     def state(self) -> dict[str, Any]:
         keys = "".join(f"{key:0{_KEY_DIGITS}x}" for key in sorted(self.keys))
-        return {"keys": keys, "fraction": self.fraction, "by_position": self.by_position}
+        return vars(self) | {"keys": keys}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "HeldOut":
         text = state["keys"]
         keys = (int(text[start : start + _KEY_DIGITS], 16) for start in range(0, len(text), _KEY_DIGITS))
-        return cls(frozenset(keys), state["fraction"], state["by_position"])
+        return cls(frozenset(keys), state["fraction"], state["by_position"], state["by_name"])
 
     @classmethod
     def of_first_release(cls, sources: Sequence[Source], fraction: float, limit: int | None) -> "HeldOut":
         """What a run held out that began before rows were chosen by content."""
-        chosen = cls(frozenset(), fraction, by_position=True)
+        chosen = cls(frozenset(), fraction, by_position=True, by_name=len(sources) > 1)
         keys = []
         for source in sources if fraction else ():
             all_keys = chosen.keys_of(source)
@@ -58,8 +59,10 @@ class HeldOut:
         return replace(self, keys=self.keys | set(distinct[: max(min(count, len(distinct) - 1), 0)]))
 
     def narrowed(self, sources: Sequence[Source], fraction: float) -> "HeldOut":
-        """Without the rows that a lower fraction gives to training, and those that are gone: they may have been edited,
-        and would be trained on in their new form."""
+        """Without the rows that a lower fraction gives to training, and those that are gone.
+
+        One that is gone may have been edited, and be trained on in its new form.
+        """
         keys = self.keys & {key for source in sources if fraction for key in self.keys_of(source)}
         if 0 < fraction < self.fraction:
             keys = frozenset(sorted(keys)[: max(round(len(keys) * fraction / self.fraction), 1)])
@@ -85,9 +88,10 @@ class HeldOut:
         if not self.by_position:
             return source.census.keys
         seen: Counter[int] = Counter()
+        name = source.name if self.by_name else ""
         keys = []
         for key in source.census.keys:
-            keys.append(key_of(f"{source.name} {key} {seen[key]}".encode()))
+            keys.append(key_of(f"{name} {key} {seen[key]}".encode()))
             seen[key] += 1
         return keys
 

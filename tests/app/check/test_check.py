@@ -47,7 +47,7 @@ PLANTED = {
     "mute": ({"videos": "good.mp4", "use_audio_in_video": True}, "has no sound track"),
     "noise": ({"audios": "text.png"}, "cannot read the sound"),
     "markers": ({"question": "<image> or <image>?", "images": "good.jpg"}, "2 image markers but the row has 1"),
-    "token": ({"question": "What is <so_start>?"}, "reserves for media"),
+    "emoji": ({"question": "What is \ud83d?"}, "half of a character"),
     "blank": ({"answer": ""}, "`answer` is empty"),
     "long": ({"question": "many words " * 300}, "would be dropped"),
     "leak": ({"question": "what is  SHOWN?", "images": "copy.jpg"}, "has the prompt of val.jsonl line 1"),
@@ -89,7 +89,7 @@ def test_the_real_samples_have_no_fault(capsys, sample_data):
     val = {name: f"{sample_data}/{name}" for name in ("clevr/valA", "clevr/valB", "geometry3k")}
     out, error = checked(capsys, "", "--data.train", json.dumps(train), "--data.val", json.dumps(val))
     assert error is None, out
-    assert re.findall(r": (\d+) rows", out) == ["24", "24", "150", "240", "120"]
+    assert re.findall(r": (\d+) rows\. Tokens", out) == ["24", "24", "150", "240", "120"]
     assert out.endswith("No errors, 0 warnings.\n")
 
 
@@ -183,7 +183,7 @@ def test_a_common_fault_does_not_hide_a_rare_one(capsys):
     out, error = checked(capsys, "--data.train rows.jsonl --data.val_fraction 0.3 --show 2")
     assert error.startswith("The check found 6 errors")
     assert (out.count("`answer` is empty"), out.count("and 3 more"), out.count("gone.png does not")) == (2, 1, 1)
-    assert "WARNING: Training rows that repeat a held-out row" in out
+    assert "No row of `rows` is held out, since all its rows ask the same" in out
 
 
 def test_prepare_fills_what_an_offline_check_misses(capsys, monkeypatch, checkpoint, hub):  # noqa: F811

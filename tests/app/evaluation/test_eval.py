@@ -101,7 +101,7 @@ def test_own_data_sets_with_a_long_prompt_a_torn_image_and_a_failing_grader(caps
         ("RUN --out RUN", "holds a run"),
         ("RUN/metrics.jsonl", "holds no predictions"),
         ("RUN --samples 2", "would be the same"),
-        ("RUN --data.max_val_prompts 50", "rows that it trained on"),
+        ("RUN --data.val_fraction 0.5", "rows that it trained on"),
     ],
 )
 def test_mistakes(trained_run, capsys, arguments, message):

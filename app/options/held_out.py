@@ -1,0 +1,53 @@
+"""Finds what a run has held out, so that every command that follows it validates on those rows and no others."""
+
+import json
+from pathlib import Path
+
+from omni.app.run.folder import RunFolder
+from omni.app.run.records import Record, read_config
+from omni.datamodules import PromptDataModule
+from omni.modules.errors import OmniError
+from omni.modules.sharding.store import StoredCheckpoint
+
+EXPORT_RECORD = "omni_export.json"
+
+_SPLIT_OPTIONS = ("val", "val_fraction", "max_val_prompts")
+
+
+def of_checkpoint(checkpoint: Path) -> Record | None:
+    """The state for `PromptDataModule.follow`."""
+    state = StoredCheckpoint(checkpoint).outline.get(PromptDataModule.__name__)
+    if not state or "held_out" in state:
+        return state or None
+    return {**state, "options": _options_of_first_release(checkpoint.absolute().parent.parent)}
+
+
+def of_run(folder: RunFolder) -> Record | None:
+    """That of the latest checkpoint: the rows that a run holds out only ever get fewer."""
+    step = folder.latest_whole_step(warn=False)
+    return None if step is None else of_checkpoint(folder.checkpoints()[step])
+
+
+def for_export(checkpoint: Path) -> Record:
+    """What an export keeps of it. The names and fingerprints of the data stay at home."""
+    state = of_checkpoint(checkpoint) or {}
+    options = {key: bool(value) if key == "val" else value for key, value in state.get("options", {}).items()}
+    return {"held_out": state["held_out"]} if "held_out" in state else {"options": options}
+
+
+def of_export(model: str) -> Record | None:
+    """None for a model that Omni has not exported."""
+    path = Path(model).expanduser() / EXPORT_RECORD
+    try:
+        return json.loads(path.read_text(encoding="utf-8")).get("data", {}) if path.is_file() else None
+    except (OSError, ValueError, AttributeError) as error:
+        raise OmniError(f"Cannot read {path} ({error}). Export the model again, or remove that file.") from error
+
+
+def _options_of_first_release(folder: Path) -> Record:
+    """From the last configuration that it wrote. A later Omni may have started the run since, with other values."""
+    backups = sorted(folder.glob("config.[0-9]*.yaml"), key=lambda path: (len(path.name), path.name), reverse=True)
+    for path in (path for path in (folder / "config.yaml", *backups) if path.is_file()):
+        if "system_prompt" not in (data := read_config(path).get("data") or {}):
+            return {key: data[key] for key in _SPLIT_OPTIONS if key in data}
+    return {}
