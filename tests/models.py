@@ -94,6 +94,27 @@ def llava(folder):
     return save(folder, transformers.LlavaForConditionalGeneration, config, processor)
 
 
+def gemma3(folder):
+    """The tokens of an image attend to each other in both directions."""
+    words = tokenizer("<start_of_image>", "<end_of_image>", "<soft>")
+    named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<soft>"}
+    words = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words.backend_tokenizer, eos_token="<end>", pad_token="<end>", extra_special_tokens=named
+    )
+    config = transformers.Gemma3Config(
+        text_config={**TEXT, "head_dim": 32, "vocab_size": len(words), "eos_token_id": 256, "sliding_window": 8},
+        vision_config={"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+        | {"image_size": 32, "patch_size": 16},
+        mm_tokens_per_image=4,
+        boi_token_index=257,
+        eoi_token_index=258,
+        image_token_index=259,
+    )
+    images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    processor = transformers.Gemma3Processor(images, words, template("<start_of_image>"), image_seq_length=4)
+    return save(folder, transformers.Gemma3ForConditionalGeneration, config, processor)
+
+
 def qwen(name, video_processor, vision, folder):
     words = tokenizer("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
@@ -201,6 +222,7 @@ BUILDERS = {
     "mistral": partial(causal, "Mistral", sliding_window=8),
     "deepseek": partial(causal, "DeepseekV3", num_key_value_heads=TEXT["num_attention_heads"], head_dim=64),
     "granite": partial(causal, "Granite", logits_scaling=4.0),
+    "gemma3": gemma3,
     "idefics": idefics,
     "llava": llava,
     "qwen2.5-vl": partial(

@@ -12,7 +12,7 @@ class SpecialTokens:
     Attributes:
         control: Those that start, end or pad a text or a turn, name a role, stand for media, or have no meaning yet.
             They are no part of a response. Any other token is, whatever its spelling.
-        markup: Those of the others that a prompt may name: tags for thinking and answers, and any pair of tags.
+        markup: Those of the others that a prompt may name: tags for thinking, answers and calls, and any pair.
         special: Those that the tokenizer marks as special.
     """
 
@@ -32,7 +32,7 @@ class SpecialTokens:
         for token, text in spellings.items():
             if token in self.control:
                 continue
-            if tags.marks_thinking_or_answer(text):
+            if tags.marks_thinking_or_answer(text) or "call" in tags.subject(text):  # a template may ask for these
                 self.markup.add(token)
             elif token in frame or (token in self.special and tags.names_control(text)):
                 self.control.add(token)
@@ -42,7 +42,7 @@ class SpecialTokens:
                 self.control.add(token)
 
         ids = {text: token for token, text in spellings.items()}
-        has_harmony = "<|channel|>" in ids and "<|message|>" in ids
+        has_harmony = "<|message|>" in ids
         self._has_channels = has_harmony or "<|channel>" in ids
         delimiters = {ids[text] for text in tags.HARMONY_TOKENS if has_harmony and text in ids}
         self._hidden = self.control - delimiters

@@ -32,7 +32,7 @@ def check_no_adapter(path: str) -> None:
     require(
         _side_file(path, ADAPTER_CONFIG_NAME) is None,
         f"{path} holds a PEFT adapter ({ADAPTER_CONFIG_NAME}), and Omni needs whole weights. Merge the adapter into "
-        "its base model, as docs/families.md shows, and give the new folder as model.name_or_path.",
+        "its base model, as docs/fine-tuning.md shows, and give the new folder as model.name_or_path.",
     )
 
 
@@ -45,7 +45,7 @@ def check_not_quantized(path: str, fields: Mapping[str, Any]) -> None:
     require(
         not found,
         f"{path} is quantized ({found}), and Omni trains only unquantized weights. Give the release that it was made "
-        "from as model.name_or_path, or dequantize it as docs/families.md shows.",
+        "from as model.name_or_path, or dequantize it as docs/fine-tuning.md shows.",
     )
 
 

@@ -12,17 +12,20 @@ _ANSWER = re.compile(r"answer|solution|box", re.IGNORECASE)
 # The words of tokens that say who speaks, that end or pad a text, or that enclose media.
 _CONTROL_WORDS = {
     *("system", "developer", "user", "human", "assistant", "ai", "bot", "chatbot", "model", "observation"),
-    *("turn", "im", "header", "role", "utterance", "sentence", "text", "endoftext", "startoftext"),
-    *("bos", "eos", "eot", "eom", "pad", "unk", "image", "img", "vision", "video", "audio"),
+    *("turn", "im", "sep", "header", "id", "role", "utterance", "sentence", "endoftext", "startoftext"),
+    *("bos", "eos", "eot", "eom", "unk", "image", "img", "vision", "video", "audio"),
 }
 _FILLER_WORDS = {"reserved", "unused", "special", "extra", "placeholder", "place", "holder", "dummy", "token", "id"}
 
-# gpt-oss writes a series of messages, each in a channel.
+# gpt-oss and its like write a series of messages, each with a header that names its channel or whom it is for.
 HARMONY_TOKENS = ("<|channel|>", "<|message|>", "<|start|>", "<|end|>")
+_RECIPIENT = r" to=[^<\s]+(?=<)"
+_CHANNEL = r"<\|channel\|>[^<]*(?:<\|constrain\|>[^<]*)?"
 _HARMONY_HEADER = re.compile(
-    r"(?:(?:<\|end\|>)?<\|start\|>|<\|end\|>|\A)?(?P<header>(?:assistant)?(?: to=[^<\s]+)?<\|channel\|>[^<]*"
-    r"(?:<\|constrain\|>[^<]*)?)(?:<\|message\|>|\Z)"
+    rf"(?:<\|end\|>)?(?:<\|start\|>assistant)?((?:{_RECIPIENT})?{_CHANNEL}|{_RECIPIENT})(?:<\|message\|>|\Z)"
 )
+_HARMONY_REPLY = re.compile(r"<\|channel\|>final| to=user\b")
+_HARMONY_CALL = re.compile(r" to=(?!user\b|self\b)")
 _HARMONY_DELIMITER = re.compile(r"<\|start\|>(?:assistant)?|<\|(?:channel|message|end)\|>")
 # Gemma 4 has one channel, for thinking.
 THOUGHT_CHANNEL_TOKENS = ("<|channel>", "<channel|>")
@@ -44,7 +47,9 @@ def marks_thinking_or_answer(tag: str) -> bool:
 
 def names_control(tag: str) -> bool:
     """Whether a tag is named after a role, the bounds of a turn, padding or media."""
-    return not _CONTROL_WORDS.isdisjoint(_words(tag)) and not marks_thinking_or_answer(tag)
+    words = subject(tag)
+    bounds_text = words == ("text",) and "of" in _words(tag)
+    return bounds_text or "pad" in words or (bool(words) and _CONTROL_WORDS.issuperset(words))
 
 
 def is_unnamed(tag: str) -> bool:
@@ -85,14 +90,14 @@ def channels_as_thinking(response: str) -> str:
     pieces = [_HARMONY_DELIMITER.sub("", first)]
     is_thinking = first.startswith("<think>") and "</think>" not in first
     for header, body in zip(rest[::2], rest[1::2], strict=True):
-        is_call = " to=" in header
-        thinks = not is_call and not header.partition("<|channel|>")[2].startswith("final")
+        is_call = _HARMONY_CALL.search(header)
+        thinks = not is_call and not _HARMONY_REPLY.match(header)
         if thinks:
             pieces.append("\n" if is_thinking else "<think>")
         elif is_thinking:
             pieces.append("</think>")
         if is_call:
-            pieces.append(f"{header.removeprefix('assistant')}<|message|>")
+            pieces.append(f"{header.lstrip()}<|message|>")
         pieces.append(_HARMONY_DELIMITER.sub("", body))
         is_thinking = thinks
     return "".join(pieces)

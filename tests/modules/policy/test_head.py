@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from omni.modules.policy.batching import plain_batch
-from omni.modules.policy.head import token_logprobs
+from omni.modules.policy.head import LogitTransform, token_logprobs
 from tests.helpers import encode, load_policy, question, sample
 
 
@@ -28,13 +28,16 @@ class WideTensors(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("bias", [False, True])
-def test_values_and_gradients_equal_the_plain_computation(bias):
+@pytest.mark.parametrize(("bias", "scale", "cap"), [(False, 1, None), (True, 1, None), (True, 3, None), (True, 3, 2)])
+def test_values_and_gradients_equal_the_plain_computation(bias, scale, cap):
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(16, 50, bias=bias), torch.randn(23, 16, requires_grad=True)
     targets, banned, weights = torch.randint(3, 50, (23,)), torch.tensor([0, 2]), torch.randn(23)
-    plain = (head(hidden).index_fill(1, banned, -torch.inf) / 0.6).log_softmax(-1)[torch.arange(23), targets]
-    chunked = token_logprobs(hidden, head, targets, banned, temperature=0.6, chunk=5)
+    logits = scale * head(hidden) if cap is None else cap * torch.tanh(scale * head(hidden) / cap)
+    plain = (logits.index_fill(1, banned, -torch.inf) / 0.6).log_softmax(-1)[torch.arange(23), targets]
+    chunked = token_logprobs(
+        hidden, head, targets, banned, temperature=0.6, chunk=5, transform=LogitTransform(scale, cap)
+    )
     torch.testing.assert_close(chunked, plain)
     inputs = [hidden, *head.parameters()]
     torch.testing.assert_close(
