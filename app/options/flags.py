@@ -1,7 +1,6 @@
 """Which flags there are, and how recipes and flags are read into one tree of values. Lightning's parser does it."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, Literal, NoReturn
 
@@ -15,6 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from omni.app.options import diagnostics, precision
 from omni.app.options.hardware import Hardware
+from omni.app.options.lists import replacing_lists
 from omni.app.run import formats
 from omni.app.run.acceptance import Threshold
 from omni.app.run.checkpoints import CheckpointSettings
@@ -51,7 +51,7 @@ class Parser(LightningArgumentParser):
             below = None
             for layer in base:
                 below = self.parse_object(deepcopy(layer), below)
-            config = self.parse_args([*_with_reward_lists(arguments), *last], below)
+            config = self.parse_args([*replacing_lists(arguments), *last], below)
         except OmniError:
             diagnostics.check_keys(arguments, options, base)
             raise
@@ -65,26 +65,16 @@ class Parser(LightningArgumentParser):
         """Write a configuration as YAML. Without `ckpt_path`, the text serves to resume and to validate alike."""
         config = config.clone()
         config.pop("ckpt_path", None)
+        # A mapping of data sets is compared and hashed whole, so the keys of later releases appear only once set.
+        for entries in (config.get("data.train"), config.get("data.val")):
+            for entry in entries.values() if isinstance(entries, dict) else ():
+                if isinstance(entry, Namespace) and entry.get("system_prompt") is None:
+                    entry.pop("system_prompt", None)
         return self.dump(config, skip_unset=False, skip_validation=True)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         """Raise without the usage text, which fills several screens."""
         raise OmniError(f"{message.strip()}\n`omni fit --help` explains every option.") from ex
-
-
-def _with_reward_lists(arguments: Sequence[str]) -> Iterator[str]:
-    """Writes `--data.rewards NAME` out as a list, and empties the list first.
-
-    The parser would otherwise merge it into a recipe's list, so that a reward inherits another's weight and options.
-    """
-    remaining = iter(arguments)
-    for argument in remaining:
-        flag, has_value, value = argument.partition("=")
-        if flag != "--data.rewards" or not (value := value if has_value else next(remaining, "")):
-            yield argument
-            continue
-        is_name = not value.lstrip().startswith(("[", "{", "-")) and value != "null" and not value.endswith(".yaml")
-        yield from (f"{flag}=null", f"{flag}={json.dumps([{'name': value}]) if is_name else value}")
 
 
 def make_parser(command: TrainerCommand | None = None) -> Parser:

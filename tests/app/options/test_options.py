@@ -3,8 +3,10 @@
 from pathlib import Path
 
 import pytest
+import yaml
 
 from omni.app.options.parser import parse_options
+from omni.datamodules import RewardSettings
 from omni.modules import GRPO, SFT, OmniError
 
 
@@ -46,3 +48,21 @@ def test_arguments_lie_between_the_base_and_the_overrides():
     options = parse_options(arguments, base=[base], overrides={"model": {"lora": {"alpha": 3}}})
     assert (options.log.val_groups, options.model.lora.rank, options.model.lora.alpha) == (1, 2, 3)
     assert base["model"] == {"name_or_path": "base", "lora": {"rank": 1, "alpha": 1}}
+
+
+@pytest.mark.parametrize(
+    "later", ["--config later.yaml", "--data.rewards format", "--data.rewards=[{name:\tformat}]", "-c=later.yaml"]
+)
+def test_a_later_reward_inherits_nothing_from_an_earlier_one(later):
+    Path("earlier.yaml").write_text("data: {rewards: [{name: first_match, weight: 3, options: {pattern: x}}]}")
+    Path("later.yaml").write_text("data: {rewards: [{name: format}]}")
+    arguments = ["--config", "tiny.yaml", "--config", "earlier.yaml", *later.split(" ")]
+    assert parse_options(arguments).data.rewards == [RewardSettings("format")]
+
+
+def test_a_data_set_is_stored_as_the_first_release_stored_it_unless_it_has_a_system_prompt():
+    train = "{a: {path: a.csv}, b: {path: b.csv, system_prompt: Count.}}"
+    stored = yaml.safe_load(parse_options(["--config", "tiny.yaml", "--data.train", train]).config_text)["data"][
+        "train"
+    ]
+    assert ("system_prompt" in stored["a"], stored["b"]["system_prompt"]) == (False, "Count.")
