@@ -20,6 +20,7 @@ _FORM_WITHOUT_ANSWER = re.compile(r"</?answer>|\\boxed|answer\W*$", re.IGNORECAS
 # A reply that marks no answer is itself the answer if it is at most so much longer than the reference.
 _SPARE_WORDS = 2
 _SPARE_CHARACTERS = 30
+_LONGEST_SPELLING = 20  # no way of writing an answer is so many times as long, so a long reply need not be compared
 
 
 class Reading(NamedTuple):
@@ -55,7 +56,7 @@ def _read(reply: str, reference: str) -> Reading:
     statement = stated_answer(reply)
     candidates = statement.readings() if statement else [reply]
     for candidate in candidates:
-        if candidate and same_text(candidate, reference):
+        if 0 < len(candidate) <= _LONGEST_SPELLING * (len(reference) + 10) and same_text(candidate, reference):
             return Reading(bare(candidate), True)
     if is_number(reference):
         found = _number(reply, statement)

@@ -101,7 +101,7 @@ def test_a_gym_row_is_posted_as_gym_expects(server):
 
 
 def test_a_row_keeps_its_numbers_from_the_file_to_the_server(server):
-    parameters = {"input": [{"role": "user", "content": "What boils?"}], "temperature": 0.5}
+    parameters = {"input": [{"role": "user", "content": "What boils?\nA. milk\nB. water"}], "temperature": 0.5}
     rows = write_jsonl("rows.jsonl", [ROW | {"responses_create_params": parameters, "metadata": {"weights": [0.25]}}])
     data = PromptDataModule(rows, rewards=[RewardSettings("gym", options={"url": server.url})])
     data.setup("fit")
