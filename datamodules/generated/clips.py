@@ -46,7 +46,7 @@ class Beeps(Scenes):
 
     name = "builtin:beeps"
     question = "Low (1) or high (2)?"
-    rewards = (RewardSettings("first_match"),)
+    rewards = (RewardSettings("first_match", options={"with_thinking": True}),)  # as for `builtin:colors`
 
     def example(self, index: int) -> Example:
         samples, answer = beeps(self._random(index))

@@ -59,7 +59,8 @@ class Colors(Scenes):
     """One large shape, whose colour even a random vision tower preserves."""
 
     name = "builtin:colors"
-    rewards = (RewardSettings("first_match", options={"pattern": "|".join(COLORS)}),)
+    # The task is for a random model, which does not know to end its thinking.
+    rewards = (RewardSettings("first_match", options={"pattern": "|".join(COLORS), "with_thinking": True}),)
 
     def example(self, index: int) -> Example:
         rng = self._random(index)

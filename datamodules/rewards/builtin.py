@@ -60,9 +60,9 @@ def final_answer(response: str, answer: str, *, row: Mapping[str, Any] | None = 
     return Verdict(reading.is_right, reading.extracted)
 
 
-def first_match(response: str, answer: str, pattern: str = _NUMBER) -> float:
+def first_match(response: str, answer: str, pattern: str = _NUMBER, with_thinking: bool = False) -> float:
     """1 if the reply's first match of `pattern`, by default its first number, equals the answer."""
-    match = re.search(pattern, split_reasoning(response)[1], re.IGNORECASE)
+    match = re.search(pattern, response if with_thinking else split_reasoning(response)[1], re.IGNORECASE)
     return _verdict(match[0] if match else "", answer, same_text)
 
 

@@ -64,6 +64,12 @@ def check_architecture(family: Family) -> None:
             raise unsupported(config.model_type, f"{cause} (`{name}` in its config.json)")
 
 
+def check_parts(family: Family, model: Any) -> None:
+    """Refuse a model, with or without weights, that does not come apart into a decoder and a head."""
+    if not (hasattr(family.decoder(model), "config") and family.head(model) and hasattr(model, "generation_config")):
+        raise unsupported(family.config.model_type, "it is no language model with a decoder and an output head")
+
+
 def check_turn_end(family: Family) -> None:
     """Refuse a chat template after whose turn a rollout would run on."""
     ending = family.turns.after_last_reply

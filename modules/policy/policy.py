@@ -19,6 +19,7 @@ from omni.modules.distributed.ranks import Lockstep
 from omni.modules.errors import require
 from omni.modules.families.family import Family, as_ids
 from omni.modules.families.layers import Experts, layers_of
+from omni.modules.families.support import check_parts
 from omni.modules.families.transformers_compat import checkpoint_tensors, match_engine_numerics
 from omni.modules.policy.adapters import Adapters, base_name, is_adapter
 from omni.modules.policy.batching import plain_batch
@@ -62,6 +63,7 @@ class Policy(nn.Module):
         self, family: Family, model: Any, compute_dtype: torch.dtype = torch.float32, lockstep: Lockstep | None = None
     ) -> None:
         super().__init__()
+        check_parts(family, model)
         self.family = family
         self.model = model
         self.compute_dtype = compute_dtype

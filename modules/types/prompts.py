@@ -103,7 +103,8 @@ class Score:
     correct: bool | None = None  # None: the reward says nothing about correctness, as with format credit
     parts: Mapping[str, float] = field(default_factory=dict)  # each reward's own value, by name
     error: str | None = None  # why the grader failed
-    extracted: str | None = None  # the answer that was read from the response. Empty: none. None: nobody looked.
+    # The answer that was read from the response. Empty: there is none. None: nobody looked.
+    extracted: str | None = field(default=None, compare=False)
 
     @property
     def has_no_answer(self) -> bool:

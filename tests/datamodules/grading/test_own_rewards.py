@@ -103,7 +103,8 @@ def test_a_hanging_answer_is_killed_and_counted_from_a_thread():
     responses = ["\\boxed{1/2}", "\\boxed{9^{9^{9^9}}}", "\\boxed{1/2}"]
     with ThreadPoolExecutor(1) as thread:
         before, hanging, after = thread.map(maths.grade, responses, ["0.5"] * 3)
-    assert before == after == Score(1, True, {"math_verify": 1}, extracted="1/2")
+    assert before == after == Score(1, True, {"math_verify": 1})
+    assert after.extracted == "1/2"
     assert hanging == Score(0, False, error="reward `math_verify` timed out after 3 s")
 
 

@@ -90,7 +90,7 @@ def test_accuracy_has_no_format_credit():
 )
 def test_words_and_boxes_in_mathematics(name, response, answer, reward):
     score = WeightedRewards([RewardSettings(name)]).grade(response, answer)
-    assert score == Score(reward, reward, {name: reward}, extracted=score.extracted)
+    assert score == Score(reward, reward, {name: reward})
     assert score.extracted in response
 
 

@@ -241,8 +241,9 @@ def test_a_model_refuses_what_it_cannot_take(checkpoint, kind, part, complaint):
         encode(load_policy(checkpoint(kind)), turn(part()))
 
 
-def test_the_video_placeholder_is_plain_text_unless_the_row_has_a_video(checkpoint):
+def test_the_video_placeholder_is_plain_text_where_it_is_typed(checkpoint):
     policy = load_policy(checkpoint("omni"))
     assert len(encode(policy, turn("The <video> tag", picture())).media) == 1
-    with pytest.raises(OmniError, match="contains <video>"):
-        encode(policy, turn("The <video> tag", VideoFile("clip", movie(2))))
+    encoded = encode(policy, turn("The <video> tag", VideoFile("clip", movie(2))))
+    assert len(encoded.media) == 1
+    assert "The <video> tag" in policy.family.tokenizer.decode(encoded.ids)

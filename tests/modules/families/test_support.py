@@ -114,6 +114,11 @@ def test_what_the_config_shows_to_be_unsupported_is_named_but_still_exports(chec
     assert read_family("model", PolicySettings(context_length=512)).config.model_type == label
 
 
+def test_a_model_without_a_decoder_is_named(tmp_path):
+    with pytest.raises(OmniError, match="type modernbert-decoder are not supported: it is no language model"):
+        load_policy(str(models.causal("ModernBertDecoder", tmp_path)))
+
+
 def test_a_type_whose_processor_is_missing_is_named(checkpoint):
     edit(shutil.copytree(checkpoint("llama"), Path("model")) / "config.json", model_type="llava")
     with pytest.raises(OmniError, match="a model of type llava"):
