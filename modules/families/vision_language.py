@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import PIL.Image
 import torch
@@ -33,7 +33,7 @@ class VisionLanguage(Family):
     """Models whose image features simply replace token embeddings, such as SmolVLM and LLaVA."""
 
     model_class = AutoModelForImageTextToText
-    tested_model_types = ("idefics3", "qwen2_5_vl", "qwen3_vl")
+    tested_model_types: ClassVar[tuple[str, ...]] = ("idefics3", "qwen2_5_vl", "qwen3_vl")
 
     def __init__(self, path: str, config: Any, settings: PolicySettings) -> None:
         self.processor = AutoProcessor.from_pretrained(

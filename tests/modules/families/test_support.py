@@ -116,7 +116,7 @@ def test_what_the_config_shows_to_be_unsupported_is_named_but_still_exports(chec
 
 def test_a_model_without_a_decoder_is_named(tmp_path):
     with pytest.raises(OmniError, match="type modernbert-decoder are not supported: it is no language model"):
-        load_policy(str(models.causal("ModernBertDecoder", tmp_path)))
+        load_policy(str(models.causal("ModernBertDecoder", tmp_path, pad_token_id=256, bos_token_id=256)))
 
 
 def test_a_type_whose_processor_is_missing_is_named(checkpoint):

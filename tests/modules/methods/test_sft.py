@@ -141,8 +141,9 @@ def test_it_learns_from_images_alike_on_two_ranks_and_its_export_starts_grpo(cap
 
 
 def test_the_tulu_recipe_runs_under_tiny(capsys):
-    turns = [{"role": role, "content": role} for role in ("system", "user", "assistant", "user", "assistant")]
-    rows = write_jsonl(Path("rows.jsonl"), [{"id": n, "messages": turns, "source": "made up"} for n in range(40)])
+    roles = ("system", "user", "assistant", "user", "assistant")
+    talks = [[{"role": role, "content": f"{role} {n}"} for role in roles] for n in range(40)]
+    rows = write_jsonl(Path("rows.jsonl"), [{"id": n, "messages": talks[n], "source": "made up"} for n in range(40)])
     options = f"fit --config tulu3.yaml --config tiny.yaml --data.train {rows} --trainer.max_steps 2"
     assert run([*options.split(), "--trainer.default_root_dir", "run"]) == 0
     assert [record["step"] for record in read_jsonl("run/metrics.jsonl")] == [0, 1, 2, 2]
