@@ -17,7 +17,7 @@ from omni.modules.errors import require
 from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.rollout import VLLMSettings
-from omni.modules.training.startup.faults import MEDIAN_BOUND, Gradient
+from omni.modules.training.startup.paths import MEDIAN_BOUND, Gradient
 from omni.modules.types.prompts import Message
 from omni.modules.types.samples import Sample
 

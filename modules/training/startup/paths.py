@@ -12,6 +12,7 @@ from omni.modules.errors import OmniError, first_line
 from omni.modules.families.support import unsupported
 from omni.modules.policy.batching import plain_batch, shared_batch
 from omni.modules.policy.policy import Policy
+from omni.modules.training.startup.faults import MEDIAN_BOUND as MEDIAN_BOUND  # programs import it from here
 from omni.modules.training.startup.faults import attempt, median_fault
 from omni.modules.training.startup.own_forward import Comparison, compare_forward
 from omni.modules.types.prompts import Image, Message
