@@ -10,7 +10,7 @@ from typing import Any
 
 from omni.datamodules.rewards.choices import read_options
 from omni.datamodules.rewards.comparison import same_text
-from omni.datamodules.rewards.extraction import innermost, stated_answer, tagged_answer
+from omni.datamodules.rewards.extraction import innermost, stated_answer, tagged_answer, without_sentences
 from omni.datamodules.rewards.lenient import read_leniently
 from omni.datamodules.rewards.letters import picked_by_reply, right_picks
 from omni.datamodules.rewards.markup import last_block, last_box, reply_of, split_reasoning, with_usual_thinking
@@ -95,9 +95,12 @@ def multiple_choice(
     if forms == "box":
         reply = f"\\boxed{{{last_box(reply) or ''}}}"
     statement = stated_answer(reply)
-    if statement and statement.form == "sentence" and forms != "any":  # as in NeMo RL
-        return Verdict(False)
     picked = picked_by_reply(reply, offered, is_lenient=forms == "any")
+    if statement and statement.form == "sentence" and forms != "any":  # alone it is no answer, as in NeMo RL
+        marked = picked_by_reply(without_sentences(reply), offered, is_lenient=False)
+        if not marked:
+            return Verdict(False)
+        picked = marked if picked in (None, marked) else frozenset()
     unread = statement.text if statement else ""
     return Verdict(picked in wanted, ", ".join(sorted(picked)) if picked else unread)
 

@@ -1,6 +1,7 @@
 """Whether two answers are the same text. Every character counts, but for those that a rule here takes away."""
 
 import re
+import unicodedata
 
 from omni.datamodules.rewards.extraction import bare
 from omni.datamodules.rewards.notation import CURRENCY, FUNCTIONS, LETTER, plain, without_separators
@@ -19,6 +20,7 @@ _PUNCTUATION = re.compile(
     """,
     re.VERBOSE,
 )
+_BESIDE_SCRIPT = re.compile(rf"(?<={_SCRIPT})(?<!\d)[^\w\x00-\x7f](?!\d)")
 _QUOTED = re.compile(r"""(?<![\w)'"])(['"])([^'"]*)\1""")
 _ASIDE = re.compile(rf"(?<= )\(({_WORD}[\w ]*+)\)")
 _BRACKETED = re.compile(r"\(([^(),;]+)\)|\[([^\[\],;]+)\]")  # with a comma it is a point or an interval
@@ -51,12 +53,18 @@ def same_operators(given: str, expected: str) -> bool:
 
 def _tidied(text: str) -> str:
     """In lower case and plain notation, without punctuation."""
-    text = plain(bare(text)).casefold().replace("i\N{COMBINING DOT ABOVE}", "i")
+    text = _BESIDE_SCRIPT.sub(_unless_punctuation, bare(text))
+    text = plain(text).casefold().replace("i\N{COMBINING DOT ABOVE}", "i")
     if enclosed := _BRACKETED.fullmatch(text):
         text = enclosed[1] or enclosed[2]
     text = _ASIDE.sub(r"\1", _QUOTED.sub(r"\2", text))
     text = _PUNCTUATION.sub(" ", _BARE_POINT.sub("0.", text))
     return " ".join(text.split())
+
+
+def _unless_punctuation(mark: re.Match[str]) -> str:
+    """Each script has punctuation of its own, which Unicode lists. Brackets and quotes come off in pairs, later."""
+    return " " if unicodedata.category(mark[0]) == "Po" else mark[0]
 
 
 def _same_tidied(left: str, right: str) -> bool:

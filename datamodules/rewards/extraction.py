@@ -12,6 +12,8 @@ from omni.datamodules.rewards.markup import last_block, last_boxes, unwrapped
 Form = Literal["tags", "box", "hashes", "label", "sentence"]
 
 _MAX_NESTING = 4
+_ANSWER_TAG = re.compile(r"<(/?)answer>|\[(/?)answer\]", re.IGNORECASE)
+_JSON_FIELD = re.compile(r'(?:\{\s*+|\A[^{]*?)"answer": ?(?:"([^"\n]++)"|(-?[\d.]++))\s*+(?:\}|\Z)')
 _HASHES = re.compile(r"(?<!#)####(?!#)(.*)")
 _NUMBER_ALONE = re.compile(r"\W*+\d[\d\W]*+")
 _ANNOUNCEMENT = re.compile(
@@ -19,9 +21,10 @@ _ANNOUNCEMENT = re.compile(
     (?P<sentence>
         \b(?:answer(?:\ (?:to|for)\ [^.:\n]{1,80}?)? | (?:correct|right|best)\ (?:option|choice))
         \**+\ (?:is|are|(?:would|should|must)\ be)\b(?:\ ?:)?
-        | 答案[是为為]:?
+        | 答案[是为為]:? | 故[选選]
     )
     | (?:\banswers? | \bcorrect\ (?:option|choice) | 答案) \**+\ ?[:\N{FULLWIDTH COLON}]
+    | ^\**+(?:final\ )?answer\**+\ -(?=\ [^\d\s])
     | ^[#*\ ]*+(?:final\ )?answer[*\ ]*+$  # a heading
     """,
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
@@ -29,6 +32,7 @@ _ANNOUNCEMENT = re.compile(
 _FIRST_LINE = re.compile(r"(?:\\\[.*?\\\]|\$\$.*?\$\$)?[^\n]*", re.DOTALL)  # displayed maths may have several
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[.!?]\*\*)\s+|(?<=\N{IDEOGRAPHIC FULL STOP})|\n")
 _JUSTIFICATION = re.compile(r"(?:,? \(?(?:because|since)|, (?:as|which))\b")
+_SECOND_THOUGHT = re.compile(r"or(?: \S+){1,2}\Z|(?:(?:but )?wait|actually),? no\b", re.IGNORECASE)
 
 
 class Statement(NamedTuple):
@@ -41,6 +45,13 @@ class Statement(NamedTuple):
     def introduces_working(self) -> bool:
         """Whether numbers follow. "Answer:" may stand before the working, whose result is in its last line."""
         return re.search(r"\d", self.following) is not None
+
+    def is_withdrawn(self) -> bool:
+        """Whether the next sentence takes an announcement back, or offers another answer."""
+        if self.form in ("tags", "box"):
+            return False
+        _, *later = sentences(f"{self.text}\n{self.following}")
+        return bool(later and _SECOND_THOUGHT.match(later[0]))
 
     def readings(self) -> list[str]:
         """The text, and for an announcement also its beginning: nothing marks where that answer ends."""
@@ -70,6 +81,11 @@ def tagged_answer(reply: str, tag: str) -> str:
     return innermost(last_block(reply, tag) or "")
 
 
+def without_sentences(reply: str) -> str:
+    """The reply without the rest of each line from "answer is" on."""
+    return "\n".join(_before_sentence(line) for line in reply.splitlines())
+
+
 def bare(text: str) -> str:
     """The text without its wrappers and its full stop, whichever is inside the other."""
     for _ in range(2):
@@ -89,12 +105,22 @@ def sentences(text: str) -> list[str]:
     return [piece for piece in pieces if piece] or [""]
 
 
+def _before_sentence(line: str) -> str:
+    return next((line[: match.start()] for match in _ANNOUNCEMENT.finditer(line) if match["sentence"]), line)
+
+
 def _outermost(text: str) -> Statement | None:
-    if block := (last_block(text, "answer") or "").strip():
+    if block := (last_block(_ANSWER_TAG.sub(r"<\1\2answer>", text), "answer") or "").strip():
         return Statement(block, "tags")
     if boxes := [box.strip() for box in last_boxes(text) if box.strip()]:
         return Statement(", ".join(dict.fromkeys(boxes)), "box")
-    return _after_hashes(text) or _announced(text)
+    return _after_hashes(text) or _announced(text) or _in_json(text)
+
+
+def _in_json(text: str) -> Statement | None:
+    """From {"answer": "B"}. With further fields, the whole object may be the answer."""
+    fields = _JSON_FIELD.findall(text)
+    return Statement("".join(fields[-1]), "label") if fields else None
 
 
 def _after_hashes(text: str) -> Statement | None:

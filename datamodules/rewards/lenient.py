@@ -54,6 +54,8 @@ def _offered(options: Any, answer: str) -> Mapping[str, str]:
 
 def _read(reply: str, reference: str) -> Reading:
     statement = stated_answer(reply)
+    if statement and statement.is_withdrawn():
+        return Reading(statement.text, False)
     candidates = statement.readings() if statement else [reply]
     for candidate in candidates:
         if 0 < len(candidate) <= _LONGEST_SPELLING * (len(reference) + 10) and same_text(candidate, reference):

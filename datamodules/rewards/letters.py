@@ -13,7 +13,7 @@ Picked = frozenset[str] | None
 
 _LABEL = r"(?:[A-Za-z]|\d{1,2})"
 _INTRODUCTION = re.compile(r"\A(?:options?|choices?|letters?) ", re.IGNORECASE)
-_ALONE = re.compile(rf"[(\[{{]? ?({_LABEL}) ?[)\]}}]?[.:]?")
+_ALONE = re.compile(rf"[(\[{{<]? ?({_LABEL}) ?[)\]}}>]?[.:]?")
 _BETWEEN_LABELS = re.compile(r"""[ ,;&/.:()\[\]{}'"]|\b(?:and|or)\b""")
 _LABELLED = re.compile(
     rf"[(\[]?({_LABEL})(?: ?[)\]:]|\.(?!(?<=\d\.)\d)| -(?= [A-Za-z]{{2}})|(?= \()| is (?:the )?correct\b)"
@@ -73,6 +73,8 @@ def picked_by_text(text: str, options: Mapping[str, str], is_lenient: bool) -> P
 
 
 def _picked_by_statement(statement: Statement, options: Mapping[str, str], is_lenient: bool) -> Picked:
+    if statement.is_withdrawn():
+        return frozenset()
     picks = (picked_by_text(reading, options, is_lenient) for reading in statement.readings())
     return next((picked for picked in picks if picked is not None), None)
 

@@ -5,12 +5,13 @@ import re
 BOX = "\\boxed{"
 
 _THINKING = "think|thinking|thought|reasoning|seed:think"
-_OPENS_THINKING = re.compile(rf"<(?:{_THINKING})>|\[THINK\]|◁think▷|<\|(?:begin_of_thought|START_THINKING)\|>")
-_CLOSES_THINKING = re.compile(rf"</(?:{_THINKING})>|\[/THINK\]|◁/think▷|<\|(?:end_of_thought|END_THINKING)\|>")
+_OPENS_THINKING = re.compile(rf"<(?i:{_THINKING})>|\[THINK\]|◁think▷|<\|(?:begin_of_thought|START_THINKING)\|>")
+_CLOSES_THINKING = re.compile(rf"</(?i:{_THINKING})>|\[/THINK\]|◁/think▷|<\|(?:end_of_thought|END_THINKING)\|>")
 _CONTROL_TOKEN = re.compile(r"<\|\w+\|>")
 
 _OPENS_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*(?P<brace>\{)| +(?P<bare>[^\s${]+))")
-_BETWEEN_LISTED_BOXES = re.compile(r"(?:[\s$]|\\[()])*+(?:,|;|and|or)(?:[\s$]|\\[()]|and|or)*+(?:\w *= *)?")
+_SPACING = r"[\s$}]|\\[()]|\\q?quad|\\text\{"
+_BETWEEN_LISTED_BOXES = re.compile(rf"(?:{_SPACING})*+(?:[,;/]|and|or(?: [a-z]+)?)(?:{_SPACING}|and|or)*+(?:\w *= *)?")
 _BRACE = re.compile("[{}]")
 
 # The LaTeX commands that change only how their argument looks.

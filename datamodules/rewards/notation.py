@@ -19,8 +19,10 @@ _SAME_MARKS = {
     '"': "\u201c\u201d\u201e\u2033«»「」『』《》",
     "/": "\u2044\u2215÷",
     "*": "\u00d7\u00b7\u22c5\u2217",  # signs of multiplication
-    ".": "\u3002\u0964\u06d4",  # Chinese, Indic and Urdu
-    ",": "\u3001\u060c",  # Chinese and Arabic
+    ".": "\u3002\u0964\u06d4\u066b",  # Chinese, Indic and Urdu full stops, and the Arabic decimal point
+    ",": "\u3001\u060c\u066c",  # Chinese and Arabic
+    "[": "\u3010\u3014",
+    "]": "\u3011\u3015",
     "≤": "⩽≦",
     "≥": "⩾≧",
     "": "\u00ad\u200b\u200c\u200d\u200e\u200f\u2060\ufe0e\ufe0f\ufeff",  # invisible
@@ -38,13 +40,16 @@ _BOLD = re.compile(r"(?<![\w)])\*\*([^*]+)\*\*")
 _COMMAND = re.compile(r"\\([A-Za-z]+|[,;:! %$&#_])")
 # HTML names most symbols as LaTeX does. These are the others.
 _COMMANDS = {
-    **dict.fromkeys(("left", "right", "displaystyle", "!"), ""),
+    **dict.fromkeys(("left", "right", "displaystyle", "textstyle", "bf", "it", "rm", "!"), ""),
     **dict.fromkeys(("quad", "qquad", *",;: "), " "),
     **{name: name for name in (*"%$&#_", *FUNCTIONS.split("|"))},
     **{"sqrt": "√", "cdot": "*", "infty": "∞", "neq": "≠", "to": "→", "dfrac": "\\frac", "tfrac": "\\frac"},
 }
 _SIGNS = {"<=": "≤", ">=": "≥", "!=": "≠", "+/-": "±", "->": "→", "sqrt(": "√(", "{,}": ","}
-_STYLED = re.compile(rf"\\(?:{STYLES})\s*\{{([^{{}}]*)\}}")
+# Also the styles that mean something to mathematics, and a group that only limits a style, as in {\bf B}.
+_STYLED = re.compile(rf"\\(?:{STYLES}|(?:math|text)[a-z]+|underline|operatorname)\s*\{{([^{{}}]*)\}}")
+_DECLARED_STYLE = re.compile(r"\{\\(?:bf|it|rm)\b ?")
+_TIE = re.compile(r"(?<=[\d)}])~(?=[\\A-Za-z])")  # LaTeX's space, as in 5~\text{cm}
 _FRAC = re.compile(r"\\frac\s*(?:\{([^{}]*)\}|(\d))\s*(?:\{([^{}]*)\}|(\d))")
 _ARGUMENT = re.compile(r"([\^_√])\s*(?:\{([^{}]*)\}|\((-?[\w.]+)\))")
 _ATOM = re.compile(rf"-?√?\s*(?:[\d.]+|{LETTER})")
@@ -63,6 +68,7 @@ def usual_unicode(text: str) -> str:
 def plain(text: str) -> str:
     """The text without styles, and with LaTeX written as it would be typed: `\\frac{\\pi}{2}` becomes `π/2`."""
     text = _MATHS_MODE.sub(lambda match: match[1] or "", usual_unicode(text))
+    text = _TIE.sub(" ", _DECLARED_STYLE.sub(r"\\text{", text))
     text = _COMMAND.sub(_symbol, _BOLD.sub(r"\1", text)).translate(_MARKS)
     for typed, sign in _SIGNS.items():
         text = text.replace(typed, sign)

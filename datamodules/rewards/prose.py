@@ -11,21 +11,23 @@ _NUMBER = re.compile(
 _BOLD_NUMBER = re.compile(r"(\*\*[^*\d]*+\d[^*]*+\*\*)")
 _COURTESY = re.compile(r"(?:(?:I )?hope|(?:please )?let me know|feel free)\D*", re.IGNORECASE)
 _UNIT_POWER = re.compile(r"\b([cdkm]?m|ft|in|units?|s) ?\^[23]\b")
+_EQUALS = re.compile(rf" (?:is(?: equal to)?|equals) (?={_NUMBER.pattern})")
 _SEVERAL_EQUATIONS = re.compile(r"[,;]|\b(?:and|or)\b")
 _CIRCUMSTANCE = re.compile(rf"(?<={LETTER}) (?:in|for|after|per|on|at|within|during|every) (?:the )?{_NUMBER.pattern}")
 
 # What makes a number another one, a bound, or one of several: by what stands before it, and by what follows.
-_DENIED = re.compile(r"\b(?:not|never|cannot|neither|either)\b|n't\b|不是")
+_DENIED = re.compile(r"\b(?:not|never|cannot|neither|either)\b|n't\b|^or\b|不")
 _CHANGED_BY_START = re.compile(
-    rf"""(?: [a-z(.] | [负負] | \b(?:
+    rf"""(?: [a-z(.] | [负負] | [大小多少]于 | 超过 | 至[少多] | \b(?:
         or|than|least|most|over|under|above|below|up\ to|minus|negative|plus|times|twice|double|{FUNCTIONS}
         |(?:half|third|quarter|root|square|cube)(?:\ of)?
     )\ )\Z""",
     re.VERBOSE,
 )
 _CHANGED_BY_END = re.compile(
-    rf"""\bor\b | \? | ^[:万萬亿億千百] | ^\ ?(?:
-        (?:hundred|thousand|[mb]illion|trillion|dozen|lakh|crore|third|fourth|fifth|tenth)s?
+    rf"""\bor\b | \? | ^\ ?[:万萬亿億千百] | 以[上下] | 或 | ^\ ?(?:
+        (?:hundred|thousand|(?:m|b|tr)ill?i?[oóa][nr])\w* | (?:dozen|lakh|crore|third|fourth|fifth|tenth)s?
+        |halves|(?:six|seven|eigh|nin)ths?|below\ zero
         |squared|cubed|factorial|pi|{FUNCTIONS}|plus|minus|and\ a|to\ the\ power|is\ (?:not|wrong|incorrect)
     )\b""",
     re.VERBOSE,
@@ -57,7 +59,10 @@ def closing_number(text: str) -> str | None:
     pieces = _BOLD_NUMBER.split(last)
     if len(pieces) == 3 and "=" not in last:
         last = _NUMBER.sub("some", pieces[0]) + pieces[1] + _NUMBER.sub("some", pieces[2])
-    working, _, result = re.sub("(?<=.)≈", "=", _lowered(last)).rpartition("=")
+    last = re.sub("(?<=.)≈", "=", _lowered(last))
+    if len(_NUMBER.findall(last)) > 1:
+        last = _EQUALS.sub(" = ", last)
+    working, _, result = last.rpartition("=")
     if _DENIED.search(working) or " or " in working or _SEVERAL_EQUATIONS.search(working.partition("=")[2]):
         return None
     return _sole_number(result.strip())

@@ -1,11 +1,15 @@
 """From a data set's answer, as it is written, to the final answers that it accepts."""
 
+import re
 from functools import lru_cache
 
-from omni.datamodules.rewards.extraction import stated_answer
+from omni.datamodules.rewards.extraction import bare, stated_answer
 from omni.datamodules.rewards.literals import read_literal
 from omni.datamodules.rewards.markup import reply_of
 from omni.datamodules.rewards.rectangles import reference_rectangle
+
+# "The final answer is $72$. I hope it is correct." After a word, a full stop may end an abbreviation.
+_REMARK = re.compile(r"(?<=[\d$}])\. [A-Z][a-z]*+ .*")
 
 
 def accepted_answers(answer: str) -> list[str]:
@@ -24,7 +28,8 @@ def final_part(answer: str) -> str:
     reply = reply_of(answer)
     statement = None if _listed(reply) else stated_answer(reply)
     if statement and not statement.following:
-        return statement.text or reply
+        text = bare(_REMARK.sub("", statement.text)) if statement.form == "sentence" else statement.text
+        return text or reply
     return reply or answer.strip()
 
 

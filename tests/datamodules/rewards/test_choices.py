@@ -50,6 +50,7 @@ MARKED = [
     "B: 60\n\nThe angles add up to 180.",
     "The angles add up to 180.\nB",
     "A. 30 is too small.\nC. 90 is too large.\n\nB",
+    "The correct option is:\n\n**B. 60**",
     "Option B",
     "Answer: B",
     "Answer: B, because A is too small.",
@@ -59,7 +60,7 @@ MARKED = [
     "\\boxed{\\textbf{(B)}\\ 60}",
     "$\\mathrm{B}$",
 ]
-LOOSE = ["The answer is B.", "The correct option is:\n\n**B. 60**", "So option B fits best.", "b", "\\boxed{b}"]
+LOOSE = ["The answer is B.", "So option B fits best.", "b", "\\boxed{b}"]
 
 
 @pytest.mark.parametrize("response", MARKED + LOOSE)
