@@ -58,7 +58,8 @@ def fit(options: Options) -> Trainer:
                 _say_finished_already(options, resumed_step, changes)
             return trainer
         module = plan_start(options, trainer, trains=True).build_module()
-        if checkpoint is not None and (state := held_out.of_checkpoint(checkpoint)):
+        model = options.model.name_or_path
+        if state := held_out.of_checkpoint(checkpoint) if checkpoint else held_out.for_new_run(model):
             options.data.follow(state)
         if trainer.is_global_zero:
             _prepare_folder(options, start, resumed_step, changes)
@@ -94,7 +95,8 @@ def validate(arguments: Sequence[str]) -> None:
         untrained = f"{options.model.name_or_path} as it is; --ckpt_path picks a checkpoint"
         log.info("Validating %s.", options.ckpt_path or untrained)
     module = plan_start(options, trainer, trains=False).build_module()
-    if state := held_out.of_checkpoint(options.ckpt_path) if options.ckpt_path else held_out.of_run(options.folder):
+    state = held_out.of_checkpoint(options.ckpt_path) if options.ckpt_path else held_out.of_options(options)
+    if state is not None:
         options.data.follow(state)
     trainer.validate(
         module, datamodule=options.data, ckpt_path=options.ckpt_path, verbose=options.verbose, weights_only=True

@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule
 
 from omni.datamodules.bad_rows import MAX_BAD_FRACTION
 from omni.datamodules.grading.settings import RewardSettings
+from omni.datamodules.layouts.base import TableLayout
 from omni.datamodules.settings import DatasetSettings
 from omni.datamodules.sources import Source, open_source
 from omni.datamodules.splits import summary
@@ -156,13 +157,17 @@ class PromptDataModule(LightningDataModule):
         datasets = self.datasets(split)
         entry = datasets[name]
         option = f"data.{'train' if split == 'train' else 'val'}.{name}.columns" if entry.columns else "data.columns"
-        if split == "train" and len(datasets) == 1 and not entry.path.startswith("builtin:"):
+        if not self.val and len(datasets) == 1 and not entry.path.startswith("builtin:"):
             entry = replace(entry, columns=self.columns | entry.columns)  # so that a column that it lacks is an error
         permissions = (self.media_roots, self.allow_media_urls)
         return open_source(name, entry, split, *permissions, max_bad_fraction, self._commits, self.columns, option)
 
     def division(self, train: Sequence[Source], val: Sequence[Source]) -> Division:
         """Divides whole data sets into the rows for training and those for validation."""
+        tables = [source.layout.table for source in (*train, *val) if isinstance(source.layout, TableLayout)]
+        for ours, theirs in self.columns.items() if train and tables else ():
+            is_used = any(ours in table.mapping for table in tables)
+            require(is_used, f"data.columns takes `{ours}` from `{theirs}`, which no data set has. Check its spelling.")
         fraction = 0 if self.val else self.val_fraction
         train = [source.surveyed() if fraction else source for source in train]
         return divide(train, val, fraction, self.max_val_prompts, self._past)

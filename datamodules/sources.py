@@ -106,7 +106,7 @@ class Source:
         parts = self.rewards or self.layout.rewards_for(example)
         # A reward model, or a grader of the user's, may do without an answer, and gets it as it is written.
         needs_answer = any(part.name in BUILT_IN and BUILT_IN[part.name].right_responses for part in parts)
-        answer = example.letter if example.letter and (needs_answer or not example.answer) else example.answer
+        answer = (example.reference if needs_answer or not example.answer else None) or example.answer
         if needs_answer and not answer:
             raise OmniError(f"`answer` is empty or missing. {self.layout.answer_advice()}")
         *history, (role, question) = example.turns

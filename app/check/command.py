@@ -126,7 +126,7 @@ def _without(whole: Source, part: Source) -> Source:
 
 
 def _check_columns(source: Source, findings: Findings) -> None:
-    if text := summary.unused_columns(source):
+    for text in summary.remarks_on_columns(source):
         findings.add(Kind.UNUSED, source.name, text)
     for where, text in summary.doubts(source):
         findings.add(Kind.DOUBTFUL, where, text)

@@ -19,7 +19,7 @@ class Kind(Enum):
     ENGINE = ("Engine and trainer", True)
     UNCACHED = ("Not in the cache", False)
     HELD_OUT_TWICE = ("Training rows that repeat a held-out row", False)
-    UNUSED = ("Columns that reach neither the model nor a reward", False)
+    UNUSED = ("Columns that may not be used as they were meant", False)
     DOUBTFUL = ("Rows that may not be as they were meant", False)
     LONG_ANSWER = ("Answers that a response is unlikely to match", False)
     UNASKED = ("Prompts that never ask for the form that their reward reads", False)

@@ -176,7 +176,7 @@ def _options(target: _Target, run_config: Record | None, arguments: Sequence[str
         "Add --model.rollout.val_temperature 1, or drop --samples.",
     )
     _check_held_out(target, yaml.safe_load(options.config_text)["data"])
-    state = held_out.of_run(options.folder) if target.data_state is None else target.data_state
+    state = held_out.of_options(options) if target.data_state is None else target.data_state
     if state is not None:
         options.data.follow(state)
     return options

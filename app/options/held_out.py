@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from omni.app.options.options import Options
 from omni.app.run.folder import RunFolder
 from omni.app.run.records import Record, read_config
 from omni.datamodules import PromptDataModule
@@ -29,10 +30,10 @@ def of_run(folder: RunFolder) -> Record | None:
 
 
 def for_export(checkpoint: Path) -> Record:
-    """What an export keeps of it. The names and fingerprints of the data stay at home."""
+    """What an export keeps of it: hashes, and the names of the data sets, but no paths."""
     state = of_checkpoint(checkpoint) or {}
     options = {key: bool(value) if key == "val" else value for key, value in state.get("options", {}).items()}
-    return {"held_out": state["held_out"]} if "held_out" in state else {"options": options}
+    return {key: state[key] for key in ("held_out", "fingerprints")} if "held_out" in state else {"options": options}
 
 
 def of_export(model: str) -> Record | None:
@@ -42,6 +43,17 @@ def of_export(model: str) -> Record | None:
         return json.loads(path.read_text(encoding="utf-8")).get("data", {}) if path.is_file() else None
     except (OSError, ValueError, AttributeError) as error:
         raise OmniError(f"Cannot read {path} ({error}). Export the model again, or remove that file.") from error
+
+
+def of_options(options: Options) -> Record | None:
+    """For a model without a checkpoint: that of the run whose folder the options name, or else the model's own."""
+    return of_run(options.folder) or of_export(options.model.name_or_path)
+
+
+def for_new_run(model: str) -> Record | None:
+    """What a new run takes over from the export that it starts from, such as that of its supervised stage."""
+    state = of_export(model) or {}
+    return {"held_out": state["held_out"], "is_of_another_run": True} if "held_out" in state else None
 
 
 def _options_of_first_release(folder: Path) -> Record:

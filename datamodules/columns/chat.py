@@ -18,7 +18,7 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
 }
 _SPEAKER_KEYS = ("role", "from")
-_CONTENT_KEYS = ("content", "value", "text")
+_CONTENT_KEYS = ("content", "value", "text", "parts")
 _THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MEDIA_KEYS = {name: kind for kind in KINDS for name in (kind, f"{kind}s")}
 _TEXTS = ("text", "input_text", "output_text")
@@ -59,14 +59,15 @@ def is_conversation(cell: Any) -> bool:
     if isinstance(cell, str):
         return bool(_WRITTEN_OUT.match(cell) and re.search(r"""["'](role|from)["']\s*:""", cell))
     first = cell[0] if isinstance(cell, list) and cell else cell
-    return isinstance(first, dict) and any(key in first for key in (*_SPEAKER_KEYS, "human"))
+    return isinstance(first, dict) and any(key in first for key in (*_SPEAKER_KEYS, "human", "assistant"))
 
 
-def ends_with_a_reply(cell: Any) -> bool:
+def read_chat_or_nothing(cell: Any) -> list[Turn]:
+    """The turns of a cell that is only being looked at. Its faults are named when its row is read."""
     try:
-        return read_chat(cell, "")[0][-1][0] == "assistant"
+        return read_chat(cell, "")[0]
     except OmniError:
-        return False
+        return []
 
 
 def unread_keys(cell: Any) -> list[str]:

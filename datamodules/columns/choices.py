@@ -46,7 +46,7 @@ class Choices:
     def letter(self, row: Row, options: Options) -> str | None:
         """The letter of the right choice, if the row gives its number."""
         column, cell = self._numbered_answer(row)
-        if self._first_index is None or not options or is_blank(cell):
+        if self._first_index is None or not options or _number(cell) is None:
             return None
         letters: dict[int | None, str] = dict(enumerate(options, self._first_index))
         last = self._first_index + len(options) - 1
@@ -55,6 +55,13 @@ class Choices:
             f"its `{column}` is {cell}, but its choices count from {self._first_index} to {last}. Correct it.",
         )
         return letters[_number(cell)]
+
+    def are_numbered_in(self, prompt: str, options: Options) -> bool:
+        """Whether the prompt shows the choices under the numbers that the answers use."""
+        if self._first_index is None or not options:
+            return False
+        squeezed = " ".join(prompt.split())
+        return all(_stands_in(squeezed, str(n), text) for n, text in enumerate(options.values(), self._first_index))
 
     def _numbered_answer(self, row: Row) -> tuple[str, Any]:
         role = next((role for role in ("answer_index", "answer_number") if role in self._columns.roles), "answer")
@@ -67,12 +74,12 @@ class Choices:
         pairs = list(islice(self._answers_and_options(), _JUDGED_ROWS))
         numbers = [(number, len(options)) for cell, options in pairs if (number := _number(cell)) is not None]
         are_values = sum(str(_number(cell)) in {*options, *options.values()} for cell, options in pairs)
-        if not numbers or len(numbers) < len(pairs) or are_values > 0.9 * len(pairs):
+        # A few odd answers, such as -1 for an unknown one, make bad rows and decide nothing.
+        numbers = [(number, count) for number, count in numbers if 0 <= number <= count]
+        if 2 * len(numbers) <= len(pairs) or are_values > 0.9 * len(pairs):
             return None
         has_zero = any(number == 0 for number, _ in numbers)
         has_count = any(number == count for number, count in numbers)
-        if any(not 0 <= number <= count for number, count in numbers):
-            return None
         column = self._table.source_of(self._columns.roles["answer"][0])
         require(
             has_zero != has_count,
@@ -123,6 +130,7 @@ def _stands_in(prompt: str, letter: str, text: str) -> bool:
 
 def _number(cell: Any) -> int | None:
     """The whole number that a cell holds, if it does."""
+    cell = cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
     with suppress(OmniError):
         if re.fullmatch(r"-?[0-9]{1,9}(\.0)?", text := text_of(cell, "")):
             return int(float(text))

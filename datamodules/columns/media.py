@@ -23,16 +23,13 @@ class MediaColumn(NamedTuple):
     is_at_hand: bool  # false for addresses, and for names of files that are not there
 
 
-def media_columns(
-    values: Mapping[str, Sequence[Any]], reader: MediaReader, mapped: Collection[str], is_shy: bool
-) -> dict[str, str]:
-    """The columns whose media the model is shown, in the order of showing, each with its kind.
+def media_columns(values: Mapping[str, Sequence[Any]], reader: MediaReader, mapped: Collection[str]) -> dict[str, str]:
+    """The columns whose media may be for the model, in the order of showing, each with its kind.
 
     Args:
         values: Some filled cells of each column that has no other role.
         reader: Looks for the files that they name.
         mapped: The columns from which the user has taken media.
-        is_shy: Leave a second column of a kind to the user's reward, unless it is numbered like the first.
     """
     cells = _with_nested(values)
     found = {name: column for name in cells if (column := _judge(cells[name], reader))}
@@ -41,12 +38,13 @@ def media_columns(
 
     def only_names_another(name: str) -> bool:
         """As MathVista's `image` does for its `decoded_image`."""
-        others = (other for other in at_hand if at_hand[other] == NAMED[name] and _stem(other) != _stem(name))
+        others = (other for other in at_hand if at_hand[other] == NAMED[name] and NAMED[name] in other)
+        others = (other for other in others if _stem(other) != _stem(name))
         return name in found and name not in at_hand and any(others)
 
     chosen = {name: kind for name, kind in NAMED.items() if name in values and not only_names_another(name)}
-    given = {kind for name, kind in chosen.items() if values[name]}
-    stems = {_stem(name) for name in (*chosen, *mapped, *at_hand) if name in chosen or name in mapped or not is_shy}
+    has_media = bool(at_hand) or any(values[name] for name in chosen)
+    stems = {_stem(name) for name in (*chosen, *mapped, *at_hand)}
     for name in sorted(found, key=lambda name: _rank(name, list(values))):
         kind = found[name].kind
         if name in NAMED:
@@ -55,12 +53,24 @@ def media_columns(
             is_shown = True
         elif name in at_hand:
             is_copy = any(_contents(cells[name], kind, reader) == _contents(cells[o], kind, reader) for o in chosen)
-            is_shown = not is_copy and not (is_shy and kind in given)
+            is_shown = not is_copy
         else:  # a label beside the picture itself, or else a picture that has gone missing
-            is_shown = kind not in {*given, *at_hand.values()}
+            is_shown = not has_media and name in values
         if is_shown:
             chosen[name] = kind
     return chosen
+
+
+def is_plainly_for_the_model(
+    name: str, media: Mapping[str, str], mapped: Collection[str], values: Mapping[str, Sequence[Any]]
+) -> bool:
+    """False for a column beside one under Omni's own name, unless it is numbered like that. It may be a mask."""
+    given = [other for other in media if other in NAMED and values[other]]
+    return name in NAMED or not given or _stem(name) in {_stem(other) for other in (*given, *mapped)}
+
+
+def item_count(cell: Any) -> int:
+    return len(_items(cell))
 
 
 def _contents(cells: Sequence[Any], kind: str, reader: MediaReader) -> list[bytes] | None:

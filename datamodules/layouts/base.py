@@ -33,7 +33,7 @@ class Example:
     response: str | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     row: Mapping[str, Any] = field(default_factory=dict)
-    letter: str | None = None  # of the right choice, if the row gives that by its number
+    reference: str | None = None  # the answer for built-in rewards, if it differs: a choice's letter for its number
 
 
 class Layout(ABC):
@@ -94,6 +94,9 @@ class TableLayout(Layout):
         example = self.read(row)
         options = self._choices.options(row)
         letter = self._choices.letter(row, options)
+        if letter and example.answer and example.turns and self._choices.are_numbered_in(example.turns[-1][1], options):
+            options = {}
+            letter = None
         arguments = mapping_of(row.get(TEMPLATE_KWARGS), TEMPLATE_KWARGS) | dict(example.template_kwargs)
         column, cell = self.found.first(row, "tools")
         if tools := items_of(cell, column, objects=True):
@@ -104,7 +107,7 @@ class TableLayout(Layout):
             turns=with_additions(example.turns, row, self.found, options, letter or example.answer),
             template_kwargs=plain(arguments),
             row=plain(for_graders),
-            letter=letter,
+            reference=letter or example.reference,
         )
 
     def where(self, index: int) -> str:

@@ -6,10 +6,11 @@ All are a question or a conversation with an answer or a response. They differ i
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from omni.datamodules.columns.additions import as_text
-from omni.datamodules.columns.advice import columns_flag, guessed_flag, unused_flag
+from omni.datamodules.columns.advice import columns_flag, guessed_flag, object_flag, unused_flag
 from omni.datamodules.columns.chat import Inline, Turn, is_conversation, read_chat, tagged_media
 from omni.datamodules.columns.names import ROLES
 from omni.datamodules.grading.settings import RewardSettings
@@ -69,7 +70,10 @@ class OwnRows(TableLayout):
             if not answer:
                 raise LeftOut(f"`{column}` marks their response as bad")
             response = None
-        return Example(turns, self.media_of(row, inline), answer or response or "", response or first_accepted)
+        example = Example(turns, self.media_of(row, inline), answer or response or "", response or first_accepted)
+        if answer and "whole_answer" in self.table.mapping:  # as a list of one, it is not taken apart
+            return replace(example, response=response or answer, reference=json.dumps([answer], ensure_ascii=False))
+        return example
 
     def rewards_for(self, example: Example) -> Sequence[RewardSettings]:
         column, cell = self.found.first(dict(example.row), "answer")
@@ -92,6 +96,10 @@ class OwnRows(TableLayout):
         column, messages = self.found.first(row, "messages")
         if messages or "question" not in self.found.roles:
             return read_chat(messages, column)
+        column, question = self.found.first(row, "question")
+        if isinstance(question, dict):
+            flag = object_flag(self.table, column, question)
+            raise OmniError(f"its `{column}` is an object. Name the key that holds the question, as in {flag}.")
         pieces = [as_text(cell, name) for name, cell in self.found.cells(row, "question").items()]
         require(any(pieces), f"`{self.found.roles['question'][0]}` is empty. Fill it in or remove the row.")
         text, inline = tagged_media("\n".join(dict.fromkeys(filter(None, pieces))))

@@ -10,6 +10,7 @@ KINDS = ("image", "video", "audio")
 
 # In `<image><image_2>`, the second tag only labels the first. After a backslash, a marker is text.
 _MARKER = re.compile(r"(?<!\\)<(image|video|audio)(?:>(?:<\1_(\d{1,9})>)?|[_ ]?(\d{1,9})>)")
+_IMAGE = re.compile(r"(?<!\\)<image>")
 _ESCAPE = re.compile(r"\\(?=<(?:image|video|audio)[_ ]?\d*>)")
 
 _Placed = dict[str, Iterator[MediaPart | None]]  # for each kind, what its markers stand for, in order
@@ -22,6 +23,8 @@ def interleave(
 
     A marker of a kind that is neither in `media` nor `marked` stays text, as `<video>` in a question on HTML must.
     """
+    if {item.kind for item in media} == {"video"} and not any("<video" in text for _, text in turns):
+        turns = [(role, _IMAGE.sub("<video>", text)) for role, text in turns]  # as LLaVA-Video marks its clips
     kinds = {*marked, *(item.kind for item in media)}
     markers_by_turn = [[match for match in _MARKER.finditer(text) if match[1] in kinds] for _, text in turns]
     placed: _Placed = {}
@@ -42,6 +45,10 @@ def interleave(
             unplaced = []
         messages.append(Message(role, tuple(part for part in parts if part != "")))
     return tuple(messages)
+
+
+def marker_count(text: str) -> int:
+    return len(_MARKER.findall(text))
 
 
 def without_markers(text: str) -> str:

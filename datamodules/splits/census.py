@@ -15,6 +15,7 @@ from omni.datamodules.layouts.doubts import doubt_about
 from omni.datamodules.media.containers import MissingDecoder
 from omni.datamodules.media.markers import without_markers
 from omni.datamodules.media.sketches import sketch
+from omni.datamodules.rewards.references import accepted_answers
 from omni.modules.errors import OmniError
 
 KEY_RANGE = 1 << 64
@@ -31,6 +32,7 @@ class Census:
     doubts: list[tuple[str, str]] = field(default_factory=list)  # places of rows that look unintended, and why
     left_out: dict[int, str] = field(default_factory=dict)  # rows that the data set itself sets aside, and why
     with_media: Counter[str] = field(default_factory=Counter)  # how many rows have each kind
+    several_answers: int = 0  # how many rows accept more than one
 
 
 def take_census(name: str, layout: Layout, check: Callable[[Example], object] | None) -> Census:
@@ -45,6 +47,7 @@ def take_census(name: str, layout: Layout, check: Callable[[Example], object] | 
             census.with_media.update({part.kind for part in example.media})
             if check is not None:
                 content.update(repr((key, example.row)).encode(errors="replace"))
+                census.several_answers += _accepts_several(example)
                 if doubt := doubt_about(example):
                     census.doubts.append((layout.where(row), doubt))
                 check(example)
@@ -57,6 +60,12 @@ def take_census(name: str, layout: Layout, check: Callable[[Example], object] | 
         census.keys.append(key)
     census.fingerprint = content.hexdigest()
     return census
+
+
+def _accepts_several(example: Example) -> bool:
+    """With choices, a list means all of them."""
+    is_list = example.answer.startswith("[") and not (example.reference or example.row.get("options"))
+    return is_list and len(accepted_answers(example.answer)) > 1
 
 
 def _with_progress(rows: range, title: str) -> Iterable[int]:

@@ -20,6 +20,7 @@ class Past:
     val_fraction: float = 0
     max_val_prompts: int | None = None
     fingerprints: Fingerprints = field(default_factory=dict)
+    is_of_another_run: bool = False  # whose export this one starts from. It counts only if the data is the same.
 
     def state(self) -> dict[str, Any]:
         assert self.held_out is not None, "a division always has one"
@@ -31,7 +32,8 @@ class Past:
         if "held_out" not in state:
             return cls(None, 0 if options["val"] else options["val_fraction"], options["max_val_prompts"])
         fingerprints = {name: (rows, digest) for name, (rows, digest) in state.get("fingerprints", {}).items()}
-        return cls(HeldOut.from_state(state["held_out"]), fingerprints=fingerprints)
+        is_other = state.get("is_of_another_run", False)
+        return cls(HeldOut.from_state(state["held_out"]), fingerprints=fingerprints, is_of_another_run=is_other)
 
 
 @dataclass(frozen=True)
@@ -60,17 +62,26 @@ def divide(
     new = list(train) if fraction else []
     if past is not None:
         held_out = past.held_out or HeldOut.of_first_release(train, past.val_fraction, past.max_val_prompts)
+        before = len(held_out.keys)
+        held_out = held_out.found_again(train) if fraction else held_out
         new = [source for source in new if past.held_out and _is_new(source, held_out, past)]
+        if past.is_of_another_run and (len(new) == len(train) or not fraction):
+            return divide(train, val, fraction, limit)
+        is_lowered = fraction < held_out.fraction
         warnings += _limits_of_the_past(held_out, fraction, new)
         held_out = held_out.narrowed(train, fraction)
+        if len(held_out.keys) < before and not is_lowered:
+            gone = before - len(held_out.keys)
+            warnings.append(f"{gone:,} of the run's {before:,} held-out questions are gone or reworded, for good.")
     for source in new:
-        held_out = held_out.with_new(source, held_out.fraction or fraction, limit)
+        held_out = held_out.with_new(source, held_out.fraction or fraction, limit, is_first_start=past is None)
+    held_out = held_out.with_stored(train)
     pairs = [held_out.divide(source, limit) for source in train]
     for source, (held, _) in zip(train, pairs, strict=True):
         asked = min(round(fraction * len(source)), len(source) - 1, limit or len(source))
         is_new = any(source is other for other in new)
         if asked and not len(held):
-            warnings.append(_none_held_out(source, is_new))
+            warnings.append(_none_held_out(source, past is None))
         elif asked > len(held) and not is_new and (held_out.by_position or source.is_generated):
             warnings.append(f"`{source.name}` keeps its {len(held)} held-out rows: the others may be trained on.")
     held_sets = [held for held, _ in pairs if len(held)]
@@ -78,7 +89,7 @@ def divide(
 
 
 def _label(split: str, source: Source) -> str:
-    return f"`{source.name}` ({source.path}, {split})"
+    return f"`{source.name}` ({split})"
 
 
 def _cut(source: Source, limit: int | None) -> Source:
@@ -97,9 +108,9 @@ def _changes(before: Fingerprints, now: Fingerprints) -> list[str]:
     for label, (rows, digest) in now.items():
         if label in before and before[label] != (rows, digest):
             size = f"It had {before[label][0]:,} rows, and has {rows:,}."
-            size = "Rows were edited or moved." if rows == before[label][0] else size
+            size = "Rows were edited or moved, or other columns are read." if rows == before[label][0] else size
             is_training = label.endswith("train)")
-            outcome = "Held-out rows stay held out, and no others join them." if is_training else ""
+            outcome = "No row that the run may have trained on is held out." if is_training else ""
             outcome = outcome or "Its figures may not compare with earlier ones."
             warnings.append(f"The data set {label} has changed since the checkpoint. {size} {outcome}")
     return warnings
@@ -112,15 +123,15 @@ def _limits_of_the_past(held_out: HeldOut, fraction: float, new: Sequence[Source
             f"data.val_fraction is {fraction:g}, but the run keeps the {held_out.fraction:g} that it held out, since "
             "it may have trained on all other rows. For more, give other rows as data.val."
         )
-    for source in new if held_out.by_position or not held_out.fraction else ():
+    for source in new:
         warnings.append(
             f"`{source.name}` is new to the run. Its held-out rows are unseen only if the earlier data lacked them."
         )
     return warnings
 
 
-def _none_held_out(source: Source, is_new: bool) -> str:
-    cause = "all its rows ask the same" if is_new else "the run may have trained on all of them"
+def _none_held_out(source: Source, is_first_start: bool) -> str:
+    cause = "all its rows ask the same" if is_first_start else "the run may have trained on all of them"
     return f"No row of `{source.name}` is held out, since {cause}. To validate, give other rows as data.val."
 
 

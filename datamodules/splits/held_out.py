@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from omni.datamodules.layouts.base import TableLayout
 from omni.datamodules.sources import Source
 from omni.datamodules.splits.census import KEY_RANGE, NO_KEY, key_of
 from omni.modules.errors import require
@@ -26,16 +27,16 @@ class HeldOut:
     # The first release drew row numbers. Its runs keep them, and train on all other rows, also on a twin of one.
     by_position: bool = False
     by_name: bool = False  # its keys then also hold the data set's name, if the run has several
+    # Hashes of the same rows as they are stored. They find them again if other options give the rows other keys.
+    stored: frozenset[int] = frozenset()
 
     def state(self) -> dict[str, Any]:
-        keys = "".join(f"{key:0{_KEY_DIGITS}x}" for key in sorted(self.keys))
-        return vars(self) | {"keys": keys}
+        return vars(self) | {"keys": _packed(self.keys), "stored": _packed(self.stored)}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "HeldOut":
-        text = state["keys"]
-        keys = (int(text[start : start + _KEY_DIGITS], 16) for start in range(0, len(text), _KEY_DIGITS))
-        return cls(frozenset(keys), state["fraction"], state["by_position"], state["by_name"])
+        keys = _unpacked(state["keys"])
+        return cls(keys, state["fraction"], state["by_position"], state["by_name"], _unpacked(state["stored"]))
 
     @classmethod
     def of_first_release(cls, sources: Sequence[Source], fraction: float, limit: int | None) -> "HeldOut":
@@ -47,16 +48,36 @@ class HeldOut:
             keys += [all_keys[row] for row in _drawn_rows(source, fraction, limit)]
         return replace(chosen, keys=frozenset(keys))
 
-    def with_new(self, source: Source, fraction: float, limit: int | None) -> "HeldOut":
+    def with_new(self, source: Source, fraction: float, limit: int | None, is_first_start: bool) -> "HeldOut":
         """Also holds out a share of a data set that the run has not met before."""
         keys = self.keys_of(source)
         if source.is_generated:  # which nobody can edit
             return replace(self, keys=self.keys | {keys[row] for row in _drawn_rows(source, fraction, limit)})
         distinct = sorted({keys[row] for row in source.rows if source.census.keys[row] != NO_KEY})
         count = sum(key < fraction * KEY_RANGE for key in distinct)
-        if round(fraction * len(source)) > 0:  # by chance, a small set may have no key that low
+        # By chance, a small set may have no key that low. Later, a row with a higher one may have been trained on.
+        if is_first_start and round(fraction * len(source)) > 0:
             count = max(count, 1)
         return replace(self, keys=self.keys | set(distinct[: max(min(count, len(distinct) - 1), 0)]))
+
+    def found_again(self, sources: Sequence[Source]) -> "HeldOut":
+        """With the keys that held-out rows have now, if `columns` or a processor reads them in another way."""
+        if not self.stored or self.keys <= {key for source in sources for key in self.keys_of(source)}:
+            return self
+        held: set[int] = set()
+        others: set[int] = set()
+        for source in (source for source in sources if not source.is_generated):
+            for row in source.rows:
+                (held if _stored_key(source, row) in self.stored else others).add(source.census.keys[row])
+        return replace(self, keys=self.keys | (held - others - {NO_KEY}))
+
+    def with_stored(self, sources: Sequence[Source]) -> "HeldOut":
+        """Ready for a later `found_again`."""
+        stored: set[int] = set()
+        for source in sources if self.keys and not self.by_position else ():
+            rows = () if source.is_generated else (row for row in source.rows if source.census.keys[row] in self.keys)
+            stored.update(_stored_key(source, row) for row in rows)
+        return replace(self, stored=frozenset(stored))
 
     def narrowed(self, sources: Sequence[Source], fraction: float) -> "HeldOut":
         """Without the rows that a lower fraction gives to training, and those that are gone.
@@ -94,6 +115,19 @@ class HeldOut:
             keys.append(key_of(f"{name} {key} {seen[key]}".encode()))
             seen[key] += 1
         return keys
+
+
+def _stored_key(source: Source, row: int) -> int:
+    assert isinstance(source.layout, TableLayout)
+    return key_of(repr(source.layout.table.as_stored(row)).encode(errors="replace"))
+
+
+def _packed(keys: frozenset[int]) -> str:
+    return "".join(f"{key:0{_KEY_DIGITS}x}" for key in sorted(keys))
+
+
+def _unpacked(text: str) -> frozenset[int]:
+    return frozenset(int(text[start : start + _KEY_DIGITS], 16) for start in range(0, len(text), _KEY_DIGITS))
 
 
 def _drawn_rows(source: Source, fraction: float, limit: int | None) -> list[int]:

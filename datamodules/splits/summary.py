@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from omni.datamodules.columns.advice import columns_flag, unused_flag
+from omni.datamodules.columns.advice import columns_flag, showing_flag, unused_flag
 from omni.datamodules.columns.chat import unread_keys
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import TableLayout
@@ -29,24 +29,28 @@ def summary(train: Sequence[Source], val: Sequence[Source], is_held_out: bool, i
         yield "There are no validation rows."
 
 
-def unused_columns(source: Source) -> str | None:
-    """Says which columns are for neither the model nor a reward, unless their publisher means them as notes."""
-    layout = source.layout
-    if not isinstance(layout, TableLayout):
-        return None
-    unused = [name for name in layout.found.unused if name not in layout.notes]
-    if source.reward_reads_row:
-        unused = [name for name in unused if name in layout.found.withheld]
-    if not unused:
-        return None
+def remarks_on_columns(source: Source) -> Iterator[str]:
+    """Names the columns that the model may need and does not get, and those that it gets and perhaps should not."""
+    if not isinstance(layout := source.layout, TableLayout):
+        return
     table = layout.table
-    role = layout.found.withheld.get(unused[0], "context")
-    shown = [*(source for name in layout.found.names(role) for source in table.sources_of(name) or [name]), unused[0]]
-    return (
-        f"the model is not shown {_listed(unused)}. To show it one, add a flag such as "
-        f"{columns_flag(table, **{role: shown if len(shown) > 1 else shown[0]})}. If that is as you mean it, say so "
-        f"with {unused_flag(table, *unused)}."
-    )
+    found = layout.found
+    unused = [name for name in found.unused if name not in layout.notes]
+    if source.reward_reads_row:
+        unused = [name for name in unused if name in found.withheld]
+    if unused:
+        flag = showing_flag(table, found, unused)
+        showing = f" To show it one, add a flag such as {flag}." if flag else ""
+        yield (
+            f"the model is not shown {_listed(unused)}.{showing} If that is as you mean it, say so with "
+            f"{unused_flag(table, *unused)}."
+        )
+    if found.guessed:
+        flag = unused_flag(table, *(name.partition(".")[0] for name in found.guessed))
+        yield (
+            f"the model is also shown {_listed(found.guessed)}. If that is as you mean it, name each under its role "
+            f"in `columns`. If it gives the answer away, add {flag}."
+        )
 
 
 def doubts(source: Source) -> list[tuple[str, str]]:
@@ -56,7 +60,7 @@ def doubts(source: Source) -> list[tuple[str, str]]:
 
 
 def warnings(source: Source) -> Iterator[str]:
-    if text := unused_columns(source):
+    for text in remarks_on_columns(source):
         yield f"In `{source.name}`, {text}"
     if found := doubts(source):
         listing = "".join(f"\n  {where}: {text}" for where, text in found[:_DOUBTS_SHOWN])
@@ -72,6 +76,12 @@ def _lines(source: Source, uses: str, is_graded: bool) -> Iterator[str]:
         census = source.census
         counts = ", ".join(f"{count:,} with {kind}s" for kind, count in sorted(census.with_media.items()))
         yield f"  Rows with media: {counts or 'none'}"
+        if census.several_answers and isinstance(layout, TableLayout) and not source.reward_reads_row:
+            column = layout.table.source_of(layout.found.roles.get("answer", ["answer"])[0])
+            yield (
+                f"  Rows whose answer is a list, of which any item is right: {census.several_answers:,}. To ask for "
+                f"the whole list, add {columns_flag(layout.table, whole_answer=column)}"
+            )
         if reason := next(iter(census.left_out.values()), None):
             yield f"  Left out: {len(census.left_out):,} rows, since {reason}"
     if isinstance(layout, TableLayout):

@@ -49,7 +49,11 @@ class ProcessedTable(Table):
                 columns = ", ".join(self.columns)
                 message = f"`columns` takes `{ours}` from `{missing[0]}`, but {files[0]} has only: {columns}."
                 require(ours not in mapping, message)
-                del self.mapping[ours]
+                present = [name for name in self.sources_of(ours) if name not in missing]
+                if ours == UNUSED and present:
+                    self.mapping[ours] = present
+                else:
+                    del self.mapping[ours]
         self.declared_unused = [column_name(name) for name in self.sources_of(UNUSED)]
         self._renamed = [ours for ours in self.mapping if ours != UNUSED and self.sources_of(ours)]
         self._hidden = {column_name(name) for ours in self._renamed for name in self.sources_of(ours)}
@@ -68,6 +72,17 @@ class ProcessedTable(Table):
 
     def where(self, index: int) -> str:
         return super().where(self._kept[index])
+
+    def unmapped_example(self) -> Row:
+        """The first row, before the mapping applies. Empty if it is bad."""
+        try:
+            return self._processed(self._kept[0]) or {}
+        except OmniError:
+            return {}
+
+    def as_stored(self, index: int) -> Row:
+        """The row before the processor and the mapping apply."""
+        return self.stored(self._kept[index])
 
     def sources_of(self, ours: str) -> list[str]:
         """The data set's columns that the mapping names under this key."""

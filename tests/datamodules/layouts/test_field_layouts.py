@@ -81,6 +81,13 @@ LAYOUTS = {
         {**ASKED, "prompt": [turn("system", "Use tags."), turn("user", "Why?")]},
         "system: Use tags. | user: Why?",
     ),
+    "a question beside another prompt": ({**ASKED, "prompt": [turn("user", "Hi")]}, "user: Why?"),
+    "words under the names of lists": ({**ASKED, "history": "A fever.", "tools": ["saw"]}, "user: Why?"),
+    "LLaVA-Video": ({"question": "<image>Why?", "video": "clip.mp4", "answer": "7"}, "user: [video]Why?"),
+    "a mask without a marker": (
+        {"question": "<image>Why?", "image": "red.png", "mask": "blue.png", "source": "a.mp4", "answer": "7"},
+        "user: [red]Why?",
+    ),
     "TRL, preference": ({"prompt": "Why?", "chosen": "7", "rejected": "8"}, "user: Why?"),
     "EasyR1": ({"problem": "<video>Why?", "videos": ["clip.mp4"], "answer": "7"}, "user: [video]Why?"),
     "verl": (
@@ -202,6 +209,8 @@ def test_supervised_training_gets_the_whole_solution_or_the_first_accepted_answe
         {"choices": {"label": ["A", "B"], "text": ["milk", "water"]}, "answerKey": "B"},
         {"A": "milk", "B": "water", "C": None, "answer": "B"},
         {"option_1": "milk", "option_2": "water", "answer": "B"},
+        {"answerA": "milk", "answerB": "water", "label": "2"},
+        {"options": ["milk", "water"], "gold": [2]},
         {"choices": ["milk", "water"], "answer_index": 1},
         {"choices": ["milk", "water"], "answer": 2},
         {"question": DRINKS, "options": ["milk", "water"], "answer": "B"},
@@ -239,10 +248,40 @@ def test_numbered_answers_count_from_where_the_whole_column_does():
 
     assert [prompt.answer for prompt in read(rows(1, 0))] == ["B", "A"]
     assert [prompt.answer for prompt in read(rows(1, 3))] == ["A", "C"]
+    assert [prompt.answer for prompt in read(rows(1, 0, "C"))] == ["B", "A", "C"]
+    with pytest.raises(OmniError, match="line 3: its `answer` is -1, but its choices count from 0 to 2"):
+        read(rows(1, 0, -1))
     with pytest.raises(OmniError, match="whether the first is 0 or 1") as error:
         read(rows(1, 2))
     assert [prompt.answer for prompt in read(rows(1, 2), columns=advised(error.value, 0))] == ["B", "C"]
     assert [prompt.answer for prompt in read(rows(1, 2), columns=advised(error.value, 1))] == ["A", "B"]
+
+
+def test_choices_that_the_question_numbers_keep_their_numbers():
+    (prompt,) = read([{"question": "1) cat or 2) dog?", "options": ["cat", "dog"], "answer": 2}])
+    assert (shown(prompt), reward(prompt, "2"), reward(prompt, "1")) == ("user: 1) cat or 2) dog?", 1, 0)
+
+
+def test_the_keys_beside_a_mapped_one_are_accounted_for(caplog):
+    rows = [{"question": {"stem": "Which?", "choices": ["milk", "water"]}, "answer": "B"}]
+    read(rows, columns={"question": "question.stem"})
+    assert shown(*read(rows, columns=advised(caplog.text))) == f"user: {DRINKS}"
+
+
+def test_a_column_that_may_give_the_answer_away_is_warned_of_and_never_suggested(caplog):
+    rows = [{**ASKED, "image": "red.png", "mask": "blue.png", "hint": "Odd.", "solution": "3 + 4", "copy": "7"}]
+    assert shown(*read(rows)) == "user: [red][blue]Odd.\n\nWhy?"
+    assert "also shown the columns `hint`, `mask`" in caplog.text
+    assert advised(caplog.text, 0) == {"unused": ["solution", "copy"]}
+    assert shown(*read(rows, columns=advised(caplog.text, 1))) == "user: [red]Why?"
+
+
+def test_a_list_may_be_one_answer(caplog):
+    caplog.set_level(logging.INFO, "omni")
+    rows = [{"question": "Sort b, a.", "answer": ["a", "b"]}]
+    assert reward(*read(rows), "a") == 1
+    (prompt,) = read(rows, columns=advised(caplog.text))
+    assert ([reward(prompt, text) for text in ("a", '["a", "b"]')], prompt.response) == ([0, 1], '["a", "b"]')
 
 
 def test_columns_that_only_look_like_choices_stay_out_of_the_prompt():
@@ -330,6 +369,8 @@ def test_the_advice_on_an_unused_column_works(caplog):
         {"Frage": "Why?", "no": "7"},
         {"dialog": [shared("human", "Why?")], "gold": "7"},
         {"question": "Why?", "result": "7"},
+        {"question": {"stem": "Why?", "id": 3}, "answer": "7"},
+        {"texts": [{"user": "Why?", "assistant": "7"}]},
         {"question": "Why?", "answer": {"value": "7", "unit": "m"}},
         {**ASKED, "image_id": 17},
         {**ASKED, "page": "gone.png"},
@@ -358,8 +399,11 @@ def test_the_columns_and_the_system_prompt_of_all_data_sets():
         "system: Count. | user: Why?",
         "system: Be brief. | user: Why?",
     ]
-    with pytest.raises(OmniError, match="from `frgae`"):
-        read([ASKED], columns={"question": "frgae"})
+    val = "val.jsonl"
+    assert list(PromptDataModule("val.jsonl", train, columns={"question": "frage"}).prompts("validation"))
+    for other in (None, val):
+        with pytest.raises(OmniError, match="from `frgae`"):
+            PromptDataModule("val.jsonl", other, columns={"context": "frgae"}).setup("fit")
 
 
 @pytest.mark.parametrize("column", ["question", "answer", "response", "system"])

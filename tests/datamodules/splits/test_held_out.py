@@ -92,7 +92,32 @@ def test_a_renamed_file_keeps_its_rows_and_other_data_gets_its_own():
     for state in (started().state_dict(), started(state={"position": 0}).state_dict()):
         expected = ids(started(ROWS, state), "validation")
         assert ids(started(ROWS[::-1], state, name="renamed.jsonl"), "validation") == expected
-        assert ids(started(NEW, state, name="other.jsonl"), "validation")
+        assert ids(
+            started([row | {"question": f"Is {row['id']} odd?"} for row in ROWS], state, "b.jsonl"), "validation"
+        )
+
+
+def test_rows_are_found_again_when_other_columns_are_read():
+    rows = [row | {"subject": "Sums."} for row in ROWS]
+    first = started(rows, max_val_prompts=None)
+    second = started(rows, first.state_dict(), "moved.jsonl", max_val_prompts=None, columns={"context": "subject"})
+    third = started(rows, second.state_dict(), max_val_prompts=None)
+    assert ids(first, "validation") == ids(second, "validation") == ids(third, "validation")
+
+
+def test_a_part_of_the_training_rows_under_a_new_name_is_not_held_out(caplog):
+    first = started()
+    trained = [row for row in ROWS if row["id"] in ids(first, "train")]
+    assert not ids(started(trained[:40], first.state_dict(), "hard.jsonl"), "validation")
+    assert "`hard` is new to the run" in caplog.text
+
+
+def test_a_run_from_an_export_keeps_its_rows_only_for_the_same_data():
+    first = started(max_val_prompts=None)
+    for rows, expected in ((ROWS, first), (NEW, started(NEW, val_fraction=0.3, max_val_prompts=None))):
+        data = PromptDataModule(write_jsonl("rows.jsonl", rows), val_fraction=0.3)
+        data.follow({"held_out": first.state_dict()["held_out"], "is_of_another_run": True})
+        assert ids(data, "validation") == ids(expected, "validation")
 
 
 def test_a_run_of_the_first_release_keeps_its_rows_and_their_twins():
@@ -156,7 +181,7 @@ def test_fit_eval_and_an_export_follow_the_run_through_an_edit(capsys):
 
     write_jsonl("rows.jsonl", [{"frage": row["question"], "answer": 1} for row in NEW] + rows)
     assert "It had 200 rows, and has 260" in omni("eval run --step 0 --out after")
-    omni(f"eval model --config tiny.yaml {data} {small} --data.val_fraction 0.5 --out exported")
+    omni(f"eval --config tiny.yaml --model.name_or_path model {data} {small} --data.val_fraction 0.5 --out exported")
     assert questions("after/predictions.jsonl") == questions("before/predictions.jsonl")
     assert questions("exported/predictions.jsonl") == questions("before/predictions.jsonl")
 
