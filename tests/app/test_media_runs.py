@@ -18,7 +18,8 @@ from tests import processes
 from tests.app.export.test_export import tensors, train, trained_policy
 from tests.helpers import encode, load_policy, question, read_jsonl, sample, write_jsonl
 
-ANY_ANSWER = ["--data.rewards", "[{name: first_match, options: {pattern: 'red|green|blue|yellow|[0-9]'}}]"]
+ANYWHERE = "{pattern: 'red|green|blue|yellow|[0-9]', with_thinking: true}"
+ANY_ANSWER = ["--data.rewards", f"[{{name: first_match, options: {ANYWHERE}}}]"]
 
 
 def options(text):

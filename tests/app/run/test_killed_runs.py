@@ -17,7 +17,8 @@ from tests.helpers import read_jsonl
 RUN = "fit --config tiny.yaml --data.train rows.csv --data.val rows.csv --data.prompts_per_step 2 --trainer.max_steps 8"
 RUN += " --model.optimizer.rollouts_per_update 8 --model.optimizer.schedule cosine --model.rollout.max_new_tokens 8"
 RUN += " --checkpoint.every_n_steps 1 --trainer.val_check_interval 6 --log.train_groups 2"
-RUN += ' --data.rewards [{"name":"first_match","options":{"pattern":"[12]"}}] --trainer.default_root_dir'
+RUN += ' --data.rewards [{"name":"first_match","options":{"pattern":"[12]","with_thinking":true}}]'
+RUN += " --trainer.default_root_dir"
 # The process dies once this function has returned that often, and leaves that step as its latest.
 MOMENTS = [
     ("omni.modules.engines.torch_engine:TorchEngine", "generate", 5, 3),  # after the first validation and three steps

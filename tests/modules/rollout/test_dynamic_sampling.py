@@ -80,7 +80,10 @@ def test_a_resumed_run_draws_and_learns_the_same():
     options = "fit -c tiny.yaml -c dapo.yaml --data.train rows.csv --data.prompts_per_step 2 --data.val_fraction 0"
     options += " --model.rollout.max_new_tokens 5 --model.rollout.group_size 3 --model.rollout.max_draws 3"
     options += " --model.optimizer.warmup_steps 6 --log.train_groups 6"
-    rewards = ["--data.rewards", "[{name: first_match, options: {pattern: 'red|green|blue|yellow'}}]"]
+    rewards = [
+        "--data.rewards",
+        "[{name: first_match, options: {pattern: 'red|green|blue|yellow', with_thinking: true}}]",
+    ]
     for folder, steps in (("whole", 8), ("parts", 3), ("parts", 4), ("parts", 8)):
         assert (
             run([*f"{options} --trainer.default_root_dir {folder} --trainer.max_steps {steps}".split(), *rewards]) == 0
