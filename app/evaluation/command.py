@@ -51,6 +51,7 @@ def main(arguments: Sequence[str]) -> None:
     out = options.out or _new_folder(model)
     is_saved = all(target.predictions for target in targets)
     _, unusable = _split_off_rewards(rest)
+    unusable += ["--samples"] if options.samples > 1 else []
     require(
         not (is_saved and unusable),
         f"{' '.join(unusable)} has no effect on saved predictions. Name a model instead, or regrade them with "

@@ -43,6 +43,8 @@ def test_a_run_against_its_initial_model_repeats_its_validations(trained_run, ca
     assert omni("eval out --against out/against/predictions.jsonl") == 0
     assert capsys.readouterr().out.strip() in printed
     assert omni(f"eval {trained_run} --out out") == 1
+    assert omni("eval out --samples 4") == 1
+    assert "--samples has no effect on saved predictions" in capsys.readouterr().err
     Path("torn.jsonl").write_text(Path("out/predictions.jsonl").read_text()[:-9])
     assert omni("eval torn.jsonl") == 1
     assert "1 lines of torn.jsonl cannot be read" in capsys.readouterr().err

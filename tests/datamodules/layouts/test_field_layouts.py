@@ -153,6 +153,13 @@ def test_lists_in_a_csv_file_are_read_as_pandas_writes_them(name):
     assert [shown(prompt) for prompt in read([row], write_csv)] == [expected]
 
 
+@pytest.mark.parametrize("form", ["{}", "#### {}", "\\boxed{{{}}}", "The answer is {}.", "<answer>{}</answer>"])
+def test_rows_in_the_layout_of_gsm8k_need_no_option(form):
+    worked = "Each box holds 9 * 12 = <<9*12=108>>108 pens.\nTen hold 108 * 10 = <<108*10=1080>>1,080.\n#### 1,080"
+    (prompt,) = read([{"question": "How many pens?", "answer": worked}])
+    assert [reward(prompt, form.format(number)) for number in ("1080", "1,080", "108", "1081")] == [1, 1, 0, 0]
+
+
 def test_a_cell_that_starts_like_messages_is_never_the_prompt():
     indented = json.dumps([turn("user", "Why?")], indent=1)
     assert shown(*read([{"messages": indented, "answer": 7}], write_csv)) == "user: Why?"
