@@ -162,7 +162,7 @@ def set_up_on_a_rank(constants, ranks_per_node):
     node, local_rank = divmod(rank, ranks_per_node)
     vars(huggingface_hub.constants).update(constants, HF_HUB_CACHE=f"cache-{node}", HF_HUB_OFFLINE=local_rank > 0)
     torch.distributed.init_process_group("gloo", rank=rank, world_size=4)
-    trainer = SimpleNamespace(world_size=4, is_global_zero=rank == 0, local_rank=local_rank)
+    trainer = SimpleNamespace(world_size=4, is_global_zero=rank == 0, local_rank=local_rank, lightning_module=None)
     data = PromptDataModule("someone/own", val_fraction=0)
     data.trainer = trainer
     data.setup("fit")
