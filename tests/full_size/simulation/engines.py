@@ -80,11 +80,11 @@ def _receive(policy, weights):
 
 
 def _rollouts(policy, request):
-    """The first fills the context. It alone earns the reward for its format, and the others are short."""
+    """The first fills the context. It alone ends its thinking and earns the format reward. The others are short."""
     rollouts = []
     for number in range(request.count):
         length = request.max_new_tokens // 16 if number else request.max_new_tokens
-        opening = policy.family.tokenize("" if number else "<answer>1</answer>")
+        opening = policy.family.tokenize("" if number else "</think><answer>1</answer>")
         ids = torch.tensor(opening + policy.family.tokenize("a") * (length - len(opening)))
         rollouts.append(Rollout(ids, torch.zeros(length), truncated=False))
     return rollouts
