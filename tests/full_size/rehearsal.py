@@ -19,7 +19,6 @@ from lightning.pytorch.strategies import Strategy
 from omni.app.fit import fit
 from omni.app.options import hardware
 from omni.app.options.parser import parse_options
-from omni.modules.methods.base import PolicyModule
 from omni.modules.methods.grpo import GRPO
 from omni.modules.methods.sft import SFT
 from omni.modules.policy.policy import Policy
@@ -121,9 +120,9 @@ def _observe(report):
             report.trained.append((batch.tokens.ids.numel(), batch.branches is not None))
 
     _before(RolloutCallback, "on_train_batch_start", lambda *_: begin("generate"))
-    _before(GRPO, "training_step", lambda *_: begin("update"))
-    _before(SFT, "training_step", lambda *_: begin("update"))
-    _before(PolicyModule, "on_train_end", lambda *_: begin("end"))
+    for method in (GRPO, SFT):
+        _before(method, "training_step", lambda *_: begin("update"))
+        _before(method, "on_train_end", lambda *_: begin("end"))
     _before(Policy, "forward", note_pass)
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: report.warnings.append(record.getMessage())
