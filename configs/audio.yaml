@@ -1,5 +1,5 @@
 # Nemotron-3-Nano-Omni on questions about sounds, for 16 GPUs of 80 GB. Give your rows as --data.train.
-# The objective and hardware of video.yaml, with a larger batch. It has not been tuned.
+# The objective of video.yaml, with a larger batch. It has not been tuned.
 model:
   name_or_path: nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16
   policy:
@@ -11,7 +11,7 @@ model:
       enable_thinking: true
   sharding:
     expert_parallel_size: 4
-    cpu_offload: true
+    offload_by_phase: true
   rollout:
     group_size: 16
     max_new_tokens: 16384
@@ -19,7 +19,7 @@ model:
   vllm:
     tensor_parallel_size: 4
     gpu_memory_utilization: 0.6
-    enforce_eager: true
+    enforce_eager: false  # CUDA graphs; a run goes on without them if they disagree with the trainer
     prefix_caching: false  # no GPU run has yet shown that cached Mamba states agree with the trainer
   advantage:
     leave_one_out: true

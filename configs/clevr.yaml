@@ -7,15 +7,15 @@ model:
     micro_batch_tokens: 8192
   sharding:
     expert_parallel_size: 8
-    cpu_offload: true  # weights, gradients, Adam and the reference come to 71 GB per GPU
+    offload_by_phase: true  # weights, gradients and Adam come to 63 GB per GPU
   rollout:
     group_size: 16
     max_new_tokens: 4096
     temperature: 1.0
   vllm:
-    tensor_parallel_size: 8
-    gpu_memory_utilization: 0.5
-    enforce_eager: true
+    tensor_parallel_size: 2
+    gpu_memory_utilization: 0.7
+    enforce_eager: false  # CUDA graphs; a run goes on without them if they disagree with the trainer
     prefix_caching: false  # no GPU run has yet shown that cached Mamba states agree with the trainer
   advantage:
     leave_one_out: true

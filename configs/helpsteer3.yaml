@@ -1,4 +1,4 @@
-# Llama-3.3-Nemotron-Super-49B on HelpSteer3, for 64 GPUs of 80 GB.
+# Llama-3.3-Nemotron-Super-49B on HelpSteer3, for 32 GPUs of 80 GB.
 model:
   name_or_path: nvidia/Llama-3_3-Nemotron-Super-49B-v1_5
   policy:
@@ -9,15 +9,15 @@ model:
     activation_checkpointing: true
     micro_batch_tokens: 8192
   sharding:
-    cpu_offload: true
+    offload_by_phase: true
   rollout:
     group_size: 16
     max_new_tokens: 8192
     temperature: 1.0
   vllm:
     tensor_parallel_size: 4
-    gpu_memory_utilization: 0.6
-    enforce_eager: true
+    gpu_memory_utilization: 0.7
+    enforce_eager: false  # CUDA graphs; a run goes on without them if they disagree with the trainer
   advantage:
     leave_one_out: true
     normalize_by_std: true
@@ -53,7 +53,7 @@ trainer:
   accelerator: gpu
   strategy: fsdp
   devices: 8
-  num_nodes: 8  # NeMo RL has 16, but here each GPU needs a rollout of its own in every update
+  num_nodes: 4  # NeMo RL has 16, but an update has only 64 rollouts
   precision: bf16-mixed
   max_steps: 10
   val_check_interval: 10
@@ -65,6 +65,6 @@ checkpoint:  # about 600 GB each
 acceptance:  # `omni accept RUN` checks it
   - {metric: train/token_mult_prob_error, below: 1.1}
 hardware:
-  gpus: 64
+  gpus: 32
   gpu_memory_gb: 80
 seed_everything: 42

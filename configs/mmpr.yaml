@@ -1,4 +1,4 @@
-# Nemotron-3-Nano-Omni on MMPR-Tiny, multi-image rows included, for 32 GPUs of 80 GB.
+# Nemotron-3-Nano-Omni on MMPR-Tiny, multi-image rows included, for 16 GPUs of 80 GB.
 model:
   name_or_path: nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16
   policy:
@@ -7,14 +7,15 @@ model:
     micro_batch_tokens: 8192
   sharding:
     expert_parallel_size: 8
+    offload_by_phase: true
   rollout:
     group_size: 16
     max_new_tokens: 8192
     temperature: 1.0
   vllm:
-    tensor_parallel_size: 8
-    gpu_memory_utilization: 0.5
-    enforce_eager: true
+    tensor_parallel_size: 2
+    gpu_memory_utilization: 0.7
+    enforce_eager: false  # CUDA graphs; a run goes on without them if they disagree with the trainer
     prefix_caching: false  # no GPU run has yet shown that cached Mamba states agree with the trainer
   advantage:
     leave_one_out: true
@@ -49,7 +50,7 @@ trainer:  # one epoch, unless max_steps or max_epochs is given
   accelerator: gpu
   strategy: fsdp
   devices: 8
-  num_nodes: 4
+  num_nodes: 2  # NeMo RL has 4, but an update has only 32 rollouts
   precision: bf16-mixed
   val_check_interval: 10
   num_sanity_val_steps: 0  # no validation before the first step
@@ -61,6 +62,6 @@ checkpoint:  # about 380 GB each
 acceptance:  # `omni accept RUN` checks it
   - {metric: train/reward, above: 0.5, within_steps: 10}
 hardware:
-  gpus: 32
+  gpus: 16
   gpu_memory_gb: 80
 seed_everything: 42

@@ -8,6 +8,7 @@ model:
   sharding:
     expert_parallel_size: 1
     cpu_offload: false
+    offload_by_phase: null  # only if the run does not fit without
   vllm:
     tensor_parallel_size: 1
     gpu_memory_utilization: null  # what the trainer leaves

@@ -8,6 +8,7 @@ model:
   sharding:
     expert_parallel_size: 1
     cpu_offload: false
+    offload_by_phase: null
   rollout:
     group_size: 8
     max_new_tokens: 16

@@ -23,7 +23,7 @@ model:
   vllm:
     tensor_parallel_size: 4
     gpu_memory_utilization: 0.6
-    enforce_eager: true
+    enforce_eager: false  # CUDA graphs; a run goes on without them if they disagree with the trainer
     prefix_caching: false  # no GPU run has yet shown that cached Mamba states agree with the trainer
   server:
     nodes: 4  # 8 servers: one for each prompt of this step and the next

@@ -1,4 +1,4 @@
-# Nemotron-3-Nano-Omni on questions about videos, for 16 GPUs of 80 GB. Give your rows as --data.train.
+# Nemotron-3-Nano-Omni on questions about videos, for 8 GPUs of 80 GB. Give your rows as --data.train.
 model:
   name_or_path: nvidia/Nemotron-3-Nano-Omni-30B-A3B-Reasoning-BF16
   policy:
@@ -13,8 +13,8 @@ model:
     chat_template_kwargs:
       enable_thinking: true
   sharding:
-    expert_parallel_size: 4
-    cpu_offload: true
+    expert_parallel_size: 8
+    cpu_offload: true  # a step has a single pass, so this copies less than offloading by phase
   rollout:
     group_size: 2
     max_new_tokens: 16384
@@ -22,7 +22,7 @@ model:
   vllm:
     tensor_parallel_size: 4
     gpu_memory_utilization: 0.6
-    enforce_eager: true
+    enforce_eager: false  # CUDA graphs; a run goes on without them if they disagree with the trainer
     prefix_caching: false  # no GPU run has yet shown that cached Mamba states agree with the trainer
   advantage:
     leave_one_out: true
@@ -52,7 +52,7 @@ trainer:  # one epoch, unless max_steps or max_epochs is given
   accelerator: gpu
   strategy: fsdp
   devices: 8
-  num_nodes: 2
+  num_nodes: 1  # a step has two prompts, which occupy two engines
   precision: bf16-mixed
   val_check_interval: 500
   num_sanity_val_steps: 0  # no validation before the first step
@@ -62,6 +62,6 @@ checkpoint:  # about 380 GB each
   monitor: val/reward
   must_save_by: 3h40m
 hardware:
-  gpus: 16
+  gpus: 8
   gpu_memory_gb: 80
 seed_everything: 42

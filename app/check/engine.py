@@ -21,6 +21,7 @@ from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.methods.grpo import GRPO
 from omni.modules.rollout.collector import Sampling
+from omni.modules.rollout.gathering import whole_groups
 from omni.modules.settings.rollout import GuardSettings
 from omni.modules.training.passes import Passes
 from omni.modules.types.rollouts import Encoded, Group, Step
@@ -120,7 +121,8 @@ class _Probe(Callback):
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Step, *_: Any, **__: Any
     ) -> None:
-        self.comparisons = _compare(cast(GRPO, pl_module), batch.groups)
+        module = cast(GRPO, pl_module)
+        self.comparisons = _compare(module, whole_groups(batch.groups, module.ranks))
 
 
 def _compare(module: GRPO, groups: Sequence[Group]) -> dict[str, Comparison]:

@@ -58,6 +58,8 @@ def _print(plan: Plan, checkpoint: CheckpointSettings) -> None:
     if plan.engine_share is not None:
         origin = "what is left" if setup.given_share is None else "as given"
         print(f"vLLM's share: {plan.engine_share:g}, {origin}. It needs at least {plan.engine_minimum / GB:.1f} GB")
+    for option in ("offload_by_phase", "reduce_once"):
+        print(f"model.sharding.{option}: {'true' if getattr(setup.sharding, option) else 'false'}")
     print(f"Offloaded to each node's host memory: {plan.host / GB:.0f} GB")
     if plan.loading:
         print(f"Host memory while the model loads: {plan.loading / GB:.0f} GB")

@@ -15,6 +15,7 @@ _ENGINE_WORKSPACE = 2 * GB  # vLLM's own activations and logits
 _UNTOUCHED_SHARE = 0.1  # of the GPU: vLLM sets part of its share aside for peaks, and may never use it
 _LARGEST_SHARE = 0.9
 _SHARE_BESIDE_REWARD_MODEL = 0.5  # which takes GPU memory that the plan does not count
+_SLAB_WASTE = 1.1  # parked tensors do not fill their pinned slabs to the end
 _TORCH_BATCH = 8  # the torch engine decodes the tokens of this many micro-batches together
 _PATCHES_PER_TOKEN = 4
 _MOST_PATCHES = 65536  # of one image or video
@@ -47,7 +48,7 @@ class Plan:
 
 
 def estimate(sizes: ModelSizes, setup: Setup) -> Plan:
-    """Add up the phases `generate` and `update`. The trainer's state is in both, and the engine is awake in one."""
+    """Add up the phases `generate` and `update`. The engine is awake in one. The trainer stays, or is parked."""
     sharded, whole = _state(sizes, setup)
     state = {part: whole[part] + (0.0 if setup.offloads else sharded[part]) for part in sharded}
     state["frozen towers"] = 4.0 * sizes.frozen_towers
@@ -59,12 +60,17 @@ def estimate(sizes: ModelSizes, setup: Setup) -> Plan:
         "activations": activations,
     }
 
-    phases = {"update": state | {"runtime": runtime} | passes | {"engine": 0.0}} if setup.trains else {}
-    counted = sum(state.values())
+    in_update = state | dict.fromkeys(("reference", "frozen towers") if setup.offloads_by_phase else (), 0.0)
+    if setup.can_reduce_once and setup.sharding.reduce_once:
+        in_update["gradients"] = _unreduced_gradients(sizes, setup)
+    phases = {"update": in_update | {"runtime": runtime} | passes | {"engine": 0.0}} if setup.trains else {}
+    counted = sum(in_update.values())
+    parked = _parked_while_generating(state, sizes, setup)
     share = None
     minimum = 0.0
     if setup.engine:
-        resting = state | {"gradients": _lasting_gradients(state["gradients"], setup)}
+        resting = {part: size - parked.get(part, 0.0) for part, size in state.items()}
+        resting["gradients"] = _lasting_gradients(state["gradients"], setup)
         generate = resting | {"runtime": runtime, "gathered": _gathered_in_refit(sizes, setup), "bf16 copies": 0.0}
         generate["activations"] = max(_tower_pass(sizes, setup), _adapter_merge(sizes, setup))
         engine = _torch_cache(sizes, setup) if setup.engine == "torch" else 0.0
@@ -72,9 +78,15 @@ def estimate(sizes: ModelSizes, setup: Setup) -> Plan:
             minimum = _engine_minimum(sizes, setup)
             share = _engine_share(setup, taken=sum(generate.values()))
             engine = max(minimum, (share or 0.0) * setup.gpu_memory)
-            counted = max(counted, sum(resting.values()) + _engine_counted(sizes, setup))
+            # The blocks leave only after the refit, and until then take the room of the engine's cache.
+            in_refit = parked.get("weights", 0.0) + _engine_weights(sizes, setup)
+            generate["weights"] += max(0.0, in_refit - engine)
+            counted = max(counted, sum(resting.values()) + max(_engine_counted(sizes, setup), in_refit))
         phases = {"generate": generate | {"engine": engine}} | phases
 
+    on_host = sum(sharded.values()) if setup.offloads else 0.0
+    if setup.offloads_by_phase:
+        on_host = _SLAB_WASTE * (sum(parked.values()) + state["frozen towers"] * setup.trains)
     loads_whole = setup.gpu_memory and not setup.gathered_width
     base = sizes.frozen + sizes.frozen_towers + sizes.trained
     return Plan(
@@ -82,7 +94,7 @@ def estimate(sizes: ModelSizes, setup: Setup) -> Plan:
         trained=sizes.trained,
         phases=phases,
         counted=counted,
-        host=setup.devices * sum(sharded.values()) if setup.offloads else 0.0,
+        host=setup.devices * on_host,
         loading=4.0 * base * setup.devices if loads_whole else 0.0,
         checkpoint=(12 if setup.saves_optimizer else 4) * sizes.trained,
         engine_share=share,
@@ -128,6 +140,24 @@ def _state(sizes: ModelSizes, setup: Setup) -> tuple[Parts, Parts]:
         whole["weights"] += (setup.width if has_adapters else 4) * sizes.frozen
         whole["reference"] = has_reference * (4 * sizes.trained - (4 - setup.width) * sizes.trained_projections)
     return nothing, whole
+
+
+def _parked_while_generating(state: Parts, sizes: ModelSizes, setup: Setup) -> Parts:
+    """The bytes of the trainer's `state` that `offload_by_phase` takes off the GPU for the engine."""
+    if not setup.offloads_by_phase:
+        return {}
+    in_blocks = sum(block.parameters for block in sizes.blocks) / (sizes.trained + sizes.frozen)
+    return {
+        "reference": state["reference"],
+        "optimizer": state["optimizer"] * (setup.engine != "server"),
+        "weights": state["weights"] * in_blocks * setup.runs_vllm,
+    }
+
+
+def _unreduced_gradients(sizes: ModelSizes, setup: Setup) -> float:
+    """The bytes of the whole gradient, but for the experts that other ranks serve."""
+    elsewhere = 1 - 1 / setup.sharding.expert_parallel_size
+    return 4 * (sizes.trained - elsewhere * sum(block.expert_parameters for block in sizes.blocks))
 
 
 def _trained_state(sizes: ModelSizes, setup: Setup, weights: float, gradients: float, optimizer: float) -> Parts:

@@ -57,6 +57,18 @@ class Setup:
         return self.strategy == "fsdp" and self.sharding.cpu_offload
 
     @property
+    def can_offload_by_phase(self) -> bool:
+        return bool(self.engine and self.gpu_memory) and not (self.offloads or self.strategy.startswith("deepspeed"))
+
+    @property
+    def offloads_by_phase(self) -> bool:
+        return self.can_offload_by_phase and bool(self.sharding.offload_by_phase)
+
+    @property
+    def can_reduce_once(self) -> bool:
+        return self.strategy == "fsdp" and self.ranks > 1 and self.trains and not self.lora.rank
+
+    @property
     def given_share(self) -> float | None:
         """vLLM's share of the GPU, if the user has chosen it."""
         return self.vllm.engine_kwargs.get("gpu_memory_utilization", self.vllm.gpu_memory_utilization)

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def plan_start(options: Options, trainer: Trainer, trains: bool) -> Options:
-    """Check that the run fits this machine, and return its options with vLLM's share of the GPU filled in.
+    """Check that the run fits this machine, and return its options with those filled in that the plan decides.
 
     Every rank calls this, and builds its module from the result. A validation is never stopped.
     """
@@ -54,6 +54,9 @@ def plan_start(options: Options, trainer: Trainer, trains: bool) -> Options:
             f"Loading takes about {plan.loading / GB:.0f} GB of host memory, and {host_memory / GB:.0f} GB are "
             "allowed. If the run is killed, raise the limit, or load layer by layer with --trainer.strategy fsdp.",
         )
+    if plan.setup.offloads_by_phase:
+        tell(logging.INFO, f"Offloading by phase, into about {plan.host / GB:.0f} GB of each node's host memory.")
+    options = replace(options, model=replace(options.model, sharding=plan.setup.sharding))
     if plan.engine_share is None or setup.given_share is not None:
         return options
     share = _workable_share(plan)

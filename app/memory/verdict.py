@@ -48,6 +48,13 @@ class Planner:
         self._sizes: dict[str, ModelSizes] = {}  # by the LoRA settings
 
     def plan(self, setup: Setup) -> Plan:
+        """The plan, in whose setup `offload_by_phase` and `reduce_once` are set: to the fastest choice that fits."""
+        plans = [self._estimate(choice) for choice in _choices(setup)]
+        fitting = (plan for plan in plans if not gravest_shortage(plan, self._host_memory))
+        within_host = [plan for plan in plans if plan.host <= self._host_memory] or plans
+        return next(fitting, None) or min(within_host, key=lambda plan: (plan.counted, plan.peak))
+
+    def _estimate(self, setup: Setup) -> Plan:
         key = repr(setup.lora)
         if key not in self._sizes:
             self._sizes[key] = measure(self._family, setup.lora)
@@ -90,6 +97,17 @@ def gravest_shortage(plan: Plan, host_memory: float = math.inf, swap: float = 0)
     return max(found, key=lambda shortage: shortage.is_certain, default=None)
 
 
+def _choices(setup: Setup) -> Iterator[Setup]:
+    """The setup with each value of the options that the user has left open. The fastest come first."""
+    given = setup.sharding
+    may_offload = given.offload_by_phase is None and setup.can_offload_by_phase
+    may_reduce_once = given.reduce_once is None and setup.can_reduce_once and setup.gpu_memory
+    offloading = (False, True) if may_offload else (bool(given.offload_by_phase),)
+    reducing = (True, False) if may_reduce_once else (bool(given.reduce_once),)
+    for offloads, reduces_once in product(offloading, reducing):
+        yield replace(setup, sharding=replace(given, offload_by_phase=offloads, reduce_once=reduces_once))
+
+
 def _gpu_shortages(plan: Plan, setup: Setup) -> Iterator[Shortage]:
     if plan.peak > setup.gpu_memory:
         text = f"it needs about {plan.peak / GB:.1f} GB of each GPU's {setup.gpu_memory / GB:.1f} GB"
@@ -120,6 +138,10 @@ def _harmless_remedies(setup: Setup) -> Iterator[_Remedy]:
         yield _Remedy("--trainer.strategy fsdp", lambda other: replace(other, strategy="fsdp"))
     if setup.offloads:  # it may be the host that is short
         yield _in_group("sharding", cpu_offload=False)
+    if setup.sharding.reduce_once:
+        yield _in_group("sharding", reduce_once=False)
+    if setup.sharding.offload_by_phase is not None and setup.can_offload_by_phase:
+        yield _in_group("sharding", offload_by_phase=not setup.sharding.offload_by_phase)
 
 
 def _drastic_remedies(setup: Setup) -> Iterator[list[_Remedy]]:

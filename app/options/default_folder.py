@@ -30,15 +30,23 @@ _CONSTANT_KEYS = ("trainer.default_root_dir", "format_version")  # hashed with t
 # mend a fault. Runs are still named after these values. A retuned recipe starts a new run, and is not listed.
 _CACHING = {"model.vllm.prefix_caching": True}
 _UNBOUNDED = {"model.advantage.lower_bound": None, "model.advantage.upper_bound": None}
+_EAGER = {"model.vllm.enforce_eager": True}
+_NOT_BY_PHASE = {"model.sharding.offload_by_phase": None}
+_OFFLOADED = _NOT_BY_PHASE | {"model.sharding.cpu_offload": True}
+_LARGE_ENGINE = {"model.vllm.tensor_parallel_size": 8, "model.vllm.gpu_memory_utilization": 0.5}
+_OMNI = _CACHING | _UNBOUNDED | _EAGER
 _RELEASED_VALUES: dict[str, Settings] = {
-    "audio.yaml": _CACHING | _UNBOUNDED,
-    "clevr.yaml": _CACHING | _UNBOUNDED,
-    "geometry3k.yaml": _CACHING | _UNBOUNDED,
-    "helpsteer3.yaml": _UNBOUNDED,
-    "mixture.yaml": _CACHING | _UNBOUNDED,
-    "mmpr.yaml": _CACHING | _UNBOUNDED,
-    "video.yaml": _CACHING | _UNBOUNDED,
-    "video-async.yaml": _CACHING | _UNBOUNDED | {"model.server.nodes": 14},
+    "audio.yaml": _OMNI | _OFFLOADED,
+    "clevr.yaml": _OMNI | _OFFLOADED | _LARGE_ENGINE,
+    "geometry3k.yaml": _OMNI | _OFFLOADED | _LARGE_ENGINE,
+    "helpsteer3.yaml": _UNBOUNDED
+    | _EAGER
+    | _OFFLOADED
+    | {"model.vllm.gpu_memory_utilization": 0.6, "trainer.num_nodes": 8, "hardware.gpus": 64},
+    "mixture.yaml": _OMNI | _OFFLOADED | _LARGE_ENGINE,
+    "mmpr.yaml": _OMNI | _NOT_BY_PHASE | _LARGE_ENGINE | {"trainer.num_nodes": 4, "hardware.gpus": 32},
+    "video.yaml": _OMNI | {"model.sharding.expert_parallel_size": 4, "trainer.num_nodes": 2, "hardware.gpus": 16},
+    "video-async.yaml": _OMNI | {"model.server.nodes": 14},
 }
 
 
@@ -98,7 +106,7 @@ class DefaultFolder:
         """For each value that a recipe has changed to: those under which this command's run may have begun."""
         spellings = {}
         for key, released in self._released.items():
-            if settings[key] == self._shipped.get(key):
+            if settings[key] == self._shipped.get(key, self._defaults.get(key)):
                 spellings[key] = [settings[key], released] if key in self._flags else [released, settings[key]]
         return spellings
 

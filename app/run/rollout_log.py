@@ -16,6 +16,7 @@ from omni.app.run.records import Record
 from omni.app.run.start import Start
 from omni.modules.errors import require
 from omni.modules.methods.base import PolicyModule
+from omni.modules.rollout.gathering import readable_groups
 from omni.modules.types.prompts import Score
 from omni.modules.types.rollouts import Group, Rollout, Step
 from omni.modules.types.samples import Credit
@@ -52,9 +53,15 @@ class RolloutLog(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: PolicyModule, outputs: Any, batch: Step, batch_idx: int
     ) -> None:
-        credits: Credits = (outputs or {}).get("credits", {})
+        credits = dict((outputs or {}).get("credits", {}))
         trained_first = sorted(batch.groups, key=lambda group: group.rollouts[0] not in credits)
-        self._write(trainer, "train", trained_first[: self._settings.train_groups], credits)
+        logged = trained_first[: self._settings.train_groups]
+        groups = readable_groups(logged, pl_module.ranks, on_first_rank_only=True)
+        for outline, group in zip(logged, groups, strict=True):
+            credits |= {
+                new: credits[old] for old, new in zip(outline.rollouts, group.rollouts, strict=True) if old in credits
+            }
+        self._write(trainer, "train", groups, credits)
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: PolicyModule, outputs: None, batch: Step, batch_idx: int
@@ -111,6 +118,9 @@ def _training_record(rollout: Rollout, credits: Credits) -> Record:
     credit = credits.get(rollout)
     return {
         "policy_version": rollout.policy_version,
+        **(
+            {"resumptions": [resumption._asdict() for resumption in rollout.resumptions]} if rollout.resumptions else {}
+        ),
         "shaped_reward": credit.reward if credit else None,
         "advantage": credit.sample.advantage if credit and not credit.sample.masked else None,
     }

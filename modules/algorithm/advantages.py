@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,16 +37,35 @@ def group_advantages(rewards: Sequence[float], settings: AdvantageSettings) -> l
     return advantages
 
 
+class Moments(NamedTuple):
+    """All that whitening needs to know of one row, so that the rows themselves can stay on different ranks."""
+
+    size: int
+    mean: float
+    variance: float
+    lowest: float
+    highest: float
+
+    @classmethod
+    def of(cls, row: Tensor) -> "Moments":
+        row = row.double()
+        return cls(len(row), float(row.mean()), float(row.var(correction=0)), float(row.min()), float(row.max()))
+
+
 def whitened(rows: Sequence[Tensor]) -> list[Tensor]:
     """Shift and scale to mean 0 and variance 1 over the tokens of all rows."""
-    if not rows:
-        return []
-    tokens = torch.cat(list(rows))
-    if tokens.min() == tokens.max():  # their mean may be off by a rounding error, which would be magnified
-        return [torch.zeros_like(row) for row in rows]
-    mean = tokens.mean()
-    deviation = tokens.var(correction=0).clamp(min=MIN_VARIANCE).sqrt()
-    return [(row - mean) / deviation for row in rows]
+    return list(map(whitening([Moments.of(row) for row in rows if len(row)]), rows))
+
+
+def whitening(rows: Sequence[Moments]) -> Callable[[Tensor], Tensor]:
+    """The shift and scale that give the tokens of all these rows mean 0 and variance 1."""
+    # The mean of equal values may be off by a rounding error, which would be magnified.
+    if not rows or min(row.lowest for row in rows) == max(row.highest for row in rows):
+        return torch.zeros_like
+    tokens = sum(row.size for row in rows)
+    mean = math.fsum(row.size * row.mean for row in rows) / tokens
+    variance = math.fsum(row.size * (row.variance + (row.mean - mean) ** 2) for row in rows) / tokens
+    return lambda row: (row - mean) / math.sqrt(max(variance, MIN_VARIANCE))
 
 
 def bounded(advantages: Tensor, settings: AdvantageSettings) -> Tensor:

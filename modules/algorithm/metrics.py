@@ -11,6 +11,7 @@ from torchmetrics import MeanMetric, Metric
 
 from omni.modules.algorithm.advantages import is_flat
 from omni.modules.algorithm.losses import probability_error
+from omni.modules.distributed.ranks import Ranks
 from omni.modules.types import Metrics
 from omni.modules.types.prompts import Score
 from omni.modules.types.rollouts import Group
@@ -26,11 +27,25 @@ class Means:
     def add(self, name: str, values: Tensor | Sequence[float], kind: Callable[..., Metric] = MeanMetric) -> None:
         """With another `kind`, such as `MaxMetric`, that statistic is reported in place of the mean."""
         values = torch.as_tensor(values, dtype=torch.float64, device="cpu")
-        if not values.numel():
-            return
-        if name not in self._metrics:  # ranks need not be synchronised, since each has the whole step
-            self._metrics[name] = kind(nan_strategy="disable", sync_on_compute=False).set_dtype(torch.float64)
-        self._metrics[name].update(values)
+        if values.numel():
+            self._metric(name, kind).update(values)
+
+    def add_means(self, name: str, means: Sequence[float], counts: Sequence[float]) -> None:
+        """Add values of which only their means are at hand, and how many each is of."""
+        self._metric(name, MeanMetric).update(*(torch.tensor(row, dtype=torch.float64) for row in (means, counts)))
+
+    def pooled(self, ranks: Ranks) -> "Means":
+        """Those of all ranks together, where each has seen other values. All ranks must ask."""
+        own = {name: (type(m), float(m.compute()), float(getattr(m, "weight", 1))) for name, m in self._metrics.items()}
+        shares = ranks.gather(lambda: own)
+        pooled = Means()
+        for name in dict.fromkeys(name for share in shares for name in share):
+            kinds, values, counts = zip(*(share[name] for share in shares if name in share), strict=True)
+            if kinds[0] is MeanMetric:
+                pooled.add_means(name, values, counts)
+            else:
+                pooled.add(name, values, kinds[0])
+        return pooled
 
     def add_each(self, metrics: Metrics) -> None:
         """Add one value to each of several means."""
@@ -39,6 +54,11 @@ class Means:
 
     def compute(self) -> Metrics:
         return {name: float(metric.compute()) for name, metric in self._metrics.items()}
+
+    def _metric(self, name: str, kind: Callable[..., Metric]) -> Metric:
+        if name not in self._metrics:  # torchmetrics' own synchronisation needs every rank to have every name
+            self._metrics[name] = kind(nan_strategy="disable", sync_on_compute=False).set_dtype(torch.float64)
+        return self._metrics[name]
 
 
 def add_rollouts(means: Means, groups: Iterable[Group], by_source: bool) -> None:

@@ -1,15 +1,16 @@
 """Applies the advantage and loss functions to samples. It runs no model, and gives the same on every rank."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torchmetrics import MaxMetric, MinMetric
 
-from omni.modules.algorithm.advantages import bounded, group_advantages, whitened
+from omni.modules.algorithm.advantages import Moments, bounded, group_advantages, whitening
 from omni.modules.algorithm.losses import (
     LossInputs,
     Totals,
@@ -23,6 +24,13 @@ from omni.modules.settings.objective import AdvantageSettings, LossSettings
 from omni.modules.types.samples import LogProbs, Sample
 
 Rewards = Sequence[float | None]  # of one whole group; None where the grader failed
+# Gives every rank a small value for each sample, which only the rank that holds the sample's log-probs can measure.
+Tell = Callable[[Sequence[Sample], Callable[[Sample], Any]], list[Any]]
+
+
+def in_one_process(samples: Sequence[Sample], measure: Callable[[Sample], Any]) -> list[Any]:
+    """The `Tell` for samples that are all at hand."""
+    return list(map(measure, samples))
 
 
 @dataclass(frozen=True)
@@ -38,35 +46,34 @@ class Objective:
         """Whether the KL penalty is part of the loss, as opposed to absent or part of the reward."""
         return bool(self.settings.kl_coefficient) and not self.advantage_settings.kl_in_reward
 
-    def mask_disagreeing(self, samples: Sequence[Sample]) -> list[Sample]:
+    def mask_disagreeing(self, samples: Sequence[Sample], tell: Tell = in_one_process) -> list[Sample]:
         """Mask the samples on which engine and trainer differ by more than `sequence_error_threshold`."""
         threshold = self.settings.sequence_error_threshold
         if threshold is None:
             return list(samples)
-        return [replace(sample, masked=sample.masked or not sequence_error(sample) <= threshold) for sample in samples]
+        masks = tell(samples, lambda sample: sample.masked or not sequence_error(sample) <= threshold)
+        return [replace(sample, masked=masked) for sample, masked in zip(samples, masks, strict=True)]
 
-    def with_advantages(self, samples: Sequence[Sample], rewards: Sequence[Rewards]) -> list[Sample]:
+    def with_advantages(
+        self, samples: Sequence[Sample], rewards: Sequence[Rewards], tell: Tell = in_one_process
+    ) -> list[Sample]:
         """All samples of a step with their advantages. `rewards` has theirs in the same order, group by group.
 
         Masking must be done by now, and KL in the reward needs the old and the reference log-probs.
         """
-        settings = self.advantage_settings
-        against_group = chain.from_iterable(map(self._against_group, rewards))
-        rows = {
-            sample: torch.tensor([advantage], dtype=torch.float64)
-            for sample, advantage in zip(samples, against_group, strict=True)
-            if advantage is not None
-        }
-        if settings.estimator == "reinforce_plus_plus":
-            counted = [sample for sample in rows if not sample.masked]
-            tokens = whitened([rows[sample] - self._reward_penalty(sample) for sample in counted])
-            rows = dict(zip(counted, tokens, strict=True))
-        return [self._with_advantage(sample, rows[sample]) if sample in rows else sample for sample in samples]
+        against_group = zip(samples, chain.from_iterable(map(self._against_group, rewards)), strict=True)
+        advantages = {sample: advantage for sample, advantage in against_group if advantage is not None}
+        if self.advantage_settings.estimator == "reinforce_plus_plus":
+            changed = self._whitened({s: advantage for s, advantage in advantages.items() if not s.masked}, tell)
+        else:
+            values = bounded(torch.tensor(list(advantages.values()), dtype=torch.float64), self.advantage_settings)
+            changed = {s: replace(s, advantage=value) for s, value in zip(advantages, values.tolist(), strict=True)}
+        return [changed.get(sample, sample) for sample in samples]
 
     def contributing(self, samples: Iterable[Sample]) -> list[Sample]:
         """The samples with a gradient. The other unmasked ones still count in the denominators."""
         unmasked = (sample for sample in samples if not sample.masked)
-        return [sample for sample in unmasked if self.has_kl_term or sample.advantage or _advantages(sample).any()]
+        return [s for s in unmasked if self.has_kl_term or s.advantage or s.token_advantages is not None]
 
     def loss(self, current: LogProbs, update: Iterable[Sample]) -> Tensor:
         """The share that the samples with these log-probs have in the loss of `update`."""
@@ -112,10 +119,26 @@ class Objective:
         advantages = iter(group_advantages(graded, self.advantage_settings))
         return [None if reward is None else next(advantages) for reward in rewards]
 
-    def _with_advantage(self, sample: Sample, unbounded: Tensor) -> Sample:
-        advantages = bounded(unbounded, self.advantage_settings)
-        by_token = advantages if self.advantage_settings.kl_in_reward else None
-        return replace(sample, advantage=float(advantages.mean()), token_advantages=by_token)
+    def _whitened(self, advantages: Mapping[Sample, float], tell: Tell) -> dict[Sample, Sample]:
+        """REINFORCE++: the samples with advantages that are whitened over all their tokens."""
+        by_token: dict[Sample, Tensor] = {}  # of the samples that this rank holds
+
+        def moments(sample: Sample) -> Moments:
+            by_token[sample] = torch.tensor([advantages[sample]], dtype=torch.float64) - self._reward_penalty(sample)
+            return Moments.of(by_token[sample])
+
+        def summary(sample: Sample) -> tuple[float, bool]:
+            by_token[sample] = bounded(whiten(by_token[sample]), self.advantage_settings)
+            return float(by_token[sample].mean()), bool(by_token[sample].any())
+
+        samples = list(advantages)
+        whiten = whitening(tell(samples, moments))
+        changed = {}
+        for sample, (mean, has_any) in zip(samples, tell(samples, summary), strict=True):
+            row = by_token.get(sample, torch.empty(sample.target_count, device="meta"))
+            differs = has_any and self.advantage_settings.kl_in_reward
+            changed[sample] = replace(sample, advantage=mean, token_advantages=row if differs else None)
+        return changed
 
     def _reward_penalty(self, sample: Sample) -> Tensor:
         if not self.advantage_settings.kl_in_reward:

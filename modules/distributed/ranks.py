@@ -1,10 +1,12 @@
 """Work shared between the trainer's processes."""
 
-from collections.abc import Callable, Iterator, Sequence
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import torch
+from torch.distributed.distributed_c10d import _get_object_coll_device
 
 from omni.modules.errors import OmniError
 
@@ -47,6 +49,22 @@ class Ranks:
                 raise outcome
         return outcomes
 
+    def exchange(self, parcels: Sequence[Item]) -> list[Item]:
+        """Send each rank its one of `parcels`, and return what each has sent here. No third rank sees a parcel."""
+        if self.count == 1:
+            return list(parcels)
+        outgoing = [b"" if rank == self.index else pickle.dumps(parcel) for rank, parcel in enumerate(parcels)]
+        incoming = exchange_bytes(outgoing)
+        return [parcels[rank] if rank == self.index else pickle.loads(data) for rank, data in enumerate(incoming)]
+
+    def send(self, items: Mapping[int, Item], to: Callable[[int], Iterable[int]]) -> dict[int, Item]:
+        """Send each item `to` the ranks that its key calls for. Returns the items that came here, from any rank."""
+        parcels: list[dict[int, Item]] = [{} for _ in range(self.count)]
+        for key, item in items.items():
+            for rank in to(key):
+                parcels[rank][key] = item
+        return {key: item for parcel in self.exchange(parcels) for key, item in parcel.items()}
+
     def share(self, items: Sequence[Item], group_size: int = 1) -> Sequence[Item]:
         """This rank's part of `items`, dealt in turn. Each `group_size` neighbouring ranks get the same part."""
         return items[self.index // group_size :: self.count // group_size]
@@ -61,9 +79,18 @@ class Ranks:
         shares = self.gather(once_for_each_group)[::group_size]
         return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]
 
-    def map(self, work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item]) -> list[Result]:
-        """Divide work on `items` among the ranks. Every rank gets one result for each item, in order."""
-        return self.merge(lambda: work(self.share(items)))
+
+def exchange_bytes(outgoing: Sequence[bytes]) -> list[bytes]:
+    """An all-to-all over all ranks, of messages that differ in size."""
+    device = _get_object_coll_device()
+    sent = [len(data) for data in outgoing]
+    sizes = torch.empty(len(sent), dtype=torch.long, device=device)
+    torch.distributed.all_to_all_single(sizes, torch.tensor(sent, device=device))
+    received = sizes.tolist()
+    joined = torch.frombuffer(bytearray().join(outgoing), dtype=torch.uint8).to(device)
+    arrived = joined.new_empty(sum(received))
+    torch.distributed.all_to_all_single(arrived, joined, received, sent)
+    return [data.numpy().tobytes() for data in arrived.cpu().split(received)]
 
 
 class Lockstep:
@@ -78,8 +105,13 @@ class Lockstep:
     def is_sharded(self) -> bool:
         return self._device is not None and not self._with_gradients_only
 
+    @property
+    def is_needed(self) -> bool:
+        """Whether a pass that begins now is one that all ranks must run."""
+        return self._device is not None and (torch.is_grad_enabled() or not self._with_gradients_only)
+
     def begin_pass(self) -> None:
-        """Tell the other ranks that this one has work for another pass."""
+        """Where ranks cannot know each other's work, as in decoding: tell them that this one has another pass."""
         self._any_rank_works(True)
 
     def idle_passes(self) -> Iterator[None]:
@@ -88,7 +120,7 @@ class Lockstep:
             yield
 
     def _any_rank_works(self, works: bool) -> bool:
-        if self._device is None or (self._with_gradients_only and not torch.is_grad_enabled()):
+        if not self.is_needed:
             return works
         count = torch.tensor(int(works), device=self._device)
         torch.distributed.all_reduce(count)

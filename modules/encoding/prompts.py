@@ -1,14 +1,14 @@
-"""Draws a step's prompts, and replaces those that cannot be used. Ranks share the encoding, and each gets all of it."""
+"""Draws a step's prompts, and replaces those that cannot be used. One rank, its home, encodes each."""
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.errors import OmniError, require
 from omni.modules.types.prompts import Prompt
-from omni.modules.types.rollouts import Step
+from omni.modules.types.rollouts import Encoded, Step
 
 log = logging.getLogger(__name__)
 
@@ -36,18 +36,45 @@ def attempt(encode: Callable[[Prompt], Result], prompt: Prompt) -> Result | Faul
         return Fault(str(error))
 
 
+def encode_at_home(
+    prompts: Sequence[Prompt], homes: Sequence[int], encode: Callable[[Prompt], Result | None], ranks: Ranks
+) -> list[Result | Fault | None]:
+    """What `encode` gives for each prompt. Its home gets that whole, and the other ranks its outline."""
+    if ranks.count == 1:
+        return [attempt(encode, prompt) for prompt in prompts]
+    own: dict[int, Any] = {}
+
+    def outlines() -> dict[int, Any]:
+        for index, (prompt, home) in enumerate(zip(prompts, homes, strict=True)):
+            if home == ranks.index:
+                own[index] = _with_home(attempt(encode, prompt), home)
+        return {index: _outline(result) for index, result in own.items()}
+
+    found = {index: outline for share in ranks.gather(outlines) for index, outline in share.items()} | own
+    return [found[index] for index in range(len(prompts))]
+
+
 def take_usable(
-    step: Step, encode: Callable[[Prompt], Result | None], context_length: int, ranks: Ranks
+    step: Step,
+    encode: Callable[[Prompt], Result | None],
+    context_length: int,
+    ranks: Ranks,
+    homes: Sequence[int] | None = None,
 ) -> list[tuple[Prompt, Result]]:
-    """`step.size` encoded prompts, fewer only if the source ends. `encode` gives None for one that is too long."""
+    """An encoded prompt for each of `homes`, fewer only if the source ends. `encode` gives None for one too long.
+
+    By default there are `step.size`, dealt to the ranks in turn.
+    """
+    waiting = [index % ranks.count for index in range(step.size)] if homes is None else list(homes)
     drawn: list[tuple[Prompt, Result]] = []
     dropped: list[str] = []
     skipped: list[str] = []
     in_a_row = 0
-    while len(drawn) < step.size and (prompts := step.source.take(step.size - len(drawn))):
+    while waiting and (prompts := step.source.take(len(waiting))):
         step.taken += prompts
-        results = ranks.map(lambda own: [attempt(encode, prompt) for prompt in own], prompts)
-        for prompt, result in zip(prompts, results, strict=True):
+        tried = waiting[: len(prompts)]
+        waiting = waiting[len(prompts) :]
+        for prompt, home, result in zip(prompts, tried, encode_at_home(prompts, tried, encode, ranks), strict=True):
             if isinstance(result, Fault):
                 step.source.skip(prompt, result.cause)
                 skipped.append(f"{prompt.id}: {result.cause}")
@@ -55,16 +82,24 @@ def take_usable(
                 dropped.append(prompt.id)
             else:
                 drawn.append((prompt, result))
-            in_a_row = in_a_row + 1 if result is None or isinstance(result, Fault) else 0
+                in_a_row = 0
+                continue
+            waiting.append(home)
+            in_a_row += 1
         # Twice its length spans a whole pass over a source, wherever it starts.
         if in_a_row >= min(2 * len(step.source), _MAX_DROPS_IN_A_ROW):
             require(dropped, f"None of the last {in_a_row} prompts can be used, such as {''.join(skipped[-1:])}")
             raise OmniError(too_long_message(dropped, context_length))
+    note_unusable(step, skipped, dropped, ranks)
+    return drawn
+
+
+def note_unusable(step: Step, skipped: Sequence[str], dropped: Sequence[str], ranks: Ranks) -> None:
+    """Count and log the prompts that were `skipped`, each with its cause, or `dropped` as too long."""
     if ranks.index == 0:
         _log(skipped, dropped)
     step.dropped += dropped
     step.metrics[SKIPPED] = step.metrics.get(SKIPPED, 0.0) + len(skipped)
-    return drawn
 
 
 def too_long_message(dropped: Sequence[str], context_length: int) -> str:
@@ -75,6 +110,19 @@ def too_long_message(dropped: Sequence[str], context_length: int) -> str:
         f"All of the {len(set(dropped))} prompts tried, such as {dropped[0]}, fill the context of "
         f"{context_length} tokens. Raise model.policy.context_length, or use smaller images or prompts."
     )
+
+
+def _with_home(result: Any, home: int) -> Any:
+    """`result` is a prompt's tokens, a conversation's samples, or what stands for neither."""
+    if isinstance(result, list):
+        return [replace(sample, prefix=replace(sample.prefix, home=home)) for sample in result]
+    return replace(result, home=home) if isinstance(result, Encoded) else result
+
+
+def _outline(result: Any) -> Any:
+    if isinstance(result, list):
+        return [sample.outline() for sample in result]
+    return result.outline() if isinstance(result, Encoded) else result
 
 
 def _log(skipped: Sequence[str], dropped: Sequence[str]) -> None:

@@ -50,7 +50,8 @@ class EngineFactory:
         if self.name == "torch":
             return TorchEngine(policy)
         if self.name == "server":
-            return ServerEngine(policy, self.server, self.ranks, run_folder / "server-weights", gives_up)
+            has_graphs = policy.device.type == "cuda" and not self.vllm.enforce_eager
+            return ServerEngine(policy, self.server, self.ranks, run_folder / "server-weights", gives_up, has_graphs)
         return VLLMEngine(policy, self.vllm, policy.settings.context_length, self.ranks, self.with_routes)
 
 

@@ -19,6 +19,9 @@ class Request:
     count: int
     max_new_tokens: int
     routes: bool = False  # return each rollout's routes too
+    # An engine may call this as soon as all these rollouts are finished, so that they are graded while it goes on.
+    # If it returns True, the caller has enough: other rollouts may end with their next token, as `truncated`.
+    on_done: Callable[[Sequence[Rollout]], bool] | None = None
 
 
 class Engine(ABC):
@@ -33,6 +36,8 @@ class Engine(ABC):
     """
 
     parallel_size = 1  # this many neighbouring ranks form one engine, and are given the same requests
+    runs_the_policy = True  # False if it has weights of its own, so that the policy's may leave the GPU meanwhile
+    is_remote = False  # True if it needs none of the trainer's GPUs. Only the first rank then gives it requests.
 
     @abstractmethod
     def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
@@ -52,6 +57,13 @@ class Engine(ABC):
     def sleep(self) -> bool:
         """Leave the device to the trainer. True if the weights are gone, so that a refit must come next."""
         return False
+
+    def can_fall_back(self) -> bool:
+        """Whether it uses a fast path that `fall_back` can leave, such as CUDA graphs."""
+        return False
+
+    def fall_back(self) -> None:
+        """Leave that fast path for good, because its rollouts disagree with the trainer. A refit comes next."""
 
     def expect_load(self, prompts_at_once: int) -> None:
         """Called before the first training step, so that an engine can warn of hardware that would stand idle."""

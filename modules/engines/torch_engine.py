@@ -41,49 +41,79 @@ class TorchEngine(Engine):
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
         generator = torch.Generator(self.policy.device).manual_seed(seed)
-        results: list[list[Rollout]] = [[] for _ in requests]
+        results = _Results(requests)
         was_training = self.policy.training
         self.policy.eval()  # in training mode, activation checkpointing would drop the cache
         try:
             with outer_weights_gathered(self.policy):
                 for owners in _batches(requests, self.policy.settings.micro_batch_tokens, self.policy.shares_prompts):
-                    rollouts = self._decode(requests, owners, temperature, generator)
-                    for owner, rollout in zip(owners, rollouts, strict=True):
-                        results[owner].append(rollout)
+                    self._decode(results, owners, temperature, generator)
                 for _ in self.policy.lockstep.idle_passes():
                     self.policy.hidden_states(self.policy.filler().tokens, use_cache=False)
         finally:
             self.policy.train(was_training)
-        return list(map(_with_one_prompt_route, results))
+        return list(map(_with_one_prompt_route, results.rollouts))
 
-    def _decode(
-        self, requests: Sequence[Request], owners: list[int], temperature: float, generator: torch.Generator
-    ) -> list[Rollout]:
-        """One rollout for each entry of `owners`, an index into `requests`."""
+    def _decode(self, results: "_Results", owners: list[int], temperature: float, generator: torch.Generator) -> None:
+        """Add one rollout to `results` for each entry of `owners`, an index into its requests."""
         device = self.policy.device
-        limits = torch.tensor([requests[owner].max_new_tokens for owner in owners], device=device)
+        limits = torch.tensor([results.requests[owner].max_new_tokens for owner in owners], device=device)
         stop_ids = torch.tensor(self.policy.stop_ids, device=device)
         ids = torch.zeros(len(owners), int(limits.max()), dtype=torch.long, device=device)
         logprobs = torch.zeros(ids.shape, device=device)
-        lengths = torch.zeros_like(limits)
+        places = [results.reserve(owner) for owner in owners]
 
-        batch = _RunningBatch(self.policy, requests, owners)
+        def end(rows: Tensor, length: int) -> None:
+            for row in rows.tolist():
+                own, values = (table[row, :length].to("cpu", copy=True) for table in (ids, logprobs))
+                results.add(owners[row], places[row], Rollout(own, values, int(own[-1]) not in self.policy.stop_ids))
+
+        batch = _RunningBatch(self.policy, results.requests, owners)
         for index in range(ids.shape[1]):
             distribution = self.policy.next_token_logits(batch.hidden, temperature or 1.0).log_softmax(-1)
             chosen = _choose(distribution, generator) if temperature else distribution.argmax(-1)
             ids[batch.rows, index] = chosen
             logprobs[batch.rows, index] = distribution.gather(1, chosen[:, None])[:, 0]
-            lengths[batch.rows] += 1
             unfinished = ~torch.isin(chosen, stop_ids) & (index + 1 < limits[batch.rows])
-            if not unfinished.any():
+            end(batch.rows[~unfinished], index + 1)
+            if results.is_enough or not unfinished.any():
+                end(batch.rows[unfinished], index + 1)
                 break
             batch.advance(chosen, unfinished)
 
-        rows = zip(ids.cpu(), logprobs.cpu(), lengths.tolist(), strict=True)
-        return [
-            Rollout(row[:n].clone(), values[:n].clone(), int(row[n - 1]) not in self.policy.stop_ids, routes=routes)
-            for (row, values, n), routes in zip(rows, batch.routes(), strict=True)
-        ]
+        for owner, place, routes in zip(owners, places, batch.routes(), strict=True):
+            results.add_routes(owner, place, routes)
+
+
+class _Results:
+    """The rollouts of one call, each in the place that it got as it began. It reports each request that is done."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self.requests = requests
+        self.is_enough = False
+        self._places = [0] * len(requests)
+        self._ended: list[dict[int, Rollout]] = [{} for _ in requests]
+
+    @property
+    def rollouts(self) -> list[list[Rollout]]:
+        return list(map(self._in_order, range(len(self.requests))))
+
+    def reserve(self, owner: int) -> int:
+        self._places[owner] += 1
+        return self._places[owner] - 1
+
+    def add(self, owner: int, place: int, rollout: Rollout) -> None:
+        request = self.requests[owner]
+        self._ended[owner][place] = rollout
+        # Routes are put together only when the whole batch has ended.
+        if len(self._ended[owner]) == request.count and request.on_done and not request.routes:
+            self.is_enough |= request.on_done(self._in_order(owner))
+
+    def add_routes(self, owner: int, place: int, routes: Routes | None) -> None:
+        self._ended[owner][place] = replace(self._ended[owner][place], routes=routes)
+
+    def _in_order(self, owner: int) -> list[Rollout]:
+        return [rollout for _, rollout in sorted(self._ended[owner].items())]
 
 
 class _RunningBatch:

@@ -1,5 +1,6 @@
 """Everything that works around vLLM 0.32 or leans on its internals."""
 
+import gc
 import logging
 import os
 import sys
@@ -80,6 +81,33 @@ def shut_down(llm: Any) -> None:
         torch.cuda.empty_cache()
         llm.wake_up()
     llm.llm_engine.engine_core.shutdown()
+
+
+def release_failed_start() -> None:
+    """Free what an engine that could not start has left, so that another finds the GPU's memory as that one did."""
+    gc.unfreeze()  # vLLM freezes the heap while it captures graphs
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def end_with_the_next_token(llm: Any) -> None:
+    """Lower the limit of every running rollout. It then comes back like any other, where aborting would lose it."""
+    for request in llm.llm_engine.engine_core.engine_core.scheduler.requests.values():
+        request.max_tokens = min(request.max_tokens, request.num_output_tokens + 1)
+
+
+def addresses(model: nn.Module) -> dict[str, int]:
+    """Where each weight and buffer lies. A CUDA graph goes on reading from there, whatever the model refers to."""
+    return {name: tensor.data_ptr() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+
+
+def stop_replaying_graphs(worker: Any) -> None:
+    """Make a worker decode eagerly from now on, as it does anyway for a batch that no graph fits."""
+    runner = worker.model_runner
+    if manager := getattr(runner, "cudagraph_manager", None):  # runner V2
+        manager._graphs_captured = False
+    else:
+        runner.cudagraph_dispatcher.keys_initialized = False
 
 
 def leave_asleep(llm: Any) -> None:

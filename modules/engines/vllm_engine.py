@@ -1,10 +1,11 @@
 """vLLM, colocated with the trainer in its process."""
 
+import logging
 import math
 import os
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,8 @@ from omni.modules.distributed.ranks import Ranks
 from omni.modules.distributed.threads import torch_threads
 from omni.modules.engines import vllm_compat
 from omni.modules.engines.engine import Engine, Request
-from omni.modules.errors import require
+from omni.modules.engines.manifest import Manifest, Weights
+from omni.modules.errors import first_line, require
 from omni.modules.families.family import Family
 from omni.modules.families.layers import Experts, layers_of
 from omni.modules.policy.policy import Policy
@@ -28,12 +30,18 @@ from omni.modules.settings.rollout import VLLMSettings
 from omni.modules.types import Arguments
 from omni.modules.types.rollouts import Encoded, Rollout, Routes
 
+log = logging.getLogger(__name__)
+
+_LARGEST_GRAPH = 512  # rollouts. vLLM captures no larger batch, and would decode one eagerly.
+
 
 class VLLMEngine(Engine):
     """A vLLM that shares the trainer's process and devices, and takes its weights as tensors.
 
     It starts without weights, so that whatever a refit left out could not pass for the initial model.
     """
+
+    runs_the_policy = False
 
     def __init__(
         self, policy: Policy, settings: VLLMSettings, context_length: int, ranks: Ranks, routes: bool = False
@@ -43,7 +51,7 @@ class VLLMEngine(Engine):
         self.parallel_size = settings.tensor_parallel_size
         self._on_gpu = policy.device.type == "cuda"
         self._shapes = policy.engine_shapes()
-        self._asleep = False
+        self._asleep: set[str] = set()  # the parts whose memory it has given up
         self._has_weights = False
         self._scratch = tempfile.TemporaryDirectory(prefix="omni-vllm-")
 
@@ -56,57 +64,44 @@ class VLLMEngine(Engine):
             arguments["distributed_executor_backend"] = "external_launcher"
             os.environ |= {"RANK": str(ranks.index), "WORLD_SIZE": str(ranks.count)}
             os.environ.setdefault("LOCAL_RANK", str(ranks.index_on_node))
-        torch.cuda.empty_cache()
-        with isolate_rng(), self._own_threads():
-            self.llm = vllm_compat.start_llm(path, **(arguments | settings.engine_kwargs))
+        arguments |= settings.engine_kwargs
+        self._has_graphs = self._on_gpu and not arguments["enforce_eager"]
+        self.llm = self._start(path, arguments)
 
     def refit(self) -> None:
         self.load_weights(self.policy.engine_weights())
 
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Wake up and take these weights, which must be all that the engine holds."""
+    def load_weights(self, weights: Weights) -> None:
+        """Take these weights, which must be all that the engine holds. Its cache sleeps on until it generates."""
         self._has_weights = False
-        if self._asleep:
-            torch.cuda.empty_cache()
-            self.llm.wake_up(["weights"])
-        missing = set(self._shapes)
-        unknown = []
-
-        def accounted() -> Iterator[tuple[str, Tensor]]:
-            for name, tensor in weights:
-                if name in missing and tensor.shape == self._shapes[name]:
-                    missing.remove(name)
-                    yield name, tensor
-                else:
-                    unknown.append(name)
-
+        self._wake("weights")
+        manifest = Manifest(self._shapes)
         (model,) = self.llm.apply_model(lambda model: model)
+        addresses = vllm_compat.addresses(model)
         with vllm_compat.unloaded_parameters(model, type(self.policy.family)) as unloaded:
-            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": accounted()})
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": manifest.ticked_off(weights)})
         self.llm.apply_model(vllm_compat.refresh_mamba_convolutions)
-        if self._asleep:
-            torch.cuda.empty_cache()
-            self.llm.wake_up()
-            self._asleep = False
-        for problem, names in (
-            ("are unknown to the engine, repeated or of another shape", unknown),
-            ("were not sent", missing),
-            ("of the engine received nothing", unloaded),
-        ):
-            require(
-                not names,
-                f"Refit failed: {len(names)} tensors {problem}, such as {sorted(names)[:3]}. Check that vLLM and "
-                "transformers have the versions of constraints.txt, or use --model.engine torch.",
-            )
+        manifest.check(unloaded)
+        if self._has_graphs and (moved := addresses.items() - vllm_compat.addresses(model).items()):
+            log.warning("A refit has moved %s, which CUDA graphs read by its address. They are now off.", min(moved)[0])
+            self.fall_back()
         # Both caches are keyed by the input alone, and would serve results of the old weights.
         self.llm.llm_engine.reset_encoder_cache()
         require(self.llm.reset_prefix_cache(), "vLLM kept its prefix cache. Set model.vllm.prefix_caching to false.")
         self._has_weights = True
 
+    def can_fall_back(self) -> bool:
+        return self._has_graphs
+
+    def fall_back(self) -> None:
+        self.llm.collective_rpc(vllm_compat.stop_replaying_graphs)
+        self._has_graphs = False
+
     def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
         from vllm import SamplingParams
 
         require(self._has_weights, "The vLLM engine holds no weights. Refit it before it generates.")
+        self._wake("kv_cache")
         parameters = [
             SamplingParams(
                 n=request.count,
@@ -125,19 +120,17 @@ class VLLMEngine(Engine):
         with isolate_rng(), self._own_threads():
             torch.manual_seed(seed)
             numpy.random.seed(seed)
-            outputs = self.llm.generate(inputs, parameters, use_tqdm=False)
-        for request, output in zip(requests, outputs, strict=True):
-            _check_prompt_ids(request.prompt, list(output.prompt_token_ids or ()))
-        family = self.policy.family
-        return [to_rollouts(request, output.outputs, family) for request, output in zip(requests, outputs, strict=True)]
+            self.llm.enqueue(inputs, parameters, use_tqdm=False)
+            return self._run(requests)
 
     def sleep(self) -> bool:
-        if self._on_gpu and not self._asleep:
+        if self._on_gpu and "weights" not in self._asleep:
+            self._wake("kv_cache")  # or vLLM would release it a second time
             # Level 2 drops the weights instead of parking them in host memory: the next refit brings them all.
             self.llm.sleep(level=2)
-            self._asleep = True
+            self._asleep = {"weights", "kv_cache"}
             self._has_weights = False
-        return self._asleep
+        return bool(self._asleep)
 
     def close(self) -> None:
         if self._asleep and sys.exception() is not None:
@@ -146,6 +139,44 @@ class VLLMEngine(Engine):
         else:
             vllm_compat.shut_down(self.llm)
         self._scratch.cleanup()
+
+    def _start(self, path: str, arguments: Arguments) -> Any:
+        """If vLLM cannot start with CUDA graphs, it starts without."""
+        torch.cuda.empty_cache()
+        with isolate_rng(), self._own_threads():
+            try:
+                return vllm_compat.start_llm(path, **arguments)
+            except Exception as error:
+                if not self._has_graphs:
+                    raise
+                cause = f"{type(error).__name__}: {first_line(error)}"
+            self._has_graphs = False
+            vllm_compat.release_failed_start()
+            llm = vllm_compat.start_llm(path, **arguments | {"enforce_eager": True, "compilation_config": None})
+        log.warning("vLLM cannot start with CUDA graphs (%s). It decodes without, which is much slower.", cause)
+        return llm
+
+    def _wake(self, part: str) -> None:
+        if part in self._asleep:
+            torch.cuda.empty_cache()
+            self._asleep.remove(part)
+            self.llm.wake_up([part] if self._asleep else None)
+
+    def _run(self, requests: Sequence[Request]) -> list[list[Rollout]]:
+        """Step the engine until it has answered the requests that were just enqueued."""
+        first_id = self.llm.request_counter.counter - len(requests)
+        results: list[list[Rollout]] = [[] for _ in requests]
+        while self.llm.llm_engine.has_unfinished_requests():
+            for output in self.llm.llm_engine.step():
+                index = int(output.request_id) - first_id
+                if index < 0:  # left over from a call that was interrupted
+                    continue
+                request = requests[index]
+                _check_prompt_ids(request.prompt, list(output.prompt_token_ids or ()))
+                results[index] = to_rollouts(request, output.outputs, self.policy.family)
+                if request.on_done and request.on_done(results[index]):
+                    vllm_compat.end_with_the_next_token(self.llm)
+        return results
 
     def _own_threads(self) -> AbstractContextManager[None]:
         """Give vLLM one thread on a GPU, since idle ones spin and slow its loop. The trainer gets its own back."""
@@ -163,7 +194,7 @@ def engine_arguments(policy: Policy, settings: VLLMSettings, context_length: int
         "dtype": str(policy.compute_dtype).removeprefix("torch."),
         "max_model_len": context_length,
         "tensor_parallel_size": settings.tensor_parallel_size,
-        "enforce_eager": settings.enforce_eager,
+        "enforce_eager": settings.enforce_eager or not on_gpu,
         "logprobs_mode": "processed_logprobs",  # after the ban and the temperature, like the trainer's
         "generation_config": "vllm",  # never the checkpoint's own top-p or penalties
         "enable_prefix_caching": settings.prefix_caching,
@@ -178,7 +209,10 @@ def engine_arguments(policy: Policy, settings: VLLMSettings, context_length: int
         # FlashInfer's tuning and its fused all-reduce compile kernels, and the tuning makes all ranks wait.
         arguments["enable_flashinfer_autotune"] = False
         if not settings.enforce_eager:
-            arguments["compilation_config"] = {"pass_config": {"fuse_allreduce_rms": False}}
+            # Graphs for decoding alone, which is what kernel launches hold back. They need no compiler.
+            graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
+            arguments["compilation_config"] = graphs | {"pass_config": {"fuse_allreduce_rms": False}}
+            arguments["max_num_seqs"] = _LARGEST_GRAPH
         if family.layers.has_mamba and settings.prefix_caching:
             # Else only whole blocks are shared, and a block is as large as a Mamba state: 528 tokens or more for Omni.
             arguments["prefix_match_unit"] = 16

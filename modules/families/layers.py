@@ -10,8 +10,12 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.nn.functional import pad
 
-from omni.modules.families.transformers_compat import conventional_routers, decoder_blocks
+from omni.modules.distributed.dispatch import Dispatch
+from omni.modules.families.transformers_compat import conventional_routers, decoder_blocks, run_experts
 
 Layer = TypeVar("Layer", bound=nn.Module)
 LowRankChange = Callable[[], tuple[Tensor, Tensor, float]]  # gives the two factors of all experts, and their scale
@@ -44,39 +48,50 @@ class Router(nn.Module):
 class Experts(nn.Module):
     """All experts of a layer in stacked weights, which can be spread over ranks and still take adapters.
 
-    It casts and adapts the weights at the last moment, when they are gathered and are this rank's experts alone.
+    List it before transformers' class of experts, whose weights it runs and whose `forward` it replaces. It casts and
+    adapts the weights at the last moment, when they are gathered and are this rank's experts alone.
     """
 
     num_experts: int
     low_rank_changes: Mapping[str, LowRankChange] = {}  # by weight, while its adapter is on
-    _first_expert = 0  # of those on this rank
+    _mesh: DeviceMesh | None = None  # the ranks that share the experts out
 
-    def assign_share(self, rank: int, ranks: int) -> None:
-        """Before the weights are spread over `ranks`: note which experts stay here, so that they get their adapters."""
-        self._first_expert = rank * self.num_experts // ranks
+    def spread(self, mesh: DeviceMesh) -> None:
+        """Before the weights are loaded: keep this rank's run of the experts, and send tokens to the others' ranks."""
+        self._mesh = mesh
+        for name, weight in list(self.named_parameters(recurse=False)):
+            own = distribute_tensor(weight, mesh, [Shard(0)], src_data_rank=None)
+            self.register_parameter(name, nn.Parameter(own, weight.requires_grad))
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        weights: dict[str, Any] = dict(self._parameters)
-        first = next(iter(weights.values()))
-        device = first.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else first.dtype
-        try:
-            for name, stored in weights.items():
-                weight = stored.to(dtype)  # autocast does not reach grouped products
-                if name in self.low_rank_changes:
-                    left, right, scale = self.low_rank_changes[name]()
-                    own = slice(self._first_expert, self._first_expert + len(weight))
-                    weight = torch.baddbmm(weight, left[own], right[own], alpha=scale)
-                self._parameters[name] = weight
-            # The answer has the dtype of the input, and a rank without tokens gets a stand-in made by `sum`, which
-            # CUDA's autocast runs in float32. That rank would then wait for twice the bytes that its peers send.
-            return super().forward(*args, **kwargs).to(dtype)
-        finally:
-            self._parameters.update(weights)
+    def forward(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """For `tokens` [T, width]: the sum of what their `chosen` experts answer, under `weights` [T, choices]."""
+        device = tokens.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else next(self.parameters()).dtype
+        stacks = {name: self._own_stack(name, dtype) for name, _ in self.named_parameters(recurse=False)}
+        # CUDA's autocast would square and add in float32, which doubles the traffic.
+        with torch.autocast(device, enabled=False):
+            dispatch = Dispatch(chosen, self.num_experts, None if self._mesh is None else self._mesh.get_group())
+            rows = dispatch.to_experts(tokens.to(dtype))
+            if len(rows):
+                answers = run_experts(self, stacks, rows, dispatch.counts)
+            else:  # grouped products take no empty input, and this rank must still join the backward pass
+                one_for_the_first = pad(dispatch.counts[1:], (1, 0), value=1)
+                answers = run_experts(self, stacks, pad(rows, (0, 0, 0, 1)), one_for_the_first)[:0]
+            return dispatch.from_experts(answers, weights)
+
+    def _own_stack(self, name: str, dtype: torch.dtype) -> Tensor:
+        stored = getattr(self, name)
+        stack = (stored.to_local() if isinstance(stored, DTensor) else stored).to(dtype)
+        if name not in self.low_rank_changes:
+            return stack
+        left, right, scale = self.low_rank_changes[name]()
+        first = 0 if self._mesh is None else self._mesh.get_local_rank() * len(stack)
+        own = slice(first, first + len(stack))
+        return torch.baddbmm(stack, left[own], right[own], alpha=scale)
 
 
 class Mamba(nn.Module):
-    """A Mamba mixer whose `forward` takes `branches`, and passes a prompt's state on to each of its responses."""
+    """A Mamba mixer whose `forward` takes `branches`: a prompt's state goes to its responses, and no further."""
 
     hidden_size: int
     intermediate_size: int
@@ -92,7 +107,8 @@ class Layers:
     """The layers of one family's language model. This base class suits any plain transformer."""
 
     replacements: ClassVar[Mapping[type[nn.Module], type[nn.Module]]] = {}  # from transformers' classes to ours
-    expert_plan: ClassVar[Mapping[str, str]] = {}  # transformers' plan for spreading the `Experts` over ranks
+    # The weights of all of a layer's experts that vLLM takes in one tensor. Any other is cut as on disk.
+    engine_stacks: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: Any) -> None:
         """`config` is that of the language model alone."""
@@ -119,7 +135,7 @@ class Layers:
                 module.__class__ = self.replacements[type(module)]
 
     def can_branch(self, decoder: Any) -> bool:
-        """Whether responses can share a prompt, which needs every layer but full attention to see to that itself."""
+        """Whether samples can be packed and share a prompt. That needs every layer but full attention to see to it."""
         layer_types = getattr(self.config, "layer_types", None)
         has_window = getattr(self.config, "sliding_window", None) and not layer_types
         return not (decoder._is_stateful or has_window or set(layer_types or ()) - {"full_attention"})

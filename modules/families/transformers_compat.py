@@ -5,13 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -19,7 +19,6 @@ from transformers.core_model_loading import (
     convert_and_load_state_dict_in_model,
     revert_weight_conversion,
 )
-from transformers.distributed.tensor_parallel import apply_expert_parallelism
 from transformers.integrations.moe import _grouped_linear
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_utils import LoadStateDictConfig
@@ -48,12 +47,31 @@ class Float32BatchNorm(nn.BatchNorm1d):
         return nn.functional.batch_norm(input, self.running_mean, self.running_var, weight, bias, eps=self.eps)
 
 
-def grouped_linear(tokens: Tensor, weights: Tensor, counts: Sequence[int]) -> Tensor:
+def run_experts(experts: Any, stacks: Mapping[str, Tensor], rows: Tensor, counts: Tensor) -> Tensor:
+    """What a layer of transformers' `experts` answers if its weights are `stacks`. Each takes its count of `rows`."""
+    product = grouped_linear if experts.config._experts_implementation == "grouped_mm" else _linear_for_each
+
+    def project(name: str, inputs: Tensor) -> Tensor:
+        outputs = product(inputs, stacks[name].mT if experts.is_transposed else stacks[name], counts)
+        if not experts.has_bias:
+            return outputs
+        return outputs + stacks[f"{name}_bias"].repeat_interleave(counts, dim=0, output_size=len(rows))
+
+    if experts.has_gate:
+        return project("down_proj", experts._apply_gate(project("gate_up_proj", rows)))
+    return project("down_proj", experts.act_fn(project("up_proj", rows)))
+
+
+def grouped_linear(tokens: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     """The product that `grouped_experts` uses: each of `weights` [experts, out, in] takes its count of `tokens`."""
-    offsets = torch.tensor(counts, device=tokens.device).cumsum(0, dtype=torch.int32)
-    return _grouped_linear(tokens, weights, offsets)
+    return _grouped_linear(tokens, weights, counts.cumsum(0, dtype=torch.int32))
 
 
+def _linear_for_each(tokens: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    return torch.cat([own @ weight.T for own, weight in zip(tokens.split(counts.tolist()), weights, strict=True)])
+
+
+@cache
 def missing_mamba_kernels() -> list[str]:
     """The packages without which transformers takes its slow Mamba fallback. A broken build counts as missing."""
     missing = []
@@ -68,6 +86,13 @@ def missing_mamba_kernels() -> list[str]:
 def checkpoint_tensors(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Tensors as they are named and cut on disk: fused experts come apart again."""
     return revert_weight_conversion(model, tensors)
+
+
+def checkpoint_name(model: nn.Module, name: str) -> str:
+    """What a weight would be called on disk, if it were stored uncut."""
+    owner, _, weight = name.rpartition(".")
+    (renamed,) = revert_weight_conversion(model, {f"{owner}.uncut": torch.empty(0, device="meta")})
+    return renamed.removesuffix("uncut") + weight
 
 
 def load_by_layer(model: Any, files: Sequence[Path], device: torch.device, after_layer: Callable[[], None]) -> set[str]:
@@ -126,8 +151,3 @@ def decoder_blocks(decoder: Any) -> list[nn.Module]:
 def conventional_routers(decoder: nn.Module) -> list[nn.Module]:
     """The routers of any MoE model. transformers gives them no base class, only names that end alike."""
     return [module for module in decoder.modules() if type(module).__name__.endswith("Router")]
-
-
-def spread_experts(decoder: nn.Module, mesh: DeviceMesh, plan: Mapping[str, str]) -> None:
-    """Give each rank of `mesh` some of the experts, and send tokens to them by all-to-all."""
-    apply_expert_parallelism(decoder, mesh, None, dict(plan))

@@ -4,8 +4,9 @@ import logging
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from omni.modules.policy.policy import Policy
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
 from omni.modules.sharding.parallel import Parallel, parallel_for
+from omni.modules.training.passes import Losses
 from omni.modules.training.startup.choice import drop_faulty_kernels, prepare_mamba_kernels
 from omni.modules.training.startup.paths import check_against_own_forward
 from omni.modules.types import Metrics
@@ -109,6 +111,13 @@ class PolicyModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         set_up_threads(self.ranks.index, self.ranks.count // self.ranks.nodes)
+        # Each rank has planned for its own GPU, and all must move and reduce alike.
+        planned = self.ranks.gather(lambda: self.sharding_settings)
+        self.sharding_settings = replace(
+            self.sharding_settings,
+            offload_by_phase=any(settings.offload_by_phase for settings in planned),
+            reduce_once=all(settings.reduce_once for settings in planned),
+        )
         self._parallel = parallel_for(self.trainer, self.sharding_settings)
         # The towers are meant to stay in evaluation mode, the data does resume, and metrics are those of all ranks.
         warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
@@ -153,7 +162,7 @@ class PolicyModule(LightningModule):
 
         # The policy applies autocast to its forward passes itself; backward passes must run without.
         with torch.autocast(self.policy.device.type, enabled=False), self.policy.attention_kernels():
-            self.parallel.accumulate_gradients(self, recorded())
+            self.parallel.accumulate_gradients(self, Losses(length_hint(losses), recorded()))
         settings = self.optimizer_settings
         loss = sum(self.ranks.gather(lambda: float(sum(values))))
         norm = math.nan

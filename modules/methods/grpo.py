@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 from lightning.pytorch import Callback
-from torch import Tensor
 
 from omni.modules.algorithm.metrics import Means, add_rollouts
 from omni.modules.algorithm.objective import Objective, Rewards
@@ -20,6 +19,7 @@ from omni.modules.methods.base import PolicyModule
 from omni.modules.policy.policy import Policy
 from omni.modules.rollout.callback import RolloutCallback
 from omni.modules.rollout.collector import Collector, Sampling
+from omni.modules.rollout.residency import Residency
 from omni.modules.rollout.watch import RewardWatch
 from omni.modules.settings.combinations import check_combination, check_engine
 from omni.modules.settings.objective import AdvantageSettings, LossSettings, ShapingSettings
@@ -34,10 +34,11 @@ from omni.modules.settings.rollout import (
 )
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
 from omni.modules.training.guards import Guard
+from omni.modules.training.homes import Homes
 from omni.modules.training.learner import Learner
 from omni.modules.training.packing import Sharing
 from omni.modules.training.passes import Passes
-from omni.modules.training.reference import LogProbSource, WithoutAdapters
+from omni.modules.training.reference import FrozenCopy, LogProbSource, WithoutAdapters
 from omni.modules.types.rollouts import Group, Rollout, Step
 from omni.modules.types.samples import Credit, Sample
 
@@ -101,6 +102,7 @@ class GRPO(PolicyModule):
         self.objective = Objective(advantage, loss, rollout.max_new_tokens)
         self.val_sampling: Sampling | None = None  # an evaluation's own, in place of that of the settings
         self._rollout_callback: RolloutCallback | None = None
+        self._residency: Residency | None = None
         self.guard = Guard(guard, self.warn)
         self._reward_watch = RewardWatch(self.warn)  # each run gets its own in `setup`
         self.reference: Policy | None = None  # a frozen copy of the initial model, where a KL penalty needs one
@@ -111,22 +113,25 @@ class GRPO(PolicyModule):
         rewards = [self._shaped_rewards(group) for group in groups]
         samples = self._samples(groups)
         learner = self._learner(len(samples))
+        tell = self._homes.tell
         means = Means()
+        own_means = Means()  # of what differs between ranks: the samples that each has run, or is the home of
 
-        with step.timed("score"):
-            comparable = self._comparable(samples or self._samples(step.groups[:1]))
-            self._compare_once(comparable)
-            samples = learner.score_for_advantages(samples)
-            samples = self.objective.with_advantages(samples, rewards)
-            samples = learner.score_for_loss(samples)
-            probes = learner.probe_agreement(samples, comparable)
-        with step.timed("update"):
-            self._report_sharing(means, learner.sharing(samples))
-            samples = learner.train(samples, self.update, means)
+        with self.residency.training():
+            with step.timed("score"):
+                comparable = self._comparable(samples or self._samples(step.groups[:1]))
+                self._compare_once(comparable)
+                samples = learner.score_for_advantages(samples)
+                samples = self.objective.with_advantages(samples, rewards, tell)
+                samples = learner.score_for_loss(samples)
+                probes = learner.probe_agreement(samples, comparable)
+            with step.timed("update"):
+                self._report_sharing(means, learner.sharing(samples))
+                samples = learner.train(samples, self.update, means, own_means)
 
-        self._add_metrics(means, step, samples, probes)
-        self.report_step(step, means.compute() | learner.expert_metrics())
-        self.guard.check_agreement(samples + probes, self.rollout_settings.max_age)
+        self._add_metrics(means, own_means, step, samples, probes)
+        self.report_step(step, means.compute() | own_means.pooled(self.ranks).compute() | learner.expert_metrics())
+        self._check_agreement(samples + probes)
         self._reward_watch.after_step(step.groups)
 
         rollouts = [rollout for group in groups for rollout in group.rollouts]
@@ -147,7 +152,7 @@ class GRPO(PolicyModule):
 
     def configure_callbacks(self) -> Callback:
         validation = self.val_sampling or Sampling.for_validation(self.rollout_settings)
-        self._rollout_callback = RolloutCallback(self._start_collector, self.rollout_settings, validation)
+        self._rollout_callback = RolloutCallback(self, self.rollout_settings, validation)
         return self._rollout_callback
 
     def setup(self, stage: str) -> None:
@@ -160,7 +165,12 @@ class GRPO(PolicyModule):
             f"{self.name_or_path} is not. Set it to null.",
         )
         self.guard = Guard(self.guard_settings, self.warn)
-        self._reward_watch = RewardWatch(self.warn, self.objective.advantage_settings.subtract_group_mean)
+        self._reward_watch = RewardWatch(self.warn, self.objective.advantage_settings.subtract_group_mean, self.ranks)
+        self._residency = None
+        if self.sharding_settings.offload_by_phase and not (
+            self.parallel.can_park or self.sharding_settings.cpu_offload
+        ):
+            self.warn("model.sharding.offload_by_phase does nothing under DeepSpeed. Use trainer.strategy fsdp.")
 
     def configure_model(self) -> None:
         super().configure_model()
@@ -171,6 +181,21 @@ class GRPO(PolicyModule):
         if self.policy_settings.share_prompts == "always" and not self.policy.can_share_prompts:
             self.warn("This model has layers that cannot share a prompt between responses. Using the plain path.")
 
+    @property
+    def residency(self) -> Residency:
+        """What is on the GPU in each phase. Each run gets its own, once the models are in place."""
+        if self._residency is None:
+            offloads = bool(self.sharding_settings.offload_by_phase) and self.parallel.can_park
+            self._residency = Residency(self.policy, self.reference, lambda: self.trainer.optimizers, offloads)
+        return self._residency
+
+    def start_collector(self) -> Collector:
+        """For the rollout callback, at a run's first batch."""
+        self.family.check_reasoning_tags()
+        encoder = Encoder(self.policy, self.policy_settings.context_length, self.rollout_settings.max_new_tokens)
+        engine = self.residency.start_engine(self.start_engine, needs_room=self._engine_factory.name == "vllm")
+        return Collector(encoder, engine, self.ranks)
+
     def start_engine(self) -> Engine:
         """The engine that `model.engine` names. A subclass may return one of its own."""
         return self._engine_factory.start(self.policy, Path(self.trainer.default_root_dir), lambda: self.stop_requested)
@@ -180,10 +205,14 @@ class GRPO(PolicyModule):
 
         Every rank must call it with the same requests, and gets all the rollouts.
         """
-        collector = self._rollout_callback.collector if self._rollout_callback else None
-        assert collector is not None, "the engine starts with the first batch"
-        collector.engine.refit()
-        return collector.submit_requests(requests, temperature, seed=0)()
+        assert self._rollout_callback is not None, "the engine starts with the first batch"
+        return self._rollout_callback.generate(requests, temperature)
+
+    def engine_fault(self, groups: Sequence[Group], temperature: float) -> str | None:
+        """For the rollout callback: how engine and trainer disagree on these groups, if they do."""
+        samples = _sampled_at(self.global_step, self._comparable(self._samples(groups, warns=False)))
+        self.guard.compare_paths_once(samples, self.policies, self.ranks)
+        return self.guard.engine_fault(samples, Passes(self.policy, temperature, self.ranks), self._homes.tell)
 
     def _select(self, step: Step) -> list[Group]:
         """The groups to train on: all, or under dynamic sampling those whose rollouts differ."""
@@ -210,24 +239,26 @@ class GRPO(PolicyModule):
             for rollout in group.rollouts
         ]
 
-    def _samples(self, groups: Sequence[Group]) -> list[Sample]:
+    def _samples(self, groups: Sequence[Group], warns: bool = True) -> list[Sample]:
         """A sample for each rollout, masked where it cannot be trained on."""
-        samples = []
-        for group in groups:
-            for rollout in group.rollouts:
-                masked = rollout.score.error is not None or (rollout.truncated and self.loss_settings.mask_truncated)
-                if self._has_banned_token(rollout.ids):
-                    self.warn(
-                        f"{group.prompt.id}: the engine sampled a banned media token. That rollout is not trained on."
-                    )
-                    masked = True
-                samples.append(replace(Sample.of_rollout(group.encoded, rollout), masked=masked))
+        pairs = [(group, rollout) for group in groups for rollout in group.rollouts]
+        samples = [Sample.of_rollout(group.encoded, rollout) for group, rollout in pairs]
+        for index, has_banned_token in enumerate(self._homes.tell(samples, self._has_banned_token)):
+            group, rollout = pairs[index]
+            if has_banned_token and warns:
+                self.warn(
+                    f"{group.prompt.id}: the engine sampled a banned media token. That rollout is not trained on."
+                )
+            is_cut_off = rollout.truncated and self.loss_settings.mask_truncated
+            samples[index] = replace(
+                samples[index], masked=has_banned_token or is_cut_off or rollout.score.error is not None
+            )
         return samples
 
     def _learner(self, sample_count: int) -> Learner:
         reference: LogProbSource | None = None
         if self.reference is not None:
-            reference = self._passes(self.reference)
+            reference = FrozenCopy(self._passes(self.reference), self.residency.reference_present)
         elif self.policy.adapters:
             reference = WithoutAdapters(self._passes(self.policy))
         update_size = self.optimizer_settings.rollouts_per_update or max(sample_count, 1)
@@ -238,30 +269,40 @@ class GRPO(PolicyModule):
 
     def _comparable(self, samples: Sequence[Sample]) -> list[Sample]:
         """The samples on which engine and trainer can be compared. The trainer gives a banned token no probability."""
-        return [sample for sample in samples if not self._has_banned_token(sample.targets)]
+        flags = self._homes.tell(samples, self._has_banned_token)
+        return [sample for sample, has_banned_token in zip(samples, flags, strict=True) if not has_banned_token]
 
-    def _has_banned_token(self, ids: Tensor) -> bool:
-        return bool(torch.isin(ids, torch.tensor(self.policy.banned_ids, dtype=torch.long)).any())
+    def _has_banned_token(self, sample: Sample) -> bool:
+        return bool(torch.isin(sample.targets, torch.tensor(self.policy.banned_ids, dtype=torch.long)).any())
 
     def _compare_once(self, samples: Sequence[Sample]) -> None:
         self.guard.compare_paths_once(samples, self.policies, self.ranks)
         if not self._engine_factory.runs_the_policy_itself:
-            self.guard.compare_engine_once(samples, self._passes(self.policy), self.vllm_settings)
+            fresh = _sampled_at(self.global_step, samples)
+            self.guard.compare_engine_once(fresh, self._passes(self.policy), self.vllm_settings, self._homes.tell)
+
+    def _check_agreement(self, samples: Sequence[Sample]) -> None:
+        """After the updates. Older rollouts also show how far the policy has moved, so they count only if all are."""
+        compared = [sample for sample in samples if sample.old_logprobs is not None]
+        fresh = _sampled_at(self.global_step - 1, compared)
+        self.guard.check_agreement(fresh or compared, not fresh, self._homes.tell)
 
     def _report_sharing(self, means: Means, sharing: Sharing) -> None:
         self.guard.check_sharing(sharing, self.policy_settings.micro_batch_tokens)
         if sharing.tokens:
             means.add("prompt_sharing_saving", [sharing.unshared_tokens / sharing.tokens])
 
-    def _add_metrics(self, means: Means, step: Step, samples: list[Sample], probes: list[Sample]) -> None:
+    def _add_metrics(
+        self, means: Means, own_means: Means, step: Step, samples: list[Sample], probes: list[Sample]
+    ) -> None:
         """Rewards are those of all that was sampled, whether or not it was trained on."""
         add_rollouts(means, step.groups, by_source=step.has_several_sources)
         means.add("masked_fraction", [sample.masked for sample in samples])
         if self.shaping_settings != ShapingSettings():
             shaped = chain.from_iterable(map(self._shaped_rewards, step.groups))
             means.add("shaped_reward", [reward for reward in shaped if reward is not None])
-        self.objective.add_advantage_metrics(means, samples)
-        self.objective.add_agreement_metrics(means, samples + probes)
+        self.objective.add_advantage_metrics(own_means, self._homes.held(samples))
+        self.objective.add_agreement_metrics(own_means, self._homes.held(samples + probes))
 
     @property
     def _replay(self) -> RouteSource | None:
@@ -272,7 +313,10 @@ class GRPO(PolicyModule):
         name = resolve_engine(self.engine_name, self.trainer.strategy.root_device)
         return EngineFactory(name, self.vllm_settings, self.server_settings, self.ranks, self._replay == "engine")
 
-    def _start_collector(self) -> Collector:
-        self.family.check_reasoning_tags()
-        encoder = Encoder(self.policy, self.policy_settings.context_length, self.rollout_settings.max_new_tokens)
-        return Collector(encoder, self.start_engine(), self.ranks)
+    @property
+    def _homes(self) -> Homes:
+        return Homes(self.ranks)
+
+
+def _sampled_at(policy_version: int, samples: Sequence[Sample]) -> list[Sample]:
+    return [sample for sample in samples if sample.policy_version == policy_version]

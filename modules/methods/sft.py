@@ -1,11 +1,9 @@
 """Supervised fine-tuning: conversations in, optimizer updates out."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from omni.modules.algorithm.metrics import Means
 from omni.modules.distributed.gathering import outer_weights_gathered
@@ -15,7 +13,7 @@ from omni.modules.encoding.prompts import take_usable
 from omni.modules.methods.base import PolicyModule
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
-from omni.modules.training.passes import Passes
+from omni.modules.training.passes import Losses, Passes
 from omni.modules.types.prompts import Prompt
 from omni.modules.types.rollouts import Step
 from omni.modules.types.samples import Sample
@@ -47,7 +45,7 @@ class SFT(PolicyModule):
             sharding: How the model is spread over the ranks under FSDP.
             optimizer: AdamW and its schedule. `rollouts_per_update` counts rows.
         """
-        super().__init__(name_or_path, replace(policy, share_prompts="never"), lora, sharding, optimizer)
+        super().__init__(name_or_path, policy, lora, sharding, optimizer)
         self._encoder: Encoder | None = None  # with its feature cache, from a run's first batch on
 
     def training_step(self, step: Step, batch_idx: int) -> None:
@@ -64,9 +62,11 @@ class SFT(PolicyModule):
     def validation_step(self, step: Step, batch_idx: int) -> None:
         rows = self._draw(step)
         logprobs = self._passes.logprobs(_samples(rows))
+        losses = iter(self._passes.homes.tell(_samples(rows), lambda sample: -float(logprobs[sample].double().mean())))
         for prompt, samples in rows:
+            own = [next(losses) for _ in samples]
             for name in ("loss", f"{prompt.source}/loss"):
-                self.val_means.add(name, -torch.cat([logprobs[sample] for sample in samples]))
+                self.val_means.add_means(name, own, [sample.target_count for sample in samples])
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -86,10 +86,11 @@ class SFT(PolicyModule):
         with step.timed("encode"), outer_weights_gathered(self.policy):
             return take_usable(step, partial(conversation_samples, self._encoder), context_length, self.ranks)
 
-    def _losses(self, samples: Sequence[Sample]) -> Iterator[Tensor]:
+    def _losses(self, samples: Sequence[Sample]) -> Losses:
         """This rank's micro-batch losses, each already divided by the whole update's token count."""
         weight = -1 / sum(sample.target_count for sample in samples)
-        return self._passes.losses(samples, lambda logprobs: weight * torch.cat(list(logprobs.values())).sum())
+        share = self._passes.share(samples)
+        return self._passes.losses(share, lambda logprobs: weight * torch.cat(list(logprobs.values())).sum())
 
 
 def _samples(rows: Sequence[_Row]) -> list[Sample]:

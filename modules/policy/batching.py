@@ -1,8 +1,8 @@
-"""How the tokens of a micro-batch are laid out: a row for each sample, or one row in which prefixes are shared."""
+"""How the tokens of a micro-batch are laid out: a padded row for each sample, or one packed row for all."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from omni.modules.types.rollouts import Encoded, Routes
 from omni.modules.types.samples import Branches, MicroBatch, Offsets, Sample, Tokens
+
+_MOST_PADDING = 256  # tokens that attention may run in vain, to take packed samples of like length in one call
 
 
 def plain_batch(samples: Sequence[Sample]) -> MicroBatch:
@@ -32,33 +34,44 @@ def plain_batch(samples: Sequence[Sample]) -> MicroBatch:
 
 
 def shared_batch(samples: Sequence[Sample]) -> MicroBatch:
-    """One row without padding: each prefix once, then its tails. `branches` tells the layers where they end."""
-    groups = by_prefix(samples)
+    """A packed row in which neighbours with the same prefix share it."""
+    return packed_batch(by_prefix(samples), alone=[])
+
+
+def packed_batch(shared: Sequence[Sequence[Sample]], alone: Sequence[Sample]) -> MicroBatch:
+    """One row without padding: the samples that run `alone`, then each `shared` group's prefix and its tails.
+
+    `branches` tells the layers where they end.
+    """
+    alone = sorted(alone, key=row_length)
+    groups = [*([sample] for sample in alone), *shared]
     parts: list[Encoded] = []
     offsets = []
-    branches = []
     length = 0
     for group in groups:
         prefix = group[0].prefix
-        assert len(prefix), "there is no prefix to share"
         prefix_start = length
         parts.append(prefix)
         length += len(prefix)
         for sample in group:
             tail = _tail_inputs(sample)
-            positions = tail.positions.expand(len(prefix.positions), -1) + prefix.next_position
-            parts.append(replace(tail, positions=positions))
+            parts.append(replace(tail, positions=tail.positions + prefix.next_position))
             offsets.append(Offsets(prefix=prefix_start, tail=length))
             length += len(tail)
-        branches.append(Branches(len(prefix), tuple(sample.input_count for sample in group if sample.input_count)))
+    branches = [Branches(0, lengths) for lengths in _of_like_length(map(row_length, alone))]
+    for group in shared:
+        assert len(group[0].prefix), "there is no prefix to share"
+        tails = tuple(sample.input_count for sample in group if sample.input_count)
+        branches.append(Branches(len(group[0].prefix), tails))
+    axes = max(len(part.positions) for part in parts)
     tokens = Tokens(
         ids=torch.cat([part.ids for part in parts])[None],
-        positions=torch.cat([part.positions for part in parts], dim=1)[:, None],
+        positions=torch.cat([part.positions.expand(axes, -1) for part in parts], dim=1)[:, None],
         is_media=torch.cat([part.is_media for part in parts])[None],
         media=tuple(media for part in parts for media in part.media),
         routes=_joined_routes(groups, packed=True),
     )
-    return MicroBatch(tuple(samples), tokens, tuple(offsets), tuple(branches))
+    return MicroBatch(tuple(chain.from_iterable(groups)), tokens, tuple(offsets), tuple(branches))
 
 
 def split_routes(batch: MicroBatch, routes: Tensor) -> dict[Sample, Routes]:
@@ -96,6 +109,16 @@ def by_prefix(samples: Sequence[Sample]) -> list[list[Sample]]:
 def row_length(sample: Sample) -> int:
     """The tokens that the decoder reads for a sample that runs alone."""
     return len(sample.prefix) + sample.input_count
+
+
+def _of_like_length(ascending: Iterable[int]) -> list[tuple[int, ...]]:
+    runs: list[tuple[int, ...]] = []
+    for length in ascending:
+        if runs and len(runs[-1]) * length - sum(runs[-1]) <= _MOST_PADDING:
+            runs[-1] += (length,)
+        else:
+            runs.append((length,))
+    return runs
 
 
 def _tail_inputs(sample: Sample) -> Encoded:

@@ -20,9 +20,10 @@ from omni.modules.errors import require
 from omni.modules.families.family import Family, as_ids
 from omni.modules.families.layers import Experts, layers_of
 from omni.modules.families.support import check_parts
-from omni.modules.families.transformers_compat import checkpoint_tensors, match_engine_numerics
+from omni.modules.families.transformers_compat import checkpoint_name, checkpoint_tensors, match_engine_numerics
 from omni.modules.policy.adapters import Adapters, base_name, is_adapter
 from omni.modules.policy.batching import plain_batch
+from omni.modules.policy.compilation import compile_parts
 from omni.modules.policy.cpu_linear import speed_up_linear_layers
 from omni.modules.policy.head import LogitTransform, sampling_logits, token_logprobs
 from omni.modules.policy.routing import accept_routes
@@ -42,6 +43,7 @@ class Kernels:
 
     fused_attention: bool
     grouped_experts: bool
+    compile: bool = False
 
 
 class Policy(nn.Module):
@@ -84,7 +86,8 @@ class Policy(nn.Module):
         self.can_fuse_attention = family.layers.can_fuse_attention(self.decoder)
         can_group = self.decoder.config._experts_implementation == "grouped_mm"
         self.kernels = Kernels(fused_attention=True, grouped_experts=can_group)
-        self.use_kernels(Kernels(self.settings.fused_attention, can_group and self.settings.grouped_experts))
+        groups_experts = can_group and self.settings.grouped_experts
+        self.use_kernels(Kernels(self.settings.fused_attention, groups_experts, self.settings.compile))
 
         language = {*self.decoder.state_dict(keep_vars=True).values(), *self.head.state_dict(keep_vars=True).values()}
         state = model.state_dict(keep_vars=True)
@@ -124,7 +127,7 @@ class Policy(nn.Module):
         return self.can_fuse_attention and self.kernels.fused_attention
 
     def stop_sharing_prompts(self) -> None:
-        """Run each sample with its own copy of the prompt, because a start-up comparison has found a fault."""
+        """Give each sample a row with its own copy of the prompt, because a start-up comparison has found a fault."""
         self.can_share_prompts = False
 
     def compute_in(self, dtype: torch.dtype) -> None:
@@ -199,6 +202,8 @@ class Policy(nn.Module):
     def use_kernels(self, kernels: Kernels) -> None:
         if kernels.grouped_experts != self.kernels.grouped_experts:
             self.decoder.set_experts_implementation("grouped_mm" if kernels.grouped_experts else "eager")
+        if kernels.compile != self.kernels.compile:
+            compile_parts(self.decoder, kernels.compile)
         self.kernels = kernels
 
     def attention_kernels(self) -> AbstractContextManager[None]:
@@ -206,14 +211,14 @@ class Policy(nn.Module):
         return sdpa_kernel(_FUSED_ATTENTION if self.kernels.fused_attention else SDPBackend.MATH)
 
     def engine_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """All that an engine holds, under the checkpoint's names."""
+        """All that an engine holds, under the checkpoint's names. Experts stay stacked if it takes them so."""
         for name, tensor in self._engine_state():
-            yield from checkpoint_tensors(self.model, {name: self._merged(name, tensor)}).items()
+            yield from self._for_engine(name, self._merged(name, tensor)).items()
 
     def engine_shapes(self) -> dict[str, torch.Size]:
         """The shapes of `engine_weights`, in their order, without gathering any weight."""
-        empty = ({name: torch.empty(full_shape(tensor), device="meta")} for name, tensor in self._engine_state())
-        return {name: tensor.shape for one in empty for name, tensor in checkpoint_tensors(self.model, one).items()}
+        empty = ((name, torch.empty(full_shape(tensor), device="meta")) for name, tensor in self._engine_state())
+        return {name: tensor.shape for one in empty for name, tensor in self._for_engine(*one).items()}
 
     def freeze(self, dtype: torch.dtype) -> None:
         """Train nothing, and hold the weights in `dtype`: they need no more precision than they are computed in."""
@@ -259,6 +264,11 @@ class Policy(nn.Module):
         left_out = self._tower_names if self.family.engine_takes_features else ()
         state = self.model.state_dict(keep_vars=True).items()
         return [(base_name(name), tensor) for name, tensor in state if name not in left_out and not is_adapter(name)]
+
+    def _for_engine(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        if name.rpartition(".")[2] in self.family.layers.engine_stacks and tensor.ndim == 3:
+            return {checkpoint_name(self.model, name): tensor}
+        return checkpoint_tensors(self.model, {name: tensor})
 
     def _merged(self, name: str, tensor: Tensor) -> Tensor:
         """A weight, whole and with its adapter. Shards travel in the dtype in which the trainer computes."""

@@ -1,6 +1,6 @@
-"""Attention that lets many responses continue one prompt, with gradients.
+"""Attention over a packed row, in which samples lie end to end and many responses may continue one prompt.
 
-The decoder gets one packed row (`batching.shared_batch`) and a `branches` argument. Layers that treat each token
+The decoder gets one packed row (`batching.packed_batch`) and a `branches` argument. Layers that treat each token
 alone need nothing more. Attention, and a family's `Mamba`, fan the prompt's keys or state out inside their own
 call, so no state lives between blocks, and activation checkpointing and sharding see an ordinary forward pass.
 """
@@ -55,11 +55,14 @@ def _attention(
     # Rotary embeddings leave queries and keys in float32 under autocast, which the masked kernels do not convert.
     streams = [unpack(states[0].transpose(0, 1).to(value.dtype), branches) for states in (query, key, value)]
     for (group, q, branch_q), (_, k, branch_k), (_, v, branch_v) in zip(*streams, strict=True):
-        outputs.append(_attend(q[None], k[None], v[None], kwargs.get("scaling"))[0])
-        if branch_q is not None and branch_k is not None and branch_v is not None:
-            keys = torch.cat([k.expand(len(branch_k), -1, -1, -1), branch_k], dim=1)
-            values = torch.cat([v.expand(len(branch_v), -1, -1, -1), branch_v], dim=1)
-            outputs += strip_padding(_attend(branch_q, keys, values, kwargs.get("scaling")), group)
+        if group.prompt:
+            outputs.append(_attend(q[None], k[None], v[None], kwargs.get("scaling"))[0])
+        if branch_q is None or branch_k is None or branch_v is None:
+            continue
+        if group.prompt:
+            branch_k = torch.cat([k.expand(len(branch_k), -1, -1, -1), branch_k], dim=1)
+            branch_v = torch.cat([v.expand(len(branch_v), -1, -1, -1), branch_v], dim=1)
+        outputs.append(strip_padding(_attend(branch_q, branch_k, branch_v, kwargs.get("scaling")), group))
     return torch.cat(outputs)[None], None
 
 

@@ -1,18 +1,38 @@
 """The Lightning hooks that put rollouts into each step."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from omni.modules.distributed.seeds import derived_seed, run_seed
+from omni.modules.engines.engine import Request
+from omni.modules.rollout.carry_over import CarryOver
 from omni.modules.rollout.collector import Collector, Sampling
 from omni.modules.rollout.dynamic_sampling import draw_until_full
+from omni.modules.rollout.gathering import readable_groups
 from omni.modules.rollout.lookahead import Lookahead
+from omni.modules.rollout.residency import Residency
 from omni.modules.settings.rollout import RolloutSettings
-from omni.modules.types.rollouts import Step
+from omni.modules.types.rollouts import Group, Rollout, Step
+
+
+class Sampler(Protocol):
+    """What the callback needs of the LightningModule."""
+
+    @property
+    def residency(self) -> Residency: ...
+
+    def start_collector(self) -> Collector: ...
+
+    def engine_fault(self, groups: Sequence[Group], temperature: float) -> str | None:
+        """How engine and trainer disagree on these groups, if they do."""
+
+    def warn(self, message: str) -> None: ...
 
 
 class RolloutCallback(Callback):
@@ -22,48 +42,47 @@ class RolloutCallback(Callback):
     therefore stay.
     """
 
-    def __init__(
-        self, start_collector: Callable[[], Collector], settings: RolloutSettings, validation: Sampling
-    ) -> None:
+    def __init__(self, module: Sampler, settings: RolloutSettings, validation: Sampling) -> None:
         self.settings = settings
         self.validation = validation
         self.collector: Collector | None = None  # from the first batch to the end of the run
-        self._start_collector = start_collector
+        self._module = module
         self._lookahead = Lookahead(settings)
-        self._engine_version: int | None = None  # the step of the engine's weights; None if it has none
+        self._carry_over = CarryOver(settings)
         self._has_trained = False
+        self._has_tried_fast_path = False
 
     def state_dict(self) -> dict[str, Any]:
-        """Rollouts on their way are not stored. A resumed run draws their prompts again."""
+        """Rollouts that are carried over are stored. Those with servers are not: their prompts are drawn again."""
         position = self._lookahead.position
-        return {} if position is None else {"position": position}
+        carried = self._carry_over.stored()
+        return ({} if position is None else {"position": position}) | ({"carried": carried} if carried else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._lookahead.position = state_dict["position"]
+        self._lookahead.position = state_dict.get("position")
+        self._carry_over.restore(state_dict.get("carried", []))
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Step, batch_idx: int) -> None:
         version = trainer.global_step
-        seed = _seed(version, stream=0)
         self._lookahead.begin(batch.source)
-        with self._collecting(batch, version) as collector:
-            if not self._has_trained:
-                collector.engine.expect_load(batch.size * (1 + self.settings.max_age))
-                self._has_trained = True
-            self._lookahead.fill(collector, batch, seed, version, int(trainer.num_training_batches) - version)
-            draw_until_full(collector, batch, self.settings, seed, version)
+        add_groups = partial(self._add_training_groups, batch, version, int(trainer.num_training_batches) - version)
+        self._fill(batch, version, add_groups, self.settings.temperature, may_stay_awake=False)
         self._lookahead.finish()
-        with batch.timed("refit"):
-            if collector.engine.sleep():
-                self._engine_version = None
+        if _has_users_code(trainer):
+            batch.groups = readable_groups(batch.groups, self._started().ranks)
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Step, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        # The engine stays awake afterwards: the next training step starts with the same weights.
         version = trainer.global_step
         seed = _seed(version, stream=1 + batch_idx)
-        with self._collecting(batch, version) as collector:
+
+        def add_groups(collector: Collector) -> None:
             collector.collect(batch, collector.submit(batch, self.validation, seed, version))
+
+        # The next batch, or the next training step, starts with the same weights.
+        self._fill(batch, version, add_groups, self.validation.temperature, may_stay_awake=True)
+        batch.groups = readable_groups(batch.groups, self._started().ranks)  # the loader bounds their number
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._close()
@@ -71,28 +90,74 @@ class RolloutCallback(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()  # Lightning skips `teardown` after an error
 
-    @contextmanager
-    def _collecting(self, step: Step, version: int) -> Iterator[Collector]:
-        """The collector, its engine holding the current weights."""
-        # Features made in inference mode could not enter a backward pass, and the cache outlives validation.
-        with torch.inference_mode(False), torch.no_grad():
-            # Started here, not in a start hook: only now are a resumed run's weights in place.
-            if self.collector is None:
-                self.collector = self._start_collector()
-            step.start_clock()
-            with step.timed("refit"):
-                if self._engine_version != version:
-                    self.collector.engine.refit()
-                    self._engine_version = version
-            yield self.collector
+    def generate(self, requests: Sequence[Request], temperature: float) -> list[list[Rollout]]:
+        """Ungraded rollouts from a freshly refitted engine. Every rank gives the same requests, and gets all."""
+        collector = self._started()
+        with self._module.residency.generating(collector.engine, None, lambda _: nullcontext(), may_stay_awake=True):
+            return collector.submit_requests(requests, temperature, seed=0)()
+
+    # Features made in inference mode could not enter a backward pass, and the cache outlives validation.
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _fill(
+        self, step: Step, version: int, add: Callable[[Collector], None], temperature: float, may_stay_awake: bool
+    ) -> None:
+        """Let `add` fill the step. The first time, do so again without the engine's fast path if that is wrong."""
+        collector = self._started()
+        engine = collector.engine
+        step.start_clock()
+        position = step.source.position
+        carry_over = copy.copy(self._carry_over)
+        is_trial = not self._has_tried_fast_path and any(collector.ranks.gather(engine.can_fall_back))
+        self._has_tried_fast_path = True
+        with self._module.residency.generating(engine, version, step.timed, may_stay_awake and not is_trial):
+            add(collector)
+        if is_trial and (fault := self._module.engine_fault(step.groups, temperature or 1.0)):
+            self._module.warn(
+                f"With CUDA graphs, vLLM and the trainer disagree: {fault}. The rollouts are sampled again without "
+                "graphs, which is much slower. Set model.vllm.enforce_eager to true to skip this trial."
+            )
+            self._lookahead.discard()
+            engine.fall_back()
+            step.empty()
+            step.source.position = position
+            self._carry_over = carry_over
+            with self._module.residency.generating(engine, None, step.timed, may_stay_awake):
+                add(collector)
+
+    def _add_training_groups(self, step: Step, version: int, steps_left: int, collector: Collector) -> None:
+        seed = _seed(version, stream=0)
+        if not self._has_trained:
+            collector.engine.expect_load(step.size * (1 + self.settings.max_age))
+            self._has_trained = True
+
+        def add_draw(seed: int) -> None:
+            if self._carry_over.is_in_use:
+                self._carry_over.fill(collector, step, seed, version)
+            else:
+                self._lookahead.fill(collector, step, seed, version, steps_left)
+
+        add_draw(seed)
+        draw_until_full(step, self.settings, seed, add_draw)
+
+    def _started(self) -> Collector:
+        # Started here, not in a start hook: only now are a resumed run's weights in place.
+        if self.collector is None:
+            self.collector = self._module.start_collector()
+        return self.collector
 
     def _close(self) -> None:
         collector = self.collector
         self.collector = None
-        self._engine_version = None
         self._lookahead.abandon()
         if collector is not None:
             collector.engine.close()
+
+
+def _has_users_code(trainer: Trainer) -> bool:
+    """Whether a callback or a subclass of the user's gets the step. It may read any text or token, on any rank."""
+    owners = (trainer.lightning_module, *trainer.callbacks)  # type: ignore[attr-defined]
+    return not all(type(owner).__module__.startswith(("omni.", "lightning.")) for owner in owners)
 
 
 def _seed(version: int, stream: int) -> int:

@@ -1,53 +1,42 @@
-"""Fills a step: draw prompts, encode, generate, grade. Ranks share the work, and each ends up with every group."""
+"""Fills a step: draw prompts, encode, generate, grade.
+
+Each group has a home, the rank that encodes and grades it. Its features go to the other ranks of that rank's engine and
+no further. All other ranks get its outline: lengths and scores.
+"""
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 
 from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.encoding.encoder import Encoder
-from omni.modules.encoding.prompts import take_usable
+from omni.modules.encoding.prompts import Fault, encode_at_home, note_unusable, take_usable
 from omni.modules.engines.engine import Collect, Engine, Request, check_rollouts
 from omni.modules.errors import require
 from omni.modules.families.tags import opened_tag as opened_tag  # programs import it from here
-from omni.modules.rollout.grading import score_groups
-from omni.modules.settings.rollout import RolloutSettings
-from omni.modules.types.prompts import Prompt, Score
+from omni.modules.rollout.grading import start_scoring
+from omni.modules.rollout.progress import Progress, Quota
+from omni.modules.rollout.progress import Sampling as Sampling  # likewise
+from omni.modules.types.prompts import Prompt
 from omni.modules.types.rollouts import Encoded, Group, Rollout, Step
 
 log = logging.getLogger(__name__)
 
 _JUDGED_ROLLOUTS = 256
 
-
-@dataclass(frozen=True)
-class Sampling:
-    """How the rollouts of a prompt are sampled."""
-
-    count: int
-    temperature: float
-    max_new_tokens: int
-    routes: bool = False
-
-    @classmethod
-    def for_training(cls, settings: RolloutSettings) -> "Sampling":
-        routes = settings.routing_replay == "engine"
-        return cls(settings.group_size, settings.temperature, settings.max_new_tokens, routes)
-
-    @classmethod
-    def for_validation(cls, settings: RolloutSettings) -> "Sampling":
-        temperature = settings.temperature if settings.val_temperature is None else settings.val_temperature
-        return cls(1, temperature, settings.max_new_tokens)
+Rollouts = tuple[Rollout, ...]
 
 
 @dataclass(frozen=True)
 class Draw:
-    """One batch of prompts that is with the engine."""
+    """One batch of prompts that is with the engines."""
 
-    prompts: list[tuple[Prompt, Encoded]]
+    groups: list[Group]  # of all engines, as they were submitted
+    progress: Progress  # of those that this rank's engine has
     collect: Collect
     policy_version: int  # steps finished when it was submitted
 
@@ -62,34 +51,83 @@ class Collector:
         self._latest_failed: dict[str, deque[bool]] = defaultdict(lambda: deque(maxlen=_JUDGED_ROLLOUTS))
 
     def submit(self, step: Step, sampling: Sampling, seed: int, policy_version: int) -> Draw:
-        """Take `step.size` usable prompts from the step's source, encode them, and hand them to the engine."""
-        context_length = self.encoder.context_length
-        with step.timed("encode"), outer_weights_gathered(self.encoder.policy):
-            prompts = take_usable(step, self._encode, context_length, self.ranks)
-        requests = []
-        for _, encoded in prompts:
-            limit = min(sampling.max_new_tokens, context_length - len(encoded))
-            requests.append(Request(encoded, sampling.count, limit, sampling.routes))
-        with step.timed("generate"):
-            return Draw(prompts, self.submit_requests(requests, sampling.temperature, seed), policy_version)
+        """Take `step.size` usable prompts from the step's source, encode them, and hand them to the engines."""
+        groups = [Group(prompt, encoded, ()) for prompt, encoded in self.draw(step, self.homes(step.size))]
+        return self.submit_groups(step, groups, sampling, seed, policy_version)
 
-    def collect(self, step: Step, draw: Draw) -> None:
-        """Wait for a draw's rollouts, grade them, and add the groups to the step."""
-        with step.timed("generate"):
-            results = draw.collect()
-        with step.timed("grade"):
-            groups = [Group(*pair, tuple(rollouts)) for pair, rollouts in zip(draw.prompts, results, strict=True)]
-            grades = self.ranks.map(self._grade, groups)
-            groups = [_graded(*pair, draw.policy_version) for pair in zip(groups, grades, strict=True)]
+    def collect(self, step: Step, draw: Draw) -> set[int]:
+        """Wait for a draw's groups, and add them to the step, graded. Returns their places in the draw.
+
+        Grading begins as soon as a group is finished, while the engine goes on with the others.
+        """
+        progress = draw.progress
+        grading: dict[int, Callable[[], Rollouts]] = {}  # of the groups whose home this is
+        own: dict[int, Rollouts] = {}
+
+        def start_grading(place: int, rollouts: Rollouts) -> None:
+            if self._home(draw.groups[place]) == self.ranks.index and place not in grading:
+                grading[place] = self._start_grading(replace(draw.groups[place], rollouts=rollouts), cleanup)
+
+        def outlines() -> dict[int, Rollouts]:
+            for place, rollouts in finished.items():  # those that the engine has not reported early
+                start_grading(place, rollouts)
+            own.update({place: wait() for place, wait in grading.items()})
+            return {place: tuple(rollout.outline() for rollout in rollouts) for place, rollouts in own.items()}
+
+        with ExitStack() as cleanup:
+            with step.timed("generate"):
+                progress.on_taken = lambda place: start_grading(place, progress.groups[place].rollouts)
+                self.ranks.gather(lambda: progress.finish(draw.collect()))
+            with step.timed("grade"):
+                finished = self._finished_at_home(draw)
+                graded = {place: rollouts for share in self.ranks.gather(outlines) for place, rollouts in share.items()}
+        groups = [replace(draw.groups[place], rollouts=own.get(place, graded[place])) for place in sorted(graded)]
         self._check_graders(groups)
         step.groups += groups
+        return set(graded)
+
+    def homes(self, count: int) -> list[int]:
+        """The homes of that many prompts. The engines take turns, and within each its ranks."""
+        size = self.engine.parallel_size
+        engines = self.ranks.count // size
+        return [index % engines * size + index // engines % size for index in range(count)]
+
+    def engine_of(self, rank: int) -> int:
+        return rank // self.engine.parallel_size
+
+    def draw(self, step: Step, homes: Sequence[int]) -> list[tuple[Prompt, Encoded]]:
+        """A usable prompt from the step's source for each of `homes`."""
+        with step.timed("encode"), outer_weights_gathered(self.encoder.policy):
+            drawn = take_usable(step, self._encode, self.encoder.context_length, self.ranks, homes)
+            return list(zip((prompt for prompt, _ in drawn), self._for_engine([e for _, e in drawn]), strict=True))
+
+    def encode(self, step: Step, prompts: Sequence[Prompt], homes: Sequence[int]) -> list[Encoded | None]:
+        """Encode prompts of earlier draws again. None for one that can no longer be used, which is counted."""
+        with step.timed("encode"), outer_weights_gathered(self.encoder.policy):
+            results = encode_at_home(prompts, homes, self._encode, self.ranks)
+            usable = iter(self._for_engine([result for result in results if isinstance(result, Encoded)]))
+        pairs = list(zip(prompts, results, strict=True))
+        skipped = [f"{prompt.id}: {result.cause}" for prompt, result in pairs if isinstance(result, Fault)]
+        note_unusable(step, skipped, [prompt.id for prompt, result in pairs if result is None], self.ranks)
+        return [next(usable) if isinstance(result, Encoded) else None for result in results]
+
+    def submit_groups(
+        self, step: Step, groups: list[Group], sampling: Sampling, seed: int, version: int, quota: Quota | None = None
+    ) -> Draw:
+        """Have the engines begin these groups, or go on with them. Without a `quota`, each finishes all of its own."""
+        own = {place: group for place, group in enumerate(groups) if self.ranks.index in self._readers(group.encoded)}
+        progress = Progress(own, quota or Quota(len(own)), sampling, self.encoder.context_length, version)
+        with step.timed("generate"):  # even without requests: a sharded model needs all ranks
+            collect = self.engine.submit(progress.requests, sampling.temperature, self._own_seed(seed))
+        # Only its home goes on to need a prompt's features.
+        kept = [g if self._home(g) == self.ranks.index else replace(g, encoded=g.encoded.outline()) for g in groups]
+        return Draw(kept, progress, collect, version)
 
     def submit_requests(self, requests: Sequence[Request], temperature: float, seed: int) -> Collect:
-        """Divide requests among the ranks' engines. Collecting gives every rank the rollouts of all."""
+        """Divide requests that all ranks hold among their engines. Collecting gives every rank the rollouts of all."""
         size = self.engine.parallel_size
-        own = self.ranks.share(requests, size)
-        own_seed = (seed + self.ranks.index // size) % 2**32
-        collect_own = self.engine.submit(own, temperature, own_seed)  # even for none: a sharded model needs all ranks
+        own = () if self.engine.is_remote and self.ranks.index else self.ranks.share(requests, size)
+        collect_own = self.engine.submit(own, temperature, self._own_seed(seed))
 
         def checked() -> list[list[Rollout]]:
             results = collect_own()
@@ -99,13 +137,40 @@ class Collector:
 
         return partial(self.ranks.merge, checked, size)
 
+    def _own_seed(self, seed: int) -> int:
+        return (seed + self.engine_of(self.ranks.index)) % 2**32
+
+    def _home(self, group: Group) -> int:
+        return self.ranks.index if group.encoded.home is None else group.encoded.home
+
+    def _readers(self, prompt: Encoded) -> range:
+        """The ranks that hand a prompt to its engine."""
+        first = self.engine_of(prompt.home or 0) * self.engine.parallel_size
+        return range(first, first + (1 if self.engine.is_remote else self.engine.parallel_size))
+
+    def _for_engine(self, prompts: Sequence[Encoded]) -> list[Encoded]:
+        """The prompts, with those of this rank's engine whole."""
+        if self.engine.parallel_size == 1:
+            return list(prompts)
+        own = {index: prompt for index, prompt in enumerate(prompts) if prompt.home == self.ranks.index}
+        arrived = self.ranks.send(own, lambda index: self._readers(prompts[index]))
+        return [arrived.get(index, prompt) for index, prompt in enumerate(prompts)]
+
+    def _finished_at_home(self, draw: Draw) -> dict[int, Rollouts]:
+        """The rollouts that the step takes from this rank's engine. Those of servers have come to the first rank."""
+        finished = {place: draw.progress.groups[place].rollouts for place in draw.progress.taken}
+        if not self.engine.is_remote:
+            return finished
+        return self.ranks.send(finished, lambda place: [self._home(draw.groups[place])])
+
     def _encode(self, prompt: Prompt) -> Encoded | None:
         return self.encoder.encode(prompt.messages, prompt.template_kwargs)
 
-    def _grade(self, groups: Sequence[Group]) -> list[list[tuple[str, Score]]]:
-        texts = [[self._text(group, rollout) for rollout in group.rollouts] for group in groups]
-        scores = score_groups([group.prompt for group in groups], texts)
-        return [list(zip(*pair, strict=True)) for pair in zip(texts, scores, strict=True)]
+    def _start_grading(self, group: Group, cleanup: ExitStack) -> Callable[[], Rollouts]:
+        texts = [self._text(group, rollout) for rollout in group.rollouts]
+        scores = start_scoring(group.prompt, texts, cleanup)
+        graded = partial(zip, group.rollouts, texts, strict=True)
+        return lambda: tuple(replace(rollout, text=text, score=score) for rollout, text, score in graded(scores()))
 
     def _text(self, group: Group, rollout: Rollout) -> str:
         without_stop_token = rollout.ids if rollout.truncated else rollout.ids[:-1]
@@ -129,11 +194,3 @@ class Collector:
             )
         if self.ranks.index == 0:
             log.warning("%s. They are left out of training and of the mean reward.", summary)
-
-
-def _graded(group: Group, grades: Sequence[tuple[str, Score]], policy_version: int) -> Group:
-    rollouts = tuple(
-        replace(rollout, text=text, score=score, policy_version=policy_version)
-        for rollout, (text, score) in zip(group.rollouts, grades, strict=True)
-    )
-    return replace(group, rollouts=rollouts)

@@ -1,25 +1,25 @@
 """Dynamic sampling (DAPO): a step draws more prompts until enough of its groups have something to teach."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from omni.modules.algorithm.shaping import is_informative
 from omni.modules.distributed.seeds import derived_seed
-from omni.modules.rollout.collector import Collector, Sampling
 from omni.modules.settings.rollout import RolloutSettings
 from omni.modules.types.rollouts import Group, Step
 
 
-def draw_until_full(
-    collector: Collector, step: Step, settings: RolloutSettings, seed: int, policy_version: int
-) -> None:
-    """Add draws to a step that has had its first. The groups that are not informative stay in it, for the metrics."""
+def draw_until_full(step: Step, settings: RolloutSettings, seed: int, add_draw: Callable[[int], None]) -> None:
+    """Add draws to a step that has had its first. The groups that are not informative stay in it, for the metrics.
+
+    `add_draw` takes a seed, and adds `step.size` graded groups.
+    """
     key = settings.dynamic_sampling
     if key is None:
         return
-    sampling = Sampling.for_training(settings)
     draws = 1
     while draws < settings.max_draws and sum(is_informative(group, key) for group in step.groups) < step.size:
-        collector.collect(step, collector.submit(step, sampling, derived_seed(seed, draws), policy_version))
+        add_draw(derived_seed(seed, draws))
         # The first group stays whole: a step with nothing to train on measures agreement on it.
         step.groups[1:] = [group if is_informative(group, key) else _for_reports(group) for group in step.groups[1:]]
         draws += 1

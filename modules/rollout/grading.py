@@ -22,11 +22,12 @@ def score_groups(prompts: Sequence[Prompt], responses: Sequence[Sequence[str]]) 
     All groups are started before any is waited for. What cannot run in the background runs in this thread, in order.
     """
     with ExitStack() as cleanup:
-        pending = [_start(prompt, texts, cleanup) for prompt, texts in zip(prompts, responses, strict=True)]
+        pending = [start_scoring(prompt, texts, cleanup) for prompt, texts in zip(prompts, responses, strict=True)]
         return [wait() for wait in pending]
 
 
-def _start(prompt: Prompt, texts: Sequence[str], cleanup: ExitStack) -> Callable[[], list[Score]]:
+def start_scoring(prompt: Prompt, texts: Sequence[str], cleanup: ExitStack) -> Callable[[], list[Score]]:
+    """Begin what can run in the background. Returns a function that does the rest, and gives the scores."""
     if isinstance(prompt.environment, ScoresInBackground):
         return prompt.environment.start_scoring(prompt, texts, cleanup)
     return partial(prompt.environment.score, prompt, texts)

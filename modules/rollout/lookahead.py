@@ -31,6 +31,11 @@ class Lookahead:
         """Note that the step has all its groups."""
         self.position = self._pending[0][0] if self._pending else None
 
+    def discard(self) -> None:
+        """Wait for the draws that are with the engine, and throw their rollouts away."""
+        while self._pending:
+            self._pending.popleft()[1].collect()
+
     def abandon(self) -> None:
         """Let go of the draws of an engine that is closed. `position` still leads back to them."""
         self._pending.clear()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from omni.modules.algorithm.advantages import is_flat
+from omni.modules.distributed.ranks import Ranks
 from omni.modules.rollout import causes
 from omni.modules.rollout.causes import Advice, Groups, Response
 from omni.modules.types.rollouts import Group
@@ -39,8 +40,12 @@ class RewardWatch:
     An environment may add to the cause through a method `advice_on_form(responses, answers) -> str`.
     """
 
-    def __init__(self, warn: Callable[[str], None], compares_within_groups: bool = True) -> None:
+    def __init__(
+        self, warn: Callable[[str], None], compares_within_groups: bool = True, ranks: Ranks | None = None
+    ) -> None:
+        """All `ranks` must show it the same groups. Outlines will do: it decides by scores, and then asks for texts."""
         self._warn = warn
+        self._ranks = ranks or Ranks()
         self._compares_within_groups = compares_within_groups  # as all advantages do but those of plain REINFORCE++
         self._training: dict[str, _History] = defaultdict(_History)
         self._validation: dict[str, list[list[Response]]] = defaultdict(list)
@@ -119,10 +124,17 @@ class RewardWatch:
         if (source, _NO_ANSWER) in self._told and causes.mostly_unanswered(groups):
             self._warn(f"{headline} Most responses still have no answer; the likely cause is shown above.")
         else:
-            self._warn(causes.explanation(headline, groups, self._advice[source]))
+            self._warn(causes.explanation(headline, self._with_texts(groups), self._advice[source]))
         self._told.add((source, kind))
         if causes.mostly_unanswered(groups):
             self._told.add((source, _NO_ANSWER))
+
+    def _with_texts(self, groups: Groups) -> Groups:
+        """On the first rank, which is the one that warns: the latest groups, with the texts that their homes hold."""
+        latest = list(groups)[-_KEPT_GROUPS:]
+        own = {index: group for index, group in enumerate(latest) if any(response.text for response in group)}
+        arrived = self._ranks.send(own, lambda _: [0])
+        return [arrived.get(index, group) for index, group in enumerate(latest)]
 
     def _by_source(self, groups: Iterable[Group]) -> dict[str, list[list[Response]]]:
         """The graded responses of each group, by data set. They hold no tokens or media, so they can be kept."""

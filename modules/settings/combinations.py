@@ -30,6 +30,8 @@ def check_engine(engine: EngineName, rollout: RolloutSettings, server: ServerSet
         engine != "server" or rollout.routing_replay != "engine",
         "Servers do not return their routes. Set model.rollout.routing_replay to `old_policy`.",
     )
+    if rollout.carry_over:
+        _check_carry_over(engine, rollout, loss)
     if not rollout.max_age:
         require(not server.in_flight_updates, "model.server.in_flight_updates needs a model.rollout.max_age above 0.")
         return
@@ -41,4 +43,22 @@ def check_engine(engine: EngineName, rollout: RolloutSettings, server: ServerSet
     require(
         rollout.dynamic_sampling is None,
         "Dynamic sampling waits for each draw, so it cannot run ahead. Set it to null, or model.rollout.max_age to 0.",
+    )
+
+
+def _check_carry_over(engine: EngineName, rollout: RolloutSettings, loss: LossSettings) -> None:
+    require(
+        engine != "server",
+        "Servers cannot be stopped in the middle of a rollout. Set model.rollout.carry_over to 0, and let them run "
+        "ahead with model.rollout.max_age.",
+    )
+    require(
+        loss.importance_correction,
+        "With model.rollout.carry_over above 0, rollouts begin under older weights. Set "
+        "model.loss.importance_correction.",
+    )
+    require(
+        rollout.routing_replay != "engine",
+        "A rollout that is carried over has no one set of routes. Set model.rollout.routing_replay to `old_policy`, "
+        "or model.rollout.carry_over to 0.",
     )

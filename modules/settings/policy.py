@@ -23,11 +23,13 @@ class PolicySettings:
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
     share_prompts: Literal["auto", "always", "never"] = "auto"
-    """Run a prompt once for all its responses. `auto` does so where it saves time."""
+    """Run a prompt once for all its responses. `auto` does so where it saves time. `never` also packs no samples."""
     fused_attention: bool = True
     """Use torch's fused attention kernels, in the language model and the towers."""
     grouped_experts: bool = True
     """Compute all experts of a layer in one grouped product."""
+    compile: bool = False
+    """Fuse the norms, activations and feed-forward layers with `torch.compile`. The first step takes longer."""
     micro_batch_tokens: int = 4096
     """Token budget of one forward pass. It changes memory and speed, never the gradient."""
     head_chunk_tokens: int = 1024

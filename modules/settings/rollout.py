@@ -1,5 +1,6 @@
 """How rollouts are made."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -35,12 +36,20 @@ class RolloutSettings:
     """With experts: updates use those that the engine chose, or that the trainer chose before the step's first."""
     max_age: int = 0
     """Above 0, servers generate while the trainer works, and rollouts may come from weights this many steps old."""
+    carry_over: float = 0.0
+    """Above 0, this share of further prompts is sampled too. A step ends once it has enough finished groups, and the
+    unfinished rollouts go on in the next, under its weights."""
+    max_carried_steps: int = 3
+    """With `carry_over`, a step waits for the groups that were begun this many steps before it."""
 
     def __post_init__(self) -> None:
         at_least(2, "rollout", group_size=self.group_size)
         at_least(1, "rollout", max_new_tokens=self.max_new_tokens, max_draws=self.max_draws)
         at_least(0.01, "rollout", temperature=self.temperature)
         at_least(0, "rollout", val_temperature=self.val_temperature, max_age=self.max_age)
+        at_least(0, "rollout", carry_over=self.carry_over)
+        at_least(1, "rollout", max_carried_steps=self.max_carried_steps)
+        require(math.isfinite(self.carry_over), "model.rollout.carry_over must be a finite share, such as 0.25.")
         require(
             self.top_p == 1,
             f"model.rollout.top_p is {self.top_p}, but the engine would then sample from another distribution than "
@@ -61,7 +70,7 @@ class VLLMSettings:
     """Share of each GPU that the engine holds while it is awake. Unset, the `omni` command gives it what the trainer
     leaves; a server, or an engine under your own `Trainer`, takes half."""
     enforce_eager: bool = True
-    """Generate without CUDA graphs or compilation."""
+    """Decode without CUDA graphs. If they are on and turn out wrong, the run goes on without them."""
     prefix_caching: bool = True
     """Run a prompt once for all its rollouts. `routing_replay: engine` turns it on."""
     engine_kwargs: dict[str, Any] = field(default_factory=dict)

@@ -26,12 +26,18 @@ class LoRASettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ShardingSettings:
-    """How the model is spread over the ranks under `trainer.strategy: fsdp`."""
+    """How the model is spread over the ranks under `trainer.strategy: fsdp`, and over GPU and host."""
 
     expert_parallel_size: int = 1
     """Ranks over which a layer's experts are divided. Tokens then travel to experts, not weights to tokens."""
     cpu_offload: bool = False
-    """Keep weights, gradients and optimizer state in host memory, which leaves the GPU to the engine."""
+    """Keep weights, gradients and optimizer state in host memory, and update them there. Every pass copies them."""
+    offload_by_phase: bool | None = None
+    """Park in host memory what a phase of a step does not need, once a step. It also serves one GPU and DDP. Unset,
+    the `omni` command turns it on if a run does not fit without."""
+    reduce_once: bool | None = None
+    """Add up whole gradients over an update's passes, and reduce them between the ranks once. That takes memory.
+    Unset, the `omni` command turns it on where the memory is there."""
 
     def __post_init__(self) -> None:
         at_least(1, "sharding", expert_parallel_size=self.expert_parallel_size)

@@ -1,8 +1,9 @@
 """How each of Lightning's strategies loads a policy, and how it sums and applies gradients."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -41,7 +42,7 @@ def parallel_for(trainer: Trainer, settings: ShardingSettings) -> "Parallel":
         "_2 or _3; in Python, those are `omni.modules.FSDP2Strategy()` and `ZeROStrategy(stage)`.",
     )
     require(
-        settings == ShardingSettings(),
+        settings.expert_parallel_size == 1 and not settings.cpu_offload,
         "model.sharding needs trainer.strategy fsdp. Use that, or set expert_parallel_size to 1 and cpu_offload "
         "to false.",
     )
@@ -50,6 +51,8 @@ def parallel_for(trainer: Trainer, settings: ShardingSettings) -> "Parallel":
 
 class Parallel:
     """One device or DDP: every rank holds everything."""
+
+    can_park = True  # whether weights and Adam's state are tensors of their own, which can move by phase
 
     def __init__(self, strategy: Strategy, compute_dtype: torch.dtype) -> None:
         self.strategy = strategy
@@ -107,6 +110,8 @@ class _FullySharded(Parallel):
     def __init__(self, strategy: FSDP2Strategy, compute_dtype: torch.dtype, settings: ShardingSettings) -> None:
         super().__init__(strategy, compute_dtype)
         self._sharder = Sharder(settings, strategy.root_device, compute_dtype, strategy.timeout)
+        self._settings = settings
+        self.can_park = not settings.cpu_offload  # which has parked them for good
 
     def load_policy(self, family: Family, frozen: bool) -> Policy:
         return self._sharder.load(family, frozen)
@@ -115,7 +120,7 @@ class _FullySharded(Parallel):
         return self._sharder.load(policy.family, frozen=True, towers_of=policy)
 
     def accumulate_gradients(self, module: LightningModule, losses: Iterable[Tensor]) -> None:
-        super().accumulate_gradients(module, losses)
+        super().accumulate_gradients(module, self._reduced_when_due(module.get_submodule("policy"), losses))
         for parameter in module.parameters():
             if parameter.grad is None:
                 continue
@@ -123,6 +128,16 @@ class _FullySharded(Parallel):
                 torch.distributed.all_reduce(parameter.grad.div_(module.trainer.world_size))
             elif (ranks := ranks_along(parameter, "experts")) > 1:  # their tokens came here, so it is their sum
                 _local(parameter.grad).div_(ranks)
+
+    def _reduced_when_due(self, policy: Any, losses: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Tell FSDP, before each backward pass, how far to reduce. An update's last pass goes all the way."""
+        count = len(losses) if isinstance(losses, Sized) else 0
+        for number, loss in enumerate(losses, 1):
+            is_last = number >= count
+            policy.set_requires_gradient_sync(is_last or not self._settings.reduce_once)
+            # Until the copies of a model add up their shards, those wait on the GPU in the place of the gradients.
+            policy.set_requires_all_reduce(is_last or self._settings.cpu_offload)
+            yield loss
 
     def _norm(self, parameters: Sequence[nn.Parameter], own: Tensor) -> float:
         # By hand, because torch's own function refuses shards of different meshes.
@@ -137,6 +152,7 @@ class _ZeRO(Parallel):
     """DeepSpeed shards the optimizer (stage 1), also the gradients (2), and also the weights (3)."""
 
     strategy: ZeROStrategy
+    can_park = False
 
     def load_policy(self, family: Family, frozen: bool) -> Policy:
         if self.strategy.stage < 3:

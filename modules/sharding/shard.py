@@ -1,20 +1,21 @@
 """Builds a policy whose trained weights are spread over all ranks. No rank ever holds the whole model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from omni.modules.distributed.layout import Layout
 from omni.modules.distributed.ranks import Lockstep
 from omni.modules.families.family import Family
 from omni.modules.families.layers import Experts, Layers, expert_count, layers_of
 from omni.modules.families.loading import empty_model, fill_model
-from omni.modules.families.transformers_compat import decoder_blocks, spread_experts
+from omni.modules.families.transformers_compat import decoder_blocks
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.training import ShardingSettings
 from omni.modules.sharding import deepspeed_compat
@@ -57,9 +58,7 @@ class Sharder:
     def _shard_blocks(self, decoder: nn.Module, layers: Layers, meshes: Meshes) -> None:
         if meshes.experts is not None and meshes.expert_weights is not None:
             for experts in layers_of(decoder, Experts):
-                experts.assign_share(meshes.experts.get_local_rank(), meshes.experts.size())
-            spread_experts(decoder, meshes.experts, layers.expert_plan)
-            for experts in layers_of(decoder, Experts):
+                experts.spread(meshes.experts)
                 fully_shard(experts, **self._options(meshes.expert_weights))
         # FSDP gathers a unit in one dtype, so what must stay in float32 forms units of its own.
         in_float32 = self._options(meshes.weights, torch.float32)
@@ -71,6 +70,7 @@ class Sharder:
             fully_shard(block, ignored_params=left_out or None, **self._options(meshes.weights))
             for module in exact:
                 fully_shard(module, ignored_params=set(module.parameters()) - left_out, **in_float32)
+        _prefetch_neighbours(decoder_blocks(decoder))
 
     def _options(self, mesh: DeviceMesh, dtype: torch.dtype | None = None) -> dict[str, Any]:
         return {
@@ -80,6 +80,19 @@ class Sharder:
             # Pinned blocks are rounded up to powers of two, which would add some 200 GB per node at full size.
             "offload_policy": CPUOffloadPolicy(pin_memory=False) if self.settings.cpu_offload else OffloadPolicy(),
         }
+
+
+def _prefetch_neighbours(blocks: Sequence[nn.Module]) -> None:
+    """Gather the next block's weights while a block computes.
+
+    FSDP relies on the host running ahead for that, and expert layers make the host wait.
+    """
+    units: list[list[FSDPModule]] = [
+        [module for module in block.modules() if isinstance(module, FSDPModule)] for block in blocks
+    ]
+    for earlier, later in pairwise(units):
+        earlier[0].set_modules_to_forward_prefetch(later)
+        later[0].set_modules_to_backward_prefetch(earlier)
 
 
 def load_partitioned(
@@ -118,8 +131,10 @@ def _place_whole_parts(policy: Policy, towers_of: Policy | None, device: torch.d
     """
     for name in policy.frozen_tower_names:
         owner, _, attribute = name.rpartition(".")
-        weight = (towers_of or policy).model.get_parameter(name).detach().to(device)
-        setattr(policy.model.get_submodule(owner), attribute, nn.Parameter(weight, requires_grad=False))
+        weight = (towers_of or policy).model.get_parameter(name)
+        if towers_of is None:
+            weight = nn.Parameter(weight.detach().to(device), requires_grad=False)
+        setattr(policy.model.get_submodule(owner), attribute, weight)
     for module in policy.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))

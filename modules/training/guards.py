@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from omni.modules.algorithm.metrics import sequence_error
+from omni.modules.algorithm.objective import Tell, in_one_process
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.errors import OmniError, require
 from omni.modules.policy.batching import by_prefix
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.rollout import HEALTHY_PROB_ERROR, GuardSettings, VLLMSettings
+from omni.modules.training.homes import Homes
 from omni.modules.training.packing import Sharing
 from omni.modules.training.reference import LogProbSource
 from omni.modules.training.startup.paths import shared_prompt_fault
@@ -43,27 +45,39 @@ class Guard:
         if self._has_compared_paths or not policy.shares_prompts or not groups:
             return
         self._has_compared_paths = True
-        probes = [Sample.of_response(s.prefix, s.targets[:_COMPARED_TOKENS]) for s in groups[0][:_COMPARED_ROLLOUTS]]
+        compared = Homes(ranks).everywhere(groups[0][:_COMPARED_ROLLOUTS])
+        probes = [Sample.of_response(sample.prefix, sample.targets[:_COMPARED_TOKENS]) for sample in compared]
         if fault := next(filter(None, ranks.gather(lambda: shared_prompt_fault(policy, probes))), None):
             self.warn(f"The shared-prompt path is switched off, because {fault}. Training goes on, more slowly.")
             for each in policies:
                 each.stop_sharing_prompts()
 
-    def compare_engine_once(self, samples: Sequence[Sample], trainer: LogProbSource, vllm: VLLMSettings) -> None:
-        """Stop before the first update if the engine disagrees. A fault of its kernels will not pass with patience."""
-        if self._has_compared_engine:
-            return
-        self._has_compared_engine = True
+    def engine_fault(self, samples: Sequence[Sample], trainer: LogProbSource, tell: Tell) -> str | None:
+        """How far engine and trainer differ on these fresh samples, if that is more than the settings allow."""
         limit = self.settings.max_prob_error
         if limit is None or not samples:
-            return
-        # A few from all over the step can clear the engine, but it takes all of them to stop the run.
+            return None
+        # A few from all over the step can clear the engine, but it takes all of them to find it at fault.
         stride = math.ceil(len(samples) / _START_PROBES)
         for probes in (samples[::-stride], samples):
             found = trainer.logprobs(probes)
-            errors = (sequence_error(replace(sample, old_logprobs=found[sample])) for sample in probes)
-            if (typical := statistics.median(errors)) <= limit:
-                return
+            scored = [replace(sample, old_logprobs=found[sample]) for sample in probes]
+            if (typical := statistics.median(tell(scored, sequence_error))) <= limit:
+                return None
+        return (
+            f"their token probabilities typically differ by a factor of {typical:.3g}, and "
+            f"model.guard.max_prob_error allows {limit}"
+        )
+
+    def compare_engine_once(
+        self, samples: Sequence[Sample], trainer: LogProbSource, vllm: VLLMSettings, tell: Tell = in_one_process
+    ) -> None:
+        """Stop before the first update if the engine disagrees. A fault of its kernels will not pass with patience."""
+        if self._has_compared_engine or not samples:
+            return
+        self._has_compared_engine = True
+        if not (fault := self.engine_fault(samples, trainer, tell)):
+            return
         remedies = [
             *([] if vllm.enforce_eager else ["--model.vllm.enforce_eager true"]),
             *(["--model.vllm.prefix_caching false"] if vllm.prefix_caching else []),
@@ -71,8 +85,7 @@ class Guard:
             "--model.engine torch",
         ]
         raise OmniError(
-            f"vLLM and the trainer disagree from the start: their token probabilities typically differ by a factor of "
-            f"{typical:.3g}, and model.guard.max_prob_error allows {limit}. No update was made. Try, in this order: "
+            f"vLLM and the trainer disagree from the start: {fault}. No update was made. Try, in this order: "
             f"{'; '.join(remedies)}. `omni check --engine` names the side at fault."
         )
 
@@ -88,9 +101,9 @@ class Guard:
             f"each micro-batch. If memory allows, raise it to {sharing.ideal_budget}; any raise towards that helps."
         )
 
-    def check_agreement(self, samples: Sequence[Sample], max_age: int) -> None:
+    def check_agreement(self, samples: Sequence[Sample], are_old: bool, tell: Tell = in_one_process) -> None:
         """After each step: stop if engine and trainer have disagreed for `patience` steps in a row."""
-        errors = [sequence_error(sample) for sample in samples if sample.old_logprobs is not None]
+        errors = tell([sample for sample in samples if sample.old_logprobs is not None], sequence_error)
         limit = self.settings.max_prob_error
         if limit is None or not errors:
             return
@@ -98,14 +111,14 @@ class Guard:
         typical = statistics.median(errors)
         self._disagreeing_steps = 0 if typical <= limit else self._disagreeing_steps + 1
         if_ahead = (
-            "With model.rollout.max_age, that includes how far the policy has moved since: lower it or the learning "
-            "rate, or raise the limit. "
+            "With model.rollout.max_age or carry_over, that includes how far the policy has moved since: lower it or "
+            "the learning rate, or raise the limit. "
         )
         require(
             self._disagreeing_steps < self.settings.patience,
             f"Engine and trainer have disagreed for {self._disagreeing_steps} steps: their token probabilities "
             f"typically differ by a factor of {typical:.3g}, where a healthy run stays below {HEALTHY_PROB_ERROR} and "
             f"model.guard.max_prob_error allows {limit}. The rollouts do not come from the policy being trained. "
-            f"{if_ahead if max_age else ''}"
+            f"{if_ahead if are_old else ''}"
             "Check model.vllm.engine_kwargs and the versions in constraints.txt, or use --model.engine torch.",
         )

@@ -14,6 +14,7 @@ The first update needs no old pass: its own training pass is made with the old w
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -66,7 +67,7 @@ class Learner:
         kl_in_reward = self.objective.advantage_settings.kl_in_reward
         if kl_in_reward or self.objective.settings.sequence_error_threshold is not None:
             samples = self._with_old(samples, _unmasked(samples))
-            samples = self.objective.mask_disagreeing(samples)
+            samples = self.objective.mask_disagreeing(samples, self.passes.homes.tell)
         if kl_in_reward:
             samples = self._with_reference(samples, _unmasked(samples))
         return samples
@@ -95,35 +96,40 @@ class Learner:
         updates = [self.objective.contributing(update) for update in self._updates(samples)]
         return self.passes.packing.sharing(updates, self.passes.ranks.count)
 
-    def train(self, samples: list[Sample], optimize: Optimize, means: Means) -> list[Sample]:
-        """Make the step's updates, at least one, and add their metrics. Those of the first get their old log-probs."""
+    def train(self, samples: list[Sample], optimize: Optimize, means: Means, own_means: Means) -> list[Sample]:
+        """Make the step's updates, at least one. The samples of the first get their old log-probs.
+
+        `means` gets the metrics that all ranks agree on, and `own_means` those of the samples that this rank has run.
+        """
         updates = self._updates(samples)
-        trained_on = [self._update(update, update is updates[-1], optimize, means) for update in updates]
-        return self.objective.with_first_update(samples, trained_on[0])
+        for update in updates:
+            contributing = self.objective.contributing(update)
+            share = self.passes.share(contributing)
+            trained_on: dict[Sample, Tensor] = {}
+            observe = None if self._expert_load is None else self._count_experts
+            losses = self.passes.losses(share, partial(self._loss, update, trained_on), observe)
+            means.add_each(optimize(losses, update is updates[-1]))
+            self.objective.add_loss_metrics(own_means, {sample: values.cpu() for sample, values in trained_on.items()})
+            if update is updates[0]:
+                first = self.passes.send_home(contributing, share, trained_on)
+        return self.objective.with_first_update(samples, first)
 
     def expert_metrics(self) -> Metrics:
         """How evenly the updates' tokens were spread over the experts. All ranks must ask."""
         load = self._expert_load
-        return {} if load is None else load_metrics(torch.stack(self.passes.ranks.gather(lambda: load)).sum(0))
+        if load is not None and self.passes.ranks.count > 1:
+            load = load.to(self.passes.policy.device, copy=True)
+            torch.distributed.all_reduce(load)
+        return {} if load is None else load_metrics(load.cpu())
 
     def _updates(self, samples: list[Sample]) -> list[list[Sample]]:
         size = self.update_size
         return [samples[start : start + size] for start in range(0, len(samples), size)] or [[]]
 
-    def _update(self, update: list[Sample], is_last: bool, optimize: Optimize, means: Means) -> LogProbs:
-        """One optimizer update. Returns the log-probs that it was trained on."""
-        contributing = self.objective.contributing(update)
-        own: dict[Sample, Tensor] = {}
-
-        def loss(current: LogProbs) -> Tensor:
-            own.update({sample: values.detach() for sample, values in current.items()})
-            return self.objective.loss(current, update)
-
-        observe = None if self._expert_load is None else self._count_experts
-        means.add_each(optimize(self.passes.losses(contributing, loss, observe), is_last))
-        trained_on = self.passes.exchange(contributing, own)
-        self.objective.add_loss_metrics(means, trained_on)
-        return trained_on
+    def _loss(self, update: list[Sample], trained_on: dict[Sample, Tensor], current: LogProbs) -> Tensor:
+        """That of one micro-batch, whose log-probs are kept in `trained_on`."""
+        trained_on.update({sample: values.detach() for sample, values in current.items()})
+        return self.objective.loss(current, update)
 
     def _count_experts(self, batch: MicroBatch, routes: Tensor) -> None:
         """Only positions that predict a target count. How often a prefix runs depends on the micro-batches."""

@@ -1,25 +1,52 @@
-"""Which rank runs which samples, and in which micro-batches. Both follow from one count of the tokens that are run.
+"""Which rank runs which samples, and in which micro-batches. Both follow from one cost, which `Piece` holds.
 
-A group is cut into chunks that fit the token budget. Each chunk runs its prefix once if that saves enough, and
-otherwise once for every sample.
+The ranks of a sharded model run each pass together, so a pass takes as long as its dearest micro-batch. Samples are cut
+into pieces, from coarse to fine, and the pieces dealt to the micro-batches. The cut whose passes end first is kept.
 """
 
+import heapq
 import math
-from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from itertools import pairwise
+from itertools import chain
 from typing import NamedTuple
 
-from omni.modules.policy.batching import by_prefix, plain_batch, row_length, shared_batch
+from omni.modules.policy.batching import by_prefix, packed_batch, plain_batch, row_length
 from omni.modules.types.samples import MicroBatch, Sample
 
-# The search for a better split ends once it cannot save the slowest rank more than either of these.
-_NEGLIGIBLE_TOKENS = 256
-_NEGLIGIBLE_SHARE = 0.01
+_PASS_COST = 256  # in tokens: what a pass costs however little it holds
+_FINER = 0.8  # from one cut to the next
 
-Load = Callable[[int, int], int]  # the tokens of a rank that gets the samples from one index up to another
+
+class Piece(NamedTuple):
+    """Samples that stay together: the tails of one shared prefix, one packed sample, or a batch of padded rows."""
+
+    samples: tuple[Sample, ...]
+    is_shared: bool
+    tokens: int  # that are run, without padding
+    cost: float  # time and memory, in tokens: those that are run, and what their padding is worth
+
+
+Load = list[Piece]  # of one micro-batch; empty for a rank that has nothing to do in that pass
+
+
+class Plan(NamedTuple):
+    """The passes over some samples. Every rank works it out alike, from their lengths alone."""
+
+    passes: list[list[Load]]  # for each pass, the load of each rank
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [piece for loads in self.passes for load in loads for piece in load]
+
+    @property
+    def slowest_cost(self) -> float:
+        """What the ranks wait for: the dearest micro-batch of each pass."""
+        return sum(max(map(_cost, loads)) for loads in self.passes)
+
+    def samples_of(self, rank: int) -> list[Sample]:
+        return [sample for loads in self.passes for piece in loads[rank] for sample in piece.samples]
 
 
 class Sharing(NamedTuple):
@@ -35,131 +62,113 @@ class Sharing(NamedTuple):
 class Packing:
     """The rules by which samples become micro-batches. They change time and memory, never the gradient."""
 
-    budget: float  # tokens in a micro-batch, padding included; a single sample may exceed it
-    min_saving: float  # the factor by which sharing must cut a chunk's tokens to be used
+    budget: float  # on the cost of a micro-batch; a single sample may exceed it
+    min_saving: float  # the factor by which sharing must cut a piece's cost to be used
+    packs: bool = True  # whether every layer can be told where samples end. If not, each takes a padded row.
+    padding_cost: float = 1.0  # of a token that pads a shared prefix's tails to the longest, against a real one
 
-    def micro_batches(self, samples: Sequence[Sample]) -> list[MicroBatch]:
-        """One rank's forward passes. A shared chunk is never cut again, which would repeat its prefix."""
-        chunks, plain = self._divide(samples)
-        shared: list[list[Sample]] = []
-        for chunk in chunks:
-            if shared and _padded_shared([*shared[-1], *chunk]) <= self.budget:
-                shared[-1] += chunk
-            else:
-                shared.append(chunk)
-        return [*map(shared_batch, shared), *map(plain_batch, plain)]
+    def plan(self, samples: Sequence[Sample], ranks: int) -> Plan:
+        """The fastest of the plans that are tried. It may cut groups, since a busy GPU comes before a shared prefix."""
+        best = Plan([])
+        best_time = math.inf
+        for pieces in self._cuts(samples):
+            if len(pieces) < min(ranks, len(samples)):
+                continue
+            if sum(piece.tokens for piece in pieces) / ranks >= best_time:  # and finer cuts only repeat more prefixes
+                break
+            plan = self._deal(pieces, ranks)
+            time = plan.slowest_cost + _PASS_COST * len(plan.passes)
+            if time < best_time:
+                best = plan
+                best_time = time
+        return best
 
-    def load(self, samples: Sequence[Sample]) -> int:
-        """How many tokens the `micro_batches` of these samples hold, with their padding."""
-        chunks, plain = self._divide(samples)
-        return sum(map(_shared_tokens, chunks)) + sum(len(rows) * row_length(rows[-1]) for rows in plain)
-
-    def tokens(self, samples: Sequence[Sample]) -> int:
-        """Likewise, but without padding."""
-        chunks, plain = self._divide(samples)
-        return sum(map(_shared_tokens, chunks)) + sum(map(_unshared_tokens, plain))
-
-    def split(self, samples: Sequence[Sample], ranks: int) -> list[list[Sample]]:
-        """Consecutive samples for each rank, such that the slowest has a low `load`. Their borders may cut groups."""
-        if ranks == 1:
-            return [list(samples)]
-        load = cache(lambda start, end: self.load(samples[start:end]))
-        best = _even_borders([len(sample.prefix) + len(sample.tail) for sample in samples], ranks)
-        # Bisect for the lowest limit on a rank's load under which the ranks still take all samples.
-        low = self.tokens(samples) // ranks
-        high = max(load(start, end) for start, end in pairwise(best))
-        while high - low > max(_NEGLIGIBLE_TOKENS, _NEGLIGIBLE_SHARE * high):
-            limit = (low + high) // 2
-            borders = _borders_within(limit, load, len(samples), ranks)
-            if borders[-1] == len(samples):
-                best = borders
-                high = limit
-            else:
-                low = limit
-        return [list(samples[start:end]) for start, end in pairwise(best)]
+    def micro_batch(self, load: Load) -> MicroBatch:
+        """The input of one forward pass."""
+        shared = [piece.samples for piece in load if piece.is_shared]
+        alone = [sample for piece in load if not piece.is_shared for sample in piece.samples]
+        return packed_batch(shared, alone) if shared or (self.packs and len(alone) > 1) else plain_batch(alone)
 
     def sharing(self, updates: Sequence[Sequence[Sample]], ranks: int) -> Sharing:
-        """What sharing saves when each of `updates` is split over the ranks."""
-        groups = [group for update in updates for share in self.split(update, ranks) for group in by_prefix(share)]
-        unlimited = replace(self, budget=math.inf)
+        """What sharing saves in the plans of all `updates`."""
+        ideal = [piece for update in updates for piece in replace(self, budget=math.inf).plan(update, ranks).pieces]
         return Sharing(
-            tokens=sum(map(self.tokens, groups)),
-            unshared_tokens=sum(map(_unshared_tokens, groups)),
-            ideal_tokens=sum(map(unlimited.tokens, groups)),
-            ideal_budget=max(map(_padded_shared, filter(self._is_shared, groups)), default=0),
+            tokens=sum(piece.tokens for update in updates for piece in self.plan(update, ranks).pieces),
+            unshared_tokens=sum(map(row_length, chain.from_iterable(updates))),
+            ideal_tokens=sum(piece.tokens for piece in ideal),
+            ideal_budget=math.ceil(max((piece.cost for piece in ideal if piece.is_shared), default=0)),
         )
 
-    def _divide(self, samples: Sequence[Sample]) -> tuple[list[list[Sample]], list[list[Sample]]]:
-        """The chunks that share their prefix, and the other samples as batches of rows, each with its longest last."""
-        chunks = [(chunk, self._is_shared(chunk)) for group in by_prefix(samples) for chunk in self._chunks(group)]
-        alone = [sample for chunk, is_shared in chunks if not is_shared for sample in chunk]
-        plain = self._cut(sorted(alone, key=row_length), lambda count, longest: count * row_length(longest))
-        return [chunk for chunk, is_shared in chunks if is_shared], list(plain)
+    def _cuts(self, samples: Sequence[Sample]) -> Iterator[list[Piece]]:
+        """Ways to cut the samples, from as few pieces as the budget allows down to one for each sample."""
+        # Neighbours of like length need little padding.
+        runs = [sorted(run, key=row_length) for run in (by_prefix(samples) if self.packs else [samples])]
+        limit = math.inf
+        while samples:
+            pieces = [piece for run in runs for piece in self._cut(run, limit)]
+            yield pieces
+            divisible = [self._divisible_cost(piece) for piece in pieces if len(piece.samples) > 1]
+            if not divisible:
+                return
+            limit = _FINER * max(divisible) - 1
 
-    def _chunks(self, group: Sequence[Sample]) -> Iterator[list[Sample]]:
-        by_length = sorted(group, key=row_length)  # neighbours of like length need little padding
-        return self._cut(by_length, lambda count, longest: len(longest.prefix) + count * longest.input_count)
+    def _cut(self, ascending: Sequence[Sample], limit: float) -> Iterator[Piece]:
+        """The longest pieces that fit the budget, and whose `_divisible_cost` keeps the `limit`."""
+        pieces = [self._piece(ascending[0])]
+        for sample in ascending[1:]:
+            longer = self._piece(sample, pieces[-1])
+            if longer.cost > self.budget or self._divisible_cost(longer) > limit:
+                pieces.append(self._piece(sample))
+            else:
+                pieces[-1] = longer
+        for piece in pieces:
+            if not self.packs or self._is_worth_sharing(piece):
+                yield piece
+            else:
+                yield from (Piece((sample,), False, row_length(sample), row_length(sample)) for sample in piece.samples)
 
-    def _cut(self, ascending: Sequence[Sample], size: Callable[[int, Sample], int]) -> Iterator[list[Sample]]:
-        """Runs that fit the budget. `size` gives the tokens of a run from its length and its longest sample."""
-        run: list[Sample] = []
-        for sample in ascending:
-            if run and size(len(run) + 1, sample) > self.budget:
-                yield run
-                run = []
-            run.append(sample)
-        if run:
-            yield run
+    def _piece(self, longest: Sample, before: Piece | None = None) -> Piece:
+        """The piece of one sample, or of those `before` and then this one. This is the cost function."""
+        if before is None:
+            return Piece((longest,), self.packs, row_length(longest), row_length(longest))
+        samples = (*before.samples, longest)
+        if not self.packs:
+            return Piece(samples, False, before.tokens + row_length(longest), len(samples) * row_length(longest))
+        tokens = before.tokens + longest.input_count
+        padded = len(longest.prefix) + len(samples) * longest.input_count
+        return Piece(samples, True, tokens, tokens + self.padding_cost * (padded - tokens))
 
-    def _is_shared(self, chunk: Sequence[Sample]) -> bool:
-        return len(chunk[0].prefix) > 0 and _unshared_tokens(chunk) / _shared_tokens(chunk) >= self.min_saving
+    def _divisible_cost(self, piece: Piece) -> float:
+        """Without the shared prefix, which each part of the piece would have to run."""
+        return piece.cost - (len(piece.samples[0].prefix) if piece.is_shared else 0)
 
+    def _is_worth_sharing(self, piece: Piece) -> bool:
+        has_prefix = len(piece.samples[0].prefix) > 0
+        return has_prefix and sum(map(row_length, piece.samples)) / piece.cost >= self.min_saving
 
-def _even_borders(lengths: Sequence[int], ranks: int) -> list[int]:
-    """Borders between runs of about equal total length. This is the right split where nothing is shared."""
-    borders = [0]
-    remaining = sum(lengths)
-    for ranks_left in range(ranks, 0, -1):
-        start = borders[-1]
-        end = start
-        taken = 0
-        last = _last_border(start, len(lengths), ranks_left)
-        while end < last and (end == start or taken + lengths[end] / 2 <= remaining / ranks_left):
-            taken += lengths[end]
-            end += 1
-        borders.append(end)
-        remaining -= taken
-    return borders
+    def _deal(self, pieces: Sequence[Piece], ranks: int) -> Plan:
+        """As few passes as the budget allows. Micro-batches of like cost run at the same time."""
+        dearest_first = sorted(pieces, key=lambda piece: -piece.cost)
+        passes = math.ceil(len(pieces) / ranks)  # one piece in each micro-batch
+        if self.packs:
+            passes = 1 + bisect_left(range(1, passes), True, key=lambda n: self._fit(_even(dearest_first, n * ranks)))
+        loads = sorted(_even(dearest_first, passes * ranks), key=_cost, reverse=True)
+        return Plan([loads[start : start + ranks] for start in range(0, len(loads), ranks)])
 
-
-def _borders_within(limit: int, load: Load, count: int, ranks: int) -> list[int]:
-    """Each rank in turn takes as many samples as `limit` allows. The last border tells how many were placed."""
-    borders = [0]
-    for ranks_left in range(ranks, 0, -1):
-        start = borders[-1]
-        last = _last_border(start, count, ranks_left)
-        reach = 1  # doubled until it is too far, so that no load is counted of many more samples than fit
-        while start + reach < last and load(start, start + reach) <= limit:
-            reach *= 2
-        ends = range(start + 1, min(start + reach, last) + 1)
-        borders.append(start + bisect_right(ends, limit, key=partial(load, start)))
-    return borders
-
-
-def _last_border(start: int, count: int, ranks_left: int) -> int:
-    """How far a rank's samples may reach, so that each later rank has one: a busy GPU comes before a shared prefix."""
-    return max(count - ranks_left + 1, min(start + 1, count))
+    def _fit(self, loads: Sequence[Load]) -> bool:
+        return all(len(load) <= 1 or _cost(load) <= self.budget for load in loads)
 
 
-def _unshared_tokens(samples: Sequence[Sample]) -> int:
-    return sum(map(row_length, samples))
+def _even(dearest_first: Sequence[Piece], count: int) -> list[Load]:
+    """`count` loads of about equal cost: each piece goes to the cheapest so far."""
+    loads: list[Load] = [[] for _ in range(count)]
+    costs = [(0.0, index) for index in range(count)]  # a heap
+    for piece in dearest_first:
+        cost, index = costs[0]
+        loads[index].append(piece)
+        heapq.heapreplace(costs, (cost + piece.cost, index))
+    return loads
 
 
-def _shared_tokens(chunk: Sequence[Sample]) -> int:
-    return len(chunk[0].prefix) + sum(sample.input_count for sample in chunk)
-
-
-def _padded_shared(samples: Sequence[Sample]) -> int:
-    """Attention and Mamba layers pad the tails of a prefix to the longest."""
-    groups = by_prefix(samples)
-    return sum(len(group[0].prefix) + len(group) * max(sample.input_count for sample in group) for group in groups)
+def _cost(load: Load) -> float:
+    return sum(piece.cost for piece in load)

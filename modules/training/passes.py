@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,13 +10,38 @@ from omni.modules.distributed.ranks import Ranks
 from omni.modules.policy.batching import by_prefix, split_routes
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import routers_of, with_routes
-from omni.modules.training.packing import Packing
+from omni.modules.training.homes import Homes
+from omni.modules.training.packing import Load, Packing
 from omni.modules.training.startup.paths import min_sharing_saving
 from omni.modules.types.rollouts import Routes
 from omni.modules.types.samples import LogProbs, MicroBatch, Sample
 
-Value = TypeVar("Value")
 RouteObserver = Callable[[MicroBatch, Tensor], None]  # gets a pass and its routes [B * L, layers, experts per token]
+
+# Where the tails of a shared prefix are padded for attention alone, and not for a Mamba layer's projections too.
+_ATTENTION_SHARE = 0.15
+
+
+@dataclass(frozen=True)
+class Losses:
+    """The losses of one rank's passes in an update. Each is computed only when it is asked for."""
+
+    count: int
+    values: Iterator[Tensor]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return self.values
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of the passes over some samples."""
+
+    loads: list[Load]  # of whole samples. An empty one is a pass that only keeps step with other ranks.
+    originals: Mapping[Sample, Sample]  # for each of those, what stands for it on this rank
 
 
 @dataclass(frozen=True)
@@ -30,50 +54,68 @@ class Passes:
 
     @property
     def packing(self) -> Packing:
-        return Packing(self.policy.settings.micro_batch_tokens, min_sharing_saving(self.policy))
+        return packing_for(self.policy)
 
-    def losses(
-        self, samples: Sequence[Sample], loss: Callable[[LogProbs], Tensor], observe: RouteObserver | None = None
-    ) -> Iterator[Tensor]:
-        """The `loss` of each of this rank's micro-batches. Each is computed only when it is asked for."""
-        for batch in self._own_batches(samples):
-            yield loss(self._run(batch, observe))
-        for _ in self.policy.lockstep.idle_passes():
-            yield 0 * self.policy(self.policy.filler(), self.temperature).sum()
+    @property
+    def homes(self) -> Homes:
+        return Homes(self.ranks)
+
+    def share(self, samples: Sequence[Sample]) -> Share:
+        """Plan the passes, and fetch the samples that this rank runs."""
+        plan = self.packing.plan(samples, self.ranks.count)
+        whole = self.homes.fetch([plan.samples_of(rank) for rank in range(self.ranks.count)])
+        loads = [
+            [piece._replace(samples=tuple(whole[sample] for sample in piece.samples)) for piece in load]
+            for load in (of_ranks[self.ranks.index] for of_ranks in plan.passes)
+            if load or self.policy.lockstep.is_needed
+        ]
+        return Share(loads, {copy: sample for sample, copy in whole.items()})
+
+    def losses(self, share: Share, loss: Callable[[LogProbs], Tensor], observe: RouteObserver | None = None) -> Losses:
+        """The `loss` of each of this rank's micro-batches."""
+        values = (loss(self._run(load, observe)) if load else 0 * self._keep_step().sum() for load in share.loads)
+        return Losses(len(share.loads), values)
 
     @torch.no_grad()
-    def logprobs(self, samples: Sequence[Sample], observe: RouteObserver | None = None) -> LogProbs:
-        """The log-probs of all `samples`, without gradients, on every rank."""
-        own: dict[Sample, Tensor] = {}
-        for batch in self._own_batches(samples):
-            own |= self._run(batch, observe)
-        for _ in self.policy.lockstep.idle_passes():
-            self.policy(self.policy.filler(), self.temperature)
-        return self.exchange(samples, own)
+    def logprobs(self, samples: Sequence[Sample]) -> LogProbs:
+        """The log-probs of all `samples`, without gradients. Each one's home gets them, and other ranks an outline."""
+        share = self.share(samples)
+        return self.send_home(samples, share, self._score(share, None))
 
+    @torch.no_grad()
     def logprobs_and_routes(self, samples: Sequence[Sample]) -> tuple[LogProbs, dict[Sample, Routes]]:
-        """As `logprobs`, and also the experts that each sample's tokens went to."""
+        """As `logprobs`, and also the experts that the tokens of this rank's own samples went to."""
         own: dict[Sample, Routes] = {}
-        logprobs = self.logprobs(samples, lambda batch, routes: own.update(split_routes(batch, routes)))
-        found = self._gathered(samples, own)
+        share = self.share(samples)
+        logprobs = self._score(share, lambda batch, routes: own.update(split_routes(batch, routes)))
+        found = self.homes.send_home(samples, {share.originals[sample]: routes for sample, routes in own.items()})
         # A group gets one set for its prefix. Passes of other shapes may have rounded it differently.
-        return logprobs, {
+        return self.send_home(samples, share, logprobs), {
             sample: Routes(found[group[0]].prompt, found[sample].response)
-            for group in by_prefix(samples)
+            for group in by_prefix(self.homes.held(samples))
             for sample in group
         }
 
-    def exchange(self, samples: Sequence[Sample], own: LogProbs) -> LogProbs:
-        """Give every rank, in host memory, the log-probs that each has computed for its share of `samples`."""
-        return self._gathered(samples, {sample: values.to("cpu", copy=True) for sample, values in own.items()})
+    def send_home(self, samples: Sequence[Sample], share: Share, own: LogProbs) -> LogProbs:
+        """Give each sample's home, in host memory, the log-probs that were computed for it in some rank's share."""
+        results = {share.originals[sample]: values.to("cpu", copy=True) for sample, values in own.items()}
+        found = self.homes.send_home(samples, results)
+        return {s: found[s] if s in found else torch.empty(s.target_count, device="meta") for s in samples}
 
-    def _own_batches(self, samples: Sequence[Sample]) -> Iterator[MicroBatch]:
-        own = self.packing.split(samples, self.ranks.count)[self.ranks.index]
-        for batch in self.packing.micro_batches(own):
-            self.policy.lockstep.begin_pass()
-            yield batch
+    def _score(self, share: Share, observe: RouteObserver | None) -> LogProbs:
+        own: dict[Sample, Tensor] = {}
+        for load in share.loads:
+            if load:
+                own |= self._run(load, observe)
+            else:
+                self._keep_step()
+        return own
 
-    def _run(self, batch: MicroBatch, observe: RouteObserver | None) -> LogProbs:
+    def _keep_step(self) -> Tensor:
+        return self.policy(self.policy.filler(), self.temperature)
+
+    def _run(self, load: Load, observe: RouteObserver | None) -> LogProbs:
+        batch = self.packing.micro_batch(load)
         if observe is None:
             logprobs = self.policy(batch, self.temperature)
         else:
@@ -83,7 +125,8 @@ class Passes:
         counts = [sample.target_count for sample in batch.samples]
         return dict(zip(batch.samples, logprobs.split(counts), strict=True))
 
-    def _gathered(self, samples: Sequence[Sample], own: Mapping[Sample, Value]) -> dict[Sample, Value]:
-        by_index = {index: own[sample] for index, sample in enumerate(samples) if sample in own}
-        found = {index: value for share in self.ranks.gather(lambda: by_index) for index, value in share.items()}
-        return {sample: found[index] for index, sample in enumerate(samples)}
+
+def packing_for(policy: Policy) -> Packing:
+    """What this model can pack and share, and what that costs it."""
+    padding_cost = 1.0 if policy.family.layers.has_mamba else _ATTENTION_SHARE
+    return Packing(policy.settings.micro_batch_tokens, min_sharing_saving(policy), policy.shares_prompts, padding_cost)

@@ -1,6 +1,7 @@
 """Models that the policy is compared with, such as the initial one under a KL penalty."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,7 +13,19 @@ class LogProbSource(Protocol):
     """Another model's view of the policy's tokens. `Passes` over a frozen copy of the policy is one."""
 
     def logprobs(self, samples: Sequence[Sample]) -> LogProbs:
-        """For each sample, in host memory and without gradients. Every rank calls it with the same samples."""
+        """For each sample, without gradients, in the host memory of its home. All ranks give it the same samples."""
+
+
+@dataclass(frozen=True)
+class FrozenCopy:
+    """The initial model of a run that trains all weights. It need be on the GPU only while it is `present`."""
+
+    passes: Passes
+    present: Callable[[], AbstractContextManager[None]]
+
+    def logprobs(self, samples: Sequence[Sample]) -> LogProbs:
+        with self.present():
+            return self.passes.logprobs(samples)
 
 
 @dataclass(frozen=True)

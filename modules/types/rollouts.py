@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import PIL.Image
@@ -43,11 +43,21 @@ class Encoded:
     is_media: Tensor  # [P], where features replace token embeddings
     media: tuple[Media, ...] = ()
     text: str = ""  # as rendered, placeholders not expanded
+    home: int | None = None  # the rank that holds it, while the others have its outline; None if all ranks hold it
 
     @classmethod
     def of_tokens(cls, ids: Tensor, text: str = "") -> Encoded:
         """Tokens without media. Their one position axis stands for all that the model has."""
-        return cls(ids, torch.arange(len(ids))[None], torch.zeros(len(ids), dtype=torch.bool), text=text)
+        positions = torch.arange(len(ids), device=ids.device)[None]
+        return cls(ids, positions, torch.zeros_like(ids, dtype=torch.bool), text=text)
+
+    def outline(self) -> Encoded:
+        """Its length and its home, for the other ranks. The tensors are empty, so reading them raises an error."""
+        return Encoded(self.ids.to("meta"), self.positions.to("meta"), self.is_media.to("meta"), home=self.home)
+
+    @property
+    def is_outline(self) -> bool:
+        return self.ids.is_meta
 
     def __len__(self) -> int:
         return self.ids.numel()  # packing asks this very often, and `len` of a tensor is several times as slow
@@ -55,7 +65,7 @@ class Encoded:
     @property
     def next_position(self) -> int:
         """Where the tokens that follow begin, on every axis."""
-        return int(self.positions.max()) + 1 if len(self) else 0
+        return int(self.positions.max()) + 1 if len(self) and not self.is_outline else len(self)
 
     def followed_by(self, other: Encoded) -> Encoded:
         """Both as one stretch, in which the other's positions go on from these."""
@@ -85,6 +95,13 @@ class Observation(NamedTuple):
     encoded: Encoded
 
 
+class Resumption(NamedTuple):
+    """The place at which a later step went on with a rollout that had been carried over."""
+
+    after: int  # how many sampled tokens precede it
+    policy_version: int  # of the tokens from here on
+
+
 class Segment(NamedTuple):
     """One part of a rollout: sampled tokens, or an observation."""
 
@@ -102,11 +119,28 @@ class Rollout:
     ids: Tensor  # [R], exactly as sampled, the stop token included
     logprobs: Tensor  # [R], float32, after the ban and the temperature
     truncated: bool  # ran out of room before a stop token
-    policy_version: int = 0  # steps finished when it was sampled
+    policy_version: int = 0  # steps finished when its first token was sampled
     text: str = ""
     score: Score = _UNGRADED
     routes: Routes | None = None  # None unless the request asked for them
     observations: tuple[Observation, ...] = ()  # in order; a single reply has none
+    resumptions: tuple[Resumption, ...] = ()  # in order; one that was sampled within one step has none
+
+    def outline(self) -> Rollout:
+        """Its lengths and its score, for ranks other than its group's home. It has no text, and empty tensors."""
+        observations = tuple(Observation(after, encoded.outline()) for after, encoded in self.observations)
+        ids = self.ids.to("meta")
+        return replace(
+            self, ids=ids, logprobs=self.logprobs.to("meta"), text="", routes=None, observations=observations
+        )
+
+    @property
+    def policy_versions(self) -> Tensor:
+        """[R]: for each token, how many steps were finished when it was sampled."""
+        versions = torch.full((len(self.ids),), self.policy_version)
+        for after, version in self.resumptions:
+            versions[after:] = version
+        return versions
 
     @property
     def segments(self) -> list[Segment]:
@@ -134,7 +168,8 @@ class Group:
 class Step:
     """Lightning's batch. The data module makes it empty, the rollout callback fills it, and the module trains on it.
 
-    Once filled, it is the same on every rank. It is no dataclass, because Lightning would copy and cast one.
+    Once filled, every rank has all its groups: some whole, and the others as outlines. It is no dataclass, because
+    Lightning would copy and cast one.
     """
 
     def __init__(self, source: PromptSource, size: int, has_several_sources: bool = False) -> None:
@@ -147,6 +182,13 @@ class Step:
         self.seconds: dict[str, float] = {}  # by phase
         self.metrics: dict[str, float] = {}  # what filling it has to report
         self._started = time.perf_counter()
+
+    def empty(self) -> None:
+        """Forget all that it was filled with. The time that this took still counts."""
+        self.taken = []
+        self.dropped = []
+        self.groups = []
+        self.metrics = {}
 
     def start_clock(self) -> None:
         self._started = time.perf_counter()

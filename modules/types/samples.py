@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import NamedTuple
 
@@ -36,6 +36,7 @@ class Sample:
     reference_logprobs: Tensor | None = None  # [R]; None without a KL penalty
     token_advantages: Tensor | None = None  # [R], in place of `advantage` where a rollout's tokens differ
     routes: Routes | None = None  # None: the routers choose freely
+    policy_version: int = 0  # steps finished when its first target was sampled
 
     @classmethod
     def of_response(cls, prefix: Encoded, ids: Tensor) -> Sample:
@@ -47,8 +48,21 @@ class Sample:
         """The sampled tokens are the targets, and observations only context."""
         segments = rollout.segments
         tail = reduce(Encoded.followed_by, (segment.encoded for segment in segments))
-        is_target = torch.cat([torch.full((len(segment.encoded),), segment.is_sampled) for segment in segments])
-        return cls(prefix, tail, is_target, rollout.logprobs, routes=rollout.routes)
+        # Repeated without a copy, since every rank holds it, also for the outline of a sample.
+        masks = [torch.tensor(segment.is_sampled).expand(len(segment.encoded)) for segment in segments]
+        is_target = masks[0] if len(masks) == 1 else torch.cat(masks)
+        return cls(
+            prefix, tail, is_target, rollout.logprobs, routes=rollout.routes, policy_version=rollout.policy_version
+        )
+
+    @property
+    def home(self) -> int | None:
+        """The rank that holds its tokens and log-probs. None if all ranks do."""
+        return self.prefix.home
+
+    def outline(self) -> Sample:
+        """Of a sample without log-probs: what other ranks than its home know of it."""
+        return replace(self, prefix=self.prefix.outline(), tail=self.tail.outline())
 
     @property
     def targets(self) -> Tensor:
@@ -77,7 +91,10 @@ class Credit(NamedTuple):
 
 @dataclass(frozen=True)
 class Branches:
-    """The lengths of a prefix and of the tails that each continue it, as they lie in one packed row."""
+    """The lengths of a prefix and of the tails that each continue it, as they lie in one packed row.
+
+    With a `prompt` of 0 the tails are whole samples, which have nothing in common. Those come first in a row.
+    """
 
     prompt: int
     responses: tuple[int, ...]  # input tokens of each tail; never 0
@@ -109,6 +126,10 @@ class MicroBatch:
     tokens: Tokens
     offsets: tuple[Offsets, ...]  # of each sample
     branches: tuple[Branches, ...] | None  # None: the plain path, one padded row per sample
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return any(group.prompt for group in self.branches or ())
 
     @property
     def targets(self) -> Tensor:

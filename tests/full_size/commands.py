@@ -4,7 +4,7 @@ from omni.app.options.parser import parse_options
 from tests.helpers import picture, write_jsonl
 
 # The second step is the first with Adam's state. No validation and no checkpoint, which need values.
-_SHORT_RUN = {
+SHORT_RUN = {
     "trainer.max_steps": 2,
     "trainer.default_root_dir": "run",
     "trainer.enable_checkpointing": "false",
@@ -34,7 +34,7 @@ def command(options, model, media):
             # Of two ranks, that with the long rollout gets short ones too. A cluster's ranks get at most one each.
             "model.rollout.group_size": {1: 4, 2: 32}.get(ranks, 2),
         }
-    for key, value in (*_SHORT_RUN.items(), *step.items()):
+    for key, value in (*SHORT_RUN.items(), *step.items()):
         arguments += [f"--{key}", str(value)]
     return arguments
 

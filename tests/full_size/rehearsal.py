@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 import traceback
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import wraps
 from itertools import combinations
@@ -19,13 +20,16 @@ from lightning.pytorch.strategies import Strategy
 from omni.app.fit import fit
 from omni.app.options import hardware
 from omni.app.options.parser import parse_options
+from omni.modules.methods.base import PolicyModule
 from omni.modules.methods.grpo import GRPO
 from omni.modules.methods.sft import SFT
 from omni.modules.policy.policy import Policy
 from omni.modules.rollout.callback import RolloutCallback
+from omni.modules.sharding.parallel import Parallel
 from tests.full_size.simulation import device, engines, kernels, model
 from tests.full_size.simulation.cluster import Cluster
 from tests.full_size.simulation.tensors import HELD, PEAK
+from tests.full_size.simulation.work import WORK
 from tests.processes import FORKED
 
 _RUNNING_RANKS = 3
@@ -45,6 +49,8 @@ class Report:
     updated: int = 0  # parameters for which Adam has moments at the end
     refits: list[int] = field(default_factory=list)
     first_mamba_length: int | None = None
+    work: Counter = field(default_factory=Counter)  # of the last step, as `WORK` names it
+    work_of_last_passes: Counter = field(default_factory=Counter)  # its last update's forward and backward passes
 
 
 def rehearse(arguments, ranks, sharding, fault=None):
@@ -74,7 +80,7 @@ def rehearse(arguments, ranks, sharding, fault=None):
 def _run_rank(cluster, arguments, expert_parallel_size, fault, result):
     report = Report()
     try:
-        _simulate(cluster, expert_parallel_size)
+        simulate(cluster, expert_parallel_size)
         _observe(report)
         if fault:
             fault(cluster.rank)
@@ -84,6 +90,7 @@ def _run_rank(cluster, arguments, expert_parallel_size, fault, result):
     except Exception:
         report.error = traceback.format_exc()
     report.collectives = cluster.collectives
+    report.work = WORK
     report.received = cluster.received
     report.refits = engines.REFITS
     report.first_mamba_length = next(iter(kernels.MAMBA_LENGTHS), None)
@@ -93,12 +100,12 @@ def _run_rank(cluster, arguments, expert_parallel_size, fault, result):
     result.send(report)
 
 
-def _simulate(cluster, expert_parallel_size):
+def simulate(cluster, expert_parallel_size):
     torch.set_num_threads(1)
     operators = device.install(cluster.rank)
     kernels.install()
     engines.install()
-    model.install(operators, expert_parallel_size)
+    model.install(operators, expert_parallel_size, starves_a_rank=bool(cluster.pipes))
     Strategy.teardown = lambda strategy: None  # it would move every weight to the host
     hardware.host_memory_limit = lambda: _HOST_MEMORY
     if cluster.size > 1:
@@ -108,6 +115,7 @@ def _simulate(cluster, expert_parallel_size):
 
 def _observe(report):
     phase = "load"
+    before_passes = {}
 
     def begin(name):
         nonlocal phase
@@ -117,13 +125,18 @@ def _observe(report):
 
     def note_pass(policy, batch, *_):
         if torch.is_grad_enabled():
-            report.trained.append((batch.tokens.ids.numel(), batch.branches is not None))
+            report.trained.append((batch.tokens.ids.numel(), batch.shares_prefixes))
 
     _before(RolloutCallback, "on_train_batch_start", lambda *_: begin("generate"))
     for method in (GRPO, SFT):
         _before(method, "training_step", lambda *_: begin("update"))
         _before(method, "on_train_end", lambda *_: begin("end"))
     _before(Policy, "forward", note_pass)
+    _before(RolloutCallback, "on_train_batch_start", lambda *_: WORK.clear())
+    _before(PolicyModule, "update", lambda *_: before_passes.update(work=WORK.copy()))
+    _before(
+        Parallel, "apply_gradients", lambda *_: setattr(report, "work_of_last_passes", WORK - before_passes["work"])
+    )
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: report.warnings.append(record.getMessage())
     logging.getLogger("omni").addHandler(handler)

@@ -67,7 +67,7 @@ def test_a_cluster_recipe(weightless, recipe):
         assert starved.received == {0}
         assert max(longest.received) >= 6 * context  # each token goes to six experts
         assert longest.first_mamba_length == options.model.policy.micro_batch_tokens
-        assert longest.refits == [6243, 6243]
+        assert longest.refits == [401, 401]
 
 
 @pytest.mark.parametrize(("model", "overlay"), [("Qwen2.5-VL 3B", ""), ("Qwen2.5-VL 7B", "--config lora.yaml")])

@@ -1,4 +1,4 @@
-"""The engine on servers. Only the first rank talks to them; the others lend their shards and get the results."""
+"""The engine on servers. Only the first rank talks to them; the others lend their shards."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from typing import TypeVar
 from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.engines.engine import Collect, Engine, Request
+from omni.modules.engines.manifest import Manifest
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.engines.server.servers import SentRequest, Servers
 from omni.modules.engines.server.transfer import travel_dtype
@@ -26,8 +27,17 @@ _RECOVERIES = 3  # within one refit or one wait
 class ServerEngine(Engine):
     """Generates on vLLM servers while the trainer works, and recovers when one of them restarts."""
 
+    runs_the_policy = False
+    is_remote = True
+
     def __init__(
-        self, policy: Policy, settings: ServerSettings, ranks: Ranks, folder: Path, gives_up: Callable[[], bool]
+        self,
+        policy: Policy,
+        settings: ServerSettings,
+        ranks: Ranks,
+        folder: Path,
+        gives_up: Callable[[], bool],
+        has_graphs: bool = False,
     ) -> None:
         """`folder` is for the weights on their way, and is removed at the end. `gives_up` ends a wait for servers."""
         self.policy = policy
@@ -36,6 +46,7 @@ class ServerEngine(Engine):
         self.parallel_size = ranks.count
         self._servers = Servers(policy, settings, folder) if ranks.index == 0 else None
         self._gives_up = gives_up
+        self._has_graphs = has_graphs
         self._connected = False
 
     def refit(self) -> None:
@@ -51,10 +62,25 @@ class ServerEngine(Engine):
         jobs: list[SentRequest] = []
         with outer_weights_gathered(self.policy):
             self._on_first_rank(lambda servers: jobs.extend(servers.submit(each, temperature) for each in requests))
-        return partial(self._recovering, lambda: self._on_first_rank(lambda servers: servers.take(jobs)))
+
+        def collect() -> list[list[Rollout]]:
+            results: list[list[Rollout]] = []
+            self._on_first_rank(lambda servers: results.extend(servers.take(jobs)))
+            return results
+
+        return partial(self._recovering, collect)
 
     def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
         return self.submit(requests, temperature, seed)()
+
+    def can_fall_back(self) -> bool:
+        return self._has_graphs
+
+    def fall_back(self) -> None:
+        """The servers hear of it with the next refit."""
+        self._has_graphs = False
+        if self._servers:
+            self._servers.may_use_graphs = False
 
     def expect_load(self, prompts_at_once: int) -> None:
         """A prompt's whole group goes to one server, so servers beyond the number of prompts have no work."""
@@ -98,7 +124,9 @@ class ServerEngine(Engine):
 
     def _send_weights(self) -> None:
         dtype = self.policy.compute_dtype
-        weights = ((name, t.to(travel_dtype(t.shape, dtype))) for name, t in self.policy.engine_weights())
+        manifest = Manifest(self.policy.engine_shapes())
+        ticked_off = manifest.ticked_off(self.policy.engine_weights())
+        weights = ((name, tensor.to(travel_dtype(tensor.shape, dtype))) for name, tensor in ticked_off)
 
         def send() -> None:
             try:
@@ -107,6 +135,7 @@ class ServerEngine(Engine):
             finally:
                 for _ in weights:  # each is gathered by all ranks, also when the first has given up
                     pass
+            manifest.check()
 
         self.ranks.gather(send)
 

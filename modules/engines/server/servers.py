@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from omni.modules.engines.engine import Request
-from omni.modules.engines.server.calls import describe_or_end
+from omni.modules.engines.manifest import Weights
+from omni.modules.engines.server.calls import call_workers, describe_or_end
 from omni.modules.engines.server.client import Client, ServerLost
 from omni.modules.engines.server.completions import completion_body, read_rollouts
-from omni.modules.engines.server.transfer import FolderTransfer, NCCLTransfer, Weights
+from omni.modules.engines.server.transfer import FolderTransfer, NCCLTransfer
 from omni.modules.errors import require
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.rollout import ServerSettings
@@ -43,6 +44,7 @@ class Servers:
         self.folder = folder
         self.urls = [url.rstrip("/") for url in settings.urls]
         self.client = Client(settings.request_timeout)
+        self.may_use_graphs = True  # until they have turned out wrong
         self._jobs: list[SentRequest] = []
         self._turns = itertools.cycle(self.urls)
         self._transfer: FolderTransfer | NCCLTransfer | None = None
@@ -74,6 +76,8 @@ class Servers:
         if self._transfer is None:  # here and not in `connect`, so that a failure is recovered from
             self._transfer = self._open_transfer()
         self._transfer.send(weights)
+        if not self.may_use_graphs:  # each time, since a server that has restarted uses them again
+            call_workers(self.client, "omni_stop_graphs", dict.fromkeys(self.urls, ()))
         self._refits += 1
         self.client.on_all(self.urls, "update_weight_version", {"new_version": f"{self._run}-{self._refits}"})
         self.client.on_all(self.urls, "resume", {})

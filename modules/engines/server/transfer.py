@@ -3,7 +3,7 @@
 import json
 import shutil
 import socket
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from omni.modules.engines.manifest import Weights
 from omni.modules.engines.server.calls import call_workers
 from omni.modules.engines.server.client import Client, ServerLost
 from omni.modules.errors import OmniError, first_line
-
-Weights = Iterable[tuple[str, Tensor]]
 
 _FILE_BYTES = 2 << 30
 _SMALL = 1 << 20  # values; such tensors, the routers among them, travel in float32

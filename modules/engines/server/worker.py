@@ -99,6 +99,10 @@ class Extension:
         vllm_compat.refresh_mamba_convolutions(self.get_model())
         _check_all_loaded(unloaded)
 
+    @_reporting
+    def omni_stop_graphs(self: Any) -> None:
+        vllm_compat.stop_replaying_graphs(self)
+
     def omni_exit(self) -> None:
         """End this worker. vLLM notices, and ends the whole server."""
         os._exit(1)

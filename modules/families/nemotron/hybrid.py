@@ -5,9 +5,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import ReLUSquaredActivation
 from transformers.models.nemotron_h.modeling_nemotron_h import (
     NemotronHExperts,
     NemotronHMamba2Mixer,
+    NemotronHRMSNorm,
     NemotronHTopkRouter,
 )
 
@@ -32,6 +34,24 @@ class AdaptableExperts(Experts, NemotronHExperts):
     """Experts without a gate: `up_proj`, a squared ReLU, and `down_proj`."""
 
 
+class FusedRMSNorm(NemotronHRMSNorm):
+    """The same arithmetic, in float32, within one kernel. transformers stores every step of it."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        with torch.autocast(hidden_states.device.type, enabled=False):
+            states = hidden_states.to(torch.promote_types(hidden_states.dtype, self.weight.dtype))
+            normed = nn.functional.rms_norm(states, self.weight.shape, self.weight.to(states), self.variance_epsilon)
+        return normed.to(hidden_states.dtype)
+
+
+class SquaredReLUActivation(ReLUSquaredActivation):
+    """Squares in the dtype of its input. CUDA's autocast would take float32, which the next product rounds again."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        with torch.autocast(input.device.type, enabled=False):
+            return input.relu().square()
+
+
 class HybridLayers(Layers):
     """Each layer is one of four kinds: Mamba, attention, experts, or a dense MLP."""
 
@@ -39,13 +59,10 @@ class HybridLayers(Layers):
         NemotronHTopkRouter: Float32Router,
         NemotronHExperts: AdaptableExperts,
         NemotronHMamba2Mixer: BranchingMamba,
+        NemotronHRMSNorm: FusedRMSNorm,
+        ReLUSquaredActivation: SquaredReLUActivation,
     }
-    # transformers 5.19 has the mechanism, but no plan for this model.
-    expert_plan: ClassVar = {
-        "layers.*.mixer.experts": "ep_dispatch_experts",
-        "layers.*.mixer.experts.up_proj": "grouped_gemm",
-        "layers.*.mixer.experts.down_proj": "grouped_gemm",
-    }
+    engine_stacks = ("up_proj", "down_proj")
 
     @property
     def moe_layers(self) -> list[int]:

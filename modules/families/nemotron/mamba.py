@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn.functional import conv1d, pad, softplus
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mixer
 
-from omni.modules.families.branches import strip_padding, unpack
+from omni.modules.families.branches import sequence_numbers, strip_padding, unpack
 from omni.modules.families.layers import Mamba
+from omni.modules.families.transformers_compat import missing_mamba_kernels
 from omni.modules.types.samples import Branches
 
 
@@ -27,15 +28,25 @@ class BranchingMamba(Mamba, NemotronHMamba2Mixer):
         kwargs.pop("shared_keys", None)  # the fused kernels would get it
         if branches is None:
             return mix(hidden_states, **kwargs)
+        row = hidden_states[0]
         outputs = []
-        for group, prompt, responses in unpack(hidden_states[0], branches):
-            state = MambaState(self.layer_idx)
-            outputs.append(mix(prompt[None], cache_params=state)[0])
+        # The kernels take samples end to end, in one call. transformers' fallback would ignore their borders.
+        lengths = tuple(length for group in branches if not group.prompt for length in group.responses)
+        if lengths and row.is_cuda and not missing_mamba_kernels():
+            shared = [group for group in branches if group.prompt]
+            alone, row = row.tensor_split([sum(lengths)]) if shared else (row, row)
+            outputs.append(mix(alone[None], seq_idx=sequence_numbers(lengths, row.device))[0])
+            branches = shared
+        for group, prompt, responses in unpack(row, branches) if branches else ():
+            state = MambaState(self.layer_idx) if group.prompt else None
+            if state:
+                outputs.append(mix(prompt[None], cache_params=state)[0])
             if responses is not None:
                 # A single token would take the decoding kernel, which has no backward pass.
                 responses = pad(responses, (0, 0, 0, 1)) if responses.shape[1] == 1 else responses
-                outputs += strip_padding(mix(responses, cache_params=state.fan_out(len(responses))), group)
-        return torch.cat(outputs)[None]
+                mixed = mix(responses, cache_params=state and state.fan_out(len(responses)))
+                outputs.append(strip_padding(mixed, group))
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None]
 
     def without_kernels(self: Any, hidden: Tensor) -> Tensor:
         """Mamba's quadratic form, in which every token looks at each before it."""

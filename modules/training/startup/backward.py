@@ -29,7 +29,7 @@ def backward_faults(policy: Policy) -> dict[str, str]:
     if policy.family.layers.has_mamba:
         checks["mamba_kernels"] = partial(_mamba_fault, is_shared=False)
     if policy.family.layers.has_mamba and policy.shares_prompts:
-        checks["share_prompts"] = partial(_mamba_fault, is_shared=True)
+        checks["share_prompts"] = lambda policy: _mamba_fault(policy, is_shared=True) or _border_fault(policy)
     if policy.kernels.grouped_experts:
         checks["grouped_experts"] = _grouped_fault
     return {name: fault for name, check in checks.items() if (fault := _run_seeded(check, policy))}
@@ -74,6 +74,21 @@ def _mamba_fault(policy: Policy, is_shared: bool) -> str | None:
     return _difference(_gradients(output, direction, inputs), expected, bound)
 
 
+def _border_fault(policy: Policy) -> str | None:
+    """Compare a Mamba layer on packed samples with each sample alone. They end within a chunk, and two in the same."""
+    mixer = policy.family.layers.random_mamba(policy.device)
+    lengths = (mixer.chunk_size + 5, 3, 4)
+    row = torch.randn(1, sum(lengths), mixer.hidden_size, device=policy.device, requires_grad=True)
+    direction = torch.randn_like(row[:, lengths[0] :])  # on the short ones, in which a leak is not diluted
+    inputs = {"packed samples": row}
+
+    alone = torch.cat([mixer.without_kernels(sample) for sample in row.split(lengths, dim=1)], dim=1)
+    expected = _gradients(alone[:, lengths[0] :], direction, inputs)
+    with policy.autocast():
+        output = mixer(row, branches=[Branches(0, lengths)])
+    return _difference(_gradients(output[:, lengths[0] :], direction, inputs), expected, _BOUND[policy.compute_dtype])
+
+
 def _grouped_fault(policy: Policy) -> str | None:
     """Compare the grouped product with one for each expert. Most get no token, as on a rank that only keeps step."""
     weights = (weight for name, weight in policy.decoder.named_parameters() if ".experts." in name)
@@ -86,7 +101,7 @@ def _grouped_fault(policy: Policy) -> str | None:
 
         products = [own @ weight.T for own, weight in zip(tokens.split(_TOKENS_PER_EXPERT), stack, strict=True)]
         expected = _gradients(torch.cat(products), direction, inputs)
-        output = grouped_linear(tokens, stack, _TOKENS_PER_EXPERT)
+        output = grouped_linear(tokens, stack, torch.tensor(_TOKENS_PER_EXPERT, device=policy.device))
         torch.full_like(stack, torch.nan)  # freed at once: a kernel that skips idle experts would hand this back
         found = _gradients(output, direction, inputs)
         idle = [index for index, count in enumerate(_TOKENS_PER_EXPERT) if not count]

@@ -11,7 +11,8 @@ from omni.modules.families.family import Family
 from omni.modules.families.transformers_compat import missing_mamba_kernels
 from omni.modules.policy.policy import Policy, attention_table_bytes
 from omni.modules.training.startup.backward import backward_faults
-from omni.modules.training.startup.kernels import kernel_faults
+from omni.modules.training.startup.kernels import PLAIN, PROSE, kernel_faults
+from omni.modules.training.startup.paths import packing_fault
 from omni.modules.types.samples import Branches
 
 Warn = Callable[[str], None]
@@ -41,7 +42,14 @@ def drop_faulty_kernels(policies: Sequence[Policy], trains: bool, ranks: Ranks, 
     """Compare the first policy's kernels with their plain forms, and switch off in all what any rank finds wrong."""
     policy = policies[0]
     on_gpu = policy.device.type != "cpu"  # the tests cover the CPU's kernels, where a tower can take a minute
-    found = ranks.gather(lambda: (backward_faults(policy) if trains else {}) | kernel_faults(policy, on_gpu))
+
+    def own_faults() -> dict[str, str]:
+        faults = (backward_faults(policy) if trains else {}) | kernel_faults(policy, on_gpu)
+        if policy.shares_prompts and (fault := _packing_fault(policy)):
+            faults.setdefault("share_prompts", fault)
+        return faults
+
+    found = ranks.gather(own_faults)
     faults = {name: fault for own in found for name, fault in own.items()}
     require(
         "mamba_kernels" not in faults,
@@ -59,8 +67,18 @@ def drop_faulty_kernels(policies: Sequence[Policy], trains: bool, ranks: Ranks, 
         _warn_of_plain_attention(policy, warn)
 
 
+def _packing_fault(policy: Policy) -> str | None:
+    """Found with the plain kernels, so that a fault of theirs is not laid on packing."""
+    in_use = policy.kernels
+    policy.use_kernels(PLAIN)
+    try:
+        return packing_fault(policy, policy.family.tokenize(PROSE))
+    finally:
+        policy.use_kernels(in_use)
+
+
 def _tune_mamba_kernels(family: Family, device: torch.device, dtype: torch.dtype) -> None:
-    """Run both of Mamba's paths, forward and backward, on a whole micro-batch.
+    """Run Mamba's plain, packed and shared paths, forward and backward, on a whole micro-batch.
 
     Triton times its candidates at a kernel's first call, and keeps the winner for every length. The model's own first
     pass has two tokens, where it would measure nothing but the launches.
@@ -69,7 +87,7 @@ def _tune_mamba_kernels(family: Family, device: torch.device, dtype: torch.dtype
         mixer = family.layers.random_mamba(device)
         quarter = max(family.settings.micro_batch_tokens // 4, 2)
         hidden = torch.randn(1, 4 * quarter, mixer.hidden_size, device=device, requires_grad=True)
-        for branches in (None, [Branches(2 * quarter, (quarter, quarter))]):
+        for branches in (None, [Branches(0, (2 * quarter,) * 2)], [Branches(2 * quarter, (quarter, quarter))]):
             with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
                 output = mixer(hidden, branches=branches)
             with torch.autocast(device.type, enabled=False):

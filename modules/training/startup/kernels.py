@@ -1,4 +1,4 @@
-"""The start-up comparison of fused attention and grouped expert products with their plain forms."""
+"""The start-up comparison of fused attention, grouped expert products and compiled layers with their plain forms."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,11 +13,11 @@ from omni.modules.training.startup.faults import attempt, median_fault
 from omni.modules.training.startup.paths import Gradient
 
 # Ordinary prose: in bf16 the log-probs of unlikely tokens are mostly rounding.
-_TEXT = (
+PROSE = (
     "The week has seven days: Monday, Tuesday, Wednesday, Thursday, Friday, Saturday and Sunday. The year has four "
     "seasons. Spring comes after winter, and summer comes before autumn. In winter the days are short and cold."
 )
-_PLAIN = Kernels(fused_attention=False, grouped_experts=False)
+PLAIN = Kernels(fused_attention=False, grouped_experts=False)
 
 
 @torch.no_grad()
@@ -33,10 +33,10 @@ def kernel_faults(policy: Policy, with_tower: bool) -> dict[str, str]:
     faults = {}
     try:
         for what, probe in probes.items():
-            policy.use_kernels(_PLAIN)
+            policy.use_kernels(PLAIN)
             plain = probe()
             for name in names:
-                policy.use_kernels(replace(_PLAIN, **{name: True}))
+                policy.use_kernels(replace(PLAIN, **{name: True}))
                 if fault := _fault(policy, name, what, probe, plain):
                     faults[name] = fault
     finally:
@@ -52,7 +52,7 @@ def _fault(policy: Policy, name: str, what: str, probe: Callable[[], Tensor], pl
 
 
 def _text_probe(policy: Policy) -> Callable[[], Tensor]:
-    batch = plain_batch([policy.text_sample(policy.family.tokenize(_TEXT))])
+    batch = plain_batch([policy.text_sample(policy.family.tokenize(PROSE))])
     return lambda: policy(batch)[:, None]
 
 

@@ -10,24 +10,36 @@ from torch import nn
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.errors import OmniError, first_line
 from omni.modules.families.support import unsupported
-from omni.modules.policy.batching import plain_batch, shared_batch
+from omni.modules.policy.batching import packed_batch, plain_batch, shared_batch
 from omni.modules.policy.policy import Policy
 from omni.modules.training.startup.faults import MEDIAN_BOUND as MEDIAN_BOUND  # programs import it from here
 from omni.modules.training.startup.faults import attempt, median_fault
 from omni.modules.training.startup.own_forward import Comparison, compare_forward
 from omni.modules.types.prompts import Image, Message
-from omni.modules.types.samples import Sample
+from omni.modules.types.samples import MicroBatch, Sample
 
 
 @torch.no_grad()
 def shared_prompt_fault(policy: Policy, samples: Sequence[Sample]) -> str | None:
     """Why the shared-prompt path cannot be trusted for these samples of one group, or None."""
-    plain = torch.cat([policy(plain_batch([sample])) for sample in samples])
+    return _fault_against_plain_path(policy, shared_batch(samples))
+
+
+@torch.no_grad()
+def packing_fault(policy: Policy, tokens: list[int]) -> str | None:
+    """Why samples cannot be packed end to end, or None. It is tried on short ones, cut from `tokens`."""
+    samples = [policy.text_sample(tokens[start : start + 6]) for start in range(0, min(len(tokens), 24) - 5, 6)]
+    return _fault_against_plain_path(policy, packed_batch([], samples), plain_batch(samples))
+
+
+def _fault_against_plain_path(policy: Policy, batch: MicroBatch, as_rows: MicroBatch | None = None) -> str | None:
+    rows = [as_rows] if as_rows else [plain_batch([sample]) for sample in batch.samples]
+    plain = torch.cat([policy(row) for row in rows])
     # Each first token is predicted by the prompt alone, and would agree even if no response saw its prompt.
-    continues = torch.cat([torch.arange(sample.target_count) > 0 for sample in samples]).to(plain.device)
+    continues = torch.cat([torch.arange(sample.target_count) > 0 for sample in batch.samples]).to(plain.device)
 
     def compare() -> str | None:
-        differences = (policy(shared_batch(samples)) - plain)[continues].abs()
+        differences = (policy(batch) - plain)[continues].abs()
         return median_fault(differences, policy.compute_dtype, "its log-probs differ from the plain path's")
 
     return attempt(compare)

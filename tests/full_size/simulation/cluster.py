@@ -4,6 +4,7 @@ Every collective is written down. Whenever ranks need each other's values they m
 """
 
 import pickle
+from collections import Counter
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from torch._C._distributed_c10d import FakeWork
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from omni.modules.distributed import ranks
+from tests.full_size.simulation.device import GPUS
 from tests.full_size.simulation.tensors import values_of
 
 c10d = torch.ops.c10d
@@ -40,6 +43,7 @@ class Cluster:
         self.pipes = pipes
         self.collectives = []
         self.received = set()  # counts of tokens, in any all-to-all on the way to the experts
+        self.collective_bytes = Counter()  # that this rank sends, "within a node" and "between" nodes
         self._compared = 0
 
     def install(self, operators):
@@ -48,6 +52,7 @@ class Cluster:
         distributed.ProcessGroup.set_timeout = lambda group, timeout: None
         distributed.all_gather_object = self._all_gather_object
         distributed.broadcast_object_list = self._broadcast_object_list
+        ranks.exchange_bytes = self._exchange_bytes
         distributed.barrier = lambda *args, **kwargs: self.meet("barrier")
         operators.overrides |= {
             c10d.allreduce_.default: self._all_reduce,
@@ -85,8 +90,18 @@ class Cluster:
         if not isinstance(group, distributed.ProcessGroup):
             is_name = isinstance(group, str)
             group = _resolve_process_group(group) if is_name else distributed.ProcessGroup.unbox(group)
-        ranks = distributed.get_process_group_ranks(group)
-        place = f"{len(ranks)} ranks, {ranks[1] - ranks[0]} apart" if len(ranks) > 1 else "1 rank"
+        members = distributed.get_process_group_ranks(group)
+        place = f"{len(members)} ranks, {members[1] - members[0]} apart" if len(members) > 1 else "1 rank"
+        # An all-gather passes every shard on, and an all-reduce is a reduce-scatter and an all-gather.
+        sent = (
+            (len(members) - 1)
+            * tensor.nbytes
+            / {"all-gather": 1, "all-reduce": len(members) / 2}.get(kind, len(members))
+        )
+        nodes = len({member // GPUS for member in members})
+        # A ring over whole nodes crosses between them on all their GPUs' links at once.
+        crossing = (nodes - 1) / nodes if kind == "all-to-all" else (nodes > 1) * nodes / len(members)
+        self.collective_bytes.update({"between": sent * crossing, "within a node": sent * (1 - crossing)})
         self.collectives.append(Collective(kind, place, tensor.dtype, tuple(tensor.shape if shape is None else shape)))
 
     def _from_all(self, values):
@@ -94,6 +109,12 @@ class Cluster:
 
     def _all_gather_object(self, outputs, value, group=None):
         outputs[:] = self._from_all(self.meet("all-gather of objects", value))
+
+    def _exchange_bytes(self, outgoing):
+        """Ranks that do not run are the home of nothing, so their parcels are empty."""
+        shares = self.meet("all-to-all of objects", outgoing)
+        nothing = pickle.dumps(type(pickle.loads(outgoing[self.rank - 1]))())
+        return [share[self.rank] for share in shares] + [nothing] * (self.size - len(shares))
 
     def _broadcast_object_list(self, values, src=0, group=None, **_):
         values[:] = self.meet("broadcast of objects", values)[src]
@@ -116,7 +137,9 @@ class Cluster:
         """[ranks, experts of each]. Ranks that do not run send enough for the first to get its even share."""
         self._note("all-to-all of counts", group, sent)
         counts = [torch.tensor(table[self.rank]) for table in self.meet(value=values_of(sent).tolist())]
-        counts += [2 * counts[0]] + [counts[0]] * len(sent)  # one of them also sends for the rank with fillers
+        if self.pipes:  # one of them also sends for the rank with fillers
+            counts.append(2 * counts[0])
+        counts += [counts[0]] * len(sent)
         received.known = torch.stack(counts[: len(sent)])
         self.received.add(int(received.known.sum()))
         return FakeWork().boxed()

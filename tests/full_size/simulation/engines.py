@@ -20,20 +20,28 @@ def install():
 
 
 class Colocated(Engine):
-    """Holds its share of the GPU while it is awake."""
+    """Holds its weights from a refit on, and its whole share of the GPU while it generates."""
+
+    runs_the_policy = False
 
     def __init__(self, policy, settings, *_):
         self.policy = policy
         self.parallel_size = settings.tensor_parallel_size
+        self.has_graphs = not settings.enforce_eager
         self.share = int(settings.gpu_memory_utilization * MEMORY)
+        self.weights = 2 * sum(shape.numel() for shape in policy.engine_shapes().values()) // self.parallel_size
         self.memory = Memory("cuda", self.share)
 
     def refit(self):
-        self.memory.resize_(self.share)
+        self.memory.resize_(max(self.memory.size(), self.weights))
         _receive(self.policy, self.policy.engine_weights())
 
     def generate(self, requests, temperature, seed):
+        self.memory.resize_(self.share)
         return [_rollouts(self.policy, request) for request in requests]
+
+    def can_fall_back(self):
+        return self.has_graphs
 
     def sleep(self):
         self.memory.resize_(0)

@@ -6,6 +6,7 @@ from torch.nn.functional import linear
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers.models.nemotron_h import modeling_nemotron_h
 
+from omni.modules.families.nemotron import mamba
 from omni.modules.policy import shared_prompt
 from omni.modules.training.startup import choice as kernel_choice
 
@@ -20,6 +21,7 @@ def install():
     modeling_nemotron_h.mamba2_chunk_scan = _scan
     modeling_nemotron_h.mamba2_split_conv1d_scan_combined = _fused_mamba
     kernel_choice.missing_mamba_kernels = list
+    mamba.missing_mamba_kernels = list
     # torch asks the device which attention kernel it has. Autocast comes before this key, so its casts are real.
     _LIBRARY.impl("scaled_dot_product_attention", _attention, "AutogradCUDA")
     bias.can_use_flash_attention = lambda given: _takes_flash(given.query, given.attn_mask)
@@ -60,7 +62,12 @@ def _scan(values, steps, decay, keys, queries, *, D, dt_bias, initial_states, re
     return outputs if return_final_states else outputs[0]
 
 
-def _fused_mamba(projected, weight, bias, dt_bias, decay, *, D, rmsnorm_weight, outproj_weight, **_):
+def _fused_mamba(projected, weight, bias, dt_bias, decay, *, D, rmsnorm_weight, outproj_weight, seq_idx=None, **_):
+    assert seq_idx is None or (seq_idx.shape, seq_idx.dtype, seq_idx.is_cuda) == (
+        projected.shape[:2],
+        torch.int32,
+        True,
+    )
     assert projected.stride(1) % 8 == 0, "causal-conv1d needs strides that are multiples of 8"
     assert D.dtype == dt_bias.dtype == torch.float32, "Mamba's skip and time step have been rounded"
     MAMBA_LENGTHS.append(projected.shape[1])

@@ -13,7 +13,7 @@ from tests.full_size.simulation.tensors import allocate_weight
 STARVED_RANK = 1
 
 
-def install(operators, expert_parallel_size):
+def install(operators, expert_parallel_size, starves_a_rank):
     loading.model_folder = lambda path: path
     loading.weight_files = lambda folder: []
     loading.load_by_layer = _load_by_layer
@@ -24,7 +24,8 @@ def install(operators, expert_parallel_size):
         weights, chosen = operators.simulate(torch.ops.aten.topk.default, (scores, count, *args), {})
         if count > 2:
             experts = torch.arange(scores.shape[-1])
-            experts = experts[experts * expert_parallel_size // len(experts) != STARVED_RANK]
+            if starves_a_rank:
+                experts = experts[experts * expert_parallel_size // len(experts) != STARVED_RANK]
             chosen.known = experts[torch.arange(chosen.numel()) % len(experts)].view(chosen.shape)
         return weights, chosen
 

@@ -7,6 +7,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from tests.full_size.simulation import work
 from tests.full_size.simulation.tensors import Memory, Simulated, layout_of, values_of
 
 aten = torch.ops.aten
@@ -47,16 +48,24 @@ class Operators(TorchDispatchMode):
         if Simulated not in types:
             to_gpu = kwargs.get("device") is not None and kwargs["device"].type == "cuda"
             is_dtensors_own = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-            if is_dtensors_own or not (to_gpu or operator.namespace == "c10d"):
+            if is_dtensors_own or not (to_gpu or kwargs.get("pin_memory") or operator.namespace == "c10d"):
                 return operator(*args, **kwargs)
         if operator in self.overrides:
             return self.overrides[operator](*args, **kwargs)
         return self.simulate(operator, args, kwargs)
 
     def simulate(self, operator, args, kwargs):
+        tensors = []
+        result = self._run(operator, args, kwargs, tensors)
+        if kwargs.get("pin_memory"):
+            result.memory.is_pinned_slab = True
+        work.count(operator, args, tensors, result)
+        return result
+
+    def _run(self, operator, args, kwargs, tensors):
+        """Also adds the operator's inputs to `tensors`."""
         if operator in _TAKE_HOST_INDICES:
             args = (args[0], self._without_masks(args[1]), *args[2:])
-        tensors = []
         key = (operator, _key(args, tensors), _key(tuple(kwargs.items()), tensors))
         if operator in _SHAPED_BY_VALUES:
             return tree_map_only(torch.Tensor, self.upload, operator(*tree_map(values_of, args), **kwargs))
@@ -82,7 +91,7 @@ class Operators(TorchDispatchMode):
             raise RuntimeError(f"{operator} got several dtypes: {tensors}")
         metas = {id(tensor): _meta(tensor) for tensor in tensors}
         meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda tensor: metas[id(tensor)], (args, kwargs))
-        if "device" in kwargs:
+        if "device" in kwargs or "pin_memory" in kwargs:
             meta_kwargs |= {"device": torch.device("meta")} | ({"pin_memory": None} if "pin_memory" in kwargs else {})
         result = operator(*meta_args, **meta_kwargs)
         inputs = [metas[id(tensor)] for tensor in tensors]

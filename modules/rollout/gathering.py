@@ -1,0 +1,31 @@
+"""Brings whole groups to ranks that hold only their outlines, for those who want to read them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from omni.modules.distributed.ranks import Ranks
+from omni.modules.types.rollouts import Encoded, Group, Rollout
+
+
+def readable_groups(groups: Sequence[Group], ranks: Ranks, on_first_rank_only: bool = False) -> list[Group]:
+    """The groups with their texts, tokens and log-probs. Features and routes stay at home. All ranks must ask."""
+    if all(group.encoded.home is None for group in groups):
+        return list(groups)
+    own = {index: _readable(group) for index, group in enumerate(groups) if group.encoded.home == ranks.index}
+    readers = [rank for rank in range(1 if on_first_rank_only else ranks.count) if rank != ranks.index]
+    arrived = ranks.send(own, lambda _: readers)
+    return [Group(group.prompt, *arrived[index]) if index in arrived else group for index, group in enumerate(groups)]
+
+
+def whole_groups(groups: Sequence[Group], ranks: Ranks) -> list[Group]:
+    """These few groups on every rank, features and all, so that they need no home. All ranks must ask."""
+    own = {i: (group.encoded, group.rollouts) for i, group in enumerate(groups) if group.encoded.home == ranks.index}
+    arrived = {index: parts for parcel in ranks.gather(lambda: own) for index, parts in parcel.items()}
+    return [
+        Group(group.prompt, replace(arrived[index][0], home=None), arrived[index][1]) if index in arrived else group
+        for index, group in enumerate(groups)
+    ]
+
+
+def _readable(group: Group) -> tuple[Encoded, tuple[Rollout, ...]]:
+    return replace(group.encoded, media=()), tuple(replace(rollout, routes=None) for rollout in group.rollouts)
