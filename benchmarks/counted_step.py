@@ -5,6 +5,7 @@ even share of tokens. Prompts are plain tokens, so the towers are moved but not 
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
@@ -14,6 +15,7 @@ from lightning.pytorch import Callback, Trainer
 
 from omni.app.fit import fit
 from omni.app.options.options import Options
+from omni.app.options.parser import parse_options
 from omni.modules import GRPO
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.encoding.encoder import Encoder
@@ -53,14 +55,15 @@ class Counts:
     element_wise_bytes_of_a_pass: int = 0
 
 
-def count_step(options: Options, task: Task) -> Counts:
+def count_step(arguments: Sequence[str], task: Task) -> Counts:
     """Run two steps in this process, which stays simulated: a small one that makes Adam's state, and a whole one."""
+    options = parse_options(arguments)
     ranks = options.trainer.devices * options.trainer.num_nodes
     cluster = Cluster(0, ranks, pipes={})
     rehearsal.simulate(cluster, options.model.sharding.expert_parallel_size)
     watcher = _Watcher(options, task, cluster)
     _stand_in_for_other_ranks(watcher)
-    fit(options)
+    fit(parse_options(arguments, "fit"))  # which now finds GPUs
     return watcher.counts
 
 

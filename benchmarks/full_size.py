@@ -72,9 +72,9 @@ def measure(recipe: str, layers: str, more: Sequence[str], scratch: str) -> tupl
     model = real_sizes.nemotron_omni("model", layers) if is_omni else real_sizes.llama_nemotron("model")
     rows = write_jsonl("rows.jsonl", [{"question": "What is shown?", "answer": "1"}])
     own = SHORT_RUN | {"model.name_or_path": model, "data.train": rows, "data.rewards": "[{name: format}]"}
-    options = parse_options(["--config", recipe, *more, *(f"--{key}={value}" for key, value in own.items())], "fit")
-    counts = count_step(options, TASKS[recipe])
-    return counts, estimate(counts, options, has_mamba=is_omni)
+    arguments = ["--config", recipe, *more, *(f"--{key}={value}" for key, value in own.items())]
+    counts = count_step(arguments, TASKS[recipe])
+    return counts, estimate(counts, parse_options(arguments), has_mamba=is_omni)
 
 
 def figures(counts: Counts) -> dict[str, float]:

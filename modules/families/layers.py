@@ -56,6 +56,10 @@ class Experts(nn.Module):
     low_rank_changes: Mapping[str, LowRankChange] = {}  # by weight, while its adapter is on
     _mesh: DeviceMesh | None = None  # the ranks that share the experts out
 
+    @property
+    def is_spread(self) -> bool:
+        return self._mesh is not None
+
     def spread(self, mesh: DeviceMesh) -> None:
         """Before the weights are loaded: keep this rank's run of the experts, and send tokens to the others' ranks."""
         self._mesh = mesh

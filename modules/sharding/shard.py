@@ -50,7 +50,7 @@ class Sharder:
         else:
             _fill(policy, self.device, lambda block: None)
         towers = _place_whole_parts(policy, towers_of, self.device)
-        fully_shard(policy, ignored_params=towers, **self._options(self._meshes.weights))
+        fully_shard(policy, ignored_params=towers | _unshared_experts(policy), **self._options(self._meshes.weights))
         with torch.no_grad():  # FSDP takes the first unit that is called for the root
             policy(policy.filler())
         return policy
@@ -59,7 +59,9 @@ class Sharder:
         if meshes.experts is not None and meshes.expert_weights is not None:
             for experts in layers_of(decoder, Experts):
                 experts.spread(meshes.experts)
-                fully_shard(experts, **self._options(meshes.expert_weights))
+                # Experts that no other rank has need no gathering, for which FSDP would still copy them twice.
+                if meshes.expert_weights.size() > 1 or self.settings.cpu_offload:
+                    fully_shard(experts, **self._options(meshes.expert_weights))
         # FSDP gathers a unit in one dtype, so what must stay in float32 forms units of its own.
         in_float32 = self._options(meshes.weights, torch.float32)
         is_mixed = self.compute_dtype != torch.float32
@@ -67,7 +69,7 @@ class Sharder:
             exact = [module for module in block.modules() if is_mixed and layers.keeps_float32(module)]
             # The block comes first and leaves their own weights out: it would not look inside a sharded module.
             left_out = {weight for module in exact for weight in module.parameters(recurse=False)}
-            fully_shard(block, ignored_params=left_out or None, **self._options(meshes.weights))
+            fully_shard(block, ignored_params=left_out | _unshared_experts(block), **self._options(meshes.weights))
             for module in exact:
                 fully_shard(module, ignored_params=set(module.parameters()) - left_out, **in_float32)
         _prefetch_neighbours(decoder_blocks(decoder))
@@ -80,6 +82,12 @@ class Sharder:
             # Pinned blocks are rounded up to powers of two, which would add some 200 GB per node at full size.
             "offload_policy": CPUOffloadPolicy(pin_memory=False) if self.settings.cpu_offload else OffloadPolicy(),
         }
+
+
+def _unshared_experts(module: nn.Module) -> set[nn.Parameter]:
+    """The weights of the experts that are spread over the ranks, and are no concern of FSDP's."""
+    layers = (experts for experts in layers_of(module, Experts) if not isinstance(experts, FSDPModule))
+    return {weight for experts in layers if experts.is_spread for weight in experts.parameters(recurse=False)}
 
 
 def _prefetch_neighbours(blocks: Sequence[nn.Module]) -> None:

@@ -56,6 +56,7 @@ def memory(running, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda: (1, 2))
     yield memory
     running.engine.refit()
+    running.engine.generate([], 1.0, seed=0)
 
 
 @pytest.fixture
@@ -77,8 +78,9 @@ def test_nothing_of_the_model_is_missing_after_a_sleep_and_a_refit(running, memo
         assert all(parameter.isnan().all() for parameter in memory.model.parameters())
         perturb(running.policy.decoder, 0.1)
         running.engine.refit()
-        assert not memory.asleep
+        assert memory.asleep == {"kv_cache"}  # until the trainer has made room for it
         assert disagreement(running.policy, running.engine, encoded).max() < 1e-3
+        assert not memory.asleep
 
 
 def test_a_sleeping_engine_is_woken_before_it_is_shut_down(running, shutdowns):
@@ -88,7 +90,7 @@ def test_a_sleeping_engine_is_woken_before_it_is_shut_down(running, shutdowns):
 
 
 def test_after_an_exception_a_sleeping_engine_is_left_until_another_starts(running, memory, shutdowns, monkeypatch):
-    callback = RolloutCallback(lambda: running.engine, RolloutSettings(), validation=None)
+    callback = RolloutCallback(None, RolloutSettings(), validation=None)
     callback.collector = SimpleNamespace(engine=running.engine)
     running.engine.sleep()
     try:

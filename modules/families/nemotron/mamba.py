@@ -33,20 +33,22 @@ class BranchingMamba(Mamba, NemotronHMamba2Mixer):
         # The kernels take samples end to end, in one call. transformers' fallback would ignore their borders.
         lengths = tuple(length for group in branches if not group.prompt for length in group.responses)
         if lengths and row.is_cuda and not missing_mamba_kernels():
-            shared = [group for group in branches if group.prompt]
-            alone, row = row.tensor_split([sum(lengths)]) if shared else (row, row)
-            outputs.append(mix(alone[None], seq_idx=sequence_numbers(lengths, row.device))[0])
-            branches = shared
-        for group, prompt, responses in unpack(row, branches) if branches else ():
+            borders = sequence_numbers(lengths, row.device)
+            branches = [group for group in branches if group.prompt]
+            if not branches:
+                return mix(hidden_states, seq_idx=borders)
+            alone, row = row.tensor_split([sum(lengths)])
+            outputs.append(mix(alone[None], seq_idx=borders))
+        for group, prompt, responses in unpack(row, branches):
             state = MambaState(self.layer_idx) if group.prompt else None
             if state:
-                outputs.append(mix(prompt[None], cache_params=state)[0])
+                outputs.append(mix(prompt[None], cache_params=state))
             if responses is not None:
                 # A single token would take the decoding kernel, which has no backward pass.
                 responses = pad(responses, (0, 0, 0, 1)) if responses.shape[1] == 1 else responses
                 mixed = mix(responses, cache_params=state and state.fan_out(len(responses)))
-                outputs.append(strip_padding(mixed, group))
-        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs))[None]
+                outputs.append(strip_padding(mixed, group)[None])
+        return torch.cat(outputs, dim=1)
 
     def without_kernels(self: Any, hidden: Tensor) -> Tensor:
         """Mamba's quadratic form, in which every token looks at each before it."""

@@ -63,7 +63,7 @@ def install(index):
         "stream": contextlib.nullcontext(),
     }
     silent = ["_lazy_init", "set_device", "synchronize", "empty_cache"]
-    silent += ["manual_seed", "set_rng_state", "set_rng_state_all"]
+    silent += ["manual_seed", "manual_seed_all", "set_rng_state", "set_rng_state_all"]
     for name, answer in (answers | dict.fromkeys(silent)).items():
         setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
     torch.cuda.mem_get_info = lambda *args: (int(MEMORY) - HELD["cuda"], int(MEMORY))

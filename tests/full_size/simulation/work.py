@@ -21,7 +21,7 @@ _FLASH = {
 
 def count(operator, args, tensors, result):
     """`tensors` are all inputs of the operator, and `result` is what it has returned."""
-    if operator.is_view or "empty" in operator.__name__:
+    if operator.is_view or operator is aten._unsafe_view.default or "empty" in operator.__name__:
         return
     outputs = [result] if torch.is_tensor(result) else list(filter(torch.is_tensor, tree_leaves(result)))
     if operator in _COPIES and tensors[-1].is_cuda != result.is_cuda:
