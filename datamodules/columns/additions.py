@@ -9,11 +9,13 @@ from omni.datamodules.columns.choices import Options, listing
 from omni.datamodules.columns.roles import Columns
 from omni.datamodules.tables.values import Row, plain, text_of
 
+_ADDED_ROLES = ("context", "history", "system")
+
 
 def with_additions(turns: Sequence[Turn], row: Row, columns: Columns, options: Options, answer: str) -> list[Turn]:
     """The turns, with those of the row's additions that they do not hold already."""
-    if not turns:
-        return []
+    if not turns or (not options and columns.roles.keys().isdisjoint(_ADDED_ROLES)):
+        return list(turns)
     *earlier, (role, question) = turns
     shown = "\n".join(text for _, text in turns)
     contexts = dict.fromkeys(as_text(cell, name) for name, cell in columns.cells(row, "context").items())
@@ -39,8 +41,8 @@ def with_system(turns: Sequence[Turn], text: str) -> list[Turn]:
 
 def as_text(cell: Any, column: str) -> str:
     """A cell as the model is to read it: a list of texts line by line, and anything deeper as JSON."""
+    if not isinstance(cell, (list, dict)):
+        return text_of(cell, column)
     if isinstance(cell, list) and all(isinstance(item, str) for item in cell):
         return "\n".join(cell)
-    if isinstance(cell, list | dict):
-        return json.dumps(plain(cell), ensure_ascii=False, default=str)
-    return text_of(cell, column)
+    return json.dumps(plain(cell), ensure_ascii=False, default=str)

@@ -50,6 +50,8 @@ def read_history(history: Any, column: str) -> list[Turn]:
 
 def tagged_media(text: str) -> tuple[str, list[Inline]]:
     """A question with a marker in the place of each `<img>path</img>`, and those media."""
+    if "</" not in text:
+        return text, []
     inline: list[Inline] = []
     return "".join(_part_text(kind, part, "user", inline) for kind, part in _tagged_parts(text)), inline
 
@@ -99,7 +101,8 @@ def _turn(message: Any, column: str, inline: list[Inline]) -> Turn:
     )
     role = _ROLES[str(speaker)]
     content = _first(message, _CONTENT_KEYS)
-    attached = [(kind, {kind: item}) for key, kind in _MEDIA_KEYS.items() for item in items_of(message.get(key), key)]
+    keys = [key for key in _MEDIA_KEYS if key in message]
+    attached = [(_MEDIA_KEYS[key], {_MEDIA_KEYS[key]: item}) for key in keys for item in items_of(message[key], key)]
     if isinstance(content, list | dict):
         parts = list(_parts(items_of(content, "content")))
     elif is_blank(content):
@@ -156,4 +159,7 @@ def _typed(part: Any) -> dict[str, Any]:
 
 
 def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((fields[key] for key in keys if fields.get(key) is not None), None)
+    for key in keys:
+        if (value := fields.get(key)) is not None:
+            return value
+    return None

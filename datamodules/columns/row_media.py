@@ -28,6 +28,8 @@ class RowMedia:
         """A message's part either holds its source, or only marks the place of the next item in the columns."""
         use_sound = flag_of(row.get(USE_SOUND), USE_SOUND)
         items = list(self._items(row))
+        if not inline and len(items) < 2:  # as in most rows, and then there is nothing to match or to order
+            return [self._open(kind, column, item, use_sound) for kind, column, item in items]
         media = []
         for kind in KINDS:
             listed = [(column, item) for its_kind, column, item in items if its_kind == kind]

@@ -6,6 +6,7 @@ from omni.datamodules.layouts.base import Example
 from omni.datamodules.media.markers import without_markers
 from omni.datamodules.rewards.choices import read_options
 
+_LETTER = re.compile("[A-Z]")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!|NAME\?)")
 
 
@@ -18,7 +19,7 @@ def doubt_about(example: Example) -> str | None:
     asked = example.row.get("question")
     if isinstance(asked, str) and example.row.get("messages") and not _has(example, asked):
         return "its `question` is not in its `messages`, which are all that the model gets. Keep one of the two."
-    options = _options(example) if re.fullmatch("[A-Z]", example.answer) else {}
+    options = _options(example) if _LETTER.fullmatch(example.answer) else {}
     if options and example.answer not in {*options, *options.values()}:
         return f"its answer is {example.answer}, but its choices are {', '.join(options)}. Correct the answer."
     return None

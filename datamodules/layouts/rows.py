@@ -52,7 +52,7 @@ class OwnRows(TableLayout):
     def read(self, row: Row) -> Example:
         turns, inline = self._prompt(row)
         column, cell = self.found.first(row, "response")
-        if is_conversation(cell):  # TRL's completions are a list of one message
+        if cell is not None and is_conversation(cell):  # TRL's completions are a list of one message
             cell = read_chat(cell, column)[0][-1][1]
         response = None if cell is None else verbatim(cell, column)
         if turns[-1][0] == "assistant":
@@ -101,7 +101,8 @@ class OwnRows(TableLayout):
             flag = object_flag(self.table, column, question)
             raise OmniError(f"its `{column}` is an object. Name the key that holds the question, as in {flag}.")
         pieces = [as_text(cell, name) for name, cell in self.found.cells(row, "question").items()]
-        require(any(pieces), f"`{self.found.roles['question'][0]}` is empty. Fill it in or remove the row.")
+        if not any(pieces):
+            raise OmniError(f"`{self.found.roles['question'][0]}` is empty. Fill it in or remove the row.")
         text, inline = tagged_media("\n".join(dict.fromkeys(filter(None, pieces))))
         return [("user", text)], inline
 
@@ -138,7 +139,7 @@ def _answer(column: str, cell: Any) -> tuple[str, str | None]:
     """The answer as a text, with a list as JSON. If it accepts several, also the first, for supervised training."""
     if column == "answers" and isinstance(cell, list) and not _accepted(cell):  # numbers too are then alternatives
         cell = [text_of(item, column) for item in cell if not is_blank(item)]
-    if not isinstance(cell, list | dict):
+    if not isinstance(cell, (list, dict)):
         return "" if cell is None else text_of(cell, column), None
     if (accepted := _accepted(cell)) is not None:
         return (json.dumps(accepted, ensure_ascii=False), accepted[0]) if accepted else ("", None)

@@ -27,6 +27,8 @@ def lower_case(row: Row) -> Row:
 
 def nested(row: Row, path: str) -> Any:
     """The value at `column.key.key`, or None."""
+    if path in row:
+        return row[path]
     if column_name(path) in row:
         return row[column_name(path)]
     column, *keys = path.split(".")
@@ -37,15 +39,18 @@ def nested(row: Row, path: str) -> Any:
 
 
 def is_blank(value: Any) -> bool:
-    if isinstance(value, float):
-        return value != value  # NaN, which pandas writes for a missing cell
-    return value is None or (isinstance(value, str | Label) and not str(value).strip())
+    if value is None:
+        return True
+    if isinstance(value, (str, Label)):
+        return not str(value).strip()
+    return isinstance(value, float) and value != value  # NaN, which pandas writes for a missing cell
 
 
 def text_of(value: Any, column: str) -> str:
     """A text, number or boolean as a stripped text. `column` names it in the error if it is empty or anything else."""
-    require(not is_blank(value), f"`{column}` is empty. Fill it in or remove the row.")
-    if isinstance(value, list | dict | bytes):
+    if is_blank(value):
+        raise OmniError(f"`{column}` is empty. Fill it in or remove the row.")
+    if isinstance(value, (list, dict, bytes)):
         raise OmniError(f"`{column}` must be a single text or number, not {reprlib.repr(value)}.")
     if isinstance(value, bool):
         return str(value).lower()
@@ -72,7 +77,9 @@ def verbatim(value: Any, column: str) -> str:
 
 
 def flag_of(value: Any, column: str) -> bool:
-    text = "false" if is_blank(value) else text_of(value, column).lower()
+    if is_blank(value):
+        return False
+    text = text_of(value, column).lower()
     require(text in _FLAGS, f"`{column}` must be true or false, not {text}.")
     return _FLAGS[text]
 
@@ -86,7 +93,7 @@ def items_of(value: Any, column: str, objects: bool = False) -> list[Any]:
         value = _parsed(value, column, '[{"key": "value"}]' if objects else '["a.png", "b.png"]')
     if is_blank(value):
         return []
-    return list(value) if isinstance(value, list | tuple) else [value]
+    return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
 def mapping_of(value: Any, column: str) -> dict[str, Any]:
@@ -101,15 +108,18 @@ def mapping_of(value: Any, column: str) -> dict[str, Any]:
 
 def plain(value: Any) -> Any:
     """A copy for graders: with ordinary floats, and without the bytes of media, which would travel to every worker."""
+    if isinstance(value, str):
+        is_media = value.startswith("data:") and (end := value.find(";base64,", 0, 200)) >= 0
+        return f"{value[:end]};base64," if is_media else value
     if isinstance(value, dict):
-        is_sound = {"data", "format"} == value.keys() and isinstance(value["data"], str)  # OpenAI's `input_audio`
-        return {**value, "data": ""} if is_sound else {key: plain(item) for key, item in value.items()}
+        is_sound = "data" in value and {"data", "format"} == value.keys() and isinstance(value["data"], str)
+        if is_sound:  # OpenAI's `input_audio`
+            return {**value, "data": ""}
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [plain(item) for item in value]
-    if isinstance(value, bytes | PIL.Image.Image):
+        return list(map(plain, value))
+    if isinstance(value, (bytes, PIL.Image.Image)):
         return None
-    if isinstance(value, str) and value.startswith("data:") and (end := value.find(";base64,", 0, 200)) >= 0:
-        return f"{value[:end]};base64,"
     if isinstance(value, Label):
         return int(value)
     return float(value) if isinstance(value, float) else value
