@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from omni.datamodules.bad_rows import MAX_BAD_FRACTION, BadRows
 from omni.datamodules.columns.additions import with_system
+from omni.datamodules.columns.chat import Turn
 from omni.datamodules.columns.names import HEADERS, check_mapping
 from omni.datamodules.generated.clips import Beeps, Blinks
 from omni.datamodules.generated.scenes import Colors, Counting
@@ -14,11 +15,12 @@ from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, Layout, TableLayout
 from omni.datamodules.layouts.recognition import layout_of
 from omni.datamodules.media.containers import MissingDecoder
-from omni.datamodules.media.markers import interleave
+from omni.datamodules.media.markers import check_markers, interleave
 from omni.datamodules.media.reader import MediaReader
 from omni.datamodules.rewards.catalog import BUILT_IN
 from omni.datamodules.settings import DatasetSettings
-from omni.datamodules.splits.census import Census, files_fingerprint, take_census
+from omni.datamodules.splits.census import Census, files_fingerprint
+from omni.datamodules.splits.kept_census import kept_census
 from omni.datamodules.tables.files import data_files
 from omni.datamodules.tables.processing import ColumnMapping, ProcessedTable, load_processor
 from omni.datamodules.tables.repositories import Commits
@@ -28,6 +30,7 @@ from omni.modules.types.prompts import Prompt
 log = logging.getLogger(__name__)
 
 _GENERATED = {layout.name: layout for layout in (Counting, Colors, Blinks, Beeps)}
+_NEED_ANSWERS = {name for name, reward in BUILT_IN.items() if reward.right_responses}
 QUESTION = "{question}"
 MAX_PROMPT_CHARACTERS = 8_000_000  # about two million tokens; more would only keep the tokenizer busy
 
@@ -85,45 +88,51 @@ class Source:
 
     def surveyed(self) -> "Source":
         """The source after one pass over its rows, without those that its data set leaves out."""
-        if self.census.keys or self.is_generated:
+        if self.census.keys or not isinstance(self.layout, TableLayout):
             return self
-        check = (lambda example: self._prompt(example, "")) if self.layout.check_at_start else None
-        census = take_census(self.name, self.layout, check)
+        settings = (self.template, self.system_prompt, [part.name for part in self.rewards or ()])
+        census = kept_census(self.name, self.layout, self._check if self.layout.check_at_start else None, settings)
+        for parts in census.rewards:
+            self._environment(parts)
         rows = [row for row in self.rows if row not in census.left_out] if census.left_out else self.rows
         require(rows, f"All rows of `{self.name}` are left out, since {next(iter(census.left_out.values()), '')}.")
         return replace(self, census=census, rows=rows)
 
     def _prompt(self, example: Example, where: str) -> Prompt:
-        require(
-            example.turns and example.turns[-1][0] == "user",
-            "its prompt must end with a user turn, which at most one assistant turn may follow.",
-        )
-        require(
-            sum(len(text) for _, text in example.turns) <= MAX_PROMPT_CHARACTERS,
-            f"its text has over {MAX_PROMPT_CHARACTERS:,} characters. Shorten it or remove the row.",
-        )
-        _check_characters(example)
-        parts = self.rewards or self.layout.rewards_for(example)
-        # A reward model, or a grader of the user's, may do without an answer, and gets it as it is written.
-        needs_answer = any(part.name in BUILT_IN and BUILT_IN[part.name].right_responses for part in parts)
-        answer = (example.reference if needs_answer or not example.answer else None) or example.answer
-        if needs_answer and not answer:
-            raise OmniError(f"`answer` is empty or missing. {self.layout.answer_advice()}")
-        *history, (role, question) = example.turns
-        # Plain replacement: `str.format` would trip over \boxed{} and every other brace.
-        turns = [*history, (role, self.template.replace(QUESTION, question))]
-        if self.system_prompt:
-            turns = with_system(turns, self.system_prompt)
+        parts, answer = self._grading(example)
         return Prompt(
             where,
             self.name,
-            interleave(turns, example.media, self.layout.marked),
+            interleave(self._turns(example), example.media, self.layout.marked),
             answer,
             self._environment(parts),
             row=example.row,
             response=example.response,
             template_kwargs=example.template_kwargs,
         )
+
+    def _check(self, example: Example) -> Sequence[RewardSettings]:
+        """Raises what `_prompt` would, without making the prompt. Returns the rewards if the layout chose them."""
+        parts, _ = self._grading(example)
+        check_markers(self._turns(example), example.media, self.layout.marked)
+        return () if self.rewards else parts
+
+    def _grading(self, example: Example) -> tuple[Sequence[RewardSettings], str]:
+        """The row's rewards, and the answer that they get. Raises if the row cannot be asked or graded."""
+        _check_texts(example)
+        parts = self.rewards or self.layout.rewards_for(example)
+        # A reward model, or a grader of the user's, may do without an answer, and gets it as it is written.
+        needs_answer = not _NEED_ANSWERS.isdisjoint([part.name for part in parts])
+        answer = (example.reference if needs_answer or not example.answer else None) or example.answer
+        if needs_answer and not answer:
+            raise OmniError(f"`answer` is empty or missing. {self.layout.answer_advice()}")
+        return parts, answer
+
+    def _turns(self, example: Example) -> list[Turn]:
+        *history, (role, question) = example.turns
+        # Plain replacement: `str.format` would trip over \boxed{} and every other brace.
+        turns = [*history, (role, self.template.replace(QUESTION, question))]
+        return with_system(turns, self.system_prompt) if self.system_prompt else turns
 
     def _environment(self, parts: Sequence[RewardSettings]) -> WeightedRewards:
         if (key := repr(parts)) not in self.environments:
@@ -198,11 +207,17 @@ def _generated_layout(settings: DatasetSettings, default_split: str) -> Layout:
     return _GENERATED[settings.path](settings.split or default_split)
 
 
-def _check_characters(example: Example) -> None:
-    """A text that was cut in the middle of an emoji holds half a character, which no tokenizer or file takes."""
-    texts = [*(text for _, text in example.turns), example.answer, example.response or ""]
-    try:
-        "".join(texts).encode()
+def _check_texts(example: Example) -> None:
+    """Refuses a row whose texts no model could be given."""
+    require(
+        example.turns and example.turns[-1][0] == "user",
+        "its prompt must end with a user turn, which at most one assistant turn may follow.",
+    )
+    prompt = "".join([text for _, text in example.turns])
+    if len(prompt) > MAX_PROMPT_CHARACTERS:
+        raise OmniError(f"its text has over {MAX_PROMPT_CHARACTERS:,} characters. Shorten it or remove the row.")
+    try:  # a text that was cut in the middle of an emoji holds half a character, which no tokenizer or file takes
+        f"{prompt}{example.answer}{example.response or ''}".encode()
     except UnicodeEncodeError as error:
         half = ascii(error.object[error.start])
         raise OmniError(f"its text holds {half}, which is half of a character. Remove or complete it.") from error

@@ -26,11 +26,14 @@ class Choices:
     def __init__(self, table: ProcessedTable, columns: Columns) -> None:
         self._table = table
         self._columns = columns
-        self._first_index = self._find_first_index() if "options" in columns.roles else None
+        self._first_index: int | None = None
+        if "options" in columns.roles:
+            self._first_index = table.remembered(("first choice", columns.roles), self._find_first_index)
 
     def options(self, row: Row) -> Options:
         """The row's choices. A row with an open question has none."""
-        names = self._columns.roles.get("options", ())
+        if not (names := self._columns.roles.get("options")):
+            return {}
         cells = self._columns.cells(row, "options")
         if len(names) > 1:
             letters = dict(zip(names, string.ascii_uppercase, strict=False))
@@ -45,8 +48,10 @@ class Choices:
 
     def letter(self, row: Row, options: Options) -> str | None:
         """The letter of the right choice, if the row gives its number."""
+        if self._first_index is None or not options:
+            return None
         column, cell = self._numbered_answer(row)
-        if self._first_index is None or not options or _number(cell) is None:
+        if _number(cell) is None:
             return None
         letters: dict[int | None, str] = dict(enumerate(options, self._first_index))
         last = self._first_index + len(options) - 1

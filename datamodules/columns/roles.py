@@ -1,5 +1,6 @@
 """Gives every column of a table a role, or lists it as unused."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -48,11 +49,18 @@ class Columns:
 
     def cells(self, row: Row, role: str) -> dict[str, Any]:
         """The filled cells that have this role in a row, by column."""
-        return {name: cell for name in self.roles.get(role, ()) if not is_blank(cell := nested(row, name))}
+        if role not in self.roles:
+            return {}
+        return {name: cell for name in self.roles[role] if not is_blank(cell := nested(row, name))}
 
     def first(self, row: Row, role: str) -> tuple[str, Any]:
         """The first of those, with its column. If there is none, it is None, with the column that lacks it."""
-        return next(iter(self.cells(row, role).items()), (self.roles.get(role, (role,))[0], None))
+        if role not in self.roles:
+            return role, None
+        for name in self.roles[role]:
+            if not is_blank(cell := nested(row, name)):
+                return name, cell
+        return self.roles[role][0], None
 
 
 def assign_roles(
@@ -123,16 +131,35 @@ def _keys_beside_mapped_ones(table: ProcessedTable) -> list[str]:
 
 
 def _first_cells(table: ProcessedTable) -> dict[str, list[Any]]:
-    """It reads on until it has enough of every column, since a second picture may first come in the last row."""
+    """Some filled cells of each column."""
     values: dict[str, list[Any]] = {name: [] for name in table.columns}
-    wanted = list(values)
-    for index in range(len(table)):
-        with suppress(OmniError):  # a bad row is named later
+    for index in table.remembered("sampled rows", lambda: _sampled_rows(table)):
+        with suppress(OmniError):  # a processor may fail on a row that it took before
             row = table.row(index)
-            for name in wanted:
-                if not is_blank(cell := row.get(name)) and not (isinstance(cell, list | dict) and not cell):
-                    values[name].append(cell)
-        wanted = [name for name in wanted if len(values[name]) < _SAMPLED_CELLS]
+            for name, cells in values.items():
+                if len(cells) < _SAMPLED_CELLS and _is_filled(cell := row.get(name)):
+                    cells.append(cell)
+    return values
+
+
+def _sampled_rows(table: ProcessedTable) -> list[int]:
+    """It reads on until it has enough of every column, since a second picture may first come in the last row."""
+    counts: Counter[str] = Counter()
+    wanted = list(table.columns)
+    indices = []
+    for index in range(len(table)):
+        try:
+            row = table.row(index)
+        except OmniError:  # a bad row is named later
+            continue
+        if filled := [name for name in wanted if _is_filled(row.get(name))]:
+            indices.append(index)
+            counts.update(filled)
+            wanted = [name for name in wanted if counts[name] < _SAMPLED_CELLS]
         if not wanted:
             break
-    return values
+    return indices
+
+
+def _is_filled(cell: Any) -> bool:
+    return not is_blank(cell) and not (isinstance(cell, list | dict) and not cell)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from omni.datamodules.columns.additions import with_additions
@@ -89,6 +89,11 @@ class TableLayout(Layout):
     def __len__(self) -> int:
         return len(self.table)
 
+    def identity(self) -> object:
+        """All that decides what its examples and their faults are, but for the state of the media files."""
+        columns = (self.found.roles, self.found.media, self.found.unused, self.found.withheld)
+        return type(self).__qualname__, self.table.identity, self.table.option, columns, self.media.identity()
+
     def example(self, index: int) -> Example:
         row = self.table.row(index)
         example = self.read(row)
@@ -102,9 +107,11 @@ class TableLayout(Layout):
         if tools := items_of(cell, column, objects=True):
             arguments["tools"] = [mapping_of(tool, column) for tool in tools]
         for_graders = {"options": options, **row} if options else row
-        return replace(
-            example,
-            turns=with_additions(example.turns, row, self.found, options, letter or example.answer),
+        return Example(
+            with_additions(example.turns, row, self.found, options, letter or example.answer),
+            example.media,
+            example.answer,
+            example.response,
             template_kwargs=plain(arguments),
             row=plain(for_graders),
             reference=letter or example.reference,

@@ -12,6 +12,7 @@ from omni.datamodules.layouts.base import Example
 from omni.datamodules.layouts.verl import Verl
 from omni.datamodules.media.images import MAX_IMAGE_BYTES
 from omni.datamodules.media.reader import Location, MediaReader
+from omni.datamodules.tables.cache import FileIdentity, file_identity
 from omni.datamodules.tables.files import ARCHIVE
 from omni.datamodules.tables.processing import ProcessedTable
 from omni.datamodules.tables.values import Row, items_of, optional_text
@@ -53,12 +54,17 @@ class _ArchiveReader(MediaReader):
     def __init__(self, plain: MediaReader) -> None:
         super().__init__(plain.base, plain.other_roots, plain.allow_urls)
         self._archive: zipfile.ZipFile | None = None
+        self._version: FileIdentity | None = None
         self._process = os.getpid()
         if (archive := self.base / ARCHIVE).exists():
+            self._version = file_identity(archive)
             try:
                 self._archive = zipfile.ZipFile(archive)
             except zipfile.BadZipFile as error:
                 raise OmniError(f"{archive} is damaged or incomplete ({error}). Download it again.") from error
+
+    def identity(self) -> object:
+        return super().identity(), self._version
 
     def file(self, written: str) -> Location:
         name = written.removeprefix(_REPOSITORY)

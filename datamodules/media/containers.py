@@ -40,6 +40,14 @@ def require_decoder(subject: str) -> None:
         ) from error
 
 
+def has_decoder() -> bool:
+    try:
+        require_decoder("")
+    except MissingDecoder:
+        return False
+    return True
+
+
 class Container:
     """A video or sound file, opened with FFmpeg. Nothing is read before its first use, and it is never read whole."""
 

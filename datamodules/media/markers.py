@@ -47,12 +47,19 @@ def interleave(
     return tuple(messages)
 
 
+def check_markers(turns: Sequence[tuple[str, str]], media: Sequence[MediaPart], marked: Collection[str]) -> None:
+    """Raises what `interleave` would. That is nothing if no marker is there, or a plain one for each item."""
+    found = _MARKER.findall("\n".join([text for _, text in turns]))
+    if found and found != [(item.kind, "", "") for item in media]:
+        interleave(turns, media, marked)
+
+
 def marker_count(text: str) -> int:
     return len(_MARKER.findall(text))
 
 
 def without_markers(text: str) -> str:
-    return _MARKER.sub("", text)
+    return _MARKER.sub("", text) if "<" in text else text
 
 
 def _split(text: str, markers: Sequence[re.Match[str]], placed: _Placed) -> list[str | MediaPart]:

@@ -4,7 +4,8 @@ import base64
 import io
 import re
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ import PIL.Image
 
 from omni.datamodules.media.audio import AudioFile
 from omni.datamodules.media.download import download
+from omni.datamodules.media.finding import FileFinder, RecordingFinder
 from omni.datamodules.media.images import MAX_IMAGE_BYTES, ImageFile
 from omni.datamodules.media.sketches import sketch
 from omni.datamodules.media.video import VideoFile, VideoFrames
@@ -46,11 +48,26 @@ class MediaReader:
         self.other_roots = other_roots
         self.allow_urls = allow_urls
         others = (Path(repair_backslashes(str(root))).expanduser() for root in other_roots)
-        self._roots = [root.resolve() for root in (base, *others)]
+        roots = [root.resolve() for root in (base, *others)]
         # A hub download is a tree of links into the `blobs` of its repository, or those of the whole cache.
-        for parent in self._roots[0].parents:
+        for parent in roots[0].parents:
             if parent.name == "snapshots" and parent.parent.name.startswith("datasets--"):
-                self._roots += [parent.parent / "blobs", parent.parent.parent / "blobs"]
+                roots += [parent.parent / "blobs", parent.parent.parent / "blobs"]
+        self._finder = FileFinder(base, roots)
+
+    def identity(self) -> object:
+        """All that decides what a name stands for, but for the state of the files that a `recording` notes."""
+        return self.base.absolute(), self._finder.roots, self.allow_urls, self._takes_relative
+
+    @contextmanager
+    def recording(self) -> Iterator[RecordingFinder]:
+        """For a pass over many rows, during which the files are taken to stay as they are."""
+        plain = self._finder
+        self._finder = RecordingFinder(plain)
+        try:
+            yield self._finder
+        finally:
+            self._finder = plain
 
     def open(self, kind: str, item: Any, use_sound: bool = False) -> MediaPart:
         """`item` is a path, a URL or bytes, or an object that holds one, such as a content part."""
@@ -65,33 +82,23 @@ class MediaReader:
         name, content = self._content("image", item)
         if not isinstance(content, Path):
             return self._sketched(ImageFile(name, content), content)
-        require(content.stat().st_size <= MAX_IMAGE_BYTES, f"{name} is over {MAX_IMAGE_BYTES >> 20} MiB. Shrink it.")
+        if self._finder.size(content) > MAX_IMAGE_BYTES:
+            raise OmniError(f"{name} is over {MAX_IMAGE_BYTES >> 20} MiB. Shrink it.")
         return self._sketched(ImageFile(name, content.read_bytes), content)
 
     def file(self, written: str) -> Location:
-        require(
-            self._takes_relative or Path(written).is_absolute(),
-            f"{written} is a relative path, but the data files lie in several folders. Name each as a data set.",
-        )
-        try:
-            path = (self.base / repair_backslashes(written, self.base)).resolve()
-            require(
-                any(path.is_relative_to(root) for root in self._roots),
-                f"{written} lies outside {self.base.absolute()}. To allow it, add its folder to data.media_roots.",
+        if not (self._takes_relative or Path(written).is_absolute()):
+            raise OmniError(
+                f"{written} is a relative path, but the data files lie in several folders. Name each as a data set."
             )
-            exists = path.is_file()
-        except (OSError, RuntimeError, ValueError) as error:  # too long, a loop of links, a null character
-            cause = getattr(error, "strerror", error)
-            raise OmniError(f"{reprlib.repr(written)} cannot be used as a path ({cause}). Correct it.") from error
-        require(exists, f"{written} does not exist (looked for {path}). Paths are relative to the data file.")
-        return path
+        return self._finder.find(written)
 
     def sketch(self, name: str, content: Location) -> bytes:
         """What tells one item from another, without reading much. A download is known by its address."""
-        if name.lower().startswith(("http://", "https://")) and isinstance(content, partial):
+        if isinstance(content, partial) and name.lower().startswith(("http://", "https://")):
             return name.encode(errors="replace")
         try:
-            return sketch(content if isinstance(content, Path) else content())
+            return self._finder.sketch(content) if isinstance(content, Path) else sketch(content())
         except OSError as error:
             raise OmniError(f"its media cannot be read ({name}: {error}). Replace it or remove the row.") from error
 
@@ -122,10 +129,8 @@ class MediaReader:
             return str((isinstance(item, dict) and item.get("path")) or _STORED), lambda: source
         if isinstance(source, PIL.Image.Image):  # from a processor
             return _STORED, partial(_encoded, source)
-        require(
-            isinstance(source, str | Path),
-            f"each {kind} must be a path, a URL or stored bytes, not {reprlib.repr(item)}.",
-        )
+        if not isinstance(source, (str, Path)):
+            raise OmniError(f"each {kind} must be a path, a URL or stored bytes, not {reprlib.repr(item)}.")
         written = str(source).strip()
         if is_bare_base64(written):
             return _STORED, partial(_decoded, written)

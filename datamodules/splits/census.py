@@ -3,63 +3,104 @@
 import hashlib
 import sys
 import unicodedata
+from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from lightning.pytorch.utilities import rank_zero_only
 from tqdm import tqdm
 
+from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, Layout, LeftOut, TableLayout
 from omni.datamodules.layouts.doubts import doubt_about
 from omni.datamodules.media.containers import MissingDecoder
+from omni.datamodules.media.finding import UNSETTLED
 from omni.datamodules.media.markers import without_markers
 from omni.datamodules.media.sketches import sketch
 from omni.datamodules.rewards.references import accepted_answers
+from omni.datamodules.splits.workers import in_workers
 from omni.modules.errors import OmniError
 
 KEY_RANGE = 1 << 64
 NO_KEY = KEY_RANGE - 1  # of a row that cannot be read. It lies above every share, so the row is never held out.
+ROWS_PER_PART = 2048
+
+# Raises for a row that can be read, but cannot be trained on. Returns the rewards that the layout chose, if it did.
+Check = Callable[[Example], Sequence[RewardSettings]]
 
 
 @dataclass
 class Census:
     """What one pass over a data set has found."""
 
-    keys: list[int] = field(default_factory=list)  # for each row, from `content_key`
+    keys: "array[int]" = field(default_factory=lambda: array("Q"))  # for each row, from `content_key`
     fingerprint: str = ""  # changes with any row, and with their order
     faults: dict[str, str] = field(default_factory=dict)  # why each bad row is bad, by its place
     doubts: list[tuple[str, str]] = field(default_factory=list)  # places of rows that look unintended, and why
     left_out: dict[int, str] = field(default_factory=dict)  # rows that the data set itself sets aside, and why
     with_media: Counter[str] = field(default_factory=Counter)  # how many rows have each kind
     several_answers: int = 0  # how many rows accept more than one
+    rewards: list[Sequence[RewardSettings]] = field(default_factory=list)  # each choice that the layout has made
+
+    def extend(self, later: "Census") -> None:
+        """Adds what was found in the next rows, but for their fingerprint."""
+        self.keys += later.keys
+        self.faults |= later.faults
+        self.doubts += later.doubts
+        self.left_out |= later.left_out
+        self.with_media += later.with_media
+        self.several_answers += later.several_answers
+        self.rewards += [parts for parts in later.rewards if parts not in self.rewards]
 
 
-def take_census(name: str, layout: Layout, check: Callable[[Example], object] | None) -> Census:
-    """`check` raises for a row that can be read, but cannot be trained on. Without it, only the keys are taken."""
+def take_census(name: str, layout: TableLayout, check: Check | None) -> tuple[Census, dict[str, str]]:
+    """Without `check`, only the keys are taken. Also returns the state of each media file that was looked for."""
     census = Census()
     content = hashlib.blake2b(digest_size=8)
-    for row in _with_progress(range(len(layout)), f"Reading {name}"):
-        key = NO_KEY
-        try:
-            example = layout.example(row)
-            key = content_key(example)
-            census.with_media.update({part.kind for part in example.media})
-            if check is not None:
-                content.update(repr((key, example.row)).encode(errors="replace"))
-                census.several_answers += _accepts_several(example)
-                if doubt := doubt_about(example):
-                    census.doubts.append((layout.where(row), doubt))
-                check(example)
-        except MissingDecoder:
-            raise
-        except LeftOut as reason:
-            census.left_out[row] = str(reason)
-        except OmniError as error:
-            census.faults[layout.where(row)] = str(error)
-        census.keys.append(key)
+    states: dict[str, str] = {}
+    rows = range(len(layout))
+    parts = [rows[start : start + ROWS_PER_PART] for start in rows[::ROWS_PER_PART]]
+    each = map if layout.table.has_processor else in_workers  # a user's code may not survive a fork
+    with _progress(len(rows), f"Reading {name}") as bar:
+        for found, text, seen in each(partial(_read_part, layout, check), parts):
+            census.extend(found)
+            content.update(text)
+            for written, state in seen.items():
+                states[written] = state if states.get(written, state) == state else UNSETTLED
+            bar.update(len(found.keys))
     census.fingerprint = content.hexdigest()
-    return census
+    return census, states
+
+
+def _read_part(layout: TableLayout, check: Check | None, rows: range) -> tuple[Census, bytes, dict[str, str]]:
+    """The census of some rows, what the fingerprint is to hash of them, and the states of their media files."""
+    census = Census()
+    texts = []
+    with layout.media.recording() as finder:
+        for row in rows:
+            key = NO_KEY
+            try:
+                example = layout.example(row)
+                key = content_key(example)
+                for kind in {part.kind for part in example.media}:
+                    census.with_media[kind] += 1
+                if check is not None:
+                    texts.append(repr((key, example.row)))
+                    census.several_answers += _accepts_several(example)
+                    if doubt := doubt_about(example):
+                        census.doubts.append((layout.where(row), doubt))
+                    if (rewards := check(example)) and rewards not in census.rewards:
+                        census.rewards.append(rewards)
+            except MissingDecoder:
+                raise
+            except LeftOut as reason:
+                census.left_out[row] = str(reason)
+            except OmniError as error:
+                census.faults[layout.where(row)] = str(error)
+            census.keys.append(key)
+    return census, "".join(texts).encode(errors="replace"), finder.states
 
 
 def _accepts_several(example: Example) -> bool:
@@ -68,12 +109,19 @@ def _accepts_several(example: Example) -> bool:
     return is_list and len(accepted_answers(example.answer)) > 1
 
 
-def _with_progress(rows: range, title: str) -> Iterable[int]:
+def _progress(total: int, title: str) -> tqdm:
     """A bar on the first rank, which appears only if the reading takes a while."""
-    if getattr(rank_zero_only, "rank", 0):
-        return rows
     pause = 0.2 if sys.stderr.isatty() else 30  # seconds between redraws: a log file keeps each
-    return tqdm(rows, title, unit=" rows", leave=False, delay=max(pause, 3), mininterval=pause, maxinterval=30)
+    return tqdm(
+        desc=title,
+        total=total,
+        unit=" rows",
+        leave=False,
+        delay=max(pause, 3),
+        mininterval=pause,
+        maxinterval=30,
+        disable=bool(getattr(rank_zero_only, "rank", 0)),
+    )
 
 
 def content_key(example: Example) -> int:
@@ -82,9 +130,9 @@ def content_key(example: Example) -> int:
     Checkpoints store these, and they decide what is held out, so the recipe must never change. Answers, system turns,
     templates, case, spacing and the names of files make no difference.
     """
-    text = "".join(without_markers(text) for role, text in example.turns if role != "system")
+    text = "".join([without_markers(text) for role, text in example.turns if role != "system"])
     squeezed = "".join(unicodedata.normalize("NFKC", text).casefold().split())
-    pieces = [squeezed.encode(errors="replace"), *(part.fingerprint() for part in example.media)]
+    pieces = [squeezed.encode(errors="replace"), *[part.fingerprint() for part in example.media]]
     return key_of(b"\0".join(pieces))
 
 

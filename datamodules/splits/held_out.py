@@ -4,13 +4,18 @@ A new run holds out the rows whose content key lies in the lowest `val_fraction`
 on that row alone. It then stores their keys, and never validates on any other row.
 """
 
+import math
 import random
+from array import array
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
-from omni.datamodules.layouts.base import TableLayout
+import numpy
+
+from omni.datamodules.layouts.base import Layout, TableLayout
 from omni.datamodules.sources import Source
 from omni.datamodules.splits.census import KEY_RANGE, NO_KEY, key_of
 from omni.modules.errors import require
@@ -53,30 +58,33 @@ class HeldOut:
         keys = self.keys_of(source)
         if source.is_generated:  # which nobody can edit
             return replace(self, keys=self.keys | {keys[row] for row in _drawn_rows(source, fraction, limit)})
-        distinct = sorted({keys[row] for row in source.rows if source.census.keys[row] != NO_KEY})
-        count = sum(key < fraction * KEY_RANGE for key in distinct)
+        rows = _indices(source)
+        readable = rows[numpy.asarray(source.census.keys)[rows] != NO_KEY]
+        distinct = numpy.unique(numpy.asarray(keys, numpy.uint64)[readable])
+        count = int(_are_low(distinct, fraction).sum())
         # By chance, a small set may have no key that low. Later, a row with a higher one may have been trained on.
         if is_first_start and round(fraction * len(source)) > 0:
             count = max(count, 1)
-        return replace(self, keys=self.keys | set(distinct[: max(min(count, len(distinct) - 1), 0)]))
+        return replace(self, keys=self.keys | set(distinct[: max(min(count, len(distinct) - 1), 0)].tolist()))
 
     def found_again(self, sources: Sequence[Source]) -> "HeldOut":
         """With the keys that held-out rows have now, if `columns` or a processor reads them in another way."""
-        if not self.stored or self.keys <= {key for source in sources for key in self.keys_of(source)}:
+        if not self.stored or self._present_in(sources) == self.keys:
             return self
         held: set[int] = set()
         others: set[int] = set()
         for source in (source for source in sources if not source.is_generated):
             for row in source.rows:
-                (held if _stored_key(source, row) in self.stored else others).add(source.census.keys[row])
+                (held if _stored_key(source.layout, row) in self.stored else others).add(source.census.keys[row])
         return replace(self, keys=self.keys | (held - others - {NO_KEY}))
 
     def with_stored(self, sources: Sequence[Source]) -> "HeldOut":
         """Ready for a later `found_again`."""
         stored: set[int] = set()
         for source in sources if self.keys and not self.by_position else ():
-            rows = () if source.is_generated else (row for row in source.rows if source.census.keys[row] in self.keys)
-            stored.update(_stored_key(source, row) for row in rows)
+            if isinstance(source.layout, TableLayout):
+                rows = _indices(source)
+                stored.update(_stored_keys(source.layout, rows[self._holds(source.census.keys)[rows]].tolist()))
         return replace(self, stored=frozenset(stored))
 
     def narrowed(self, sources: Sequence[Source], fraction: float) -> "HeldOut":
@@ -84,7 +92,7 @@ class HeldOut:
 
         One that is gone may have been edited, and be trained on in its new form.
         """
-        keys = self.keys & {key for source in sources if fraction for key in self.keys_of(source)}
+        keys = self._present_in(sources if fraction else [])
         if 0 < fraction < self.fraction:
             keys = frozenset(sorted(keys)[: max(round(len(keys) * fraction / self.fraction), 1)])
         return replace(self, keys=keys, fraction=min(fraction, self.fraction))
@@ -94,13 +102,16 @@ class HeldOut:
         if not self.keys and not self.fraction:
             return replace(source, rows=[]), source
         keys = self.keys_of(source)
-        held = [row for row in source.rows if keys[row] in self.keys]
-        rest = [row for row in source.rows if keys[row] not in self.keys]
-        require(rest, f"Every row of `{source.name}` is held out. Add rows, or set data.val_fraction to 0.")
+        rows = _indices(source)
+        is_held = self._holds(keys)[rows]
+        rest = rows[~is_held]
+        require(len(rest), f"Every row of `{source.name}` is held out. Add rows, or set data.val_fraction to 0.")
         if not (self.by_position or source.is_generated):
             # A new row with a low key would be held out by another run, which may start from this one's weights.
-            rest = [row for row in rest if keys[row] >= self.fraction * KEY_RANGE] or rest
-        return replace(source, rows=sorted(sorted(held, key=keys.__getitem__)[:limit])), replace(source, rows=rest)
+            high = rest[~_are_low(numpy.asarray(keys)[rest], self.fraction)]
+            rest = high if len(high) else rest
+        held = sorted(sorted(rows[is_held].tolist(), key=keys.__getitem__)[:limit])
+        return replace(source, rows=held), replace(source, rows=array("q", rest.tobytes()))
 
     def keys_of(self, source: Source) -> Sequence[int]:
         """The key of each row of the data set."""
@@ -116,10 +127,31 @@ class HeldOut:
             seen[key] += 1
         return keys
 
+    def _holds(self, keys: Sequence[int]) -> numpy.ndarray:
+        """For each key, whether it is held out."""
+        return numpy.fromiter(map(self.keys.__contains__, keys), bool, len(keys))
 
-def _stored_key(source: Source, row: int) -> int:
-    assert isinstance(source.layout, TableLayout)
-    return key_of(repr(source.layout.table.as_stored(row)).encode(errors="replace"))
+    def _present_in(self, sources: Sequence[Source]) -> frozenset[int]:
+        """The held-out keys that some row has."""
+        return self.keys.intersection(chain.from_iterable(map(self.keys_of, sources)))
+
+
+def _indices(source: Source) -> numpy.ndarray:
+    return numpy.fromiter(source.rows, numpy.int64, len(source))
+
+
+def _are_low(keys: numpy.ndarray, fraction: float) -> numpy.ndarray:
+    """The bound is a whole number, since numpy would round the keys to compare them with a float."""
+    return keys < math.ceil(fraction * KEY_RANGE)
+
+
+def _stored_keys(layout: TableLayout, rows: list[int]) -> list[int]:
+    return layout.table.remembered(("stored keys", rows), lambda: [_stored_key(layout, row) for row in rows])
+
+
+def _stored_key(layout: Layout, row: int) -> int:
+    assert isinstance(layout, TableLayout)
+    return key_of(repr(layout.table.as_stored(row)).encode(errors="replace"))
 
 
 def _packed(keys: frozenset[int]) -> str:

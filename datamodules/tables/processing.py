@@ -1,6 +1,9 @@
 """A table as the user's processor and column mapping present it."""
 
 import copy
+import hashlib
+import pickle
+from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +24,11 @@ _JOINED = {"question": "\n", "system": "\n\n", "context": "\n\n"}  # several col
 
 
 class ProcessedTable(Table):
-    """Applies both whenever a row is read. Nothing is stored, so an edited processor never meets a stale cache."""
+    """Applies both whenever a row is read.
+
+    A processor may import or read anything, so its code does not tell whether it has changed. It runs over all rows
+    at each start, and what it returns becomes part of the table's `identity`.
+    """
 
     def __init__(
         self,
@@ -41,6 +48,7 @@ class ProcessedTable(Table):
         wanted = [column_name(name) for ours in self.mapping for name in self.sources_of(ours)]
         super().__init__(files, () if processor else {*header_names, *wanted})
         self._processor = processor
+        self.has_processor = processor is not None
         self._kept: Sequence[int] = range(super().__len__())
         if processor:
             self._kept, self.columns = self._survey()
@@ -59,13 +67,14 @@ class ProcessedTable(Table):
         self._hidden = {column_name(name) for ours in self._renamed for name in self.sources_of(ours)}
         self._hidden |= {_RIVALS[ours] for ours in self._renamed if ours in _RIVALS}
         self.columns = list(self._mapped(dict.fromkeys(self.columns)))
+        self.identity += repr(self.mapping)
 
     def __len__(self) -> int:
         return len(self._kept)
 
     def row(self, index: int) -> Row:
-        self.check(self._kept[index])
-        row = self._processed(self._kept[index])
+        self.check(stored := self._kept[index])
+        row = self._processed(stored)
         if row is None:
             raise OmniError("the processor kept it at first, but now returns None. Let it depend on the row alone.")
         return self._mapped(row)
@@ -125,21 +134,34 @@ class ProcessedTable(Table):
         require(isinstance(row, Mapping | None), f"the processor returned a {type(row).__name__}, not a dict or None.")
         return None if row is None else lower_case(row)
 
-    def _survey(self) -> tuple[list[int], list[str]]:
+    def _survey(self) -> tuple[Sequence[int], list[str]]:
         """The rows that the processor keeps, and the columns that it makes. Rows it fails on are reported later."""
         columns: Row = {}
-        kept = []
+        kept = array("q")
         fault = None
+        results = hashlib.blake2b(digest_size=16)
         for index in self._kept:
             try:
-                if (row := self._processed(index)) is None:
+                row = self._processed(index)
+                results.update(self._pickled(row))
+                if row is None:
                     continue
                 columns |= dict.fromkeys(row)
             except OmniError as error:
                 fault = fault or f"{super().where(index)}: {error}"
+                results.update(self._pickled(str(error)))
             kept.append(index)
+        self.identity += results.hexdigest()
         require(columns, fault or f"The processor returns None for every row of {self.files[0]}. Return the row.")
         return kept, list(columns)
+
+    def _pickled(self, result: Row | str | None) -> bytes:
+        """A processor's result as bytes to hash. One that has none keeps the table out of the cache."""
+        try:
+            return pickle.dumps(result) if self.is_cached else b""
+        except Exception:  # whatever an object of the user's raises
+            self.is_cached = False
+            return b""
 
 
 def load_processor(name: str) -> Processor:

@@ -1,17 +1,22 @@
 """From data files to rows."""
 
+import gc
 import pickle
 import re
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import accumulate, chain
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import accumulate, chain, starmap
 from pathlib import Path, PurePath
 
+import pyarrow
+
+from omni.datamodules.tables.cache import Entry, Facts, FileIdentity, cached, file_identity, remembered
 from omni.datamodules.tables.doubts import mixed_splits, repeated_files
 from omni.datamodules.tables.formats.csv_files import read_csv
 from omni.datamodules.tables.formats.json_files import read_json
+from omni.datamodules.tables.formats.packed_rows import PackedRows, from_json, packed, to_json
 from omni.datamodules.tables.formats.text_files import ParsedFile
 from omni.datamodules.tables.formats.typed_files import TypedRows
 from omni.datamodules.tables.values import Row, column_name
@@ -22,6 +27,9 @@ SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv", ARROW)
 HEADER_NAMES = ("question", "messages", "answer")
 MAX_ROW_BYTES = 256 << 20  # room for a clip as a data: URL
 MAX_DOUBTS = 20
+# A smaller table is read in a moment, so it stays out of the cache.
+CACHED_FROM_BYTES = 1 << 20
+CACHED_FROM_ROWS = 5000
 
 _ROWS_COMPARED = 16  # at the beginning of each shard
 
@@ -29,20 +37,26 @@ _ROWS_COMPARED = 16  # at the beginning of each shard
 class Table:
     """The rows of some data files by index, with column names in lower case. Media columns stay undecoded.
 
-    Text files are held in memory. Parquet and Arrow files are mapped from the disk.
+    Small text files are held in memory. All others are mapped from the disk.
     """
 
     def __init__(self, files: Sequence[Path], header_names: Collection[str] = HEADER_NAMES) -> None:
         """`header_names` are columns that will be read. They tell a header from a title, and a row from a wrapper."""
         self.files = list(files)
         self.doubts: list[tuple[str, str]] = []  # the place of each row that parses but looks unintended, and why
-        self._rows: TypedRows | list[Row] = []
-        self._places: list[str] = []  # of text files' rows, within their file
+        self._rows: TypedRows | PackedRows | list[Row] = []
+        self._places: list[str] = []  # of small text files' rows, within their file
         self._faults: dict[int, str] = {}
         self._lower: dict[str, str] = {}  # from each spelling of a column to its name
-        is_typed = suffix(files[0]) in (".parquet", ARROW)
-        counts = self._open_typed(header_names) if is_typed else self._read_texts(header_names)
+        versions = _versions(files)
+        self.identity = repr((self.files, versions, sorted(header_names)))  # changes whenever a row may have
+        is_large = bool(versions) and sum(version.size for version in versions) >= CACHED_FROM_BYTES
+        if suffix(files[0]) in (".parquet", ARROW):
+            counts = self._open_typed(header_names)
+        else:
+            counts = self._map_texts(header_names) if is_large else self._read_texts(header_names)
         self._starts = [0, *accumulate(counts)]
+        self.is_cached = is_large or (bool(versions) and self._starts[-1] >= CACHED_FROM_ROWS)
         require(self._starts[-1], f"{files[0]} has no rows.")
         self.columns = list(dict.fromkeys(self._lower.values()))
         self.names = {name: spelling for spelling, name in reversed(self._lower.items())}  # as the file spells each
@@ -67,9 +81,17 @@ class Table:
 
     def where(self, index: int) -> str:
         """How a user finds the row."""
-        if self._places:
-            return f"{self.files[bisect_right(self._starts, index) - 1]} {self._places[index]}"
-        return f"{self.files[0] if len(self.files) == 1 else self.files[0].parent} row {index + 1}"
+        if isinstance(self._rows, TypedRows):
+            return f"{self.files[0] if len(self.files) == 1 else self.files[0].parent} row {index + 1}"
+        place = self._rows.place(index) if isinstance(self._rows, PackedRows) else self._places[index]
+        return f"{self.files[bisect_right(self._starts, index) - 1]} {place}"
+
+    def remembered(self, question: object, compute: Callable[[], Facts]) -> Facts:
+        """The result of a pass over the rows, which the cache keeps for a large table. JSON must be able to hold it.
+
+        `question` names the pass, with all that it depends on besides the rows.
+        """
+        return remembered((question, self.identity), compute) if self.is_cached else compute()
 
     def _open_typed(self, header_names: Collection[str]) -> list[int]:
         """Returns the number of rows in each file."""
@@ -86,16 +108,44 @@ class Table:
         """Returns the number of rows in each file."""
         rows: list[Row] = []
         counts = []
-        for file in self.files:
-            parsed = (read_csv if suffix(file) in (".csv", ".tsv") else read_json)(file, header_names)
-            self._lower |= {spelling: column_name(spelling) for spelling in _checked_columns(file, parsed)}
-            self._faults |= {len(rows) + index: fault for index, fault in parsed.faults.items()}
-            self.doubts += [(f"{file} {place}", doubt) for place, doubt in parsed.doubts[:MAX_DOUBTS]]
+        for parsed, _ in self._parsed(header_names):
             self._places += parsed.places
             rows += parsed.rows
             counts.append(len(parsed.rows))
         self._rows = rows
         return counts
+
+    def _map_texts(self, header_names: Collection[str]) -> list[int]:
+        """Like `_read_texts`, but through the cache."""
+        entry = cached(("rows", self.identity), lambda: self._pack_texts(header_names))
+        self._rows = PackedRows(entry.columns)
+        self._lower = {spelling: column_name(spelling) for spelling in from_json(entry.facts["spellings"])}
+        self._faults = dict(entry.facts["faults"])
+        self.doubts = [(where, doubt) for where, doubt in entry.facts["doubts"]]
+        return entry.facts["counts"]
+
+    def _pack_texts(self, header_names: Collection[str]) -> Entry:
+        with _without_collections():
+            tables = list(starmap(packed, self._parsed(header_names)))
+        facts = {
+            "counts": list(map(len, tables)),
+            "spellings": to_json(list(self._lower)),
+            "faults": list(self._faults.items()),
+            "doubts": self.doubts,
+        }
+        return Entry(facts, pyarrow.concat_tables(tables))
+
+    def _parsed(self, header_names: Collection[str]) -> Iterator[tuple[ParsedFile, list[str]]]:
+        """Each text file with its columns. Those, and its faults and doubts, are noted on the way."""
+        start = 0
+        for file in self.files:
+            parsed = (read_csv if suffix(file) in (".csv", ".tsv") else read_json)(file, header_names)
+            columns = list(_checked_columns(file, parsed))
+            self._lower |= {spelling: column_name(spelling) for spelling in columns}
+            self._faults |= {start + index: fault for index, fault in parsed.faults.items()}
+            self.doubts += [(f"{file} {place}", doubt) for place, doubt in parsed.doubts[:MAX_DOUBTS]]
+            start += len(parsed.rows)
+            yield parsed, columns
 
     def _doubts_about_files(self) -> Iterator[tuple[str, str]]:
         if len(self.files) > 1:
@@ -104,7 +154,8 @@ class Table:
                 {file: self._readable(range(start, end)[:_ROWS_COMPARED]) for file, start, end in spans}
             )
         elif "file_name" in self.columns:
-            yield from mixed_splits(self.files[0], self._readable(range(self._starts[-1])))
+            rows = self._readable(range(self._starts[-1]))
+            yield from map(tuple, self.remembered("splits", lambda: list(mixed_splits(self.files[0], rows))))
 
     def _readable(self, indices: range) -> Iterator[Row]:
         for index in indices:
@@ -115,6 +166,26 @@ class Table:
 def suffix(file: PurePath) -> str:
     """The file's suffix in lower case. For a gzipped text file, it is the one before `.gz`."""
     return PurePath(re.sub(r"(?<!\.parquet)(?<!\.arrow)\.gz$", "", file.name.lower())).suffix
+
+
+def _versions(files: Sequence[Path]) -> list[FileIdentity]:
+    """Empty if a file cannot be found. Its reader then says so."""
+    try:
+        return list(map(file_identity, files))
+    except OSError:
+        return []
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Parsing makes millions of objects and no garbage, so the collector would only walk through them many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _repeated(header: Iterable[str]) -> list[str]:

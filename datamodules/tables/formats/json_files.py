@@ -11,6 +11,8 @@ from omni.datamodules.tables.values import Row, column_name
 from omni.datamodules.tables.written import Written
 from omni.modules.errors import OmniError, require
 
+DECODER = json.JSONDecoder(parse_float=Written, parse_constant=lambda _: None)
+
 _CONTENT = re.compile(r"[^\s\ufeff]")  # files joined by `cat` keep their byte order marks
 _SPEAKERS = {"role", "from"}
 
@@ -23,7 +25,7 @@ def read_json(file: Path, expected: Collection[str]) -> ParsedFile:
     parsed = ParsedFile()
     values = list(_values(file))
     may_hold_all = len(values) == 1 and file.name.lower().removesuffix(".gz").endswith(".json")
-    for line, value in values:
+    for line, value, text in values:
         if may_hold_all and isinstance(value, dict):
             value = _rows_within(file, value, expected) or value
         if isinstance(value, list):
@@ -31,13 +33,13 @@ def read_json(file: Path, expected: Collection[str]) -> ParsedFile:
             parsed.places += [f"row {number}" for number in range(1, len(value) + 1)]
         else:
             parsed.add(f"line {line}", value)
+            parsed.texts.append(text)
     return parsed
 
 
-def _values(file: Path) -> Iterator[tuple[int, Any]]:
-    """Each outermost value, after the line on which it starts."""
+def _values(file: Path) -> Iterator[tuple[int, Any, str]]:
+    """Each outermost value, between the line on which it starts and its text."""
     text = read_text(file)
-    decoder = json.JSONDecoder(parse_float=Written, parse_constant=lambda _: None)
     start = 0
     end = 0
     line = 1
@@ -45,7 +47,7 @@ def _values(file: Path) -> Iterator[tuple[int, Any]]:
         line += text.count("\n", start, content.start())
         start = content.start()
         try:
-            value, end = decoder.raw_decode(text, start)
+            value, end = DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
             is_space = text[error.pos : error.pos + 1] in ("\N{NO-BREAK SPACE}", "\N{NARROW NO-BREAK SPACE}")
             cause = "it has a no-break space between values" if is_space else error.msg
@@ -55,7 +57,7 @@ def _values(file: Path) -> Iterator[tuple[int, Any]]:
             ) from error
         except (RecursionError, ValueError) as error:
             raise OmniError(f"{file} line {line} nests too deeply, or has a number of thousands of digits.") from error
-        yield line, value
+        yield line, value, text[start:end]
 
 
 def _rows_within(file: Path, whole: Row, expected: Collection[str]) -> list[Any]:

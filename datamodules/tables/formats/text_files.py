@@ -24,6 +24,7 @@ class ParsedFile:
     places: list[str] = field(default_factory=list)
     faults: dict[int, str] = field(default_factory=dict)  # by index: why a row cannot be what was meant
     doubts: list[tuple[str, str]] = field(default_factory=list)  # a place, and why it may not be what was meant
+    texts: list[str] = field(default_factory=list)  # of those rows that stand in the file as JSON on their own
 
     def add(self, place: str, row: Any) -> None:
         self.places.append(place)

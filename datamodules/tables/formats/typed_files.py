@@ -7,15 +7,16 @@
 import hashlib
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-import datasets
 import filelock
 import pyarrow
 import pyarrow.parquet
 
+from omni.datamodules.tables.cache import cache_folder
 from omni.datamodules.tables.formats.typed_values import Conversion, row_conversion
 from omni.datamodules.tables.values import Row
 from omni.modules.errors import OmniError, first_line
@@ -62,7 +63,7 @@ class TypedRows:
     def _add(self, file: Path) -> None:
         is_parquet = file.suffix.lower() == ".parquet"
         try:
-            table = _mapped(_as_arrow(file) if is_parquet else file)
+            table = _mapped_copy(file) if is_parquet else _mapped(file)
             convert = row_conversion(table.schema, self._decoded)
         except (pyarrow.ArrowException, OSError, ValueError, TypeError) as error:
             raise OmniError(
@@ -98,12 +99,23 @@ def _mapped(file: Path) -> pyarrow.Table:
     return table
 
 
+def _mapped_copy(file: Path) -> pyarrow.Table:
+    """A Parquet file's rows. A copy in the cache that is cut short or cannot be mapped is made again."""
+    copy = _as_arrow(file)
+    with suppress(pyarrow.ArrowException, OSError), file.open("rb") as opened:
+        if len(table := _mapped(copy)) == pyarrow.parquet.read_metadata(opened).num_rows:
+            return table
+    with suppress(OSError):
+        copy.unlink()
+    return _mapped(_as_arrow(file))
+
+
 def _as_arrow(file: Path) -> Path:
     """An unpacked copy of a Parquet file, in the cache of `datasets`. The first process to need it writes it."""
     status = file.stat()
     # `cp -p` and `rsync` keep a file's time of modification, but no program can keep its time of change.
     identity = repr((file.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    cache = Path(datasets.config.HF_DATASETS_CACHE, "omni")
+    cache = cache_folder()
     copy = cache / f"{hashlib.blake2b(identity.encode(), digest_size=16).hexdigest()}.arrow"
     if copy.exists():
         return copy
