@@ -63,7 +63,7 @@ def take_census(name: str, layout: TableLayout, check: Check | None) -> tuple[Ce
     rows = range(len(layout))
     parts = [rows[start : start + ROWS_PER_PART] for start in rows[::ROWS_PER_PART]]
     each = map if layout.table.has_processor else in_workers  # a user's code may not survive a fork
-    with _progress(len(rows), f"Reading {name}") as bar:
+    with _progress(len(rows), f"Reading {name}", layout.table.is_cached) as bar:
         for found, text, seen in each(partial(_read_part, layout, check), parts):
             census.extend(found)
             content.update(text)
@@ -109,8 +109,8 @@ def _accepts_several(example: Example) -> bool:
     return is_list and len(accepted_answers(example.answer)) > 1
 
 
-def _progress(total: int, title: str) -> tqdm:
-    """A bar on the first rank, which appears only if the reading takes a while."""
+def _progress(total: int, title: str, is_for_all_ranks: bool) -> tqdm:
+    """A bar on the first rank, or on the one that reads for all. It appears only if the reading takes a while."""
     pause = 0.2 if sys.stderr.isatty() else 30  # seconds between redraws: a log file keeps each
     return tqdm(
         desc=title,
@@ -120,7 +120,7 @@ def _progress(total: int, title: str) -> tqdm:
         delay=max(pause, 3),
         mininterval=pause,
         maxinterval=30,
-        disable=bool(getattr(rank_zero_only, "rank", 0)),
+        disable=not is_for_all_ranks and getattr(rank_zero_only, "rank", 0) > 0,
     )
 
 
