@@ -13,7 +13,8 @@ import torch
 from measuring import ENVIRONMENT, as_flags, omni_fit
 from workloads import WORKLOADS, write_rows
 
-WORKLOAD, STEPS = replace(WORKLOADS["long"], new_tokens=32), 5
+WORKLOAD = replace(WORKLOADS["long"], new_tokens=32)
+STEPS = 5
 
 
 def confine(half: int, cores: list[int]) -> None:

@@ -26,8 +26,8 @@ def matmul_rate() -> float:
     return 2 * size**3 / min(seconds)
 
 
-def necessary_flops(policy: Any, groups: Sequence[Any]) -> float:
-    """Each image once through the tower; each prompt and response once to generate, and three times to train."""
+def necessary_flops(policy: Any, groups: Sequence[Any], has_reference: bool) -> float:
+    """Each image once through the tower. Each token once to generate, three times to train, once for a reference."""
     config = policy.decoder.config
     per_token = 2 * sum(m.weight.numel() for m in policy.decoder.modules() if isinstance(m, nn.Linear))
     for experts in (m for m in policy.decoder.modules() if hasattr(m, "num_experts") and hasattr(m, "up_proj")):
@@ -35,10 +35,13 @@ def necessary_flops(policy: Any, groups: Sequence[Any]) -> float:
     per_pair = 4 * sum(m.out_features for name, m in policy.decoder.named_modules() if name.endswith("q_proj"))
     total = 0.0
     for group in groups:
-        prompt, lengths = len(group.encoded), [len(rollout.ids) for rollout in group.rollouts]
+        prompt = len(group.encoded)
+        lengths = [len(rollout.ids) for rollout in group.rollouts]
         tokens = prompt + sum(length - 1 for length in lengths)
         pairs = prompt**2 / 2 + sum((length - 1) * (prompt + length / 2) for length in lengths)
-        total += 4 * (per_token * tokens + per_pair * pairs + 2 * policy.head.weight.numel() * sum(lengths))
+        total += (4 + has_reference) * (
+            per_token * tokens + per_pair * pairs + 2 * policy.head.weight.numel() * sum(lengths)
+        )
         total += sum(_tower_flops(policy, image) for image in group.prompt.images)
     return total
 

@@ -7,7 +7,9 @@ from measuring import peak_bytes, python, resident_bytes
 
 from omni.modules.policy.head import token_logprobs
 
-TOKENS, VOCABULARY, WIDTH = 8192, 131072, 64  # a narrow head: its weight's gradient does not depend on the chunk
+TOKENS = 8192
+VOCABULARY = 131072
+WIDTH = 64  # a narrow head: its weight's gradient does not depend on the chunk
 
 
 def added_bytes(chunk: int) -> int:

@@ -22,7 +22,9 @@ class Clock:
 
     def __init__(self) -> None:
         self.steps: list[dict[str, float]] = []
-        self.started, self.before, self._peak_before = time.time(), resident_bytes(), peak_bytes()
+        self.started = time.time()
+        self.before = resident_bytes()
+        self._peak_before = peak_bytes()
         reset_peak()
         self._last = time.perf_counter()
 
@@ -71,6 +73,10 @@ class Result:
 
     def median(self, phase: str = "step") -> float:
         return statistics.median(step[phase] for step in self.steps)
+
+    def per_token(self) -> float:
+        """Seconds for each generated token, over all timed steps."""
+        return sum(step["step"] for step in self.steps) / sum(step["tokens"] for step in self.steps)
 
     def spread(self, phase: str = "step") -> str:
         seconds = [step[phase] for step in self.steps]

@@ -1,5 +1,6 @@
 """The callback that times `omni fit` from within."""
 
+import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,14 @@ from measuring import Clock, peak_bytes
 
 class Probe(Callback):
     def __init__(self, folder: str, forced_length: bool = True, counts_flops: bool = False) -> None:
-        self.folder, self.forced_length, self.counts_flops = Path(folder), forced_length, counts_flops
+        self.folder = Path(folder)
+        self.forced_length = forced_length
+        self.counts_flops = counts_flops
         self._tower_seconds = 0.0
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        policy, run_tower = module.policy, module.policy.run_tower
+        policy = module.policy
+        run_tower = policy.run_tower
         if self.forced_length:  # vLLM wants a stop token that exists, so take one that is banned or all but impossible
             policy.stop_ids = policy.banned_ids[:1] or [
                 policy.family.tokenizer.convert_tokens_to_ids("<jupyter_script>")
@@ -28,17 +32,26 @@ class Probe(Callback):
             self._tower_seconds += time.perf_counter() - start
             return features
 
-        policy.run_tower, self._clock = timed_tower, Clock()
+        policy.run_tower = timed_tower
+        self._groups: list[Any] = []
+        self._clock = Clock()
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         metrics = module.latest_metrics
         if self.forced_length:
             assert metrics["train/response_length"] == module.rollout_settings.max_new_tokens, "a rollout stopped early"
             assert metrics["train/flat_group_fraction"] == 0, "a group was skipped"
-        self._clock.end_step(**batch.seconds, towers=self._tower_seconds)
-        self._tower_seconds, self._groups = 0.0, batch.groups
+        tokens = sum(len(rollout.ids) for group in batch.groups for rollout in group.rollouts)
+        self._clock.end_step(**batch.seconds, towers=self._tower_seconds, tokens=tokens)
+        self._tower_seconds = 0.0
+        self._groups.append(batch.groups)
 
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         peak = peak_bytes()
-        flops = necessary_flops(module.policy, self._groups) if self.counts_flops else 0
+        has_reference = bool(module.loss_settings.kl_coefficient)
+        # With forced lengths, every step does the same work.
+        steps = self._groups[-1:] if self.forced_length else self._groups[1:]
+        flops = 0.0
+        if self.counts_flops:
+            flops = statistics.mean(necessary_flops(module.policy, groups, has_reference) for groups in steps)
         self._clock.write(self.folder, peak, flops=flops)

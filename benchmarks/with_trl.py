@@ -15,11 +15,13 @@ from workloads import WORKLOADS, Workload, reward
 
 
 class Timer(transformers.TrainerCallback):
+    tokens = 0  # generated in this step
+
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self.clock = Clock()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.clock.end_step()
+        self.clock.end_step(tokens=self.tokens)
 
 
 def load(workload: Workload) -> tuple[Any, Any]:
@@ -41,28 +43,32 @@ def dataset(folder: Path) -> Dataset:
 
 
 def main(name: str, folder: Path, steps: int, overrides: dict[str, Any]) -> None:
-    workload, timer = WORKLOADS[name], Timer()
+    workload = WORKLOADS[name]
+    timer = Timer()
     model, processor = load(workload)
 
     def rewards(completions: list[list[dict[str, str]]], completion_ids: list[list[int]], **_: Any) -> list[float]:
-        assert set(map(len, completion_ids)) == {workload.new_tokens}, "a rollout stopped early"
+        lengths = list(map(len, completion_ids))
+        assert not workload.forced_length or set(lengths) == {workload.new_tokens}, "a rollout stopped early"
+        timer.tokens = sum(lengths)
         return [reward(completion[0]["content"]) for completion in completions]
 
     settings = {
         "output_dir": str(folder / "trl"),
         "use_cpu": not torch.cuda.is_available(),
         "bf16": False,
-        # One update per generation and no KL term, so there is neither an old-policy nor a reference pass.
+        "model_init_kwargs": {"dtype": "float32"},  # for the reference
+        # One update per generation, so there is no old-policy pass.
         "per_device_train_batch_size": workload.rollouts,
         "gradient_accumulation_steps": workload.prompts,
         "num_generations": workload.rollouts,
-        "beta": 0.0,
+        "beta": workload.kl_coefficient,
         "gradient_checkpointing": False,
         "optim": "adamw_torch_fused",
         "pad_to_multiple_of": 128 if torch.cuda.is_available() else None,  # its default, which only helps cuDNN
         "torch_compile": not workload.images,  # with images, it did not finish two steps in 400 s
         "max_completion_length": workload.new_tokens,
-        "generation_kwargs": {"min_new_tokens": workload.new_tokens},
+        "generation_kwargs": {"min_new_tokens": workload.new_tokens} if workload.forced_length else {},
         "max_steps": steps,
         "report_to": [],
         "save_strategy": "no",

@@ -9,7 +9,8 @@ from typing import Any
 
 import PIL.Image
 
-SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_OMNI = "a random Omni"
 
 
@@ -21,6 +22,8 @@ class Workload:
     prompts: int = 2
     rollouts: int = 8
     image_size: tuple[int, int] = (480, 320)
+    kl_coefficient: float = 0.0
+    forced_length: bool = True  # or else rollouts end by themselves, and seconds are compared per generated token
 
     @property
     def processor_kwargs(self) -> dict[str, bool]:
@@ -36,6 +39,7 @@ class Workload:
             "model.policy.processor_kwargs": self.processor_kwargs,
             "model.rollout.group_size": self.rollouts,
             "model.rollout.max_new_tokens": self.new_tokens,
+            "model.loss.kl_coefficient": self.kl_coefficient,
             "data.train": str(folder / "rows.jsonl"),
             "data.prompt_template": "{question}",
             "data.prompts_per_step": self.prompts,
@@ -48,21 +52,34 @@ WORKLOADS = {
     "images": Workload(SMOLVLM, images=1, new_tokens=16),
     "multi-image": Workload(SMOLVLM, images=4, new_tokens=16),
     "long": Workload(SMOLLM, images=0, new_tokens=128),
+    "reasoning": Workload(SMOLLM, images=0, new_tokens=256, kl_coefficient=0.01, forced_length=False),
     "omni": Workload(LARGER_OMNI, images=8, new_tokens=64, prompts=1, rollouts=16, image_size=(512, 512)),
 }
 
 
 def write_rows(workload: Workload, steps: int, folder: Path) -> None:
     """No image comes twice, so no cache helps."""
-    noise, rows = random.Random(0), []
+    noise = random.Random(0)
+    rows = []
     for row in range(steps * workload.prompts):
         names = [f"{row}-{index}.png" for index in range(workload.images)]
         for name in names:
             blocks = PIL.Image.frombytes("RGB", (12, 8), noise.randbytes(12 * 8 * 3))
             blocks.resize(workload.image_size, PIL.Image.Resampling.NEAREST).save(folder / name)
         question = "How many shapes are in the image?" if names else f"Write a long story about the number {row}."
+        if not workload.forced_length:
+            question = _word_problem(noise)
         rows.append(json.dumps({"question": question, "images": names, "answer": "any"}) + "\n")
     (folder / "rows.jsonl").write_text("".join(rows))
+
+
+def _word_problem(noise: random.Random) -> str:
+    boxes, each, sold, price = (noise.randint(3, 19) for _ in range(4))
+    goods = noise.choice(["apples", "pencils", "candles", "rolls"])
+    return (
+        f"A shop gets {boxes} boxes with {each} {goods} in each. It sells {sold} {goods} in the morning, and the rest "
+        f"in the afternoon for {price} cents each. How much does it earn in the afternoon? Think step by step."
+    )
 
 
 def reward(response: str, answer: str = "") -> float:

@@ -95,6 +95,20 @@ def disagreement(policy, engine, encoded, temperature=1.0, count=4, tokens=12):
     return (scored - torch.cat([rollout.logprobs for rollout in rollouts])).abs()
 
 
+def cut_as_on_disk(weights):
+    """A refit's tensors, with each stack of experts taken apart."""
+    cut = {}
+    for name, tensor in weights:
+        layer, found, projection = name.rpartition(".experts.")
+        is_stack = found and tensor.ndim == 3
+        cut |= (
+            {f"{layer}.experts.{i}.{projection}.weight": one for i, one in enumerate(tensor)}
+            if is_stack
+            else {name: tensor}
+        )
+    return cut
+
+
 def whole(tensor):
     with partitions_gathered([tensor]):
         return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()

@@ -32,7 +32,10 @@ class Means:
 
     def add_means(self, name: str, means: Sequence[float], counts: Sequence[float]) -> None:
         """Add values of which only their means are at hand, and how many each is of."""
-        self._metric(name, MeanMetric).update(*(torch.tensor(row, dtype=torch.float64) for row in (means, counts)))
+        weights = torch.tensor(counts, dtype=torch.float64)
+        metric = self._metric(name, MeanMetric)
+        metric.update(weights[:0])  # which marks it as used. It would ignore weights, as it does not look for NaN.
+        metric.merge_state({"mean_value": weights @ weights.new_tensor(means), "weight": weights.sum()})
 
     def pooled(self, ranks: Ranks) -> "Means":
         """Those of all ranks together, where each has seen other values. All ranks must ask."""

@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
@@ -14,6 +15,7 @@ from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.engines.engine import Engine, Request
 from omni.modules.errors import require
 from omni.modules.policy.batching import sharing_prompt
+from omni.modules.policy.cpu_linear import weights_packed
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import routers_of, with_routes
 from omni.modules.policy.shared_keys import SharedKeys
@@ -25,6 +27,7 @@ from omni.modules.types.samples import Tokens
 # times the tokens of a micro-batch.
 _CACHE_FACTOR = 8
 _MAX_ROLLOUTS = 256  # in a batch: each has a row of logits, and a state in every Mamba layer
+_WORTH_PACKING = 48  # tokens, from which decoding on a CPU repays a copy of the weights in a faster layout
 
 
 class TorchEngine(Engine):
@@ -45,7 +48,7 @@ class TorchEngine(Engine):
         was_training = self.policy.training
         self.policy.eval()  # in training mode, activation checkpointing would drop the cache
         try:
-            with outer_weights_gathered(self.policy):
+            with outer_weights_gathered(self.policy), self._fast_weights(requests):
                 for owners in _batches(requests, self.policy.settings.micro_batch_tokens, self.policy.shares_prompts):
                     self._decode(results, owners, temperature, generator)
                 for _ in self.policy.lockstep.idle_passes():
@@ -53,6 +56,13 @@ class TorchEngine(Engine):
         finally:
             self.policy.train(was_training)
         return list(map(_with_one_prompt_route, results.rollouts))
+
+    def _fast_weights(self, requests: Sequence[Request]) -> AbstractContextManager[None]:
+        policy = self.policy
+        is_long = any(request.max_new_tokens >= _WORTH_PACKING for request in requests)
+        if not is_long or policy.lockstep.is_sharded or policy.compute_dtype != torch.float32:
+            return nullcontext()
+        return weights_packed(nn.ModuleList([policy.decoder, policy.head]))
 
     def _decode(self, results: "_Results", owners: list[int], temperature: float, generator: torch.Generator) -> None:
         """Add one rollout to `results` for each entry of `owners`, an index into its requests."""
@@ -110,7 +120,8 @@ class _Results:
             self.is_enough |= request.on_done(self._in_order(owner))
 
     def add_routes(self, owner: int, place: int, routes: Routes | None) -> None:
-        self._ended[owner][place] = replace(self._ended[owner][place], routes=routes)
+        if routes is not None:
+            self._ended[owner][place] = replace(self._ended[owner][place], routes=routes)
 
     def _in_order(self, owner: int) -> list[Rollout]:
         return [rollout for _, rollout in sorted(self._ended[owner].items())]

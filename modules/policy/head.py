@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from omni.modules.policy.cpu_linear import add_weight_gradient, linear
+
 
 @dataclass(frozen=True)
 class LogitTransform:
@@ -74,7 +76,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         ctx.transform = transform
         picked = []
         for states, ids in zip(hidden.split(chunk), targets.split(chunk), strict=True):
-            logits = sampling_logits(nn.functional.linear(states, weight, bias), banned, temperature, transform)
+            logits = sampling_logits(linear(states, weight, bias), banned, temperature, transform)
             picked.append(logits.log_softmax(-1).gather(1, ids[:, None])[:, 0])
             del logits  # before the next chunk's are made
         return torch.cat(picked)
@@ -87,24 +89,17 @@ class _ChunkedLogProbs(torch.autograd.Function):
         grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         for start in range(0, len(hidden), ctx.chunk):
             rows = slice(start, start + ctx.chunk)
-            logits = nn.functional.linear(hidden[rows], weight, bias)
+            logits = linear(hidden[rows], weight, bias)
             slope = None if ctx.transform == _UNCHANGED else ctx.transform.slope(logits)
             logits = sampling_logits(logits, banned, ctx.temperature, ctx.transform)
             # d logprob / d logits = (one-hot target - softmax) / temperature
             scale = grad[rows, None] / ctx.temperature
             grad_logits = logits.softmax(-1).mul_(-scale).scatter_add_(1, targets[rows, None], scale)
             grad_logits = (grad_logits if slope is None else grad_logits.mul_(slope)).to(hidden.dtype)
-            grad_hidden[rows] = grad_logits @ weight
+            grad_hidden[rows] = linear(grad_logits, weight.T)
             if grad_weight is not None:
-                _add_product(grad_weight, grad_logits.T, hidden[rows])
+                add_weight_gradient(grad_weight, grad_logits, hidden[rows])
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)
             del logits, grad_logits, slope
         return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    else:
-        total += left @ right

@@ -61,17 +61,19 @@ class Collector:
         Grading begins as soon as a group is finished, while the engine goes on with the others.
         """
         progress = draw.progress
-        grading: dict[int, Callable[[], Rollouts]] = {}  # of the groups whose home this is
+        started: dict[int, Rollouts] = {}  # of the groups whose home this is
+        grading: dict[int, Callable[[], Rollouts]] = {}
         own: dict[int, Rollouts] = {}
 
         def start_grading(place: int, rollouts: Rollouts) -> None:
-            if self._home(draw.groups[place]) == self.ranks.index and place not in grading:
+            if self._home(draw.groups[place]) == self.ranks.index and started.get(place) != rollouts:
+                started[place] = rollouts
                 grading[place] = self._start_grading(replace(draw.groups[place], rollouts=rollouts), cleanup)
 
         def outlines() -> dict[int, Rollouts]:
             for place, rollouts in finished.items():  # those that the engine has not reported early
                 start_grading(place, rollouts)
-            own.update({place: wait() for place, wait in grading.items()})
+            own.update({place: wait() for place, wait in sorted(grading.items())})
             return {place: tuple(rollout.outline() for rollout in rollouts) for place, rollouts in own.items()}
 
         with ExitStack() as cleanup:

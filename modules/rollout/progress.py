@@ -57,6 +57,8 @@ class Progress:
         self.taken: list[int] = []
         self.requests: list[Request] = []
         self.on_taken: Callable[[int], None] = lambda place: None
+        self._begun = groups
+        self._received: dict[int, list[Rollout]] = {}  # by request
         self._quota = quota
         self._room = quota.count - len(quota.overdue)  # for groups that are not overdue
         self._policy_version = policy_version
@@ -76,7 +78,7 @@ class Progress:
             self.requests = []
 
     def finish(self, results: Sequence[Sequence[Rollout]]) -> None:
-        """Take what the engine has returned: all that it did not report earlier, finished or not."""
+        """Take what the engine has returned, finished or not. It counts, whatever the engine has reported earlier."""
         for index, (_, rollouts) in enumerate(zip(self.requests, results, strict=True)):
             self._receive(index, rollouts)
 
@@ -92,15 +94,18 @@ class Progress:
     def _receive(self, index: int, rollouts: Sequence[Rollout]) -> bool:
         """Add a request's rollouts to their group. True once the step has all that it takes."""
         place, number = self._continued[index]
+        if self._received.get(index) == list(rollouts):
+            return self._is_enough
+        check_rollouts(self.requests[index], rollouts)
+        self._received[index] = list(rollouts)
+        so_far = list(self.groups[place].rollouts)
+        if number is None:
+            so_far = [replace(rollout, policy_version=self._policy_version) for rollout in rollouts]
+        else:
+            so_far[number] = _joined(self._begun[place].rollouts[number], rollouts[0], self._policy_version)
+        self.groups[place] = replace(self.groups[place], rollouts=tuple(so_far))
         if index in self._open[place]:
             self._open[place].remove(index)
-            check_rollouts(self.requests[index], rollouts)
-            so_far = list(self.groups[place].rollouts)
-            if number is None:
-                so_far = [replace(rollout, policy_version=self._policy_version) for rollout in rollouts]
-            else:
-                so_far[number] = _joined(so_far[number], rollouts[0], self._policy_version)
-            self.groups[place] = replace(self.groups[place], rollouts=tuple(so_far))
             if not self._open[place]:
                 self._offer(place)
         return self._is_enough

@@ -16,7 +16,8 @@ from omni.modules.policy.batching import by_prefix, packed_batch, plain_batch, r
 from omni.modules.types.samples import MicroBatch, Sample
 
 _PASS_COST = 256  # in tokens: what a pass costs however little it holds
-_FINER = 0.8  # from one cut to the next
+_PREFERENCE = 1.1  # the factor in tokens that keeping `preferred_budget` may cost
+_FINER = 0.85  # from one cut to the next
 
 
 class Piece(NamedTuple):
@@ -66,22 +67,15 @@ class Packing:
     min_saving: float  # the factor by which sharing must cut a piece's cost to be used
     packs: bool = True  # whether every layer can be told where samples end. If not, each takes a padded row.
     padding_cost: float = 1.0  # of a token that pads a shared prefix's tails to the longest, against a real one
+    preferred_budget: float = math.inf  # a lower one, which is kept unless many prefixes would have to run again
 
     def plan(self, samples: Sequence[Sample], ranks: int) -> Plan:
-        """The fastest of the plans that are tried. It may cut groups, since a busy GPU comes before a shared prefix."""
-        best = Plan([])
-        best_time = math.inf
-        for pieces in self._cuts(samples):
-            if len(pieces) < min(ranks, len(samples)):
-                continue
-            if sum(piece.tokens for piece in pieces) / ranks >= best_time:  # and finer cuts only repeat more prefixes
-                break
-            plan = self._deal(pieces, ranks)
-            time = plan.slowest_cost + _PASS_COST * len(plan.passes)
-            if time < best_time:
-                best = plan
-                best_time = time
-        return best
+        """Which of `ranks` runs which samples, in which pass."""
+        plan = self._fastest_plan(samples, ranks)
+        if self.preferred_budget >= self.budget:
+            return plan
+        smaller = replace(self, budget=self.preferred_budget)._fastest_plan(samples, ranks)
+        return smaller if smaller.slowest_cost <= _PREFERENCE * plan.slowest_cost else plan
 
     def micro_batch(self, load: Load) -> MicroBatch:
         """The input of one forward pass."""
@@ -99,6 +93,22 @@ class Packing:
             ideal_budget=math.ceil(max((piece.cost for piece in ideal if piece.is_shared), default=0)),
         )
 
+    def _fastest_plan(self, samples: Sequence[Sample], ranks: int) -> Plan:
+        """The fastest of the plans that are tried. It may cut groups, since a busy GPU comes before a shared prefix."""
+        best = Plan([])
+        best_time = math.inf
+        for pieces in self._cuts(samples):
+            if len(pieces) < min(ranks, len(samples)):
+                continue
+            if sum(piece.tokens for piece in pieces) / ranks >= best_time:  # and finer cuts only repeat more prefixes
+                break
+            plan = self._deal(pieces, ranks)
+            time = plan.slowest_cost + _PASS_COST * len(plan.passes)
+            if time < best_time:
+                best = plan
+                best_time = time
+        return best
+
     def _cuts(self, samples: Sequence[Sample]) -> Iterator[list[Piece]]:
         """Ways to cut the samples, from as few pieces as the budget allows down to one for each sample."""
         # Neighbours of like length need little padding.
@@ -110,7 +120,7 @@ class Packing:
             divisible = [self._divisible_cost(piece) for piece in pieces if len(piece.samples) > 1]
             if not divisible:
                 return
-            limit = _FINER * max(divisible) - 1
+            limit = min(_FINER * max(divisible), max(divisible) - 1)
 
     def _cut(self, ascending: Sequence[Sample], limit: float) -> Iterator[Piece]:
         """The longest pieces that fit the budget, and whose `_divisible_cost` keeps the `limit`."""

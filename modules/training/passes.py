@@ -1,5 +1,6 @@
 """Runs a policy over samples: on which rank, and in which micro-batches."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.policy.batching import by_prefix, split_routes
+from omni.modules.policy.cpu_linear import fastest_pass_tokens
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import routers_of, with_routes
 from omni.modules.training.homes import Homes
@@ -129,4 +131,6 @@ class Passes:
 def packing_for(policy: Policy) -> Packing:
     """What this model can pack and share, and what that costs it."""
     padding_cost = 1.0 if policy.family.layers.has_mamba else _ATTENTION_SHARE
-    return Packing(policy.settings.micro_batch_tokens, min_sharing_saving(policy), policy.shares_prompts, padding_cost)
+    preferred = fastest_pass_tokens(policy.head.in_features) if policy.device.type == "cpu" else math.inf
+    budget = policy.settings.micro_batch_tokens
+    return Packing(budget, min_sharing_saving(policy), policy.shares_prompts, padding_cost, preferred)

@@ -41,7 +41,7 @@ def gpu_config(policy, running, tmp_path):
         arguments |= engine_arguments(policy, settings, 8192, on_gpu=True)
         assert arguments.pop("enable_sleep_mode")  # the one thing that the CPU platform refuses
         gpu_defaults = {"max_num_batched_tokens": 16384, "max_num_seqs": 1024}
-        return EngineArgs(model=path, **arguments, **gpu_defaults).create_engine_config()
+        return EngineArgs(model=path, **gpu_defaults | arguments).create_engine_config()
 
     return configure
 
@@ -78,6 +78,8 @@ def test_the_servers_parser_takes_the_flags_of_omni_serve(policy, monkeypatch, c
     assert (arguments.tensor_parallel_size, arguments.dtype) == (4, "bfloat16")
     assert arguments.weight_transfer_config.backend == "nccl"
     assert arguments.compilation_config.pass_config.fuse_allreduce_rms is False
+    assert arguments.compilation_config.cudagraph_mode.name == "FULL_DECODE_ONLY"
+    assert arguments.compilation_config.mode == 0
     assert arguments.enable_flashinfer_autotune is False
     assert not arguments.enable_sleep_mode
 

@@ -13,12 +13,13 @@ from omni.app.commands import run
 from omni.modules import OmniError, PolicySettings
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.encoding.encoder import Encoder
+from omni.modules.engines.torch_engine import TorchEngine
 from omni.modules.families.loading import empty_model, fill_model, load_family, load_model
 from omni.modules.families.transformers_compat import checkpoint_tensors
 from omni.modules.policy.policy import Policy
-from omni.modules.rollout.collector import Collector, Draw
+from omni.modules.rollout.collector import Collector, Sampling
 from omni.modules.types.prompts import Message
-from omni.modules.types.rollouts import Rollout, Step
+from omni.modules.types.rollouts import Group, Rollout, Step
 from tests.helpers import encode, load_policy, picture, prompt, question, read_jsonl
 from tests.published_omni import STOP_IDS
 from tests.recordings import video
@@ -101,10 +102,12 @@ def test_graders_see_the_reasoning_tags_and_no_other_special_token(checkpoint, k
     assert family.tokenizer.added_tokens_decoder[13].special == (kind == "omni-special-tags")
     family.check_reasoning_tags()
     ids = torch.tensor(family.tokenize("<s>Hm<|im_start|>.</think><SPECIAL_3></img>1<|im_end|>"))
-    collector = Collector(Encoder(policy, 512, 16), None, Ranks())
+    engine = TorchEngine(policy)
+    engine.generate = lambda *_: [[Rollout(ids, ids * 0.0, False)]]
+    collector = Collector(Encoder(policy, 512, 16), engine, Ranks())
     step = Step(None, 1)
-    prompts = [(prompt(question()), encode(policy, question()))]
-    collector.collect(step, Draw(prompts, lambda: [[Rollout(ids, ids * 0.0, False)]], policy_version=0))
+    groups = [Group(prompt(question()), encode(policy, question()), ())]
+    collector.collect(step, collector.submit_groups(step, groups, Sampling(1, 1.0, 16), seed=0, version=0))
     assert step.groups[0].rollouts[0].text == "<think>Hm.</think>1"
 
 

@@ -114,7 +114,7 @@ def test_a_trainer_takes_over_from_one_that_left_in_mid_update(running, network,
 
 
 def expert_name(weights):
-    return next(name for name, _ in weights if "experts.3.up_proj" in name)
+    return next(name for name, _ in weights if ".experts.down_proj" in name)
 
 
 @pytest.mark.parametrize("size", [2, slow(4)])

@@ -29,7 +29,7 @@ def test_the_script_for_a_full_recipe(capsys):
     assert "--checkpoint.keep null" in capsys.readouterr().err
     assert dry_run(cluster, *options, "--checkpoint.keep", "null") == 0
     script, warnings = capsys.readouterr()
-    wanted = "account=lab time=4:00:00 nodes=4 ntasks-per-node=8 gpus-per-node=8 signal=USR1@1800 requeue"
+    wanted = "account=lab time=4:00:00 nodes=2 ntasks-per-node=8 gpus-per-node=8 signal=USR1@1800 requeue"
     assert {f"#SBATCH --{option}" for option in wanted.split()} <= set(script.splitlines())
     last = shlex.split(script.splitlines()[-1])
     assert (last[-5:-2], last[-1]) == (["average", "--steps", "10,20"], str(Path("my model").absolute()))

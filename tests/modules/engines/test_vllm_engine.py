@@ -144,7 +144,7 @@ def test_every_tensor_reaches_the_engine(running):
         assert agrees(disagreement(policy, engine, encoded, count=2)), kind
 
 
-@pytest.mark.parametrize("part", ["k_proj", "experts.3.up_proj", "e_score_correction_bias"])
+@pytest.mark.parametrize("part", ["k_proj", "1.mixer.experts.up_proj", "e_score_correction_bias"])
 def test_a_missing_name_is_an_error(running, part):
     """The engine would otherwise keep an old weight in silence."""
     policy, engine = running("omni")
@@ -340,5 +340,5 @@ def test_the_engine_sleeps_and_wakes_by_the_gpu_protocol(running, monkeypatch):
         assert engine.sleep()
         assert engine.llm.llm_engine.is_sleeping()
         engine.refit()
-        assert not engine.llm.llm_engine.is_sleeping()
         assert agrees(disagreement(policy, engine, encode(policy, question(1))))
+        assert not engine.llm.llm_engine.is_sleeping()

@@ -8,7 +8,16 @@ from omni.modules.families.loading import FAMILIES
 from omni.modules.families.nemotron.images import TiledImages
 from omni.modules.families.transformers_compat import checkpoint_tensors
 from omni.modules.policy.batching import plain_batch, shared_batch
-from tests.helpers import assert_same_gradients, encode, gradients_of, load_policy, question, random_ids, sample
+from tests.helpers import (
+    assert_same_gradients,
+    cut_as_on_disk,
+    encode,
+    gradients_of,
+    load_policy,
+    question,
+    random_ids,
+    sample,
+)
 
 # A tiny model of tests/models.py, and the family that must be chosen for it.
 KINDS = {
@@ -112,6 +121,7 @@ def test_a_refit_and_an_export_use_the_names_on_disk(policy, kind):
     stored = safetensors.torch.load_file(f"{policy.family.path}/model.safetensors")
     sent = dict(policy.engine_weights())
     assert [(name, tensor.shape) for name, tensor in sent.items()] == list(policy.engine_shapes().items())
+    sent = cut_as_on_disk(sent.items())
     if kind == "llama":  # its head is tied to the embeddings, and stored once
         stored["lm_head.weight"] = stored["model.embed_tokens.weight"]
     torch.testing.assert_close(sent, {name: stored[name].float() for name in sent}, atol=0, rtol=0)

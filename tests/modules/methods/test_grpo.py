@@ -53,7 +53,8 @@ def test_the_gradient_is_the_textbooks_at_any_micro_batch_size(checkpoint, aggre
         assert_same_gradients(module.gradients[0], textbook_gradient(checkpoint("omni"), module, aggregation))
         assert module.rollouts_seen("policy", with_gradient=True) == 7
         passes.append(sum(with_gradient for _, with_gradient, _ in module.passes))
-    assert passes[0] == 7 > passes[1] > passes[2] == 1
+    # Rows that cannot be packed take a second pass rather than pad the short ones.
+    assert passes[0] == 7 > passes[1] > passes[2] == (2 if sharing == "never" else 1)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from omni.modules import OmniError, PolicySettings
 from omni.modules.families.loading import load_family
 from omni.modules.policy.batching import plain_batch, shared_batch
 from omni.modules.types.samples import Sample
-from tests.helpers import encode, load_policy, question
+from tests.helpers import cut_as_on_disk, encode, load_policy, question
 
 
 def test_the_released_folder_loads_without_its_remote_code(checkpoint):
@@ -30,7 +30,9 @@ def test_engine_weights_are_the_language_weights_on_disk(checkpoint):
     stored = safetensors.torch.load_file(f"{checkpoint('omni')}/model.safetensors")
     language = {name: tensor.float() for name, tensor in stored.items() if name.startswith("language_model.")}
     assert any(name.endswith("e_score_correction_bias") for name in language)
-    torch.testing.assert_close(dict(load_policy(checkpoint("omni")).engine_weights()), language, atol=0, rtol=0)
+    sent = dict(load_policy(checkpoint("omni")).engine_weights())
+    assert len([name for name in sent if ".experts." in name]) == 2 * 2  # two stacks in each of two layers
+    torch.testing.assert_close(cut_as_on_disk(sent.items()), language, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
