@@ -1,5 +1,6 @@
 """The entry point of `omni`: its help and its version. Each command is a row in `commands.py`."""
 
+import os
 import sys
 
 INTERRUPTED = 130  # the shell's status for Ctrl-C
@@ -36,6 +37,8 @@ shipped recipes:
 
 
 def main() -> int:
+    # Huge pages for large tensors in host memory, which spares most page faults. torch reads this only once.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         return _dispatch()
     except KeyboardInterrupt:

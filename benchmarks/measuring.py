@@ -14,7 +14,11 @@ from typing import Any
 import torch
 
 HERE = Path(__file__).parent
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(HERE), "HF_HUB_DISABLE_TELEMETRY": "1"}
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": str(HERE),
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "THP_MEM_ALLOC_ENABLE": "1",  # the `omni` command sets it, and TRL gains from it too
+}
 
 
 class Clock:
@@ -73,6 +77,9 @@ class Result:
 
     def median(self, phase: str = "step") -> float:
         return statistics.median(step[phase] for step in self.steps)
+
+    def mean(self) -> float:
+        return statistics.mean(step["step"] for step in self.steps)
 
     def per_token(self) -> float:
         """Seconds for each generated token, over all timed steps."""

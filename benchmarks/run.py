@@ -7,9 +7,9 @@ from pathlib import Path
 
 from floor import matmul_rate
 from measuring import HERE, Result, omni_fit, python, timed
-from workloads import LARGER_OMNI, WORKLOADS, write_rows
+from workloads import LARGER_OMNI, WORKLOADS, Workload, write_rows
 
-PHASES = ("encode", "generate", "grade", "update")
+PHASES = ("encode", "generate", "grade", "score", "update")
 
 
 def main() -> None:
@@ -36,17 +36,17 @@ def compare(name: str, steps: int) -> dict[str, float]:
             python(HERE / "larger_omni.py", folder / "model")
         options = workload.omni_options(folder)
         rate = matmul_rate()
-        ours = omni_fit(folder, steps, options, counts_flops=True)
+        ours = omni_fit(folder, steps, options, forced_length=workload.forced_length, counts_flops=True)
         rate = max(rate, matmul_rate())  # a shared machine's rate drifts
         if against_plain:
             other = omni_fit(folder, steps, options | {"model.policy.share_prompts": "never"})
         else:
             other = timed(folder, HERE / "with_trl.py", name, folder, steps + 1)
-    phase, floor = "update" if against_plain else "step", ours.flops / rate
+    floor = ours.flops / rate
     ratios = {
-        "speedup": other.median(phase) / ours.median(phase),
+        "speedup": speedup(workload, ours, other),
         "memory_ratio": ours.peak / other.peak,
-        "floor_ratio": ours.median() / floor,
+        "floor_ratio": (ours.median() if workload.forced_length else ours.mean()) / floor,
     }
     print(f"\n{name}")
     print(f"  Omni        {describe(ours)}")
@@ -56,9 +56,17 @@ def compare(name: str, steps: int) -> dict[str, float]:
     return ratios
 
 
+def speedup(workload: Workload, ours: Result, other: Result) -> float:
+    if not workload.forced_length:
+        return other.per_token() / ours.per_token()
+    phase = "update" if workload.model == LARGER_OMNI else "step"
+    return other.median(phase) / ours.median(phase)
+
+
 def describe(result: Result) -> str:
     phases = [f"{phase} {result.median(phase):.3g}" for phase in PHASES if phase in result.steps[0]]
-    return ", ".join([result.spread(), f"{result.peak / 2**30:.2f} GiB", f"start-up {result.start_up:.0f} s", *phases])
+    totals = [result.spread(), f"{1000 * result.per_token():.3g} ms a token", f"{result.peak / 2**30:.2f} GiB"]
+    return ", ".join([*totals, f"start-up {result.start_up:.0f} s", *phases])
 
 
 if __name__ == "__main__":
