@@ -7,6 +7,7 @@ model:
     processor_kwargs: {}
   sharding:
     expert_parallel_size: 1
+    shard_group_size: null
     cpu_offload: false
     offload_by_phase: null
   rollout:

@@ -117,7 +117,7 @@ def _state(sizes: ModelSizes, setup: Setup) -> tuple[Parts, Parts]:
     has_reference = setup.has_kl_term and setup.trains and not has_adapters
     nothing = dict.fromkeys(("weights", "gradients", "optimizer", "reference"), 0.0)
     if setup.strategy == "fsdp":
-        shards = Layout(setup.ranks, sizes.experts).shards
+        shards = Layout(setup.ranks, sizes.experts, shard_ranks=setup.sharding.shard_group_size).shards
         untrained = setup.width if has_adapters else 4
         trained = _trained_state(sizes, setup, 4, 4, 8)
         base = nothing | {"weights": untrained * sizes.frozen / shards}

@@ -20,11 +20,12 @@ class Layout:
     ranks: int
     experts: int = 0  # of each layer; 0 if the model has none that can be spread
     expert_ranks: int = 1  # how many ranks share out a layer's experts, and exchange tokens
+    shard_ranks: int | None = None  # how many ranks hold one copy of the model; None for as many as can
 
     @property
     def shards(self) -> int:
         """How many ranks hold one copy of the model between them."""
-        return math.gcd(self.ranks, self.experts)
+        return math.gcd(self.shard_ranks or self.ranks, self.ranks, self.experts)
 
     @property
     def copies(self) -> int:
@@ -41,8 +42,13 @@ class Layout:
         return self._copies_axis | {"replicas": self.shards // self.expert_ranks, "experts": self.expert_ranks}
 
     def check(self) -> None:
-        """Refuse an `expert_ranks` that does not come out even."""
+        """Refuse an `expert_ranks` or a `shard_ranks` that does not come out even."""
         option = "model.sharding.expert_parallel_size"
+        require(
+            self.shard_ranks in (None, self.shards),
+            f"model.sharding.shard_group_size is {self.shard_ranks}, which does not divide the {self.ranks} ranks of "
+            f"this run{f' and the {self.experts} experts' if self.experts else ''}. Use {self.shards}, or null.",
+        )
         require(
             self.ranks % self.expert_ranks == 0,
             f"{option} is {self.expert_ranks}, which does not divide the {self.ranks} ranks of this run. Change it, "

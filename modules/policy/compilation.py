@@ -40,7 +40,8 @@ def _run_compiled(part: nn.Module, *inputs: Tensor, **named: Any) -> Tensor:
     rows = [tensor.reshape(-1, tensor.shape[-1]) for tensor in inputs]
     for tensor in rows:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+    # For vLLM on a CPU, Omni turns the compiler off in the whole process.
+    with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, disable=False):
         output = _compiled(type(part).forward)(part, *rows, **named)
     return output.view(*inputs[0].shape[:-1], output.shape[-1])
 

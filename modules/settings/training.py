@@ -30,6 +30,8 @@ class ShardingSettings:
 
     expert_parallel_size: int = 1
     """Ranks over which a layer's experts are divided. Tokens then travel to experts, not weights to tokens."""
+    shard_group_size: int | None = None
+    """Neighbouring ranks that hold one copy of the model between them (HSDP). Unset, as many as can."""
     cpu_offload: bool = False
     """Keep weights, gradients and optimizer state in host memory, and update them there. Every pass copies them."""
     offload_by_phase: bool | None = None
@@ -40,7 +42,12 @@ class ShardingSettings:
     Unset, the `omni` command turns it on where the memory is there."""
 
     def __post_init__(self) -> None:
-        at_least(1, "sharding", expert_parallel_size=self.expert_parallel_size)
+        at_least(1, "sharding", expert_parallel_size=self.expert_parallel_size, shard_group_size=self.shard_group_size)
+        require(
+            (self.shard_group_size or 0) % self.expert_parallel_size == 0,
+            f"model.sharding.shard_group_size is {self.shard_group_size}, but experts are divided within such a group. "
+            f"Use a multiple of expert_parallel_size, which is {self.expert_parallel_size}.",
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,9 +42,9 @@ def parallel_for(trainer: Trainer, settings: ShardingSettings) -> "Parallel":
         "_2 or _3; in Python, those are `omni.modules.FSDP2Strategy()` and `ZeROStrategy(stage)`.",
     )
     require(
-        settings.expert_parallel_size == 1 and not settings.cpu_offload,
-        "model.sharding needs trainer.strategy fsdp. Use that, or set expert_parallel_size to 1 and cpu_offload "
-        "to false.",
+        settings.expert_parallel_size == 1 and not settings.cpu_offload and settings.shard_group_size is None,
+        "model.sharding needs trainer.strategy fsdp. Use that, or set expert_parallel_size to 1, cpu_offload to "
+        "false and shard_group_size to null.",
     )
     return _ZeRO(strategy, dtype) if isinstance(strategy, ZeROStrategy) else Parallel(strategy, dtype)
 

@@ -41,7 +41,8 @@ class Sharder:
             policy.freeze(self.compute_dtype)
         if self._meshes is None:
             ranks = torch.distributed.get_world_size()
-            layout = Layout(ranks, expert_count(policy.decoder), self.settings.expert_parallel_size)
+            experts = expert_count(policy.decoder)
+            layout = Layout(ranks, experts, self.settings.expert_parallel_size, self.settings.shard_group_size)
             self._meshes = build_meshes(layout, self.device, self.timeout)
         self._shard_blocks(policy.decoder, family.layers, self._meshes)
         # The little that lies outside the blocks is read whole: a tower's fused tensors cannot be cut by rows.

@@ -20,6 +20,7 @@ TWO = "fit --config tiny.yaml --trainer.devices 2 --data.prompts_per_step 3 --da
 SHARDED = f"{TWO} --trainer.strategy fsdp --model.sharding.expert_parallel_size 2 --model.loss.kl_coefficient 0.1"
 SHARDED += " --model.policy.train_vision true --model.optimizer.rollouts_per_update 12 --trainer.max_steps 4"
 SHARDED += " --checkpoint.every_n_steps 1 --checkpoint.keep null"
+BY_PHASE = "--model.sharding.offload_by_phase true"
 
 
 def command(options, folder):
@@ -57,7 +58,11 @@ def sharded_run(tmp_path_factory):
     ("options", "bound"),
     [
         pytest.param("--trainer.strategy deepspeed_stage_3", 1.001, marks=pytest.mark.slow),
-        ("--trainer.strategy fsdp --model.sharding.expert_parallel_size 2 --model.vllm.tensor_parallel_size 2", 1.001),
+        (
+            "--trainer.strategy fsdp --model.sharding.expert_parallel_size 2 --model.vllm.tensor_parallel_size 2"
+            f" {BY_PHASE}",
+            1.001,
+        ),
         pytest.param(
             "--trainer.strategy fsdp --trainer.precision bf16-mixed --model.loss.kl_coefficient 0.1"
             " --model.policy.activation_checkpointing true",
@@ -83,14 +88,20 @@ def test_the_torch_engine_samples_from_a_sharded_model(sharded_run):
     assert steps(sharded_run)[-1]["train/kl"] > 0
 
 
+def test_offloading_by_phase_ends_on_the_same_weights(sharded_run):
+    assert fit(f"{SHARDED} {BY_PHASE}", "run") == 0
+    torch.testing.assert_close(stored("run", 4), stored(sharded_run, 4), atol=0, rtol=0)
+
+
 @pytest.mark.slow
-def test_a_run_killed_during_a_save_ends_as_if_it_had_not_been(sharded_run):
+@pytest.mark.parametrize("options", [SHARDED, f"{SHARDED} {BY_PHASE}"], ids=["resident", "by phase"])
+def test_a_run_killed_during_a_save_ends_as_if_it_had_not_been(sharded_run, options):
     """The tower's video weights are trained, but never get a gradient, which must not break the resume."""
     # Each rank writes one file for each step, and dies once it has written its third.
-    arguments = (" ".join(command(SHARDED, "run")), "omni.modules.sharding.store", "save_file", 3)
+    arguments = (" ".join(command(options, "run")), "omni.modules.sharding.store", "save_file", 3)
     assert processes.finish(processes.start(run_until_killed, *arguments, ranks=2)) == -signal.SIGKILL
     assert Path("run/checkpoints/step-000003.partial").exists()
-    assert fit(SHARDED, "run") == 0
+    assert fit(options, "run") == 0
     torch.testing.assert_close(stored("run", 4), stored(sharded_run, 4), atol=0, rtol=0)
     assert [record["train/reward"] for record in steps("run")] == [
         record["train/reward"] for record in steps(sharded_run)

@@ -68,6 +68,8 @@ def test_a_cluster_recipe(weightless, recipe):
         assert max(longest.received) >= 6 * context  # each token goes to six experts
         assert longest.first_mamba_length == options.model.policy.micro_batch_tokens
         assert longest.refits == [401, 401]
+    if options.model.sharding.offload_by_phase:  # the passes copy their tokens and features, but no weights
+        assert longest.work_of_last_passes["to GPU"] + longest.work_of_last_passes["to host"] < 1e9
 
 
 @pytest.mark.parametrize(("model", "overlay"), [("Qwen2.5-VL 3B", ""), ("Qwen2.5-VL 7B", "--config lora.yaml")])
@@ -78,10 +80,15 @@ def test_one_gpu(weightless, model, overlay):
     assert len(report.refits) == 2
 
 
-def test_three_nodes_hold_three_copies(weightless):
-    options = "--config mmpr.yaml --trainer.num_nodes 3 --hardware.gpus 24"
+@pytest.mark.parametrize(
+    ("ranks", "group_size", "copies"),
+    [(24, "null", "3 ranks, 8 apart"), (512, "null", "4 ranks, 128 apart"), (512, 8, "64 ranks, 8 apart")],
+)
+def test_further_nodes_hold_copies(weightless, ranks, group_size, copies):
+    options = f"--config mmpr.yaml --trainer.num_nodes {ranks // 8} --hardware.gpus {ranks}"
+    options += f" --model.sharding.shard_group_size {group_size}"
     _, reports = run(options, weightless("four layers of Nemotron Omni"), "image")
-    assert ("all-reduce", "3 ranks, 8 apart") in {collective[:2] for collective in reports[0].collectives}
+    assert ("all-reduce", copies) in {collective[:2] for collective in reports[0].collectives}
 
 
 def test_ranks_that_share_prompts_keep_step(weightless):

@@ -22,6 +22,24 @@ def test_the_tiny_recipe_trains_in_bf16(engine, capfd):
     assert "is switched off" not in output and "CUDA Error" not in output
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--model.sharding.offload_by_phase true --model.loss.kl_coefficient 0.1",
+        "--model.vllm.enforce_eager false",
+        "--model.policy.compile true",
+        "--model.vllm.enforce_eager false --model.rollout.carry_over 1 --model.loss.importance_correction true"
+        " --model.optimizer.learning_rate 1e-5",
+    ],
+    ids=["by phase", "graphs", "compiled", "carried over"],
+)
+def test_a_fast_path_works_without_falling_back(options, capfd):
+    fit_three_steps(f"--model.engine vllm {options}")
+    assert not re.search(
+        "is switched off|CUDA graphs, |without graphs|cannot start with|has moved", "".join(capfd.readouterr())
+    )
+
+
 def sleep_and_wake(path):
     policy = load_policy(path, torch.bfloat16).to("cuda")
     prompt = encode(policy, question(images=1))

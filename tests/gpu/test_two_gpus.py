@@ -25,8 +25,10 @@ EXPERTS_OVER_2 = "--trainer.strategy fsdp --model.sharding.expert_parallel_size 
         "--trainer.strategy ddp",
         "--trainer.strategy deepspeed_stage_3",
         f"{EXPERTS_OVER_2} --model.sharding.cpu_offload true --model.vllm.tensor_parallel_size 2",
+        f"{EXPERTS_OVER_2} --model.sharding.offload_by_phase true --model.vllm.tensor_parallel_size 2"
+        " --model.vllm.enforce_eager false",
     ],
-    ids=["ddp", "zero 3", "as the large recipes"],
+    ids=["ddp", "zero 3", "offloaded for good", "as the large recipes"],
 )
 def test_two_ranks_train_with_vllm(options):
     fit_three_steps(f"--trainer.devices 2 --model.engine vllm {options}")

@@ -154,3 +154,35 @@ def test_a_gpu_engine_needs_no_compiler_for_its_all_reduce_and_finds_ninja(own_p
     os.environ["VLLM_ALLREDUCE_USE_FLASHINFER"] = "1"  # a user's own choice stands
     vllm_compat.prepare_environment(on_cpu=False)
     assert uses_flashinfer()
+
+
+def test_an_engine_that_cannot_start_with_graphs_starts_without(running, own_process_state, monkeypatch, caplog):
+    starts = []
+
+    def start(model, **arguments):
+        starts.append(arguments)
+        if not arguments["enforce_eager"]:
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr("vllm.LLM", start)
+    engine = VLLMEngine(OnGPU(running.policy), VLLMSettings(enforce_eager=False), 512, Ranks())
+    assert starts[0]["compilation_config"]["cudagraph_mode"] == "FULL_DECODE_ONLY"
+    assert [arguments["enforce_eager"] for arguments in starts] == [False, True]
+    assert not engine.can_fall_back()
+    assert "cannot start with CUDA graphs (RuntimeError: operation not permitted" in caplog.text
+
+
+@pytest.mark.parametrize("moves", [False, True])
+def test_graphs_are_left_if_a_refit_moves_a_weight(running, monkeypatch, caplog, moves):
+    def move(model):
+        weight = model.language_model.model.norm_f.weight
+        weight.data = weight.data.clone()
+
+    stopped = []
+    monkeypatch.setattr(running.engine, "_has_graphs", True)
+    monkeypatch.setattr(vllm_compat, "stop_replaying_graphs", stopped.append)
+    if moves:
+        monkeypatch.setattr(vllm_compat, "refresh_mamba_convolutions", move)
+    running.engine.refit()
+    assert (len(stopped), running.engine.can_fall_back()) == (moves, not moves)
+    assert ("has moved language_model.model.norm_f.weight" in caplog.text) == moves

@@ -89,7 +89,7 @@ def test_one_gpu_fits_what_it_promises(weightless, capsys, size, options, gigaby
 @pytest.mark.parametrize(
     ("model", "options", "expected"),
     [
-        slow("omni", "--config clevr.yaml --model.sharding.cpu_offload false", "cpu_offload true"),
+        slow("omni", "--config clevr.yaml --model.sharding.offload_by_phase false", "offload_by_phase true"),
         slow("3B", "--hardware.gpus 1 --hardware.gpu_memory_gb 80", "activation_checkpointing true"),
         ("3B", f"{ONE_GPU} --model.vllm.gpu_memory_utilization 0.05", "gpu_memory_utilization null"),
         slow("3B", f"{ONE_GPU} --hardware.gpu_memory_gb 20", "--model.engine torch"),
@@ -159,8 +159,23 @@ def test_attention_in_float32_counts_with_the_square_of_the_length(weightless):
     assert full > 2 * half
 
 
+@pytest.mark.parametrize(("share", "offloads"), [(0.3, False), (0.6, True)])
+def test_one_gpu_offloads_by_phase_only_if_it_must(weightless, share, offloads):
+    plan = make_plan(resolved(f"{ONE_GPU} {weightless('3B')} --model.vllm.gpu_memory_utilization {share}"))
+    assert plan.setup.sharding.offload_by_phase is offloads
+    assert plan.peak <= 80e9
+    assert (plan.host > 37e9) == offloads  # the weights, and Adam's moments
+
+
+@pytest.mark.parametrize(("model", "reduces_once"), [("3B", True), slow("omni", False)])
+def test_gradients_are_reduced_once_where_the_whole_of_them_fits(weightless, model, reduces_once):
+    options = f"--config clevr.yaml --model.sharding.expert_parallel_size 1 {weightless(model)}"
+    assert make_plan(resolved(options)).setup.sharding.reduce_once is reduces_once
+
+
 def test_a_single_step_is_only_warned(weightless, caplog):
-    start_on_gpu(f"{ONE_GPU} {weightless('3B')} --model.vllm.gpu_memory_utilization 0.6 --trainer.max_steps 1", 80)
+    options = "--model.vllm.gpu_memory_utilization 0.6 --model.sharding.offload_by_phase false --trainer.max_steps 1"
+    start_on_gpu(f"{ONE_GPU} {weightless('3B')} {options}", 80)
     assert "may not fit" in caplog.text
 
 

@@ -18,6 +18,13 @@ def test_a_copy_is_spread_as_widely_as_whole_experts_allow(ranks, experts, copie
     assert (layout.copies, layout.shards) == (copies, shards)
 
 
+@pytest.mark.parametrize("experts", [0, 128])
+def test_a_shard_group_may_be_kept_within_a_node(experts):
+    layout = Layout(512, experts, shard_ranks=8)
+    layout.check()
+    assert layout.weight_axes == {"copies": 64, "shards": 8}
+
+
 def test_the_axes_end_with_those_that_carry_most_traffic():
     assert list(Layout(8, 128, 8).weight_axes.items()) == [("shards", 8)]
     assert list(Layout(8, 128, 8).expert_axes.items()) == [("replicas", 1), ("experts", 8)]
@@ -39,8 +46,10 @@ def test_both_meshes_hold_every_rank_once():
         (Layout(4, 128, 8), "is 8, which does not divide the 4 ranks"),
         (Layout(4, 0, 2), "whose family can spread its experts"),
         (Layout(6, 8, 3), "does not divide the model's 8 experts. Use 2, or"),
+        (Layout(12, 0, shard_ranks=8), "shard_group_size is 8, which does not divide the 12 ranks of this run. Use 4"),
+        (Layout(24, 128, shard_ranks=24), "and the 128 experts. Use 8"),
     ],
 )
-def test_an_expert_parallel_size_that_does_not_fit_is_refused(layout, complaint):
+def test_a_size_that_does_not_fit_is_refused(layout, complaint):
     with pytest.raises(OmniError, match=complaint):
         layout.check()

@@ -129,6 +129,19 @@ def test_a_model_with_experts_starts_in_a_process_that_has_served_a_dense_one(ch
     assert processes.finish(processes.start(agree_in_turn, checkpoint("llama"), checkpoint("omni"))) == 0
 
 
+@pytest.mark.parametrize("kind", ["omni", "qwen2.5-vl", slow("llama")])
+def test_a_refit_moves_no_weight_or_buffer(running, kind):
+    """A CUDA graph reads them by their addresses. The old tensors are kept here, so no new one can take their place."""
+    policy, engine = running(kind)
+    (model,) = engine.llm.apply_model(lambda model: model)
+    held = {name: tensor.detach() for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+    before = {name: tensor.clone() for name, tensor in held.items()}
+    perturb(policy.decoder, 0.1)
+    engine.refit()
+    assert vllm_compat.addresses(model) == {name: tensor.data_ptr() for name, tensor in held.items()}
+    assert sum(not torch.equal(held[name], before[name]) for name in held) > 5
+
+
 def test_every_tensor_reaches_the_engine(running):
     """From dummy weights, one kind of tensor at a time, the router's bias included."""
     policy, engine = running("omni")

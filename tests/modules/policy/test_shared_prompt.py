@@ -7,7 +7,7 @@ import torch
 
 from omni.modules import PolicySettings
 from omni.modules.families.nemotron.mamba import MambaState
-from omni.modules.policy.batching import plain_batch, shared_batch
+from omni.modules.policy.batching import packed_batch, plain_batch, shared_batch
 from omni.modules.training.startup.paths import min_sharing_saving
 from tests.helpers import assert_same_gradients, encode, fit_given_rollouts, gradients_of, load_policy, question, sample
 
@@ -51,6 +51,7 @@ def test_gradients_equal_the_plain_paths(checkpoint, kind, train_vision, checkpo
     assert_same_gradients(gradients(fast, [shared_batch(samples)]), expected)
     assert len(calls) == 1 + checkpointing
     assert_same_gradients(gradients(fast, [plain_batch(samples)]), expected)
+    assert_same_gradients(gradients(fast, [packed_batch([samples[:3]], samples[3:])]), expected)
 
 
 @torch.no_grad()

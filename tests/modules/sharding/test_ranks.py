@@ -61,11 +61,13 @@ CASES = {
 }
 EXPERTS_OVER_2 = ShardingSettings(expert_parallel_size=2)
 EXPERTS = "fsdp, experts over 2, offloaded"
+BY_PHASE = "fsdp, experts over 2, by phase, reduced once"
 STRATEGIES = {
     2: {
         "ddp": (lambda: "ddp", ShardingSettings()),
         "fsdp": (FSDP2Strategy, ShardingSettings()),
         EXPERTS: (FSDP2Strategy, replace(EXPERTS_OVER_2, cpu_offload=True)),
+        BY_PHASE: (FSDP2Strategy, replace(EXPERTS_OVER_2, offload_by_phase=True, reduce_once=True)),
         **{f"zero {stage}": (partial(ZeROStrategy, stage), ShardingSettings()) for stage in (1, 2, 3)},
     },
     4: {"fsdp, experts over 2": (FSDP2Strategy, EXPERTS_OVER_2)},
@@ -76,6 +78,7 @@ QUICK = [
     ("fsdp", ADAPTERS),
     (EXPERTS, TWO_UPDATES),
     (EXPERTS, IDLE_RANK),
+    (BY_PHASE, ONE_GROUP),
     ("zero 1", TOWERS),
     ("zero 2", ONE_GROUP),
     ("zero 3", TWO_UPDATES),
