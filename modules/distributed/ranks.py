@@ -49,6 +49,13 @@ class Ranks:
                 raise outcome
         return outcomes
 
+    def broadcast(self, item: Item, source: int) -> Item:
+        """The `item` of the rank `source`, on every rank. For a large one: `gather` makes room for one from each."""
+        items = [item]
+        if self.count > 1:
+            torch.distributed.broadcast_object_list(items, src=source)
+        return item if source == self.index else items[0]
+
     def exchange(self, parcels: Sequence[Item]) -> list[Item]:
         """Send each rank its one of `parcels`, and return what each has sent here. No third rank sees a parcel."""
         if self.count == 1:

@@ -19,12 +19,14 @@ def readable_groups(groups: Sequence[Group], ranks: Ranks, on_first_rank_only: b
 
 def whole_groups(groups: Sequence[Group], ranks: Ranks) -> list[Group]:
     """These few groups on every rank, features and all, so that they need no home. All ranks must ask."""
-    own = {i: (group.encoded, group.rollouts) for i, group in enumerate(groups) if group.encoded.home == ranks.index}
-    arrived = {index: parts for parcel in ranks.gather(lambda: own) for index, parts in parcel.items()}
-    return [
-        Group(group.prompt, replace(arrived[index][0], home=None), arrived[index][1]) if index in arrived else group
-        for index, group in enumerate(groups)
-    ]
+    whole = []
+    for group in groups:
+        if group.encoded.home is None:
+            whole.append(group)
+        else:
+            encoded, rollouts = ranks.broadcast((group.encoded, group.rollouts), group.encoded.home)
+            whole.append(Group(group.prompt, replace(encoded, home=None), rollouts))
+    return whole
 
 
 def _readable(group: Group) -> tuple[Encoded, tuple[Rollout, ...]]:

@@ -35,7 +35,12 @@ class Homes:
 
     def everywhere(self, samples: Sequence[Sample]) -> list[Sample]:
         """These few samples, whole on every rank."""
-        return list(self.fetch([samples] * self.ranks.count).values())
+        homes = dict.fromkeys(sample.home for sample in samples if sample.home is not None)
+        arrived = {
+            home: iter(self.ranks.broadcast([sample for sample in samples if sample.home == home], home))
+            for home in homes
+        }
+        return [sample if sample.home is None else next(arrived[sample.home]) for sample in samples]
 
     def fetch(self, wanted: Sequence[Sequence[Sample]]) -> dict[Sample, Sample]:
         """`wanted` lists the samples of each rank. Returns the whole form of each of this rank's."""

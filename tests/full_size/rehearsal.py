@@ -9,9 +9,9 @@ import os
 import sys
 import traceback
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import wraps
-from itertools import combinations
+from itertools import combinations, count
 from multiprocessing.connection import wait
 
 import torch
@@ -26,6 +26,7 @@ from omni.modules.methods.sft import SFT
 from omni.modules.policy.policy import Policy
 from omni.modules.rollout.callback import RolloutCallback
 from omni.modules.sharding.parallel import Parallel
+from omni.modules.training.passes import Passes
 from tests.full_size.simulation import device, engines, kernels, model
 from tests.full_size.simulation.cluster import Cluster
 from tests.full_size.simulation.tensors import HELD, PEAK
@@ -49,6 +50,7 @@ class Report:
     updated: int = 0  # parameters for which Adam has moments at the end
     refits: list[int] = field(default_factory=list)
     first_mamba_length: int | None = None
+    exchanged: int = 0  # the most bytes that it has sent in one all-to-all of objects
     work: Counter = field(default_factory=Counter)  # of the last step, as `WORK` names it
     work_of_last_passes: Counter = field(default_factory=Counter)  # its last update's forward and backward passes
 
@@ -82,6 +84,7 @@ def _run_rank(cluster, arguments, expert_parallel_size, fault, result):
     try:
         simulate(cluster, expert_parallel_size)
         _observe(report)
+        _add_a_first_pass()
         if fault:
             fault(cluster.rank)
         trainer = fit(parse_options(arguments, "fit"))
@@ -91,6 +94,7 @@ def _run_rank(cluster, arguments, expert_parallel_size, fault, result):
         report.error = traceback.format_exc()
     report.collectives = cluster.collectives
     report.work = WORK
+    report.exchanged = cluster.exchanged
     report.received = cluster.received
     report.refits = engines.REFITS
     report.first_mamba_length = next(iter(kernels.MAMBA_LENGTHS), None)
@@ -111,6 +115,18 @@ def simulate(cluster, expert_parallel_size):
     if cluster.size > 1:
         os.environ |= {"LOCAL_RANK": str(cluster.rank), "NODE_RANK": "0", "WORLD_SIZE": str(cluster.size)}
         cluster.install(operators)
+
+
+def _add_a_first_pass():
+    """In the second step, a sharded update begins with a filler. So its long pass finds the gradients in memory."""
+    losses = Passes.losses
+    updates = count()
+
+    def with_filler(passes, share, *rest):
+        adds = next(updates) and passes.policy.lockstep.is_needed
+        return losses(passes, replace(share, loads=[[], *share.loads]) if adds else share, *rest)
+
+    Passes.losses = with_filler
 
 
 def _observe(report):

@@ -3,16 +3,21 @@
 import torch
 
 from omni.modules import ShardingSettings
-from omni.modules.families.layers import Experts
+from omni.modules.families import layers
 from omni.modules.sharding import parallel, shard
 from tests.full_size.commands import command
 from tests.full_size.rehearsal import rehearse
 
 
-def answer_in_the_inputs_dtype(rank):
-    """As transformers' experts do, without Omni's cast."""
-    forward = Experts.forward
-    Experts.forward = lambda experts, tokens, *rest: forward(experts, tokens, *rest).to(tokens.dtype)
+def answer_in_float32_if_starved(rank):
+    """As transformers' own experts do. A rank without tokens runs a single row of padding."""
+    run = layers.run_experts
+
+    def faulty(experts, stacks, rows, counts):
+        answers = run(experts, stacks, rows, counts)
+        return answers.float() if len(rows) == 1 else answers
+
+    layers.run_experts = faulty
 
 
 def skip_the_norms_all_reduce(rank):
@@ -39,7 +44,7 @@ def errors_with(weightless, fault):
 
 
 def test_a_starved_rank_that_answers_in_float32(weightless):
-    error = errors_with(weightless, answer_in_the_inputs_dtype)[0]
+    error = errors_with(weightless, answer_in_float32_if_starved)[0]
     assert "kind='all-to-all'" in error
     assert "dtype=torch.bfloat16, shape=(2688,)) on rank 0" in error
     assert "dtype=torch.float32, shape=(2688,)) on rank 1" in error

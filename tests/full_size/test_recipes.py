@@ -60,8 +60,8 @@ def test_a_cluster_recipe(weightless, recipe):
     model, media = CLUSTER_RECIPES[recipe]
     options, (longest, starved, idle) = run(f"--config {recipe}", weightless(model), media)
     context = options.model.policy.context_length
-    assert [tokens > context - 48 for tokens, _ in longest.trained] == [True, True]
-    assert [tokens for tokens, _ in idle.trained] == [2, 2]
+    assert [tokens > context - 48 for tokens, _ in longest.trained] == [True, False, True]
+    assert [tokens for tokens, _ in idle.trained] == [2, 2, 2]
     assert len(longest.refits) == (0 if options.method == "sft" else 2)
     if model == OMNI:
         assert starved.received == {0}
@@ -89,6 +89,7 @@ def test_further_nodes_hold_copies(weightless, ranks, group_size, copies):
     options += f" --model.sharding.shard_group_size {group_size}"
     _, reports = run(options, weightless("four layers of Nemotron Omni"), "image")
     assert ("all-reduce", copies) in {collective[:2] for collective in reports[0].collectives}
+    assert 10e6 < reports[0].exchanged < 40e6  # the image's features, of 18 MB, go to one or two ranks and not to all
 
 
 def test_ranks_that_share_prompts_keep_step(weightless):

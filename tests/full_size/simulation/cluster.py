@@ -44,6 +44,7 @@ class Cluster:
         self.collectives = []
         self.received = set()  # counts of tokens, in any all-to-all on the way to the experts
         self.collective_bytes = Counter()  # that this rank sends, "within a node" and "between" nodes
+        self.exchanged = 0  # the most bytes that it has sent in one all-to-all of objects
         self._compared = 0
 
     def install(self, operators):
@@ -112,6 +113,7 @@ class Cluster:
 
     def _exchange_bytes(self, outgoing):
         """Ranks that do not run are the home of nothing, so their parcels are empty."""
+        self.exchanged = max(self.exchanged, sum(map(len, outgoing)))
         shares = self.meet("all-to-all of objects", outgoing)
         nothing = pickle.dumps(type(pickle.loads(outgoing[self.rank - 1]))())
         return [share[self.rank] for share in shares] + [nothing] * (self.size - len(shares))
