@@ -17,6 +17,7 @@ HERE = Path(__file__).parent
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": str(HERE),
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],  # TRL refuses several
     "THP_MEM_ALLOC_ENABLE": "1",  # the `omni` command sets it, and TRL gains from it too
 }
 

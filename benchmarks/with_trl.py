@@ -65,8 +65,8 @@ def main(name: str, folder: Path, steps: int, overrides: dict[str, Any]) -> None
         "beta": workload.kl_coefficient,
         "gradient_checkpointing": False,
         "optim": "adamw_torch_fused",
-        "pad_to_multiple_of": 128 if torch.cuda.is_available() else None,  # its default, which only helps cuDNN
-        "torch_compile": not workload.images,  # with images, it did not finish two steps in 400 s
+        "pad_to_multiple_of": None,  # padding only helps cuDNN's attention, which takes no float32
+        "torch_compile": workload.forced_length and not workload.images,  # else it compiles again and again
         "max_completion_length": workload.new_tokens,
         "generation_kwargs": {"min_new_tokens": workload.new_tokens} if workload.forced_length else {},
         "max_steps": steps,

@@ -45,6 +45,7 @@ class Workload:
             "data.prompts_per_step": self.prompts,
             "data.rewards": [{"name": "workloads.reward", "workers": 0}],
             "data.val_fraction": 0,
+            "trainer.precision": "32-true",  # on a GPU too, like TRL and the floor
         }
 
 

@@ -13,7 +13,7 @@ model:
     chat_template_kwargs:
       enable_thinking: true
   sharding:
-    expert_parallel_size: 8
+    expert_parallel_size: 4
     cpu_offload: true  # a step has a single pass, so this copies less than offloading by phase
   rollout:
     group_size: 2

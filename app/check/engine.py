@@ -106,6 +106,7 @@ def compare_engine(arguments: Sequence[str]) -> dict[str, Comparison]:
     options.data.setup("fit")
     module = plan_start(options, trainer, trains=False).build_grpo()
     limit = min(options.model.rollout.max_new_tokens, _NEW_TOKENS)
+    module.guard_settings = GuardSettings(max_prob_error=None)  # or wrong CUDA graphs would be left before the check
     module.val_sampling = Sampling(count=1, temperature=0.0, max_new_tokens=limit)
     steps = Steps(1, lambda _: Step(options.data.stream, _PROMPTS))
     trainer.validate(module, steps, ckpt_path=options.ckpt_path, verbose=False, weights_only=True)

@@ -60,7 +60,8 @@ def estimate(sizes: ModelSizes, setup: Setup) -> Plan:
         "activations": activations,
     }
 
-    in_update = state | dict.fromkeys(("reference", "frozen towers") if setup.offloads_by_phase else (), 0.0)
+    parked_in_update = _parked_in_update(state, sizes, setup)
+    in_update = state | dict.fromkeys(parked_in_update, 0.0)
     if setup.can_reduce_once and setup.sharding.reduce_once:
         in_update["gradients"] = _unreduced_gradients(sizes, setup)
     phases = {"update": in_update | {"runtime": runtime} | passes | {"engine": 0.0}} if setup.trains else {}
@@ -86,7 +87,7 @@ def estimate(sizes: ModelSizes, setup: Setup) -> Plan:
 
     on_host = sum(sharded.values()) if setup.offloads else 0.0
     if setup.offloads_by_phase:
-        on_host = _SLAB_WASTE * (sum(parked.values()) + state["frozen towers"] * setup.trains)
+        on_host = _SLAB_WASTE * sum((parked | parked_in_update).values())
     loads_whole = setup.gpu_memory and not setup.gathered_width
     base = sizes.frozen + sizes.frozen_towers + sizes.trained
     return Plan(
@@ -147,11 +148,19 @@ def _parked_while_generating(state: Parts, sizes: ModelSizes, setup: Setup) -> P
     if not setup.offloads_by_phase:
         return {}
     in_blocks = sum(block.parameters for block in sizes.blocks) / (sizes.trained + sizes.frozen)
+    moves_blocks = setup.runs_vllm and (bool(setup.lora.rank) or not setup.is_ddp)  # DDP keeps what is trained
     return {
         "reference": state["reference"],
         "optimizer": state["optimizer"] * (setup.engine != "server"),
-        "weights": state["weights"] * in_blocks * setup.runs_vllm,
+        "weights": state["weights"] * in_blocks * moves_blocks,
     }
+
+
+def _parked_in_update(state: Parts, sizes: ModelSizes, setup: Setup) -> Parts:
+    """The parts that `offload_by_phase` takes off the GPU for the updates. With a trained tower, all towers stay."""
+    if not (setup.offloads_by_phase and setup.trains):
+        return {}
+    return {part: state[part] for part in (["reference"] if sizes.trained_towers else ["reference", "frozen towers"])}
 
 
 def _unreduced_gradients(sizes: ModelSizes, setup: Setup) -> float:
@@ -173,8 +182,7 @@ def _lasting_gradients(in_update: float, setup: Setup) -> float:
     """What stays allocated between updates: DDP's copy for the reduction, and ZeRO-3's buffer for its share."""
     if setup.strategy == "deepspeed_stage_3":
         return in_update
-    is_ddp = setup.ranks > 1 and not setup.strategy.startswith(("fsdp", "deepspeed"))
-    return in_update / 2 if is_ddp else 0.0
+    return in_update / 2 if setup.is_ddp and setup.ranks > 1 else 0.0
 
 
 def _gathered_in_update(sizes: ModelSizes, setup: Setup, activations: float) -> float:
@@ -202,8 +210,13 @@ def _gathered_in_refit(sizes: ModelSizes, setup: Setup) -> float:
 def _autocast_copies(sizes: ModelSizes, setup: Setup) -> float:
     """The bf16 copies that autocast makes of float32 weights in every pass, and keeps until the backward pass."""
     is_held_in_bf16 = setup.strategy == "fsdp" or (setup.lora.rank and setup.strategy != "deepspeed_stage_3")
-    if not setup.is_bf16 or is_held_in_bf16:
+    if not setup.is_bf16:
         return 0.0
+    if is_held_in_bf16:
+        # FSDP leaves out experts that no other rank has. With checkpointing, `gathered` covers one block's.
+        are_own = 1 < setup.ranks == setup.sharding.expert_parallel_size and not setup.offloads
+        are_kept = are_own and not (setup.policy.activation_checkpointing or setup.lora.rank)
+        return 2.0 * are_kept * sum(block.expert_parameters for block in sizes.blocks) / setup.ranks
     blocks = [block.parameters for block in sizes.blocks]
     kept = max(blocks) if setup.policy.activation_checkpointing else sum(blocks)
     return 2.0 * (kept + sizes.head + sizes.trained_towers)

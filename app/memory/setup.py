@@ -48,6 +48,12 @@ class Setup:
         return {"fsdp": self.width, "deepspeed_stage_3": 4}.get(self.strategy, 0)
 
     @property
+    def is_ddp(self) -> bool:
+        return self.strategy.startswith("ddp") or (
+            self.ranks > 1 and not self.strategy.startswith(("fsdp", "deepspeed"))
+        )
+
+    @property
     def runs_vllm(self) -> bool:
         """Whether vLLM shares the trainer's GPUs. Servers have their own."""
         return self.engine == "vllm"

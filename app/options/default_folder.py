@@ -45,7 +45,7 @@ _RELEASED_VALUES: dict[str, Settings] = {
     | {"model.vllm.gpu_memory_utilization": 0.6, "trainer.num_nodes": 8, "hardware.gpus": 64},
     "mixture.yaml": _OMNI | _OFFLOADED | _LARGE_ENGINE,
     "mmpr.yaml": _OMNI | _NOT_BY_PHASE | _LARGE_ENGINE | {"trainer.num_nodes": 4, "hardware.gpus": 32},
-    "video.yaml": _OMNI | {"model.sharding.expert_parallel_size": 4, "trainer.num_nodes": 2, "hardware.gpus": 16},
+    "video.yaml": _OMNI | {"trainer.num_nodes": 2, "hardware.gpus": 16},
     "video-async.yaml": _OMNI | {"model.server.nodes": 14},
 }
 

@@ -1,6 +1,5 @@
 """Everything that works around vLLM 0.32 or leans on its internals."""
 
-import gc
 import logging
 import os
 import sys
@@ -81,13 +80,6 @@ def shut_down(llm: Any) -> None:
         torch.cuda.empty_cache()
         llm.wake_up()
     llm.llm_engine.engine_core.shutdown()
-
-
-def release_failed_start() -> None:
-    """Free what an engine that could not start has left, so that another finds the GPU's memory as that one did."""
-    gc.unfreeze()  # vLLM freezes the heap while it captures graphs
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def end_with_the_next_token(llm: Any) -> None:

@@ -21,7 +21,7 @@ from omni.modules.distributed.threads import torch_threads
 from omni.modules.engines import vllm_compat
 from omni.modules.engines.engine import Engine, Request
 from omni.modules.engines.manifest import Manifest, Weights
-from omni.modules.errors import first_line, require
+from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.families.layers import Experts, layers_of
 from omni.modules.policy.policy import Policy
@@ -141,20 +141,14 @@ class VLLMEngine(Engine):
         self._scratch.cleanup()
 
     def _start(self, path: str, arguments: Arguments) -> Any:
-        """If vLLM cannot start with CUDA graphs, it starts without."""
         torch.cuda.empty_cache()
-        with isolate_rng(), self._own_threads():
-            try:
+        try:
+            with isolate_rng(), self._own_threads():
                 return vllm_compat.start_llm(path, **arguments)
-            except Exception as error:
-                if not self._has_graphs:
-                    raise
-                cause = f"{type(error).__name__}: {first_line(error)}"
-            self._has_graphs = False
-            vllm_compat.release_failed_start()
-            llm = vllm_compat.start_llm(path, **arguments | {"enforce_eager": True, "compilation_config": None})
-        log.warning("vLLM cannot start with CUDA graphs (%s). It decodes without, which is much slower.", cause)
-        return llm
+        except Exception as error:
+            if self._has_graphs:  # no second try: vLLM's memory pool cannot start twice in a process
+                error.add_note("vLLM was starting with CUDA graphs. To start without: --model.vllm.enforce_eager true")
+            raise
 
     def _wake(self, part: str) -> None:
         if part in self._asleep:

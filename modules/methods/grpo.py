@@ -186,7 +186,9 @@ class GRPO(PolicyModule):
         """What is on the GPU in each phase. Each run gets its own, once the models are in place."""
         if self._residency is None:
             offloads = bool(self.sharding_settings.offload_by_phase) and self.parallel.can_park
-            self._residency = Residency(self.policy, self.reference, lambda: self.trainer.optimizers, offloads)
+            self._residency = Residency(
+                self.policy, self.reference, lambda: self.trainer.optimizers, offloads, self.parallel.can_park_trained
+            )
         return self._residency
 
     def start_collector(self) -> Collector:
@@ -210,7 +212,8 @@ class GRPO(PolicyModule):
 
     def engine_fault(self, groups: Sequence[Group], temperature: float) -> str | None:
         """For the rollout callback: how engine and trainer disagree on these groups, if they do."""
-        samples = _sampled_at(self.global_step, self._comparable(self._samples(groups, warns=False)))
+        comparable = self._comparable(self._samples(groups, warns=False))
+        samples = _sampled_at(self.global_step, comparable) or comparable
         self.guard.compare_paths_once(samples, self.policies, self.ranks)
         return self.guard.engine_fault(samples, Passes(self.policy, temperature, self.ranks), self._homes.tell)
 

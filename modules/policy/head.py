@@ -56,7 +56,7 @@ def token_logprobs(
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
-    """Keeps nothing of a chunk's logits, and recomputes them in the backward pass."""
+    """Recomputes each chunk's logits in the backward pass. The last one's are kept, since that pass begins with it."""
 
     @staticmethod
     def forward(
@@ -74,12 +74,16 @@ class _ChunkedLogProbs(torch.autograd.Function):
         ctx.temperature = temperature
         ctx.chunk = chunk
         ctx.transform = transform
-        picked = []
-        for states, ids in zip(hidden.split(chunk), targets.split(chunk), strict=True):
-            logits = sampling_logits(linear(states, weight, bias), banned, temperature, transform)
-            picked.append(logits.log_softmax(-1).gather(1, ids[:, None])[:, 0])
-            del logits  # before the next chunk's are made
-        return torch.cat(picked)
+        picked = hidden.new_empty(len(hidden), dtype=torch.float32)
+        logprobs = None
+        for rows in _chunks(len(hidden), chunk):
+            logprobs = None  # before the next chunk's are made
+            logprobs = sampling_logits(linear(hidden[rows], weight, bias), banned, temperature, transform).log_softmax(
+                -1
+            )
+            picked[rows] = logprobs.gather(1, targets[rows, None])[:, 0]
+        ctx.last_logprobs = logprobs if transform == _UNCHANGED else None
+        return picked
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -87,19 +91,29 @@ class _ChunkedLogProbs(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
-        for start in range(0, len(hidden), ctx.chunk):
-            rows = slice(start, start + ctx.chunk)
-            logits = linear(hidden[rows], weight, bias)
-            slope = None if ctx.transform == _UNCHANGED else ctx.transform.slope(logits)
-            logits = sampling_logits(logits, banned, ctx.temperature, ctx.transform)
+        for rows in reversed(_chunks(len(hidden), ctx.chunk)):
+            slope = None
+            if ctx.last_logprobs is not None:
+                grad_logits = ctx.last_logprobs.exp_()
+                ctx.last_logprobs = None
+            else:
+                logits = linear(hidden[rows], weight, bias)
+                slope = None if ctx.transform == _UNCHANGED else ctx.transform.slope(logits)
+                grad_logits = sampling_logits(logits, banned, ctx.temperature, ctx.transform).softmax(-1)
+                del logits
             # d logprob / d logits = (one-hot target - softmax) / temperature
             scale = grad[rows, None] / ctx.temperature
-            grad_logits = logits.softmax(-1).mul_(-scale).scatter_add_(1, targets[rows, None], scale)
+            grad_logits.mul_(-scale).scatter_add_(1, targets[rows, None], scale)
             grad_logits = (grad_logits if slope is None else grad_logits.mul_(slope)).to(hidden.dtype)
             grad_hidden[rows] = linear(grad_logits, weight.T)
             if grad_weight is not None:
                 add_weight_gradient(grad_weight, grad_logits, hidden[rows])
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)
-            del logits, grad_logits, slope
+            del grad_logits, slope
         return grad_hidden, grad_weight, grad_bias, None, None, None, None, None
+
+
+def _chunks(count: int, size: int) -> list[slice]:
+    """The short one comes first, so that the one that is kept is whole."""
+    return [slice(max(end - size, 0), end) for end in reversed(range(count, 0, -size))]

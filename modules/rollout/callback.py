@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 
 from omni.modules.distributed.seeds import derived_seed, run_seed
 from omni.modules.engines.engine import Request
@@ -68,8 +69,9 @@ class RolloutCallback(Callback):
         add_groups = partial(self._add_training_groups, batch, version, int(trainer.num_training_batches) - version)
         self._fill(batch, version, add_groups, self.settings.temperature, may_stay_awake=False)
         self._lookahead.finish()
-        if _has_users_code(trainer):
-            batch.groups = readable_groups(batch.groups, self._started().ranks)
+        ranks = self._started().ranks
+        if any(ranks.gather(lambda: _has_users_code(trainer))):  # a program may give a callback to one rank alone
+            batch.groups = readable_groups(batch.groups, ranks)
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Step, batch_idx: int, dataloader_idx: int = 0
@@ -109,9 +111,11 @@ class RolloutCallback(Callback):
         position = step.source.position
         carry_over = copy.copy(self._carry_over)
         is_trial = not self._has_tried_fast_path and any(collector.ranks.gather(engine.can_fall_back))
-        self._has_tried_fast_path = True
         with self._module.residency.generating(engine, version, step.timed, may_stay_awake and not is_trial):
             add(collector)
+        # A resumed step may take only groups that were carried over, and those say little about this engine.
+        versions = {rollout.policy_version for group in step.groups for rollout in group.rollouts}
+        self._has_tried_fast_path = not is_trial or version in versions
         if is_trial and (fault := self._module.engine_fault(step.groups, temperature or 1.0)):
             self._module.warn(
                 f"With CUDA graphs, vLLM and the trainer disagree: {fault}. The rollouts are sampled again without "
@@ -157,7 +161,10 @@ class RolloutCallback(Callback):
 def _has_users_code(trainer: Trainer) -> bool:
     """Whether a callback or a subclass of the user's gets the step. It may read any text or token, on any rank."""
     owners = (trainer.lightning_module, *trainer.callbacks)  # type: ignore[attr-defined]
-    return not all(type(owner).__module__.startswith(("omni.", "lightning.")) for owner in owners)
+    return any(
+        isinstance(owner, LambdaCallback) or not type(owner).__module__.startswith(("omni.", "lightning."))
+        for owner in owners
+    )
 
 
 def _seed(version: int, stream: int) -> int:

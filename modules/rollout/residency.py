@@ -7,8 +7,9 @@
     updates      -         yes       yes     -         -
     otherwise    -         yes       yes     yes       -
 
-Gradients exist only within an update. The embeddings, the head and trained towers always stay. An engine that runs the
-policy itself keeps the blocks, and for servers nothing has to make room. Without the option, only the engine moves.
+Gradients exist only within an update. The embeddings and the head always stay, and so do all towers if any is trained.
+An engine that runs the policy itself keeps the blocks, and for servers nothing has to make room. Without the option,
+only the engine moves.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -33,10 +34,16 @@ class Residency:
         reference: Its frozen copy, if it has one.
         optimizers: Gives those of the run. Adam's state appears with its first update.
         offloads: Whether the trainer's tensors move at all.
+        moves_trained: Whether trained weights are among them.
     """
 
     def __init__(
-        self, policy: Policy, reference: Policy | None, optimizers: Callable[[], Sequence[Optimizer]], offloads: bool
+        self,
+        policy: Policy,
+        reference: Policy | None,
+        optimizers: Callable[[], Sequence[Optimizer]],
+        offloads: bool,
+        moves_trained: bool,
     ) -> None:
         self.parking = Parking(policy.device, [policy, *([reference] if reference else [])])
         self._optimizers = optimizers
@@ -46,7 +53,9 @@ class Residency:
         self._towers: list[Tensor] = []
         self._reference: list[Tensor] = []
         if offloads:
-            self._blocks += [weight for block in decoder_blocks(policy.decoder) for weight in block.parameters()]
+            weights = (weight for block in decoder_blocks(policy.decoder) for weight in block.parameters())
+            self._blocks += [weight for weight in weights if moves_trained or not weight.requires_grad]
+        if offloads and not policy.trains_towers:  # else every pass runs all towers
             self._towers += map(policy.model.get_parameter, policy.frozen_tower_names)
         if offloads and reference:
             shared = set(policy.parameters())

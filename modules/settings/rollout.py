@@ -1,6 +1,5 @@
 """How rollouts are made."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -37,7 +36,7 @@ class RolloutSettings:
     max_age: int = 0
     """Above 0, servers generate while the trainer works, and rollouts may come from weights this many steps old."""
     carry_over: float = 0.0
-    """Above 0, this share of further prompts is sampled too. A step ends once it has enough finished groups, and the
+    """A share, up to 1, of further prompts to sample. A step then ends once it has enough finished groups, and the
     unfinished rollouts go on in the next, under its weights."""
     max_carried_steps: int = 3
     """With `carry_over`, a step waits for the groups that were begun this many steps before it."""
@@ -49,7 +48,11 @@ class RolloutSettings:
         at_least(0, "rollout", val_temperature=self.val_temperature, max_age=self.max_age)
         at_least(0, "rollout", carry_over=self.carry_over)
         at_least(1, "rollout", max_carried_steps=self.max_carried_steps)
-        require(math.isfinite(self.carry_over), "model.rollout.carry_over must be a finite share, such as 0.25.")
+        require(
+            self.carry_over <= 1,
+            f"model.rollout.carry_over is {self.carry_over}, but a step could not take all those groups once they are "
+            "overdue. Give a share of at most 1, such as 0.5.",
+        )
         require(
             self.top_p == 1,
             f"model.rollout.top_p is {self.top_p}, but the engine would then sample from another distribution than "

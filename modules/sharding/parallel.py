@@ -57,6 +57,8 @@ class Parallel:
     def __init__(self, strategy: Strategy, compute_dtype: torch.dtype) -> None:
         self.strategy = strategy
         self.compute_dtype = compute_dtype
+        # A weight that changes its device loses DDP's hook, and its gradient would no longer be reduced.
+        self.can_park_trained = not isinstance(strategy, DDPStrategy)
 
     def load_policy(self, family: Family, frozen: bool) -> Policy:
         """Load the model to train. A `frozen` one is the base for adapters."""

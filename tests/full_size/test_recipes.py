@@ -15,14 +15,13 @@ OMNI = "Nemotron Omni"
 CLUSTER_RECIPES = {
     "clevr.yaml": (OMNI, "image"),
     "mmpr.yaml": (OMNI, "image"),
-    "geometry3k.yaml": (OMNI, "image"),
-    "mixture.yaml": (OMNI, "image"),
     "video.yaml": (OMNI, "video"),
     "video-async.yaml": (OMNI, "video"),
     "audio.yaml": (OMNI, "sound"),
     "helpsteer3.yaml": ("Llama-Nemotron 49B", None),
     "tulu3.yaml": ("Llama-Nemotron 49B", None),
 }
+LIKE_CLEVR = ("geometry3k.yaml", "mixture.yaml")  # but for their data and objective
 
 
 def run(options, model, media):
@@ -52,7 +51,7 @@ def run(options, model, media):
 def test_no_gpu_recipe_is_left_out():
     recipes = {name: yaml.safe_load(path.read_text()) for name, path in shipped_recipes().items()}
     for_gpus = {name for name, recipe in recipes.items() if recipe.get("trainer", {}).get("accelerator") == "gpu"}
-    assert for_gpus == {*CLUSTER_RECIPES, "one-gpu.yaml"}
+    assert for_gpus == {*CLUSTER_RECIPES, *LIKE_CLEVR, "one-gpu.yaml"}
 
 
 @pytest.mark.parametrize("recipe", CLUSTER_RECIPES)
@@ -70,6 +69,14 @@ def test_a_cluster_recipe(weightless, recipe):
         assert longest.refits == [401, 401]
     if options.model.sharding.offload_by_phase:  # the passes copy their tokens and features, but no weights
         assert longest.work_of_last_passes["to GPU"] + longest.work_of_last_passes["to host"] < 1e9
+
+
+@pytest.mark.parametrize("recipe", LIKE_CLEVR)
+def test_a_recipe_with_the_plan_of_clevr_runs_four_layers(weightless, recipe):
+    commands = (command(f"--config {name}", weightless(OMNI), "image") for name in (recipe, "clevr.yaml"))
+    own, clevrs = (make_plan(parse_options(arguments)) for arguments in commands)
+    assert own.phases == clevrs.phases
+    run(f"--config {recipe}", weightless("four layers of Nemotron Omni"), "image")
 
 
 @pytest.mark.parametrize(("model", "overlay"), [("Qwen2.5-VL 3B", ""), ("Qwen2.5-VL 7B", "--config lora.yaml")])

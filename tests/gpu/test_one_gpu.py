@@ -35,9 +35,7 @@ def test_the_tiny_recipe_trains_in_bf16(engine, capfd):
 )
 def test_a_fast_path_works_without_falling_back(options, capfd):
     fit_three_steps(f"--model.engine vllm {options}")
-    assert not re.search(
-        "is switched off|CUDA graphs, |without graphs|cannot start with|has moved", "".join(capfd.readouterr())
-    )
+    assert not re.search("is switched off|CUDA graphs, |without graphs|has moved", "".join(capfd.readouterr()))
 
 
 def sleep_and_wake(path):

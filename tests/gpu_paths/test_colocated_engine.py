@@ -156,20 +156,14 @@ def test_a_gpu_engine_needs_no_compiler_for_its_all_reduce_and_finds_ninja(own_p
     assert uses_flashinfer()
 
 
-def test_an_engine_that_cannot_start_with_graphs_starts_without(running, own_process_state, monkeypatch, caplog):
-    starts = []
-
+def test_an_engine_that_cannot_capture_graphs_says_how_to_start_without(running, own_process_state, monkeypatch):
     def start(model, **arguments):
-        starts.append(arguments)
-        if not arguments["enforce_eager"]:
-            raise RuntimeError("operation not permitted when stream is capturing")
+        assert arguments["compilation_config"]["cudagraph_mode"] == "FULL_DECODE_ONLY"
+        raise RuntimeError("operation not permitted when stream is capturing")
 
     monkeypatch.setattr("vllm.LLM", start)
-    engine = VLLMEngine(OnGPU(running.policy), VLLMSettings(enforce_eager=False), 512, Ranks())
-    assert starts[0]["compilation_config"]["cudagraph_mode"] == "FULL_DECODE_ONLY"
-    assert [arguments["enforce_eager"] for arguments in starts] == [False, True]
-    assert not engine.can_fall_back()
-    assert "cannot start with CUDA graphs (RuntimeError: operation not permitted" in caplog.text
+    with pytest.raises(RuntimeError, match=r"(?s)is capturing.*--model\.vllm\.enforce_eager true"):
+        VLLMEngine(OnGPU(running.policy), VLLMSettings(enforce_eager=False), 512, Ranks())
 
 
 @pytest.mark.parametrize("moves", [False, True])

@@ -173,6 +173,25 @@ def test_gradients_are_reduced_once_where_the_whole_of_them_fits(weightless, mod
     assert make_plan(resolved(options)).setup.sharding.reduce_once is reduces_once
 
 
+@pytest.mark.slow
+def test_what_cannot_be_parked_counts(weightless):
+    def phases(options):
+        return make_plan(
+            resolved(f"{ONE_GPU} {weightless('3B')} --model.sharding.offload_by_phase true {options}")
+        ).phases
+
+    assert phases("")["generate"]["weights"] < 2e9
+    assert phases("--trainer.devices 2")["generate"]["weights"] > 12e9
+
+
+@pytest.mark.slow
+def test_experts_outside_fsdp_keep_their_bf16_copies(weightless):
+    plan = make_plan(
+        resolved(f"--config clevr.yaml {weightless('omni')} --model.policy.activation_checkpointing false")
+    )
+    assert plan.phases["update"]["bf16 copies"] == 2 * 23 * 16 * 2 * 2688 * 1856  # 16 experts in each of 23 layers
+
+
 def test_a_single_step_is_only_warned(weightless, caplog):
     options = "--model.vllm.gpu_memory_utilization 0.6 --model.sharding.offload_by_phase false --trainer.max_steps 1"
     start_on_gpu(f"{ONE_GPU} {weightless('3B')} {options}", 80)
@@ -186,7 +205,7 @@ def test_under_a_stock_trainer_vllm_takes_half(checkpoint):
 
 @pytest.mark.slow
 def test_offloading_is_checked_against_the_hosts_limit(weightless):
-    with pytest.raises(OmniError, match=r"568\.\d GB of host memory.*allows 32\.0 GB.*--mem=0"):
+    with pytest.raises(OmniError, match=r"533\.\d GB of host memory.*allows 32\.0 GB.*--mem=0"):
         start_on_gpu(f"--config clevr.yaml {weightless('omni')}", 85, host=32)
 
 

@@ -60,6 +60,22 @@ def test_wrong_graphs_are_left_and_the_run_is_that_of_a_healthy_engine(checkpoin
     torch.testing.assert_close(found[1], logprobs, atol=0, rtol=0)
 
 
+def test_a_resumed_run_tries_its_graphs_until_it_has_seen_their_rollouts(checkpoint, caplog):
+    """All four groups end with their only token, so the second step takes two that are finished, and samples none."""
+    rollout = RolloutSettings(group_size=4, max_new_tokens=1, carry_over=1.0)
+
+    def fit_until(steps, fault, saved=None):
+        module = GRPO(checkpoint("omni"), rollout=rollout, loss=LossSettings(importance_correction=True))
+        module.start_engine = lambda: WithGraphs(module.policy, fault)
+        trainer = quiet_trainer(max_steps=steps)
+        trainer.fit(module, datamodule=PromptDataModule(prompts_per_step=2, val_fraction=0), ckpt_path=saved)
+        trainer.save_checkpoint("saved.ckpt")
+
+    fit_until(1, lambda engine: False)
+    fit_until(3, lambda engine: engine.has_graphs, "saved.ckpt")
+    assert caplog.text.count("With CUDA graphs, vLLM and the trainer disagree") == 1
+
+
 def test_an_engine_that_is_wrong_without_graphs_too_stops_the_run(checkpoint, monkeypatch):
     monkeypatch.setattr("omni.modules.engines.choice.EngineFactory.runs_the_policy_itself", False)
     with pytest.raises(OmniError, match="disagree from the start"):

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
-from omni.modules import GRPO, LoRASettings, LossSettings, ShardingSettings
+from omni.modules import GRPO, LoRASettings, LossSettings, PolicySettings, ShardingSettings
+from omni.modules.distributed import parking
 from omni.modules.distributed.parking import Parking
 from omni.modules.engines.torch_engine import TorchEngine
 from omni.modules.policy.policy import Policy
+from tests import processes
 from tests.modules.methods.test_training import fit
 
 BY_PHASE = ShardingSettings(offload_by_phase=True)
@@ -19,13 +21,13 @@ def test_a_parked_tensor_keeps_its_values_its_identity_and_its_buffer():
         for size, dtype in ((700, torch.float32), (5, torch.bfloat16), (0, torch.float32))
     ]
     expected = [weight.detach().clone() for weight in weights]
-    parking = Parking(torch.device("cpu"), [])
+    place = Parking(torch.device("cpu"), [])
     buffers = set()
     for _ in range(2):
-        parking.park(weights)
+        place.park(weights)
         buffers.add(tuple(weight.data_ptr() for weight in weights))
         torch.testing.assert_close(weights, expected, atol=0, rtol=0)
-        parking.bring(weights)
+        place.bring(weights)
         assert weights[0].data_ptr() != next(iter(buffers))[0]
         for tensor in (*weights, *expected):
             tensor.data += 1
@@ -79,3 +81,34 @@ def test_each_phase_finds_what_it_needs_and_nothing_else(checkpoint, monkeypatch
         "reference": {"blocks", "Adam", "reference"},
         "updates": {"blocks", "Adam"},
     }
+
+
+def test_no_tower_is_parked_if_a_part_of_one_is_trained(checkpoint, monkeypatch):
+    """Every pass then runs the towers, and the vision tower has weights that are never trained."""
+    parked = []
+    park = Parking.park
+    monkeypatch.setattr(Parking, "park", lambda place, tensors: parked.extend(tensors) or park(place, tensors))
+    data = {"prompts_per_step": 2, "val_fraction": 0}
+    module, _ = fit(checkpoint("omni"), 2, policy=PolicySettings(train_vision=True), sharding=BY_PHASE, data=data)
+    assert parked
+    assert not set(parked) & set(map(module.policy.model.get_parameter, module.policy.frozen_tower_names))
+
+
+def fit_under_ddp(path):
+    """A change of dtype stands for that of the device: either gives a weight a new node in autograd."""
+    set_values = parking._set_values
+
+    def moved(tensor, values):
+        tensor.data = tensor.data.double()
+        set_values(tensor, values)
+
+    parking._set_values = moved
+    TorchEngine.runs_the_policy = False
+    trainer = {"devices": 2, "strategy": "ddp"}
+    module, _ = fit(path, 2, sharding=BY_PHASE, trainer=trainer, data={"prompts_per_step": 4, "val_fraction": 0})
+    torch.testing.assert_close(*module.ranks.gather(module.policy.state_dict), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_under_ddp_the_ranks_keep_equal_weights(checkpoint):
+    assert processes.finish(processes.start(fit_under_ddp, checkpoint("omni"), ranks=2)) == 0

@@ -8,15 +8,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 
 from omni.app.commands import run
-from omni.modules import GRPO
+from omni.datamodules import PromptDataModule
+from omni.modules import GRPO, RolloutSettings
 from omni.modules.engines.torch_engine import TorchEngine
 from omni.modules.sharding.store import StoredCheckpoint
 from omni.modules.training.homes import Homes
 from omni.modules.types.rollouts import Rollout
 from tests import processes
-from tests.helpers import random_ids, read_jsonl
+from tests.helpers import quiet_trainer, random_ids, read_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -123,3 +125,21 @@ def test_two_copies_of_two_shards_equal_one_process(case):
         assert step["broadcast values"] == 0
         own, of_all = map(sum, zip(*step["fetched"], strict=True))
         assert 0 < own < of_all / 2
+
+
+def fit_with_a_callback_on_the_first_rank(path):
+    texts = []
+
+    def read(trainer, module, outputs, step, index):
+        texts.extend(group.encoded.text for group in step.groups)
+
+    is_first = os.environ["LOCAL_RANK"] == "0"
+    callbacks = [LambdaCallback(on_train_batch_end=read)] if is_first else []
+    module = GRPO(path, rollout=RolloutSettings(group_size=2, max_new_tokens=2))
+    trainer = quiet_trainer(max_steps=1, devices=2, strategy="ddp", callbacks=callbacks)
+    trainer.fit(module, datamodule=PromptDataModule(prompts_per_step=4, val_fraction=0))
+    assert sum(map(bool, texts)) == 4 * is_first
+
+
+def test_a_users_callback_reads_the_groups_of_all_ranks(checkpoint):
+    assert processes.finish(processes.start(fit_with_a_callback_on_the_first_rank, checkpoint("omni"), ranks=2)) == 0
