@@ -57,12 +57,12 @@ class CarryOver:
         entries += self._drawn(collector, step, quotas, [carried for carried, _ in entries], policy_version)
 
         engine = collector.engine_of(collector.ranks.index)
-        oldest_allowed = policy_version - self.settings.max_carried_steps
         own = [place for place, (carried, _) in enumerate(entries) if collector.engine_of(carried.home) == engine]
-        overdue = [place for place in own if entries[place][0].first_version <= oldest_allowed]
+        ages = [policy_version - entries[place][0].first_version for place in own]
+        overdue = own[: self._due(ages, quotas[engine])]
         groups = [Group(carried.prompt, encoded, carried.rollouts) for carried, encoded in entries]
         sampling = Sampling.for_training(self.settings)
-        quota = Quota(quotas[engine], overdue[: quotas[engine]])
+        quota = Quota(quotas[engine], overdue)
         draw = collector.submit_groups(step, groups, sampling, seed, policy_version, quota)
         taken = collector.collect(step, draw)
 
@@ -145,6 +145,12 @@ class CarryOver:
             (_Carried(positions[id(prompt)], policy_version, prompt, encoded.home or 0), encoded)
             for prompt, encoded in drawn
         ]
+
+    def _due(self, ages: list[int], quota: int) -> int:
+        """How many of the oldest groups this step must take, so that later ones can take the others in time."""
+        limit = self.settings.max_carried_steps
+        surpluses = (sum(age + later >= limit for age in ages) - later * quota for later in range(limit + 1))
+        return min(max(surpluses), quota)
 
     def _in_flight(self, quota: int) -> int:
         return quota + math.ceil(round(self.settings.carry_over * quota, 6))

@@ -36,10 +36,10 @@ class RolloutSettings:
     max_age: int = 0
     """Above 0, servers generate while the trainer works, and rollouts may come from weights this many steps old."""
     carry_over: float = 0.0
-    """A share, up to 1, of further prompts to sample. A step then ends once it has enough finished groups, and the
-    unfinished rollouts go on in the next, under its weights."""
+    """Above 0, this many further prompts are sampled for each of a step's. A step ends once it has enough finished
+    groups, and the unfinished rollouts go on in the next, under its weights."""
     max_carried_steps: int = 3
-    """With `carry_over`, a step waits for the groups that were begun this many steps before it."""
+    """With `carry_over`, every group is trained on at most this many steps after it was begun."""
 
     def __post_init__(self) -> None:
         at_least(2, "rollout", group_size=self.group_size)
@@ -49,9 +49,9 @@ class RolloutSettings:
         at_least(0, "rollout", carry_over=self.carry_over)
         at_least(1, "rollout", max_carried_steps=self.max_carried_steps)
         require(
-            self.carry_over <= 1,
-            f"model.rollout.carry_over is {self.carry_over}, but a step could not take all those groups once they are "
-            "overdue. Give a share of at most 1, such as 0.5.",
+            self.carry_over <= self.max_carried_steps,
+            f"model.rollout.carry_over is {self.carry_over}, and so many groups cannot be trained on within the "
+            f"{self.max_carried_steps} steps of max_carried_steps. Lower the first, or raise the second.",
         )
         require(
             self.top_p == 1,
