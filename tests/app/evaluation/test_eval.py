@@ -114,7 +114,7 @@ def test_mistakes(trained_run, capsys, arguments, message):
 
 def test_a_mistyped_key_in_a_runs_configuration_is_explained(trained_run, capsys):
     config = shutil.copytree(trained_run, Path("run")) / "config.yaml"
-    config.write_text(config.read_text().replace("group_size:", "grop_size:"))
+    config.write_text(config.read_text().replace(" group_size:", " grop_size:"))
     assert omni("eval run") == 1
     assert "`model.rollout.grop_size` is not an option. Did you mean" in capsys.readouterr().err
 
