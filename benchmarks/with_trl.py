@@ -66,7 +66,8 @@ def main(name: str, folder: Path, steps: int, overrides: dict[str, Any]) -> None
         "gradient_checkpointing": False,
         "optim": "adamw_torch_fused",
         "pad_to_multiple_of": None,  # padding only helps cuDNN's attention, which takes no float32
-        "torch_compile": workload.forced_length and not workload.images,  # else it compiles again and again
+        # With images or natural lengths, compiling made its first steps much slower.
+        "torch_compile": workload.forced_length and not workload.images,
         "max_completion_length": workload.new_tokens,
         "generation_kwargs": {"min_new_tokens": workload.new_tokens} if workload.forced_length else {},
         "max_steps": steps,

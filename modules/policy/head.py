@@ -78,9 +78,9 @@ class _ChunkedLogProbs(torch.autograd.Function):
         logprobs = None
         for rows in _chunks(len(hidden), chunk):
             logprobs = None  # before the next chunk's are made
-            logprobs = sampling_logits(linear(hidden[rows], weight, bias), banned, temperature, transform).log_softmax(
-                -1
-            )
+            logits = sampling_logits(linear(hidden[rows], weight, bias), banned, temperature, transform)
+            logprobs = logits.log_softmax(-1)
+            del logits
             picked[rows] = logprobs.gather(1, targets[rows, None])[:, 0]
         ctx.last_logprobs = logprobs if transform == _UNCHANGED else None
         return picked
