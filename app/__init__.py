@@ -1,3 +1,3 @@
 """The `omni` command and the run folder. Importing this package loads nothing heavy."""
 
-import omni.modules.moves  # noqa: F401 (keeps the released module paths importable)
+import omni.modules.common.moves  # noqa: F401 (keeps the released module paths importable)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-from omni.app.run.stopping import Stopped, leave_marker
+from omni.app.run.stops.stopping import Stopped, leave_marker
 from omni.app.run.terminal import show_error
 from omni.modules.errors import OmniError
 

@@ -13,14 +13,14 @@ from omni.app.memory.start import plan_start
 from omni.app.options import held_out, precision
 from omni.app.options.options import TRAINED_PARTS, Options
 from omni.app.options.parser import parse_options
-from omni.app.run.checkpoints import Checkpoints
 from omni.app.run.folder import RunFolder
 from omni.app.run.metrics_log import MetricsLog, TensorBoardLog
 from omni.app.run.progress import before_and_after
 from omni.app.run.records import flatten
 from omni.app.run.rollout_log import RolloutLog
+from omni.app.run.saving.checkpoints import Checkpoints
 from omni.app.run.start import Start
-from omni.app.run.stopping import Stopped
+from omni.app.run.stops.stopping import Stopped
 from omni.app.run.summary import Summary
 from omni.app.run.terminal import show
 from omni.modules.engines.server.client import ServerLost

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-import omni.modules.moves  # noqa: F401 (keeps the released module paths importable)
+import omni.modules.common.moves  # noqa: F401 (keeps the released module paths importable)
 
 if TYPE_CHECKING:
     from omni.datamodules.datamodule import PromptDataModule

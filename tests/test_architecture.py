@@ -15,7 +15,7 @@ from tests.helpers import ROOT
 FOLDERS = ("app", "configs", "datamodules", "modules")
 # From the bottom up. A module may import from its own layer and those before it. The longest match counts.
 LAYERS = [
-    *("modules.moves", "modules.errors", "modules.types", "modules.settings", "modules.distributed"),
+    *("modules.errors", "modules.common", "modules.types", "modules.settings", "modules.distributed"),
     *(f"modules.{name}" for name in ("algorithm", "families", "policy", "encoding", "training")),
     *(f"modules.{name}" for name in ("engines", "rollout", "sharding", "methods")),
     *(f"datamodules.{name}" for name in ("rewards", "grading", "tables", "media", "columns", "layouts", "generated")),
@@ -82,7 +82,7 @@ def test_the_model_and_the_data_know_only_the_types_of_each_other():
         return ours(name for path in (ROOT / folder).rglob("*.py") for name in imports(path))
 
     assert {name.split(".")[0] for name in imported_by("modules")} == {"modules"}
-    common = ("datamodules.", "modules.moves", "modules.errors", "modules.types", "modules.distributed")
+    common = ("datamodules.", "modules.errors", "modules.common", "modules.types", "modules.distributed")
     assert not [name for name in imported_by("datamodules") if not name.startswith(common)]
 
 

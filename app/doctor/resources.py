@@ -18,8 +18,8 @@ from omni.app.memory.verdict import gravest_shortage
 from omni.app.options.hardware import gpu_memories, host_memory_limit
 from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
-from omni.app.run.checkpoints import most_checkpoints_on_disk
-from omni.app.run.failures import MISTAKES
+from omni.app.run.saving.checkpoints import most_checkpoints_on_disk
+from omni.app.run.stops.failures import MISTAKES
 from omni.modules.distributed.threads import core_share, take_core_share
 
 _LEAST_MEMORY = 2 * GB  # for each rank: the libraries and the tiny model

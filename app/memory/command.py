@@ -8,7 +8,7 @@ from omni.app.memory.verdict import Planner
 from omni.app.options import hardware
 from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
-from omni.app.run.checkpoints import CheckpointSettings, most_checkpoints_on_disk
+from omni.app.run.saving.checkpoints import CheckpointSettings, most_checkpoints_on_disk
 from omni.modules.errors import OmniError
 
 

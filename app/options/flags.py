@@ -17,9 +17,9 @@ from omni.app.options.hardware import Hardware
 from omni.app.options.lists import replacing_lists
 from omni.app.run import formats
 from omni.app.run.acceptance import Threshold
-from omni.app.run.checkpoints import CheckpointSettings
 from omni.app.run.records import Record
 from omni.app.run.rollout_log import LogSettings
+from omni.app.run.saving.checkpoints import CheckpointSettings
 from omni.datamodules import PromptDataModule
 from omni.modules.errors import OmniError
 from omni.modules.methods.grpo import GRPO

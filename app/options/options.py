@@ -13,11 +13,11 @@ from lightning.pytorch.loggers import Logger
 
 from omni.app.options.hardware import Hardware
 from omni.app.options.strategies import as_list, strategy_arguments
-from omni.app.run.checkpoints import CheckpointSettings
-from omni.app.run.failures import AnnounceFailures
 from omni.app.run.folder import RunFolder
 from omni.app.run.progress import Progress
 from omni.app.run.rollout_log import LogSettings
+from omni.app.run.saving.checkpoints import CheckpointSettings
+from omni.app.run.stops.failures import AnnounceFailures
 from omni.datamodules import PromptDataModule
 from omni.modules.engines.choice import EngineName
 from omni.modules.errors import OmniError, require

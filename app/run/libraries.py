@@ -11,7 +11,7 @@ import torch
 import transformers
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from omni.app.run.failures import ending_together
+from omni.app.run.stops.failures import ending_together
 from omni.app.run.terminal import PrintableFormatter
 from omni.modules.errors import OmniError
 

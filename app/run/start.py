@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from omni.app.run.failures import before_forced_exit
 from omni.app.run.folder import RunFolder
 from omni.app.run.records import remove
+from omni.app.run.stops.failures import before_forced_exit
 
 log = logging.getLogger(__name__)
 

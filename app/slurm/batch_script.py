@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from omni.app.run.stopping import MARKER_VARIABLE, OUT_OF_TIME
+from omni.app.run.stops.stopping import MARKER_VARIABLE, OUT_OF_TIME
 from omni.app.slurm.cluster import Cluster
 from omni.app.slurm.mounts import CACHE_VARIABLES, cache_variables, container_mounts
 from omni.modules.engines.server.client import TOKEN_VARIABLE

@@ -11,7 +11,7 @@ import yaml
 
 from omni.app.options.diagnostics import invalid_yaml
 from omni.app.run import formats
-from omni.app.run.stopping import parse_duration
+from omni.app.run.stops.stopping import parse_duration
 from omni.modules.errors import OmniError, require
 
 _MOVING_TAGS = ("latest", "nightly", "main", "master", "dev", "stable", "edge")

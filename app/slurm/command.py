@@ -12,7 +12,7 @@ from pathlib import Path
 from omni.app.export.command import check_target, step_numbers
 from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
-from omni.app.run.checkpoints import CheckpointSettings
+from omni.app.run.saving.checkpoints import CheckpointSettings
 from omni.app.slurm.batch_script import BatchJob, batch_script
 from omni.app.slurm.cluster import read_cluster
 from omni.app.slurm.mounts import cache_folders, local_paths

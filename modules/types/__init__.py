@@ -9,7 +9,7 @@ Shapes: P prompt tokens, R target tokens, T tail tokens, A position axes (1, or 
 
 from typing import Any
 
-from omni.modules.moves import names_of_split
+from omni.modules.common.moves import names_of_split
 
 Metrics = dict[str, float]
 Arguments = dict[str, Any]  # keyword arguments for a library

@@ -12,7 +12,7 @@ import pytest
 
 from omni.app.recipes import shipped_recipes
 from omni.modules import types
-from omni.modules.moves import MOVES
+from omni.modules.common.moves import MOVES
 from tests.release import interface
 
 RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())

@@ -345,7 +345,7 @@ def test_the_deadline_counts_start_up_and_allows_for_a_step_and_a_save(monkeypat
         return update(module, *args)
 
     monkeypatch.setenv("SLURM_JOB_START_TIME", "600")
-    monkeypatch.setattr("omni.app.run.stopping.time", SimpleNamespace(time=lambda: clock[0]))
+    monkeypatch.setattr("omni.app.run.stops.stopping.time", SimpleNamespace(time=lambda: clock[0]))
     monkeypatch.setattr(GRPO, "update", slow)
     assert fit("--checkpoint.must_save_by 14m") == 75  # 400 s of start-up and 300 s of steps leave 140 s
     assert steps_saved() == [3]

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from lightning.pytorch import Callback, Trainer
 
 from omni.app.run.folder import RunFolder
-from omni.app.run.stopping import DEADLINE, Stopped, StopRequests, parse_duration
+from omni.app.run.stops.stopping import DEADLINE, Stopped, StopRequests, parse_duration
 from omni.datamodules import PromptDataModule
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.errors import OmniError, require

@@ -15,7 +15,7 @@ from typing import Any
 MOVES = {
     "app.acceptance": "app.run.acceptance",
     "app.batch_script": "app.slurm.batch_script",
-    "app.checkpoints": "app.run.checkpoints",
+    "app.checkpoints": "app.run.saving.checkpoints",
     "app.cli": "app.fit",
     "app.cluster": "app.slurm.cluster",
     "app.hardware": "app.options.hardware",
@@ -29,7 +29,7 @@ MOVES = {
     "app.records": "app.run.records",
     "app.rollout_log": "app.run.rollout_log",
     "app.run_folder": "app.run.folder",
-    "app.stopping": "app.run.stopping",
+    "app.stopping": "app.run.stops.stopping",
     "app.strategies": "app.options.strategies",
     "app.token_guard": "app.serve.token_guard",
     "app.trained_weights": "app.export.trained_weights",

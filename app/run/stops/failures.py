@@ -20,7 +20,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import distributed
 
-from omni.app.run.stopping import Stopped
+from omni.app.run.stops.stopping import Stopped
 from omni.app.run.terminal import show_error
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.engines.server.client import ServerLost

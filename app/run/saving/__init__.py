@@ -1,0 +1,1 @@
+"""When checkpoints are written, which are kept, and from which a run goes on."""

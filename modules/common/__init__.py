@@ -1,0 +1,1 @@
+"""What every layer may use: safe ways to write files, and the paths of earlier releases."""
