@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+from omni.modules.distributed.seeds import request_seed
 from omni.modules.errors import require
 from omni.modules.types.rollouts import Encoded, Rollout
 
@@ -22,6 +23,8 @@ class Request:
     # An engine may call this as soon as all these rollouts are finished, so that they are graded while it goes on.
     # If it returns True, the caller has enough: other rollouts may end with their next token, as `truncated`.
     on_done: Callable[[Sequence[Rollout]], bool] | None = None
+    # Rollout i takes its random numbers from `seed + i` alone, as in vLLM. Without one, see `with_seeds`.
+    seed: int | None = None
 
 
 class Engine(ABC):
@@ -44,7 +47,8 @@ class Engine(ABC):
         """`count` rollouts for each request, of which there may be none. Temperature 0 is greedy.
 
         Log-probs are those of the distribution that was sampled: without `Policy.banned_ids`, and at the temperature.
-        The same seed gives the same rollouts, unless the engine is in another process that batches as it likes.
+        Seed each rollout from its request's own seed, so that it does not depend on what is sampled beside it. In a
+        run every request has one. `seed` is for those that have none, and for an engine with a single generator.
         """
 
     def submit(self, requests: Sequence[Request], temperature: float, seed: int) -> Collect:
@@ -74,6 +78,14 @@ class Engine(ABC):
 
     def close(self) -> None:
         """Release all that it holds. This is also called after an error, and must not wait for other ranks."""
+
+
+def with_seeds(requests: Sequence[Request], seed: int) -> list[Request]:
+    """The requests, each with a seed. One that has none gets it from `seed` and its place among them."""
+    return [
+        replace(request, seed=request_seed(seed, index)) if request.seed is None else request
+        for index, request in enumerate(requests)
+    ]
 
 
 def check_rollouts(request: Request, rollouts: Sequence[Rollout]) -> None:

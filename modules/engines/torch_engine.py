@@ -6,13 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import DynamicCache
 
 from omni.modules.distributed.gathering import outer_weights_gathered
-from omni.modules.engines.engine import Engine, Request
+from omni.modules.engines.engine import Engine, Request, with_seeds
 from omni.modules.errors import require
 from omni.modules.policy.batching import sharing_prompt
 from omni.modules.policy.cpu_linear import weights_packed
@@ -43,14 +44,13 @@ class TorchEngine(Engine):
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
-        generator = torch.Generator(self.policy.device).manual_seed(seed)
-        results = _Results(requests)
+        results = _Results(with_seeds(requests, seed))
         was_training = self.policy.training
         self.policy.eval()  # in training mode, activation checkpointing would drop the cache
         try:
             with outer_weights_gathered(self.policy), self._fast_weights(requests):
                 for owners in _batches(requests, self.policy.settings.micro_batch_tokens, self.policy.shares_prompts):
-                    self._decode(results, owners, temperature, generator)
+                    self._decode(results, owners, temperature)
                 for _ in self.policy.lockstep.idle_passes():
                     self.policy.hidden_states(self.policy.filler().tokens, use_cache=False)
         finally:
@@ -64,7 +64,7 @@ class TorchEngine(Engine):
             return nullcontext()
         return weights_packed(nn.ModuleList([policy.decoder, policy.head]))
 
-    def _decode(self, results: "_Results", owners: list[int], temperature: float, generator: torch.Generator) -> None:
+    def _decode(self, results: "_Results", owners: list[int], temperature: float) -> None:
         """Add one rollout to `results` for each entry of `owners`, an index into its requests."""
         device = self.policy.device
         limits = torch.tensor([results.requests[owner].max_new_tokens for owner in owners], device=device)
@@ -72,6 +72,7 @@ class TorchEngine(Engine):
         ids = torch.zeros(len(owners), int(limits.max()), dtype=torch.long, device=device)
         logprobs = torch.zeros(ids.shape, device=device)
         places = [results.reserve(owner) for owner in owners]
+        uniforms = _uniforms([results.requests[owner] for owner in owners], places, ids.shape[1]).to(device)
 
         def end(rows: Tensor, length: int) -> None:
             for row in rows.tolist():
@@ -81,7 +82,7 @@ class TorchEngine(Engine):
         batch = _RunningBatch(self.policy, results.requests, owners)
         for index in range(ids.shape[1]):
             distribution = self.policy.next_token_logits(batch.hidden, temperature or 1.0).log_softmax(-1)
-            chosen = _choose(distribution, generator) if temperature else distribution.argmax(-1)
+            chosen = _choose(distribution, uniforms[batch.rows, index]) if temperature else distribution.argmax(-1)
             ids[batch.rows, index] = chosen
             logprobs[batch.rows, index] = distribution.gather(1, chosen[:, None])[:, 0]
             unfinished = ~torch.isin(chosen, stop_ids) & (index + 1 < limits[batch.rows])
@@ -205,12 +206,20 @@ def _with_one_prompt_route(rollouts: list[Rollout]) -> list[Rollout]:
     return [replace(rollout, routes=own) for rollout, own in zip(rollouts, routes, strict=True)] if routes else rollouts
 
 
-def _choose(logprobs: Tensor, generator: torch.Generator) -> Tensor:
+def _uniforms(requests: Sequence[Request], places: Sequence[int], length: int) -> Tensor:
+    """[B, length]: the random number for each token of each rollout, which is named by its request and place there.
+
+    They are drawn ahead and on the host, so they are the same on every device and cost the decoding loop one look-up.
+    """
+    seeds = [(request.seed or 0) + place for request, place in zip(requests, places, strict=True)]
+    return torch.from_numpy(numpy.stack([numpy.random.default_rng(seed).random(length) for seed in seeds]))
+
+
+def _choose(logprobs: Tensor, uniforms: Tensor) -> Tensor:
     """Inverse-transform sampling: one random number per row, where `multinomial` draws one per token."""
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    uniform = torch.rand(len(logprobs), 1, generator=generator, device=logprobs.device, dtype=torch.float64)
     # With right=True a token of probability 0 is never hit. The clamp only matters for NaN, which is reported later.
-    chosen = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+    chosen = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
     return chosen[:, 0].clamp(max=logprobs.shape[1] - 1)
 
 

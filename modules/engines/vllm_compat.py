@@ -72,6 +72,7 @@ def patch_worker() -> None:
     if current_platform.is_cpu():
         _add_cpu_relu2_experts()
         _split_cpu_mamba_prefills()
+        _spare_cpu_generators_in_split_prefills()
 
 
 def shut_down(llm: Any) -> None:
@@ -231,6 +232,28 @@ def _split_cpu_mamba_prefills() -> None:
     from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 
     del MambaMixer2.get_kv_cache_spec  # it only adds that claim to its base class's
+
+
+@cache
+def _spare_cpu_generators_in_split_prefills() -> None:
+    """Let a seeded request's prefill span several passes, without that changing its random numbers.
+
+    vLLM samples a token after every pass, discards it if the prompt is unfinished, and winds the request's generator
+    back. A CPU's generator cannot be wound back, so it is put aside for such a pass.
+    """
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    sample_tokens = CPUModelRunner.sample_tokens
+
+    def sample_sparing_generators(runner: Any, *arguments: Any, **options: Any) -> Any:
+        generators = runner.input_batch.generators  # by row; the sampler reads this very dictionary
+        spared = {row: generators.pop(row) for row in list(generators) if runner.discard_request_mask.np[row]}
+        try:
+            return sample_tokens(runner, *arguments, **options)
+        finally:
+            generators.update(spared)
+
+    CPUModelRunner.sample_tokens = sample_sparing_generators
 
 
 @cache

@@ -19,7 +19,7 @@ from torch import Tensor
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.distributed.threads import torch_threads
 from omni.modules.engines import vllm_compat
-from omni.modules.engines.engine import Engine, Request
+from omni.modules.engines.engine import Engine, Request, with_seeds
 from omni.modules.engines.manifest import Manifest, Weights
 from omni.modules.errors import require
 from omni.modules.families.family import Family
@@ -107,19 +107,17 @@ class VLLMEngine(Engine):
                 n=request.count,
                 max_tokens=request.max_new_tokens,
                 temperature=temperature,
+                seed=request.seed,  # to which vLLM adds each rollout's index
                 logit_bias=dict.fromkeys(self.policy.banned_ids, -math.inf) or None,
                 stop_token_ids=self.policy.stop_ids,
                 ignore_eos=True,  # `stop_ids` is the whole list, as for the torch engine
                 logprobs=0,
                 detokenize=False,
             )
-            for request in requests
+            for request in with_seeds(requests, seed)
         ]
         inputs = [self._input(request.prompt) for request in requests]
-        # Seeded globally: a seed per request fails on CPUs as soon as a prefill is split.
-        with isolate_rng(), self._own_threads():
-            torch.manual_seed(seed)
-            numpy.random.seed(seed)
+        with isolate_rng(), self._own_threads():  # it draws from the global generators too, and discards that
             self.llm.enqueue(inputs, parameters, use_tqdm=False)
             return self._run(requests)
 

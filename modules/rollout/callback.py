@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 
-from omni.modules.distributed.seeds import derived_seed, run_seed
+from omni.modules.distributed.seeds import training_seed, validation_seed
 from omni.modules.engines.engine import Request
 from omni.modules.rollout.carry_over import CarryOver
 from omni.modules.rollout.collector import Collector, Sampling
@@ -77,7 +77,7 @@ class RolloutCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Step, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         version = trainer.global_step
-        seed = _seed(version, stream=1 + batch_idx)
+        seed = validation_seed(version, batch_idx)
 
         def add_groups(collector: Collector) -> None:
             collector.collect(batch, collector.submit(batch, self.validation, seed, version))
@@ -130,19 +130,18 @@ class RolloutCallback(Callback):
                 add(collector)
 
     def _add_training_groups(self, step: Step, version: int, steps_left: int, collector: Collector) -> None:
-        seed = _seed(version, stream=0)
         if not self._has_trained:
             collector.engine.expect_load(step.size * (1 + self.settings.max_age))
             self._has_trained = True
 
-        def add_draw(seed: int) -> None:
+        def add_draw() -> None:
             if self._carry_over.is_in_use:
-                self._carry_over.fill(collector, step, seed, version)
+                self._carry_over.fill(collector, step, training_seed(version), version)
             else:
-                self._lookahead.fill(collector, step, seed, version, steps_left)
+                self._lookahead.fill(collector, step, version, steps_left)
 
-        add_draw(seed)
-        draw_until_full(step, self.settings, seed, add_draw)
+        add_draw()
+        draw_until_full(step, self.settings, add_draw)
 
     def _started(self) -> Collector:
         # Started here, not in a start hook: only now are a resumed run's weights in place.
@@ -165,8 +164,3 @@ def _has_users_code(trainer: Trainer) -> bool:
         isinstance(owner, LambdaCallback) or not type(owner).__module__.startswith(("omni.", "lightning."))
         for owner in owners
     )
-
-
-def _seed(version: int, stream: int) -> int:
-    """A function of the step, so that neither validation nor a restart changes what training samples."""
-    return derived_seed(run_seed(), version, stream)

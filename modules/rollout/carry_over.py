@@ -61,9 +61,10 @@ class CarryOver:
         ages = [policy_version - entries[place][0].first_version for place in own]
         overdue = own[: self._due(ages, quotas[engine])]
         groups = [Group(carried.prompt, encoded, carried.rollouts) for carried, encoded in entries]
+        positions = [carried.position for carried, _ in entries]
         sampling = Sampling.for_training(self.settings)
         quota = Quota(quotas[engine], overdue)
-        draw = collector.submit_groups(step, groups, sampling, seed, policy_version, quota)
+        draw = collector.submit_groups(step, groups, positions, sampling, seed, policy_version, quota)
         taken = collector.collect(step, draw)
 
         left = {place: group for place, group in draw.progress.groups.items() if place not in taken}
@@ -138,12 +139,9 @@ class CarryOver:
                 free[collector.engine_of(home)] -= 1
                 homes.append(home)
 
-        start = step.source.position - len(step.taken)
-        drawn = collector.draw(step, homes)
-        positions = {id(prompt): start + index for index, prompt in enumerate(step.taken)}
         return [
-            (_Carried(positions[id(prompt)], policy_version, prompt, encoded.home or 0), encoded)
-            for prompt, encoded in drawn
+            (_Carried(position, policy_version, prompt, encoded.home or 0), encoded)
+            for position, prompt, encoded in collector.draw(step, homes)
         ]
 
     def _due(self, ages: list[int], quota: int) -> int:

@@ -10,12 +10,14 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.distributed.ranks import Ranks
+from omni.modules.distributed.seeds import derived_seed, request_seed
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.encoding.prompts import Fault, encode_at_home, note_unusable, take_usable
-from omni.modules.engines.engine import Collect, Engine, Request, check_rollouts
+from omni.modules.engines.engine import Collect, Engine, Request, check_rollouts, with_seeds
 from omni.modules.errors import require
 from omni.modules.families.tags import opened_tag as opened_tag  # programs import it from here
 from omni.modules.rollout.grading import start_scoring
@@ -29,6 +31,14 @@ log = logging.getLogger(__name__)
 _JUDGED_ROLLOUTS = 256
 
 Rollouts = tuple[Rollout, ...]
+
+
+class DrawnPrompt(NamedTuple):
+    """A usable prompt, as a step has taken it from its source."""
+
+    position: int  # how many the source had handed out before it. A row that is drawn twice has two.
+    prompt: Prompt
+    encoded: Encoded
 
 
 @dataclass(frozen=True)
@@ -52,8 +62,9 @@ class Collector:
 
     def submit(self, step: Step, sampling: Sampling, seed: int, policy_version: int) -> Draw:
         """Take `step.size` usable prompts from the step's source, encode them, and hand them to the engines."""
-        groups = [Group(prompt, encoded, ()) for prompt, encoded in self.draw(step, self.homes(step.size))]
-        return self.submit_groups(step, groups, sampling, seed, policy_version)
+        drawn = self.draw(step, self.homes(step.size))
+        groups = [Group(each.prompt, each.encoded, ()) for each in drawn]
+        return self.submit_groups(step, groups, [each.position for each in drawn], sampling, seed, policy_version)
 
     def collect(self, step: Step, draw: Draw) -> set[int]:
         """Wait for a draw's groups, and add them to the step, graded. Returns their places in the draw.
@@ -97,11 +108,19 @@ class Collector:
     def engine_of(self, rank: int) -> int:
         return rank // self.engine.parallel_size
 
-    def draw(self, step: Step, homes: Sequence[int]) -> list[tuple[Prompt, Encoded]]:
+    def draw(self, step: Step, homes: Sequence[int]) -> list[DrawnPrompt]:
         """A usable prompt from the step's source for each of `homes`."""
+        start = step.source.position
+        taken_before = len(step.taken)
         with step.timed("encode"), outer_weights_gathered(self.encoder.policy):
-            drawn = take_usable(step, self._encode, self.encoder.context_length, self.ranks, homes)
-            return list(zip((prompt for prompt, _ in drawn), self._for_engine([e for _, e in drawn]), strict=True))
+            usable = take_usable(step, self._encode, self.encoder.context_length, self.ranks, homes)
+            encoded = self._for_engine([tokens for _, tokens in usable])
+        # The usable prompts are in the order of all that were taken, so one walk through those finds their positions.
+        taken = enumerate(step.taken[taken_before:], start)
+        return [
+            DrawnPrompt(next(position for position, other in taken if other is prompt), prompt, tokens)
+            for (prompt, _), tokens in zip(usable, encoded, strict=True)
+        ]
 
     def encode(self, step: Step, prompts: Sequence[Prompt], homes: Sequence[int]) -> list[Encoded | None]:
         """Encode prompts of earlier draws again. None for one that can no longer be used, which is counted."""
@@ -114,13 +133,24 @@ class Collector:
         return [next(usable) if isinstance(result, Encoded) else None for result in results]
 
     def submit_groups(
-        self, step: Step, groups: list[Group], sampling: Sampling, seed: int, version: int, quota: Quota | None = None
+        self,
+        step: Step,
+        groups: list[Group],
+        positions: Sequence[int],
+        sampling: Sampling,
+        seed: int,
+        version: int,
+        quota: Quota | None = None,
     ) -> Draw:
-        """Have the engines begin these groups, or go on with them. Without a `quota`, each finishes all of its own."""
+        """Have the engines begin these groups, or go on with them. Without a `quota`, each finishes all of its own.
+
+        A group's random numbers follow from the step's `seed` and from its prompt's position in the data.
+        """
+        seeds = [request_seed(seed, position) for position in positions]
         own = {place: group for place, group in enumerate(groups) if self.ranks.index in self._readers(group.encoded)}
-        progress = Progress(own, quota or Quota(len(own)), sampling, self.encoder.context_length, version)
+        progress = Progress(own, seeds, quota or Quota(len(own)), sampling, self.encoder.context_length, version)
         with step.timed("generate"):  # even without requests: a sharded model needs all ranks
-            collect = self.engine.submit(progress.requests, sampling.temperature, self._own_seed(seed))
+            collect = self._hand_to_engine(progress.requests, sampling.temperature)
         # Only its home goes on to need a prompt's features.
         kept = [g if self._home(g) == self.ranks.index else replace(g, encoded=g.encoded.outline()) for g in groups]
         return Draw(kept, progress, collect, version)
@@ -128,8 +158,8 @@ class Collector:
     def submit_requests(self, requests: Sequence[Request], temperature: float, seed: int) -> Collect:
         """Divide requests that all ranks hold among their engines. Collecting gives every rank the rollouts of all."""
         size = self.engine.parallel_size
-        own = () if self.engine.is_remote and self.ranks.index else self.ranks.share(requests, size)
-        collect_own = self.engine.submit(own, temperature, self._own_seed(seed))
+        own = () if self.engine.is_remote and self.ranks.index else self.ranks.share(with_seeds(requests, seed), size)
+        collect_own = self._hand_to_engine(own, temperature)
 
         def checked() -> list[list[Rollout]]:
             results = collect_own()
@@ -139,8 +169,9 @@ class Collector:
 
         return partial(self.ranks.merge, checked, size)
 
-    def _own_seed(self, seed: int) -> int:
-        return (seed + self.engine_of(self.ranks.index)) % 2**32
+    def _hand_to_engine(self, requests: Sequence[Request], temperature: float) -> Collect:
+        """A user's engine may read only the seed of the call, so that differs between engines and between draws."""
+        return self.engine.submit(requests, temperature, derived_seed(*(request.seed or 0 for request in requests)))
 
     def _home(self, group: Group) -> int:
         return self.ranks.index if group.encoded.home is None else group.encoded.home

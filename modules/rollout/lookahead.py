@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from omni.modules.distributed.seeds import training_seed
 from omni.modules.rollout.collector import Collector, Draw, Sampling
 from omni.modules.settings.rollout import RolloutSettings
 from omni.modules.types.prompts import PromptSource
@@ -40,12 +41,13 @@ class Lookahead:
         """Let go of the draws of an engine that is closed. `position` still leads back to them."""
         self._pending.clear()
 
-    def fill(self, collector: Collector, step: Step, seed: int, policy_version: int, steps_left: int) -> None:
+    def fill(self, collector: Collector, step: Step, policy_version: int, steps_left: int) -> None:
         """Submit draws until they reach `max_age` steps ahead, and give the oldest to `step`."""
         sampling = Sampling.for_training(self.settings)
         steps_left = max(steps_left, 1)  # `min_steps` can carry a run past its loader's end
         while len(self._pending) < min(1 + self.settings.max_age, steps_left):
             position = step.source.position
+            seed = training_seed(policy_version + len(self._pending))  # that of the step which will train on it
             self._pending.append((position, collector.submit(step, sampling, seed, policy_version)))
 
         _, oldest = self._pending.popleft()

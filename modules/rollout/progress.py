@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from omni.modules.distributed.seeds import request_seed
 from omni.modules.engines.engine import Request, check_rollouts
 from omni.modules.settings.rollout import RolloutSettings
 from omni.modules.types.rollouts import Encoded, Group, Resumption, Rollout
@@ -44,6 +45,7 @@ class Progress:
 
     Args:
         groups: By their place in the draw, each with the rollouts that it has so far: none, or some unfinished.
+        seeds: Of each group of the draw, by its place.
         quota: When the engine may stop.
         sampling: How many rollouts a group gets, and how long they may be.
         context_length: The limit on a prompt with its response.
@@ -51,7 +53,13 @@ class Progress:
     """
 
     def __init__(
-        self, groups: Mapping[int, Group], quota: Quota, sampling: Sampling, context_length: int, policy_version: int
+        self,
+        groups: Mapping[int, Group],
+        seeds: Sequence[int],
+        quota: Quota,
+        sampling: Sampling,
+        context_length: int,
+        policy_version: int,
     ) -> None:
         self.groups = dict(groups)
         self.taken: list[int] = []
@@ -67,11 +75,15 @@ class Progress:
         for place, group in groups.items():
             limit = min(sampling.max_new_tokens, context_length - len(group.encoded))
             if not group.rollouts:
-                self._ask(place, None, Request(group.encoded, sampling.count, limit, sampling.routes))
+                self._ask(
+                    place, None, Request(group.encoded, sampling.count, limit, sampling.routes, seed=seeds[place])
+                )
             for number, rollout in enumerate(group.rollouts):
                 if rollout.truncated and len(rollout.ids) < limit:
                     context = group.encoded.followed_by(Encoded.of_tokens(rollout.ids))
-                    self._ask(place, number, Request(context, 1, limit - len(rollout.ids)))
+                    # A new seed: with its first, it would draw the random numbers of its first tokens again.
+                    seed = request_seed(seeds[place], number, len(rollout.ids))
+                    self._ask(place, number, Request(context, 1, limit - len(rollout.ids), seed=seed))
             if not self._open[place]:
                 self._offer(place)
         if self._is_enough:

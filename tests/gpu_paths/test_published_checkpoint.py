@@ -107,7 +107,7 @@ def test_graders_see_the_reasoning_tags_and_no_other_special_token(checkpoint, k
     collector = Collector(Encoder(policy, 512, 16), engine, Ranks())
     step = Step(None, 1)
     groups = [Group(prompt(question()), encode(policy, question()), ())]
-    collector.collect(step, collector.submit_groups(step, groups, Sampling(1, 1.0, 16), seed=0, version=0))
+    collector.collect(step, collector.submit_groups(step, groups, [0], Sampling(1, 1.0, 16), seed=0, version=0))
     assert step.groups[0].rollouts[0].text == "<think>Hm.</think>1"
 
 

@@ -25,6 +25,7 @@ def completion_body(policy: Policy, request: Request, temperature: float) -> Arg
         "n": request.count,
         "max_tokens": request.max_new_tokens,
         "temperature": temperature,
+        "seed": request.seed,
         "logit_bias": dict.fromkeys(map(str, policy.banned_ids), _BAN) or None,
         "stop_token_ids": policy.stop_ids,
         "ignore_eos": True,  # `stop_ids` is the whole list, as for the torch engine

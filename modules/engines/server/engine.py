@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.distributed.ranks import Ranks
-from omni.modules.engines.engine import Collect, Engine, Request
+from omni.modules.engines.engine import Collect, Engine, Request, with_seeds
 from omni.modules.engines.manifest import Manifest
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.engines.server.servers import SentRequest, Servers
@@ -58,10 +58,10 @@ class ServerEngine(Engine):
             self._recovering(lambda: None)  # connecting sends the weights
 
     def submit(self, requests: Sequence[Request], temperature: float, seed: int) -> Collect:
-        """The seed has no effect: what a server samples depends on how requests happen to be batched."""
+        seeded = with_seeds(requests, seed)
         jobs: list[SentRequest] = []
         with outer_weights_gathered(self.policy):
-            self._on_first_rank(lambda servers: jobs.extend(servers.submit(each, temperature) for each in requests))
+            self._on_first_rank(lambda servers: jobs.extend(servers.submit(each, temperature) for each in seeded))
 
         def collect() -> list[list[Rollout]]:
             results: list[list[Rollout]] = []

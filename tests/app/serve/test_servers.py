@@ -22,6 +22,7 @@ from omni.modules.engines.server.engine import ServerEngine
 from omni.modules.settings.rollout import ServerSettings
 from tests import processes
 from tests.helpers import disagreement, encode, load_policy, perturb, question, read_jsonl, wait_until
+from tests.modules.engines.test_vllm_engine import assert_rollouts_follow_their_own_seeds
 
 pytestmark = pytest.mark.vllm
 
@@ -132,6 +133,15 @@ def test_a_prompt_seen_before_a_refit_is_not_served_from_the_old_cache(server, i
             engine.refit()
             assert disagreement(policy, engine, encoded).mean() < 1e-4
             perturb(policy.decoder.layers)
+
+
+@pytest.mark.slow
+def test_a_server_seeds_each_rollout(server):
+    policy = load_policy("builtin:tiny-omni", context_length=2048)
+    settings = ServerSettings(urls=[server.url], start_timeout=400)
+    with closing(ServerEngine(policy, settings, Ranks(), Path("weights"), lambda: False)) as engine:
+        engine.refit()
+        assert_rollouts_follow_their_own_seeds(policy, engine)
 
 
 @pytest.mark.slow

@@ -1,3 +1,6 @@
+from dataclasses import replace
+
+import numpy
 import pytest
 import torch
 
@@ -51,6 +54,43 @@ def test_samples_follow_the_distribution_and_never_hold_media_tokens(checkpoint)
     shares = torch.cat([rollout.ids for rollout in rollouts]).bincount(minlength=len(logits)) / 4000
     assert shares[policy.banned_ids].sum() == 0
     assert (shares - (logits / 0.5).softmax(-1)).abs().max() < 0.03
+
+
+@torch.no_grad()
+def test_each_token_is_the_quantile_of_its_rollouts_own_random_number(checkpoint):
+    policy = load_policy(checkpoint("llama"))
+    policy.stop_ids += list(range(0, 256, 8))  # so that rollouts leave the batch at different times
+    encoded = encode(policy, question())
+    (rollouts,) = TorchEngine(policy).generate([Request(encoded, 6, 12, seed=700)], temperature=0.7, seed=0)
+    assert len({len(rollout.ids) for rollout in rollouts}) > 2
+    for index, rollout in enumerate(rollouts):
+        logits = policy.model(input_ids=torch.cat([encoded.ids, rollout.ids[:-1]])[None]).logits[0, len(encoded) - 1 :]
+        cumulative = (logits.double() / 0.7).softmax(-1).cumsum(-1)
+        uniforms = torch.from_numpy(numpy.random.default_rng(700 + index).random((len(rollout.ids), 1)))
+        assert rollout.ids.tolist() == (cumulative <= uniforms).sum(-1).tolist()
+
+
+@pytest.mark.parametrize("kind", ["omni", "llama"])
+def test_a_rollout_does_not_depend_on_its_batch(checkpoint, kind):
+    def tokens(requests, seed=0, **settings):
+        policy = load_policy(checkpoint(kind), **settings)
+        policy.stop_ids += list(range(0, 256, 16))
+        results = TorchEngine(policy).generate(requests, 1.0, seed)
+        return [[rollout.ids.tolist() for rollout in rollouts] for rollouts in results]
+
+    policy = load_policy(checkpoint(kind))
+    requests = [
+        Request(encode(policy, question(text="Why? " * words)), count, limit, seed=100 * words)
+        for words, count, limit in ((3, 4, 12), (1, 3, 7), (2, 5, 12))
+    ]
+    expected = tokens(requests)
+    assert tokens(requests, micro_batch_tokens=16) == expected  # which cuts groups apart
+    assert tokens(requests[::-1], share_prompts="never") == expected[::-1]
+    assert tokens([replace(requests[2], count=2)], seed=1) == [expected[2][:2]]
+    unseeded = [replace(requests[0], seed=None)] * 2
+    first, second = tokens(unseeded)
+    assert first != second
+    assert tokens(unseeded, micro_batch_tokens=16) == [first, second] != tokens(unseeded, seed=1)
 
 
 def test_each_prompt_is_run_once(checkpoint):

@@ -204,6 +204,33 @@ def test_rollouts_end_at_a_stop_token_or_the_limit_and_follow_the_seed(running):
     assert tokens[0] == tokens[1] != tokens[2]
 
 
+def assert_rollouts_follow_their_own_seeds(policy, engine):
+    """Returns a request and its tokens, for further comparisons."""
+    request = Request(encode(policy, question(text="Why? " * 20)), 4, 8, seed=(1 << 62) - 100)
+    other = Request(encode(policy, question(text="How so? " * 9)), 3, 5, seed=7)
+    (alone,) = tokens_of(engine, [request])
+    assert len(set(map(tuple, alone))) == 4
+    assert tokens_of(engine, [other, request], seed=1)[1] == alone
+    assert tokens_of(engine, [replace(request, count=1, seed=request.seed + 2)]) == [[alone[2]]]
+    first, second = tokens_of(engine, [replace(request, seed=None)] * 2)
+    assert first != second
+    return request, alone
+
+
+def tokens_of(engine, requests, seed=0):
+    return [[rollout.ids.tolist() for rollout in rollouts] for rollouts in engine.generate(requests, 1.0, seed)]
+
+
+@pytest.mark.parametrize("kind", ["omni", "qwen2.5-vl"])
+def test_a_rollout_depends_neither_on_its_batch_nor_on_the_passes_of_its_prefill(running, monkeypatch, kind):
+    policy, engine = running(kind)
+    request, expected = assert_rollouts_follow_their_own_seeds(policy, engine)
+    engine.refit()  # which empties the prefix cache
+    scheduler = engine.llm.llm_engine.engine_core.engine_core.scheduler
+    monkeypatch.setattr(scheduler, "max_num_scheduled_tokens", len(request.prompt) // 3)
+    assert tokens_of(engine, [request]) == [expected]
+
+
 @pytest.mark.parametrize(
     ("kind", "projector"), [("omni", "multi_modal_projector"), ("qwen2.5-vl", "model.visual.merger")]
 )
