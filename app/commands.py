@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
+from omni.app.run.stops.causes import out_of_disk
 from omni.app.run.stops.stopping import Stopped, leave_marker
 from omni.app.run.terminal import show_error
 from omni.modules.errors import OmniError
@@ -52,6 +53,11 @@ def run(arguments: Sequence[str]) -> int:
             status = function(rest)
     except OmniError as error:
         show_error(error)
+        return 1
+    except OSError as error:
+        if not (explained := out_of_disk(error)):
+            raise
+        show_error(explained)
         return 1
     except Stopped as stop:
         return stop.exit_status

@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
+import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
 
@@ -13,34 +14,44 @@ from omni.app.memory.start import plan_start
 from omni.app.options import held_out, precision
 from omni.app.options.options import TRAINED_PARTS, Options
 from omni.app.options.parser import parse_options
+from omni.app.options.stored_runs import base_model_of
 from omni.app.run.folder import RunFolder
-from omni.app.run.metrics_log import MetricsLog, TensorBoardLog
+from omni.app.run.logs.metrics_log import MetricsLog, TensorBoardLog
+from omni.app.run.origin import as_seen_from_here, one_spelling, save_origin, with_paths
 from omni.app.run.progress import before_and_after
 from omni.app.run.records import flatten
 from omni.app.run.rollout_log import RolloutLog
 from omni.app.run.saving.checkpoints import Checkpoints
+from omni.app.run.saving.owed_validation import ResumingTrainer, owes_validation
 from omni.app.run.start import Start
+from omni.app.run.stops.failures import on_failure_of_a_rank
 from omni.app.run.stops.stopping import Stopped
 from omni.app.run.summary import Summary
 from omni.app.run.terminal import show
+from omni.modules.common.console import outlast_console
+from omni.modules.distributed.ranks import ALONE
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.errors import OmniError, require
+from omni.modules.sharding.store import verify
+from omni.modules.sharding.strategy import RowCheckpoints
 
 log = logging.getLogger(__name__)
 
 Changes = dict[str, str]  # by the key of each option that has changed: a line that says how
 
-# A run with another value of one of these is another run, not a continuation.
+_MODEL = "model.name_or_path"
+# A run with another value of one of these is another run, not a continuation. The model is known by its weights.
 _IDENTITY_KEYS = (
     "method",
-    "model.name_or_path",
     *(f"model.policy.{name}" for name in TRAINED_PARTS),
     *(f"model.lora.{name}" for name in ("rank", "alpha", "targets")),
 )
 
 
 def main(arguments: Sequence[str]) -> None:
-    fit(parse_options(arguments, "fit"))
+    options = parse_options(arguments, "fit")
+    outlast_console()
+    fit(options)
 
 
 def fit(options: Options) -> Trainer:
@@ -49,15 +60,20 @@ def fit(options: Options) -> Trainer:
     start = Start(folder)
     checkpoints = Checkpoints(folder, options.checkpoint, options.data)
     trainer = _build_trainer(options, checkpoints, start)
-    with start.in_charge() if trainer.is_global_zero else nullcontext():
-        resumed_step = folder.latest_whole_step(warn=trainer.is_global_zero)
+    rescuing = on_failure_of_a_rank(partial(checkpoints.rescue_beside_training, trainer))
+    with start.in_charge() if trainer.is_global_zero else nullcontext(), rescuing:
+        changes = _changed_settings(options)
+        plan = cache(partial(plan_start, options, trainer, trains=True))
+        if not _is_finished(options, max(folder.checkpoints(), default=None)):
+            plan()  # before the ranks connect, which takes memory of the GPU
+        resumed_step = _latest_undamaged_step(folder, trainer)
         checkpoint = _starting_checkpoint(options, resumed_step)
-        changes = _changed_settings(options) if resumed_step is not None and folder.config_file.exists() else {}
-        if resumed_step is not None and 0 <= options.trainer.max_steps <= resumed_step:  # no model need be loaded
-            if trainer.is_global_zero:
+        trainer.owes_validation = resumed_step is not None and owes_validation(folder, resumed_step)
+        if resumed_step is not None and _is_finished(options, resumed_step) and not trainer.owes_validation:
+            if trainer.is_global_zero:  # no model need be loaded
                 _say_finished_already(options, resumed_step, changes)
             return trainer
-        module = plan_start(options, trainer, trains=True).build_module()
+        module = plan().build_module()
         model = options.model.name_or_path
         if state := held_out.of_checkpoint(checkpoint) if checkpoint else held_out.for_new_run(model):
             options.data.follow(state)
@@ -72,12 +88,16 @@ def fit(options: Options) -> Trainer:
             if (stop := checkpoints.preemption) is None:
                 remedy = f"Start the servers with `omni serve`; the same command then continues the run in {folder}"
                 raise OmniError(f"{error}. {remedy}") from error
+        only_validated = trainer.owes_validation and stop is None and trainer.global_step == resumed_step
+        if only_validated:
+            start.note_step()
     if not trainer.is_global_zero:  # they end well even after a stop, or Lightning would kill the first rank
         return trainer
     if stop is not None:
         print(f"{stop}. The same command resumes the run in {folder}", flush=True)
         raise stop
-    if trainer.global_step == resumed_step:  # how long an epoch is shows only once the data is open
+    # How long an epoch is shows only once the data is open.
+    if trainer.global_step == resumed_step and not only_validated:
         _say_finished_already(options, trainer.global_step, changes)
     elif folder.config_file.exists():
         print(f"Finished at step {trainer.global_step}. The run is in {folder}")
@@ -103,15 +123,29 @@ def validate(arguments: Sequence[str]) -> None:
     )
 
 
-def _build_trainer(options: Options, checkpoints: Checkpoints, start: Start) -> Trainer:
+def _build_trainer(options: Options, checkpoints: Checkpoints, start: Start) -> ResumingTrainer:
     """Build the Trainer with the callbacks and loggers that fill the run folder."""
     given = options.trainer.arguments
     loggers: list[Logger] = [MetricsLog(options.folder, start)]
     if given["logger"] is not False:
         loggers.append(TensorBoardLog(start))
-    saving = [] if given["enable_checkpointing"] is False else [checkpoints]
-    callbacks = [Summary(options.data), RolloutLog(options.folder, options.log, start), *saving]
-    return options.build_trainer(callbacks, loggers)
+    summary = Summary(options.data)
+    rollout_log = RolloutLog(options.folder, options.log, start)
+    if given["enable_checkpointing"] is False:
+        return options.build_trainer([summary, rollout_log], loggers)
+    return options.build_trainer([summary, rollout_log, checkpoints], loggers, first=[checkpoints.last_step])
+
+
+def _is_finished(options: Options, step: int | None) -> bool:
+    return step is not None and 0 <= options.trainer.max_steps <= step
+
+
+def _latest_undamaged_step(folder: RunFolder, trainer: Trainer) -> int | None:
+    """Ranks that shard the model share the reading. Otherwise each will load all of the checkpoint anyway."""
+    ranks = ALONE
+    if isinstance(trainer.strategy, RowCheckpoints) and trainer.world_size > 1 and folder.checkpoints():
+        ranks = trainer.strategy.start_ranks()
+    return folder.latest_whole_step(warn=trainer.is_global_zero, check=partial(verify, ranks=ranks))
 
 
 def _starting_checkpoint(options: Options, resumed_step: int | None) -> Path | None:
@@ -145,18 +179,28 @@ def _prepare_folder(options: Options, start: Start, resumed_step: int | None, ch
             log.warning("The configuration has changed since the last start:\n  %s", "\n  ".join(changes.values()))
         log.info("Resuming the run in %s from step %d", folder, resumed_step)
     folder.read_metrics()  # those of a newer Omni are refused now, and not after a step
-    start.write(partial(folder.save_config, options.config_text))
+    if not _is_finished(options, resumed_step):  # else it only validates
+        start.write(partial(folder.save_config, options.config_text))
+        start.write(partial(save_origin, folder, flatten(options.config_text)["trainer.default_root_dir"]))
     start.write(partial(folder.rewind_metrics, resumed_step))
 
 
 def _changed_settings(options: Options) -> Changes:
     """How these options differ from those of the run that they resume. Refuses another model."""
-    before = flatten(options.folder.read_config())
-    now = flatten(options.config_text)
+    folder = options.folder
+    if not (folder.checkpoints() and folder.config_file.exists()):
+        return {}
+    configs = (as_seen_from_here(folder, folder.read_whole_config()), yaml.safe_load(options.config_text))
+    before, now = map(flatten, configs)
+    spelled_before, spelled_now = (flatten(with_paths(config, one_spelling)) for config in configs)
+    del now["trainer.default_root_dir"]
     if precision.canonical(before.get("trainer.precision")) == options.trainer.precision:
         del now["trainer.precision"]
-    changes = {key: f"{key}: {before[key]} -> {now[key]}" for key in now if key in before and before[key] != now[key]}
-    if key := next((key for key in _IDENTITY_KEYS if key in changes), None):
+    differing = [key for key in now if key in before and spelled_before[key] != spelled_now[key]]
+    changes = {key: f"{key}: {before[key]} -> {now[key]}" for key in differing}
+    # Checkpoints of the first release do not know their model, so only its path can tell.
+    identity_keys = (*_IDENTITY_KEYS, _MODEL) if _MODEL in changes and not base_model_of(folder) else _IDENTITY_KEYS
+    if key := next((key for key in identity_keys if key in changes), None):
         raise OmniError(
             f"{options.folder} holds a run of another model ({changes[key]}). Set another trainer.default_root_dir."
         )

@@ -8,6 +8,7 @@ from pathlib import Path
 from omni.datamodules.generated.clips import Beeps, beeps, blinks, mp4, wav
 from omni.datamodules.media.containers import require_decoder
 from omni.datamodules.tables.values import Row
+from omni.modules.common.files import write_whole
 from omni.modules.errors import OmniError, require
 
 
@@ -18,7 +19,7 @@ def write_samples(folder: Path, rounds: int = 16) -> Path:
         require(not (folder.exists() and any(folder.iterdir())), f"{folder} is not empty. Choose a new folder.")
         folder.mkdir(parents=True, exist_ok=True)
         rows = [row for number in range(rounds) for row in _write_round(folder, number)]
-        (folder / "mixed.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+        write_whole(folder / "mixed.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
     except OSError as error:
         raise OmniError(f"Cannot write to {folder} ({error.strerror}). Choose another folder.") from error
     return folder / "mixed.jsonl"
@@ -35,7 +36,7 @@ def _write_round(folder: Path, number: int) -> list[Row]:
     frames[0].save(folder / first)
     frames[-1].save(folder / last)
     for name, data in ((silent, mp4(frames)), (sound, wav(samples)), (loud, mp4(frames, samples))):
-        (folder / name).write_bytes(data)
+        write_whole(folder / name, data)
     color = colors.split()[-1]
     return [
         {"question": f"What is {addend} + 1?", "answer": str(addend + 1)},

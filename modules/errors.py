@@ -5,6 +5,13 @@ class OmniError(Exception):
     """A failure whose message names the cause and the remedy. The command prints it without a traceback."""
 
 
+class CannotWrite(OSError, OmniError):
+    """A file could not be written, and is as it was. It takes the number, cause and path of an `OSError`."""
+
+    def __str__(self) -> str:
+        return f"Cannot write {self.filename} ({self.strerror}). Make room there, or choose a writable folder."
+
+
 class WriteFailed(OmniError):
     """This rank could not write its part of a checkpoint. The others finish theirs, and then all clean up."""
 

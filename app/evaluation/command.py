@@ -14,17 +14,24 @@ import yaml
 from lightning.pytorch.utilities import rank_zero_only
 
 from omni.app.evaluation.explanations import explain_shortfalls
-from omni.app.evaluation.predictions import PREDICTIONS, predict, read_predictions, write_result
+from omni.app.evaluation.predictions import PREDICTIONS, predict, read_predictions
 from omni.app.evaluation.regrading import Regrading
 from omni.app.evaluation.summary import compare, comparison_text, summarize, summary_text
 from omni.app.options import held_out
 from omni.app.options.options import TRAINED_PARTS, Options
 from omni.app.options.parser import parse_options
+from omni.app.options.stored_runs import base_model_of
 from omni.app.run import formats
 from omni.app.run.folder import RunFolder
+from omni.app.run.origin import as_seen_from_here, one_spelling, with_paths
 from omni.app.run.records import Record
 from omni.app.run.terminal import show
+from omni.modules.common.console import outlast_console
+from omni.modules.common.files import write_whole
 from omni.modules.errors import OmniError, require
+from omni.modules.families.identity import Identity, at_stored_commit, check_same_model, identify
+from omni.modules.families.loading import model_folder
+from omni.modules.sharding.store import StoredCheckpoint, verify
 
 _MODEL = "A hub name, a model folder such as an export, a run folder, or the results of an earlier `omni eval`."
 
@@ -38,6 +45,7 @@ class _Target:
     config: Record = field(default_factory=dict)  # a run's
     checkpoint: Path | None = None
     data_state: Record | None = None  # which rows its run has held out
+    base_model: Identity | None = None  # of its run
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -61,6 +69,7 @@ def main(arguments: Sequence[str]) -> None:
         raise OmniError(f"{out} holds the predictions of an earlier evaluation. Choose another --out.")
     if any((out / name).exists() for name in ("metrics.jsonl", "config.json", "config.yaml")):
         raise OmniError(f"--out {out} holds a run, a model or a config.yaml. Choose a new folder.")
+    outlast_console()
     first, *others = _predictions(targets, rest, options.samples, out)
     _present(first, others[0] if others else None, out if options.out or rest or not is_saved else None)
 
@@ -108,9 +117,15 @@ def _target(model: str | None, step: int | None, flag: str) -> _Target:
         if model and saved.is_file():
             return _Target(model, predictions=saved)
         return _Target(model, data_state=held_out.of_export(model) if model else None)
-    step = folder.choose_step(step, initial_flag=flag)
+    step = folder.choose_step(step, initial_flag=flag, check=_check_cheaply)
     checkpoint = folder.checkpoints().get(step)
-    return _Target(f"{model} at step {step}", None, folder.read_config(), checkpoint, held_out.of_run(folder))
+    config = as_seen_from_here(folder, folder.read_whole_config())
+    return _Target(f"{model} at step {step}", None, config, checkpoint, held_out.of_run(folder), base_model_of(folder))
+
+
+def _check_cheaply(checkpoint: Path) -> None:
+    """The values of a folder of shards are verified as it is loaded, when the ranks can share the reading."""
+    (StoredCheckpoint if checkpoint.is_dir() else verify)(checkpoint)
 
 
 def _predictions(targets: Sequence[_Target], arguments: Sequence[str], samples: int, out: Path) -> list[list[Record]]:
@@ -165,7 +180,10 @@ def _options(target: _Target, run_config: Record | None, arguments: Sequence[str
     if model := target.config.get("model"):
         base.append({"model": {"policy": model["policy"]}})
         policy = {key: model["policy"][key] for key in TRAINED_PARTS}
-        overrides["model"] = {"name_or_path": model["name_or_path"], "lora": model["lora"], "policy": policy}
+        overrides["model"] = {"lora": model["lora"], "policy": policy}
+        # The flag says where the first run's model is now.
+        if not (is_given("--model.name_or_path") and run_config and model["name_or_path"] == _model_of(run_config)):
+            overrides["model"]["name_or_path"] = model["name_or_path"]
         overrides["ckpt_path"] = target.checkpoint and str(target.checkpoint)
     elif target.name:
         base.append({"model": {"name_or_path": target.name}})
@@ -176,6 +194,8 @@ def _options(target: _Target, run_config: Record | None, arguments: Sequence[str
         f"model.rollout.val_temperature is 0, so all {samples} samples of a prompt would be the same. "
         "Add --model.rollout.val_temperature 1, or drop --samples.",
     )
+    if target.base_model and not target.checkpoint:  # loading one would check this
+        options = _with_initial_model(options, target.base_model)
     _check_held_out(target, yaml.safe_load(options.config_text)["data"])
     state = held_out.of_options(options) if target.data_state is None else target.data_state
     if state is not None:
@@ -183,9 +203,22 @@ def _options(target: _Target, run_config: Record | None, arguments: Sequence[str
     return options
 
 
+def _model_of(config: Record) -> str:
+    return str(config["model"]["name_or_path"])
+
+
+def _with_initial_model(options: Options, stored: Identity) -> Options:
+    """Step 0 of a run is the model from which it began, and no other that has taken its place."""
+    name = at_stored_commit(options.model.name_or_path, stored)
+    options = replace(options, model=replace(options.model, name_or_path=name))
+    check_same_model(stored, identify(name, str(model_folder(options.load_family().path))))
+    return options
+
+
 def _check_held_out(target: _Target, data: Record) -> None:
     """Refuse data settings under which the held-out rows would be others than the run's, which it has trained on."""
-    trained = target.config.get("data")
+    trained = with_paths(target.config, one_spelling).get("data")
+    data = with_paths({"data": data}, one_spelling)["data"]
     if trained and target.checkpoint and not data["val"]:
         is_by_content = not (target.data_state or {}).get("held_out", {}).get("by_position", True)
         for key in ("train", "val", "val_fraction", *(() if is_by_content else ["max_val_prompts"])):
@@ -206,5 +239,5 @@ def _present(rows: list[Record], others: list[Record] | None, out: Path | None) 
         summary["comparison"] = compare(rows, others)
         show("", comparison_text(summary["comparison"]))
     if out is not None:
-        write_result(out / "summary.json", json.dumps(summary, indent=2) + "\n")
+        write_whole(out / "summary.json", json.dumps(summary, indent=2) + "\n")
         print(f"\nThe results are in {out}")

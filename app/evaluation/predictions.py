@@ -14,10 +14,11 @@ from lightning.pytorch import Callback, Trainer
 from omni.app.memory.start import plan_start
 from omni.app.options.options import Options
 from omni.app.run import formats
-from omni.app.run.records import Record, read_records, write_whole
+from omni.app.run.records import Record, read_records
 from omni.app.run.rollout_log import rollout_record
 from omni.datamodules.grading.grader import Task
-from omni.modules.errors import OmniError, require
+from omni.modules.common.files import write_whole
+from omni.modules.errors import require
 from omni.modules.methods.grpo import GRPO
 from omni.modules.rollout.collector import Sampling
 from omni.modules.types.prompts import Prompt
@@ -34,7 +35,7 @@ def predict(options: Options, samples: int, model: str, out: Path) -> list[Recor
     trainer = options.build_trainer([recorder])
     if trainer.is_global_zero:
         log.info("Evaluating %s.", model)
-        write_result(out / "config.yaml", options.config_text)
+        write_whole(out / "config.yaml", options.config_text)
     module = plan_start(options, trainer, trains=False).build_grpo()
     module.val_sampling = replace(Sampling.for_validation(options.model.rollout), count=samples)
     trainer.validate(module, datamodule=options.data, ckpt_path=options.ckpt_path, weights_only=True, verbose=False)
@@ -82,7 +83,7 @@ def task_record(prompt: Prompt) -> Record:
 def write_predictions(out: Path, rows: Sequence[Record]) -> None:
     """A `row` that JSON would not give back as it is, such as one with a date, is stored as null."""
     stored = (row if _survives_json(row.get("row")) else row | {"row": None} for row in rows)
-    write_result(out / PREDICTIONS, "".join(json.dumps(row) + "\n" for row in stored))
+    write_whole(out / PREDICTIONS, "".join(json.dumps(row) + "\n" for row in stored))
 
 
 def _survives_json(value: object) -> bool:
@@ -101,10 +102,3 @@ def read_predictions(path: Path) -> list[Record]:
         f"{path} holds no predictions of `omni eval`. To evaluate on a data file, give it as --data.val.",
     )
     return rows
-
-
-def write_result(path: Path, text: str) -> None:
-    try:
-        write_whole(path, text)
-    except OSError as error:
-        raise OmniError(f"Cannot write {path} ({error}). Choose another --out.") from error

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 from lightning.pytorch.utilities import rank_zero_only
 
-from omni.app.evaluation.predictions import read_predictions, task_record, write_predictions, write_result
+from omni.app.evaluation.predictions import read_predictions, task_record, write_predictions
 from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
 from omni.app.run.records import Record, read_config
@@ -19,6 +19,7 @@ from omni.datamodules.grading.calling import resolve
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.datamodules.grading.grader import CONTEXT
 from omni.datamodules.rewards.catalog import BUILT_IN
+from omni.modules.common.files import write_whole
 from omni.modules.errors import OmniError, require
 from omni.modules.rollout.grading import score_groups
 from omni.modules.types.prompts import Message, Prompt
@@ -91,7 +92,7 @@ class Regrading:
     def _write(self, out: Path) -> None:
         if self._config:
             config = self._config | {"data": yaml.safe_load(self._options.config_text)["data"]}
-            write_result(out / "config.yaml", yaml.safe_dump(config, sort_keys=False))
+            write_whole(out / "config.yaml", yaml.safe_dump(config, sort_keys=False))
         write_predictions(out, self._rows)
 
 

@@ -15,19 +15,21 @@ def summarize(rows: Sequence[Record]) -> Record:
 
 def compare(rows: Sequence[Record], others: Sequence[Record]) -> Record:
     """Compare two models on the rows that both answered. A difference is the first's figure less the other's."""
-    theirs = {_key(row): row for row in others if row["rollouts"]}
-    pairs = [row | {"other": other} for row in rows if row["rollouts"] and (other := theirs.get(_key(row)))]
+    ours = _by_key(rows)
+    theirs = _by_key(others)
+    answered = (key for key, row in ours.items() if row["rollouts"] and key in theirs and theirs[key]["rollouts"])
+    pairs = [ours[key] | {"other": theirs[key]} for key in answered]
     require(
         pairs,
         f"{rows[0]['model']} and {others[0]['model']} have answered no row in common: their first are "
-        f"{_key(rows[0])} and {_key(others[0])}. Evaluate both on the same data.val, written the same way.",
+        f"{next(iter(ours))} and {next(iter(theirs))}. Evaluate both on the same data.val.",
     )
     for pair in pairs:
         require(
             pair["answer"] == pair["other"]["answer"],
             f"{pair['id']} has another answer in each set of predictions. Evaluate both models on the same data.",
         )
-    unpaired = len({_key(row) for row in (*rows, *others)}) - len(pairs)
+    unpaired = len(ours | theirs) - len(pairs)
     return {"unpaired": unpaired, **_by_data_set(pairs, _difference)}
 
 
@@ -110,8 +112,8 @@ def _figures(rows: Sequence[Record]) -> Record:
 
 def _difference(pairs: Sequence[Record]) -> Record:
     """How two models differ in accuracy, or in reward where no grader judges correctness."""
-    theirs = {_key(row) for row in _judged([pair["other"] for pair in pairs])}
-    judged = [pair for pair in _judged(pairs) if _key(pair) in theirs]
+    theirs = {id(row) for row in _judged([pair["other"] for pair in pairs])}
+    judged = [pair for pair in _judged(pairs) if id(pair["other"]) in theirs]
     if judged:
         differences = [fmean(_verdicts(pair)) - fmean(_verdicts(pair["other"])) for pair in judged]
     else:
@@ -149,8 +151,17 @@ def _reward(row: Record) -> float:
     return fmean(rollout["reward"] for rollout in row["rollouts"])
 
 
-def _key(row: Record) -> tuple[str, str]:
-    return row["source"], row["id"]
+def _by_key(rows: Sequence[Record]) -> dict[tuple[str, str], Record]:
+    """Each row by its data set and id. The id loses the data's folder, whose path depends on where it was typed."""
+    keyed: dict[tuple[str, str], Record] = {}
+    for source in dict.fromkeys(row["source"] for row in rows):
+        own = [row for row in rows if row["source"] == source]
+        places = [row["id"].partition(" (id ")[0] for row in own]
+        folder = places[0][: places[0].rfind("/") + 1]
+        while not all(place.startswith(folder) for place in places):
+            folder = folder[: folder.rfind("/", 0, -1) + 1]
+        keyed |= {(source, row["id"].removeprefix(folder)): row for row in own}
+    return keyed
 
 
 def _parts(result: Record) -> Iterator[tuple[str, Record]]:

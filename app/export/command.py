@@ -6,27 +6,34 @@ import logging
 import os
 import shutil
 import signal
-import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import safe_open
 
+from omni.app.export.target import check_not_the_source, check_target, exporting, list_files
 from omni.app.export.trained_weights import MergedAdapters, TrainedWeights
 from omni.app.options import held_out, precision
 from omni.app.run import formats
 from omni.app.run.folder import RunFolder
+from omni.app.run.origin import as_seen_from_here
+from omni.app.run.records import Record
+from omni.modules.common.files import write_whole, writing
+from omni.modules.common.tensor_files import write_safetensors
 from omni.modules.errors import OmniError, require
 from omni.modules.families.family import Family, as_ids
+from omni.modules.families.identity import BASE_MODEL, at_stored_commit, check_same_model, identify
 from omni.modules.families.loading import model_folder, read_family, weight_files
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings
-from omni.modules.sharding.store import StoredCheckpoint
+from omni.modules.sharding.store import StoredCheckpoint, verify
 
 log = logging.getLogger(__name__)
+
+Settings = TypeVar("Settings")
 
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".onnx", ".gguf", ".h5", ".msgpack")
 
@@ -50,42 +57,79 @@ def _parse_and_export(parser: argparse.ArgumentParser, arguments: Sequence[str])
     parser.add_argument("out", type=Path, metavar="OUT", help="The Hugging Face folder to write.")
     parser.add_argument("--float32", action="store_true", help="Write float32 instead of the source's dtypes.")
     parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export at OUT.")
+    parser.add_argument(
+        "--model.name_or_path",
+        dest="source",
+        metavar="NAME",
+        help="The run's base model, if it has moved.",
+    )
     if "SLURM_JOB_ID" in os.environ:  # the warning of the time limit reaches every step of a job
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     export(**vars(parser.parse_args(arguments)))
 
 
-def export(run: Path, out: Path, steps: Sequence[int] = (), float32: bool = False, overwrite: bool = False) -> None:
-    """Write the mean of the checkpoints at `steps`, or the latest one."""
+def export(
+    run: Path,
+    out: Path,
+    steps: Sequence[int] = (),
+    float32: bool = False,
+    overwrite: bool = False,
+    source: str | None = None,
+) -> None:
+    """Write the mean of the checkpoints at `steps`, or the latest one. `source` replaces the run's `name_or_path`."""
     run_folder = RunFolder(run)
-    model = run_folder.read_config()["model"]
+    model = as_seen_from_here(run_folder, run_folder.read_whole_config())["model"]
     check_target(out, overwrite)
-    steps = sorted({run_folder.choose_step(step) for step in steps} or {run_folder.choose_step(None)})
-    try:
-        family = read_family(model["name_or_path"], PolicySettings(**model["policy"]))
-    except OmniError as error:
-        raise OmniError(f"The export needs the source model that {run / 'config.yaml'} names. {error}") from error
-    checkpoints = [StoredCheckpoint(run_folder.checkpoints()[step]) for step in steps]
-    lora = LoRASettings(**model["lora"])
+    verify_weights = partial(verify, weights_only=True)
+    steps = sorted(set(map(run_folder.choose_step, steps))) or [run_folder.choose_step(None, check=verify_weights)]
+    paths = [run_folder.checkpoints()[step] for step in steps]
+    for path in paths:
+        verify_weights(path)
+    checkpoints = [StoredCheckpoint(path) for path in paths]
+    name = source or model["name_or_path"]
+    family = _source_family(name, _settings(PolicySettings, model["policy"], run_folder), checkpoints)
+    lora = _settings(LoRASettings, model["lora"], run_folder)
     weights = MergedAdapters(family, checkpoints, lora) if lora.rank else TrainedWeights(family, checkpoints)
-    source = model_folder(family.path)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
-            folder = Path(scratch, "new")
-            _copy_side_files(source, folder, family)
-            dtypes = _write_weights(weight_files(source), folder, weights, float32)
-            data = held_out.for_export(run_folder.checkpoints()[steps[-1]])
-            record = {"source": model["name_or_path"], "steps": steps, "data": data}
-            _write_json(folder / held_out.EXPORT_RECORD, {"format_version": formats.EXPORT.version, **record})
-            if out.exists():
-                out.rename(Path(scratch, "old"))
-            folder.rename(out)
-    except (OSError, SafetensorError) as error:
-        raise OmniError(f"Cannot write {out} ({error}). Free some space or choose another folder.") from error
+    source_folder = model_folder(family.path)
+    check_not_the_source(out, weight_files(source_folder))
+    with exporting(out) as folder:
+        _copy_side_files(source_folder, folder, family)
+        dtypes = _write_weights(weight_files(source_folder), folder, weights, float32)
+        record = {
+            "format_version": formats.EXPORT.version,
+            "source": source or run_folder.read_config()["model"]["name_or_path"],
+            "steps": steps,
+            "data": held_out.for_export(paths[-1]),
+            "files": list_files(folder),
+        }
+        _write_json(folder / held_out.EXPORT_RECORD, record)
     log.info("Wrote step %s of %s to %s", " + ".join(map(str, steps)), run, out)
     if dtypes != {torch.float32} and precision.stored_precision(run_folder) == precision.FLOAT32:
         log.warning("The run computed in float32, and 16-bit weights round small updates away. --float32 keeps them.")
+
+
+def _settings(kind: type[Settings], stored: Record, run_folder: RunFolder) -> Settings:
+    try:
+        return kind(**stored)
+    except TypeError as error:
+        raise OmniError(f"{run_folder.config_file} has a wrong key or value ({error}). Mend it.") from error
+
+
+def _source_family(name: str, settings: PolicySettings, checkpoints: Sequence[StoredCheckpoint]) -> Family:
+    """The family of the model from which the checkpoints were trained. Any other model is refused."""
+    identities = [checkpoint.outline[BASE_MODEL] for checkpoint in checkpoints if BASE_MODEL in checkpoint.outline]
+    try:
+        family = read_family(at_stored_commit(name, identities[0]) if identities else name, settings)
+    except OmniError as error:
+        raise OmniError(
+            f"The export needs the source model, from which the run began. If {name} has moved, give its place as "
+            f"--model.name_or_path. {error}"
+        ) from error
+    if identities:
+        found = identify(name, str(model_folder(family.path)))
+        for identity in identities:
+            check_same_model(identity, found)
+    return family
 
 
 def _write_weights(files: Sequence[Path], folder: Path, weights: TrainedWeights, float32: bool) -> set[torch.dtype]:
@@ -104,9 +148,14 @@ def _write_weights(files: Sequence[Path], folder: Path, weights: TrainedWeights,
                     continue
                 require(trained.shape == original.shape, f"{name} in {file} has changed its shape since the run began.")
                 tensors[name] = trained.to(dtype, copy=True).contiguous()
+                require(
+                    tensors[name].isfinite().all(),
+                    f"{name} is not finite in {dtype}: the run has diverged, or its checkpoint is damaged. Nothing was "
+                    "exported. Choose an earlier step.",
+                )
                 unplaced.discard(name)
                 dtypes.add(dtype)
-            save_file(tensors, folder / file.name, source.metadata() or {"format": "pt"})
+            write_safetensors(tensors, folder / file.name, source.metadata() or {"format": "pt"})
         total += sum(tensor.nbytes for tensor in tensors.values())
     require(not unplaced, f"The source model has no place for {len(unplaced)} trained tensors: {sorted(unplaced)[:3]}.")
     if (index := folder / "model.safetensors.index.json").exists():
@@ -120,10 +169,10 @@ def _write_weights(files: Sequence[Path], folder: Path, weights: TrainedWeights,
 
 def _copy_side_files(source: Path, folder: Path, family: Family) -> None:
     """Copy all but the weights: the configuration, the tokenizer, the processor and so on."""
-    folder.mkdir()
     for file in source.iterdir():
         if file.is_file() and file.suffix not in _OTHER_WEIGHTS and not file.name.startswith("."):
-            shutil.copyfile(file, folder / file.name)
+            with writing(folder / file.name) as copy:
+                shutil.copyfile(file, copy)
     if family.settings.processor_kwargs:  # so that it is served the images it was trained on
         family.save_processor(folder)
     _declare_turn_end(folder / "generation_config.json", family)
@@ -137,16 +186,6 @@ def _declare_turn_end(file: Path, family: Family) -> None:
     fields = json.loads(file.read_text(encoding="utf-8")) if file.exists() else generation.to_diff_dict()
     fields.pop("_from_model_config", None)  # with it, transformers may go back to the values of config.json
     _write_json(file, fields | {"eos_token_id": family.stop_ids})
-
-
-def check_target(out: Path, overwrite: bool) -> None:
-    """Refuse to write over anything but an earlier export, and over that only if asked to."""
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return
-    require(
-        (out / held_out.EXPORT_RECORD).is_file(), f"{out} exists and is not an earlier export. Choose a new folder."
-    )
-    require(overwrite, f"{out} exists. Choose a new folder, or add --overwrite.")
 
 
 def step_numbers(text: str) -> list[int]:
@@ -163,4 +202,4 @@ def _as_float32(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    write_whole(path, json.dumps(content, indent=2) + "\n")

@@ -38,10 +38,16 @@ def for_export(checkpoint: Path) -> Record:
 
 def of_export(model: str) -> Record | None:
     """None for a model that Omni has not exported."""
-    path = Path(model).expanduser() / EXPORT_RECORD
+    record = export_record(Path(model).expanduser())
+    return None if record is None else record.get("data", {})
+
+
+def export_record(folder: Path) -> Record | None:
+    """The content of an export's `omni_export.json`. None if there is none."""
+    path = folder / EXPORT_RECORD
     try:
-        return json.loads(path.read_text(encoding="utf-8")).get("data", {}) if path.is_file() else None
-    except (OSError, ValueError, AttributeError) as error:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else None
+    except (OSError, ValueError, TypeError) as error:
         raise OmniError(f"Cannot read {path} ({error}). Export the model again, or remove that file.") from error
 
 

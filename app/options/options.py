@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
@@ -17,6 +17,7 @@ from omni.app.run.folder import RunFolder
 from omni.app.run.progress import Progress
 from omni.app.run.rollout_log import LogSettings
 from omni.app.run.saving.checkpoints import CheckpointSettings
+from omni.app.run.saving.owed_validation import ResumingTrainer
 from omni.app.run.stops.failures import AnnounceFailures
 from omni.datamodules import PromptDataModule
 from omni.modules.engines.choice import EngineName
@@ -115,8 +116,13 @@ class Options:
         """Build the module that generates, whatever the method. SFT's checkpoints load into it too."""
         return GRPO(**vars(self.model))
 
-    def build_trainer(self, callbacks: Sequence[Callback] = (), loggers: Sequence[Logger] = ()) -> Trainer:
-        """Build the Trainer, with these callbacks and loggers beside the user's. Refuses too small a machine."""
+    def build_trainer(
+        self, callbacks: Sequence[Callback] = (), loggers: Sequence[Logger] = (), first: Sequence[Callback] = ()
+    ) -> ResumingTrainer:
+        """Build the Trainer, with these loggers beside the user's. Refuses too small a machine.
+
+        The user's callbacks come after `first`, and before `callbacks`.
+        """
         self.hardware.check(self.trainer.num_nodes)
         require(
             self.trainer.accelerator != "gpu" or torch.cuda.is_available() or torch.mps.is_available(),
@@ -127,13 +133,13 @@ class Options:
         given = as_list(arguments["callbacks"])
         if arguments["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in given):
             given.append(Progress())
-        arguments["callbacks"] = [AnnounceFailures(), *given, *callbacks]
+        arguments["callbacks"] = [AnnounceFailures(), *first, *given, *callbacks]
         arguments["logger"] = [*loggers, *as_list(arguments["logger"])] or False
         arguments["enable_checkpointing"] = False  # Lightning's own
         if arguments["max_epochs"] is None and arguments["max_steps"] < 0:
             arguments["max_epochs"] = 1
         arguments |= strategy_arguments(arguments)
         try:
-            return Trainer(**arguments)
+            return ResumingTrainer(**arguments)
         except ValueError as error:
             raise OmniError(f"trainer: {error}") from error

@@ -9,10 +9,11 @@ from lightning.pytorch import seed_everything
 
 from omni.app.options import precision
 from omni.app.options.default_folder import DefaultFolder
-from omni.app.options.diagnostics import PATH_OPTIONS
+from omni.app.options.diagnostics import PATH_OPTIONS, check_recipes
 from omni.app.options.flags import Parser, TrainerCommand, make_parser
 from omni.app.options.options import ModelOptions, Options, TrainerOptions
 from omni.app.options.recipes import resolve_recipes
+from omni.app.options.stored_runs import model_to_load, with_found_paths
 from omni.app.options.strategies import strategy_name
 from omni.app.run import formats
 from omni.app.run.folder import RunFolder
@@ -46,6 +47,8 @@ def parse_options(
         overrides: A configuration that lies over them.
     """
     arguments, recipes = resolve_recipes(arguments)
+    check_recipes(arguments)
+    arguments = list(with_found_paths(arguments))
     parser = make_parser(command)
     config = parser.read(arguments, base, overrides)
     _normalize(config)
@@ -62,6 +65,8 @@ def parse_options(
         config.trainer.precision = _continued_precision(config, folder) or _default_precision(config)
 
     built = parser.instantiate(config)  # each group of settings checks its own values
+    checkpoint = Path(config.ckpt_path) if config.get("ckpt_path") else None
+    built.model.name_or_path = model_to_load(config.model.name_or_path, folder, checkpoint)
     options = Options(
         method=config.method,
         model=ModelOptions(**built.model),
@@ -70,7 +75,7 @@ def parse_options(
         checkpoint=built.checkpoint,
         log=built.log,
         hardware=built.hardware,
-        ckpt_path=Path(config.ckpt_path) if config.get("ckpt_path") else None,
+        ckpt_path=checkpoint,
         verbose=config.get("verbose", True),
         folder=folder,
         related_folders=[RunFolder(path) for path in related],

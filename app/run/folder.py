@@ -4,8 +4,7 @@ import json
 import logging
 import math
 import re
-import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -15,18 +14,23 @@ from typing import Any
 import filelock
 
 from omni.app.run import formats
-from omni.app.run.records import Record, check_version, parse_record, read_config, read_records, remove, write_whole
+from omni.app.run.records import Record, append_lines, check_version, parse_record, read_config, read_records, remove
+from omni.modules.common.files import write_whole, writes_to, writing
 from omni.modules.errors import OmniError, require
 
 log = logging.getLogger(__name__)
 
 Series = dict[int, float | None]  # a metric by step, ascending; None where the value was not finite
+Check = Callable[[Path], object]  # raises an `OmniError` for a checkpoint that cannot be used
+
+_NEEDED_KEYS = ("trainer", "model.name_or_path", "model.policy", "model.lora", "data.train", "checkpoint")
 
 
 class RunFolder:
     """The files of one run. `omni fit` writes through this class, and other commands read, also while it goes on.
 
     config.yaml                     the options; those that it replaced are config.1.yaml, config.2.yaml and so on
+    origin.json                     the folder in which their relative paths start
     metrics.jsonl                   an object for each step and each validation
     rollouts/train-000003.jsonl     a few groups of step 3; `val-` for those of its validation
     previews/                       small copies of those groups' media
@@ -36,6 +40,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file = path / "config.yaml"
+        self.origin_file = path / "origin.json"
         self.metrics_file = path / "metrics.jsonl"
         self.previews_folder = path / "previews"
         self.checkpoints_folder = path / "checkpoints"
@@ -76,14 +81,26 @@ class RunFolder:
             raise OmniError(f"{self} is not a run folder: it has no config.yaml.{hint}")
         return read_config(self.config_file)
 
+    def read_whole_config(self) -> Record:
+        """For a command that goes on from the run: refuse a configuration that is empty or cut off."""
+        config = self.read_config()
+        for key in _NEEDED_KEYS:
+            if Run(self, config, {}).setting(key) is None:
+                backups = sorted(self.path.glob("config.[0-9]*.yaml"), key=lambda path: (len(path.name), path.name))
+                remedy = f"Copy {backups[-1]} over it" if backups else "Write it anew with `omni fit --print_config`"
+                raise OmniError(f"{self.config_file} is empty or cut off: it lacks `{key}`. {remedy}.")
+        return config
+
     def save_config(self, text: str) -> None:
         """Make this the run's configuration, and keep the one that it replaces."""
-        if self.config_file.exists():
-            if self.config_file.read_text(encoding="utf-8") == text:
-                return
-            backups = (self.path / f"config.{number}.yaml" for number in count(1))
-            shutil.copyfile(self.config_file, next(backup for backup in backups if not backup.exists()))
-        write_whole(self.config_file, text)
+        before = self.config_file.read_bytes() if self.config_file.exists() else b""
+        if before == text.encode():
+            return
+        with writing(self.config_file) as file:
+            file.write_bytes(text.encode())
+            if before:
+                backups = (self.path / f"config.{number}.yaml" for number in count(1))
+                write_whole(next(backup for backup in backups if not backup.exists()), before)
 
     def first_config_file(self) -> Path:
         """The configuration with which the run began."""
@@ -109,8 +126,8 @@ class RunFolder:
 
     def append_metrics(self, step: int | None, metrics: Mapping[str, float]) -> None:
         values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
-        with self.metrics_file.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"format_version": formats.METRICS.version, "step": step, **values}) + "\n")
+        record = {"format_version": formats.METRICS.version, "step": step, **values}
+        append_lines(self.metrics_file, [json.dumps(record).encode()])
 
     def rewind_metrics(self, step: int | None) -> None:
         """Move aside what was logged after `step`, or everything for None, because the run is about to repeat it."""
@@ -119,12 +136,13 @@ class RunFolder:
         for line in self.metrics_file.read_bytes().splitlines() if self.metrics_file.exists() else ():
             record = parse_record(line) or {}  # the last line of a run that was killed may hold none
             check_version(record, formats.METRICS, self.metrics_file)
-            is_kept = record and step is not None and (record["step"] or 0) <= step
-            (kept if is_kept else moved).append(line + b"\n")
+            logged_at = record.get("step") or 0
+            is_kept = record and step is not None and isinstance(logged_at, int) and logged_at <= step
+            (kept if is_kept else moved).append(line)
         if moved:
-            with (self.path / "metrics.superseded.jsonl").open("ab") as file:
-                file.writelines(moved)
-            write_whole(self.metrics_file, b"".join(kept))
+            with writing(self.metrics_file) as file:
+                file.write_bytes(b"".join(line + b"\n" for line in kept))
+                append_lines(self.path / "metrics.superseded.jsonl", moved)
 
     # Rollouts. Their `kind` is `train` or `val`.
 
@@ -150,32 +168,27 @@ class RunFolder:
         """Every checkpoint by its step, ascending, whether it can be read or not."""
         return _by_step(self.checkpoints_folder, r"step-(\d+)\.ckpt")
 
-    def checkpoint_fault(self, step: int) -> str | None:
-        """Why the checkpoint of this step cannot be read, or None if it is whole."""
+    def latest_whole_step(self, warn: bool = True, check: Check | None = None) -> int | None:
+        """The step of the latest checkpoint that passes `check`. Without one, the tensors' values are not read."""
         from omni.modules.sharding.store import StoredCheckpoint  # only here, because it imports torch
 
-        try:
-            StoredCheckpoint(self.checkpoints()[step])
-        except OmniError as error:
-            return str(error)
-        return None
-
-    def latest_whole_step(self, warn: bool = True) -> int | None:
-        """The step of the latest checkpoint that can be read, if there is one."""
-        for step in reversed(self.checkpoints()):
-            if not (fault := self.checkpoint_fault(step)):
+        for step, path in reversed(self.checkpoints().items()):
+            try:
+                (check or StoredCheckpoint)(path)
                 return step
-            if warn:
-                log.warning("%s It is passed over.", fault)
+            except OmniError as error:
+                if warn:
+                    log.warning("%s It is passed over.", error)
         return None
 
-    def choose_step(self, step: int | None, initial_flag: str | None = None) -> int:
+    def choose_step(self, step: int | None, initial_flag: str | None = None, check: Check | None = None) -> int:
         """Check that a step that the user asks for has a checkpoint. None asks for the latest.
 
         A command that can also use the initial model, as step 0, names the flag that asks for it.
         """
-        step = self.latest_whole_step() if step is None else step
+        step = self.latest_whole_step(check=check) if step is None else step
         if step is None:
+            require(not self.checkpoints(), f"None of the checkpoints in {self} can be read. Restore one from a copy.")
             hint = f" `{initial_flag} 0` evaluates its initial model." if initial_flag else ""
             raise OmniError(f"{self} has no checkpoint yet.{hint}")
         steps = [0, *self.checkpoints()] if initial_flag else list(self.checkpoints())
@@ -187,15 +200,17 @@ class RunFolder:
         return self.checkpoints_folder / f"step-{step:06d}{suffix}"
 
     def publish_checkpoint(self, step: int) -> None:
-        remove(self.checkpoint_path(step))  # one that was passed over as torn
-        self.checkpoint_path(step, ".partial").rename(self.checkpoint_path(step))
+        with writes_to(self.checkpoint_path(step)):
+            remove(self.checkpoint_path(step))  # one that was passed over
+            self.checkpoint_path(step, ".partial").rename(self.checkpoint_path(step))
 
     def remove_checkpoint(self, step: int) -> None:
         """It is renamed first, so that a run that is killed meanwhile leaves no half of a checkpoint."""
-        remove(self.checkpoints()[step].rename(self.checkpoint_path(step, ".partial")))
+        with writes_to(self.checkpoints_folder):
+            remove(self.checkpoints()[step].rename(self.checkpoint_path(step, ".partial")))
 
     def remove_partial_checkpoints(self) -> None:
-        for path in self.checkpoints_folder.glob("step-*.partial"):
+        for path in self.checkpoints_folder.glob("*step-*.partial*"):  # also a file that `writing` has begun
             remove(path)
 
 

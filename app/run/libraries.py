@@ -11,6 +11,7 @@ import torch
 import transformers
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
+from omni.app.run.stops.causes import out_of_memory
 from omni.app.run.stops.failures import ending_together
 from omni.app.run.terminal import PrintableFormatter
 from omni.modules.errors import OmniError
@@ -25,6 +26,10 @@ def using_libraries(on_several_ranks: bool) -> Iterator[None]:
             yield
     except MisconfigurationException as error:
         raise OmniError(str(error)) from error
+    except (RuntimeError, MemoryError) as error:
+        if on_several_ranks and (explained := out_of_memory(error)):  # the others run no model
+            raise explained from error
+        raise
 
 
 def _set_up_logging() -> None:

@@ -10,7 +10,8 @@ import numpy
 import PIL.Image
 from PIL import ImageDraw
 
-from omni.app.run.records import Record, write_whole
+from omni.app.run.records import Record
+from omni.modules.common.files import write_whole
 from omni.modules.errors import first_line
 from omni.modules.types.prompts import Audio, Image, MediaPart, Prompt, Video, media_parts
 

@@ -81,14 +81,16 @@ class Progress(ProgressBar):
 def before_and_after(records: Sequence[Record]) -> str | None:
     """Compare the validation before the first step with the last one, if the run has both."""
     validations = [record for record in records if "time/validation" in record]
-    if len(validations) < 2 or validations[0]["step"] != 0:
+    if len(validations) < 2 or validations[0].get("step") != 0:
         return None
     first, *_, last = validations
-    return "\n".join(
-        f"Held-out {name}: {first[key]:.3f} before, {last[key]:.3f} after {last['step']} steps"
-        for name in _headline(last, "val")
-        if (key := f"val/{name}") in first and key in last
-    )
+    lines = []
+    for name in _headline(last, "val"):
+        before = first.get(f"val/{name}")
+        after = last.get(f"val/{name}")
+        if isinstance(before, int | float) and isinstance(after, int | float):  # one that was not finite is null
+            lines.append(f"Held-out {name}: {before:.3f} before, {after:.3f} after {last.get('step')} steps")
+    return "\n".join(lines)
 
 
 def _scores(metrics: Mapping[str, float], prefix: str) -> str:

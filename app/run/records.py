@@ -4,13 +4,15 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from omni.app.run import formats
+from omni.modules.common.files import append
+from omni.modules.common.files import write_whole as write_whole  # programs import it from here
 from omni.modules.errors import OmniError, require
 
 Record = dict[str, Any]  # a JSON object or a YAML mapping
@@ -18,12 +20,14 @@ Key = tuple[str | int, ...]  # the way to a value in a record: names in mappings
 Settings = dict[str, Any]  # a configuration by dotted key, such as `model.rollout.group_size`
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
-    """Write a file so that a reader never finds it missing or half written. Its folder is created if need be."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial.write_bytes(content.encode() if isinstance(content, str) else content)
-    partial.replace(path)
+def append_lines(path: Path, lines: Iterable[bytes]) -> None:
+    """Add lines to a JSONL file. If its last line has no end, that line is not run together with the next."""
+    last = b"\n"
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            file.seek(-1, os.SEEK_END)
+            last = file.read()
+    append(path, (b"" if last == b"\n" else b"\n") + b"".join(line + b"\n" for line in lines))
 
 
 def remove(path: Path) -> None:
@@ -38,7 +42,7 @@ def read_config(path: Path) -> Record:
     """Read a stored configuration or a recipe, and refuse one that a newer Omni wrote."""
     try:
         config = yaml.safe_load(_read(path)) or {}
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:  # the latter for a date that is none
         raise OmniError(f"{path} is not valid YAML. Mend it:\n{error}") from error
     require(isinstance(config, dict), f"{path} is not a configuration. Write it as `key: value` lines.")
     check_version(config, formats.CONFIG, path)
@@ -64,7 +68,7 @@ def parse_record(line: bytes) -> Record | None:
     """The object on a line of JSONL, with None for each number that is not finite. None if the line holds no object."""
     try:
         record = json.loads(line, parse_float=_finite, parse_constant=_finite)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     return record if isinstance(record, dict) else None
 

@@ -10,7 +10,8 @@ from omni.app.run.stops.failures import before_forced_exit
 
 log = logging.getLogger(__name__)
 
-_LOGS = ("config.yaml", "metrics.jsonl", "tensorboard", "rollouts", "previews")  # all that precedes the first step
+# All that precedes the first step.
+_LOGS = ("config.yaml", "origin.json", "metrics.jsonl", "tensorboard", "rollouts", "previews")
 
 
 class Start:

@@ -9,14 +9,16 @@ from datetime import datetime
 from importlib import resources
 from pathlib import Path
 
-from omni.app.export.command import check_target, step_numbers
+from omni.app.export.command import step_numbers
+from omni.app.export.target import check_target
 from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
 from omni.app.run.saving.checkpoints import CheckpointSettings
 from omni.app.slurm.batch_script import BatchJob, batch_script
 from omni.app.slurm.cluster import read_cluster
 from omni.app.slurm.mounts import cache_folders, local_paths
-from omni.modules.errors import OmniError, require
+from omni.modules.common.files import write_whole, writes_to
+from omni.modules.errors import CannotWrite, OmniError, require
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +36,7 @@ def main(arguments: Sequence[str]) -> None:
         print(script, end="")
         return
     require(shutil.which("sbatch"), "sbatch is not on PATH. Submit from a login node, or add --dry-run.")
-    try:
-        for folder in (*job.outputs, *caches):  # a container can mount only what exists
-            folder.mkdir(parents=True, exist_ok=True)
-        _copy_code(job.submission / "code" / "omni")
-        (job.submission / "config.yaml").write_text(options.job_config_text, encoding="utf-8")
-        (job.submission / "job.sh").write_text(script, encoding="utf-8")
-    except OSError as error:
-        raise OmniError(f"Cannot write to {job.run_folder} ({error}). Set another trainer.default_root_dir.") from error
+    _write_submission(job, caches, options.job_config_text, script)
     result = subprocess.run(["sbatch", "--parsable", job.submission / "job.sh"], capture_output=True, text=True)
     require(result.returncode == 0, f"SLURM refused {job.submission / 'job.sh'}:\n{result.stderr.strip()}")
     number = result.stdout.strip().partition(";")[0]
@@ -117,9 +112,26 @@ def _check_kept(steps: Sequence[int], checkpoint: CheckpointSettings, last: int)
     )
 
 
+def _write_submission(job: BatchJob, caches: Sequence[Path], config_text: str, script: str) -> None:
+    try:
+        with writes_to(job.run_folder):
+            for folder in (*job.outputs, *caches):  # a container can mount only what exists
+                folder.mkdir(parents=True, exist_ok=True)
+            _copy_code(job.submission / "code" / "omni")
+            write_whole(job.submission / "config.yaml", config_text)
+            write_whole(job.submission / "job.sh", script)
+    except CannotWrite:
+        shutil.rmtree(job.submission, ignore_errors=True)
+        raise
+
+
 def _copy_code(target: Path) -> None:
     """Gives the job its own copy of Omni, since it may start in a week and restart many times."""
     for package in ("app", "configs", "datamodules", "modules"):
         source = Path(str(resources.files(f"omni.{package}")))
-        shutil.copytree(source, target / package, ignore=shutil.ignore_patterns("__pycache__"))
+        for file in source.rglob("*"):
+            if file.is_file() and "__pycache__" not in file.parts:
+                copy = target / package / file.relative_to(source)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(file, copy)  # `copytree` would go on after a full disk, and list every file in its error
     (target / "__init__.py").touch()  # a regular package, so that no part can come from another installation

@@ -11,6 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from omni.datamodules.grading.calling import awaited, call, describe
+from omni.modules.common.console import outlast_console
 
 # On these the trainer finishes its step, for which it needs its workers. SLURM sends them to every process.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -27,6 +28,7 @@ def main(descriptors: list[int], trainer: int) -> None:
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
         _outlast_stop_signals()
+        outlast_console()  # a reward may print
         with suppress(EOFError, ConnectionError):
             _serve(*map(Connection, descriptors))
 

@@ -10,7 +10,6 @@ import logging
 import os
 import sys
 import time
-import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,6 +23,7 @@ import filelock
 import pyarrow
 
 from omni import datamodules
+from omni.modules.common.files import writing
 
 log = logging.getLogger(__name__)
 
@@ -152,21 +152,16 @@ def _load(path: Path) -> Entry | None:
 def _store(path: Path, entry: Entry) -> bool:
     """The entry appears whole or not at all, and only its owner can read it."""
     columns = entry.columns.replace_schema_metadata({"facts": json.dumps(entry.facts)})
-    unfinished = path.with_suffix(f".{uuid.uuid4().hex}.unfinished")
     _remove_idle(path.parent)
     try:
-        unfinished.touch(0o600, exist_ok=False)
-        with unfinished.open("wb") as sink, pyarrow.ipc.new_stream(sink, columns.schema) as writer:
-            writer.write_table(columns)
-        with pyarrow.memory_map(str(unfinished)) as written, unfinished.open("ab") as sink:
-            sink.write(_checksum(written.read_buffer()))
-        unfinished.replace(path)
+        with writing(path, 0o600) as unfinished:
+            with unfinished.open("wb") as sink, pyarrow.ipc.new_stream(sink, columns.schema) as writer:
+                writer.write_table(columns)
+            with pyarrow.memory_map(str(unfinished)) as written, unfinished.open("ab") as sink:
+                sink.write(_checksum(written.read_buffer()))
     except OSError as error:
         _warn_once(path.parent, error.strerror)
         return False
-    finally:
-        with suppress(OSError):
-            unfinished.unlink()
     return True
 
 

@@ -1,1 +1,1 @@
-"""What every layer may use: safe ways to write files, and the paths of earlier releases."""
+"""What every layer may use: safe ways to write to files and the console, and the paths of earlier releases."""

@@ -19,7 +19,7 @@ MOVES = {
     "app.cli": "app.fit",
     "app.cluster": "app.slurm.cluster",
     "app.hardware": "app.options.hardware",
-    "app.metrics_log": "app.run.metrics_log",
+    "app.metrics_log": "app.run.logs.metrics_log",
     "app.mistakes": "app.options.diagnostics",
     "app.parser": "app.options.parser",
     "app.plan": "app.memory.command",

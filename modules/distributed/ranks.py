@@ -49,6 +49,11 @@ class Ranks:
                 raise outcome
         return outcomes
 
+    def from_first(self, work: Callable[[], Result]) -> Result:
+        """The result of work that the first rank alone does, on every rank."""
+        outcomes: list[Any] = self.gather(work if self.index == 0 else lambda: None)
+        return outcomes[0]
+
     def broadcast(self, item: Item, source: int) -> Item:
         """The `item` of the rank `source`, on every rank. For a large one: `gather` makes room for one from each."""
         items = [item]
@@ -85,6 +90,9 @@ class Ranks:
 
         shares = self.gather(once_for_each_group)[::group_size]
         return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]
+
+
+ALONE = Ranks()  # a process that shares its work with no other
 
 
 def exchange_bytes(outgoing: Sequence[bytes]) -> list[bytes]:

@@ -93,13 +93,13 @@ def fill_model(model: Any, family: Family, device: torch.device, after_layer: Ca
     _finish(model, load_by_layer(model, weight_files(model_folder(family.path)), device, after_layer), family)
 
 
-def model_folder(path: str) -> Path:
-    """Where a model's files lie on this machine. A model of the hub is downloaded first."""
+def model_folder(path: str, commit: str | None = None) -> Path:
+    """Where a model's files lie on this machine. A model of the hub is downloaded first, at `commit` or its latest."""
     if Path(path).is_dir():
         return Path(path)
     wanted = ["model*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py", "LICENSE*"]
     try:
-        return Path(snapshot_download(path, allow_patterns=wanted, ignore_patterns="*/*"))
+        return Path(snapshot_download(path, revision=commit, allow_patterns=wanted, ignore_patterns="*/*"))
     except OSError as error:
         raise OmniError(f"Cannot download {path}: {first_line(error)}") from error
 

@@ -4,6 +4,7 @@ import logging
 import math
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import length_hint
@@ -22,12 +23,14 @@ from omni.modules.distributed.threads import set_up_threads
 from omni.modules.encoding.prompts import SKIPPED, too_long_message
 from omni.modules.errors import OmniError, require
 from omni.modules.families.family import Family
+from omni.modules.families.identity import BASE_MODEL, Identity, check_same_model, identify
 from omni.modules.families.loading import load_family
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
 from omni.modules.sharding.parallel import Parallel, parallel_for
 from omni.modules.training.passes import Losses
+from omni.modules.training.skipping import SkippedUpdates, spoiling_the_gradient
 from omni.modules.training.startup.choice import drop_faulty_kernels, prepare_mamba_kernels
 from omni.modules.training.startup.paths import check_against_own_forward
 from omni.modules.types import Metrics
@@ -77,14 +80,23 @@ class PolicyModule(LightningModule):
         self.strict_loading = False  # checkpoints hold the trained weights only
         self.latest_metrics: Metrics = {}
         self.stop_requested = False  # a signal handler sets it, which ends a wait for servers
+        self.updates_begun = 0  # while this stays the same, so do the weights and the optimizer's state
         self.val_means = Means()
         self._val_totals = _ValidationTotals()
+        self._skipped = SkippedUpdates(optimizer.max_skipped_steps)
+        self._updates_before_step = 0
+        self._failure: OmniError | None = None  # that waits for the end of the step
         self._parallel: Parallel | None = None
 
     @cached_property
     def family(self) -> Family:
         """The model's config and tokenizer, read on first use."""
         return load_family(self.name_or_path, self.policy_settings)
+
+    @cached_property
+    def base_model(self) -> Identity:
+        """What checkpoints note of the model that they build on. All ranks must ask, once it is loaded."""
+        return identify(self.name_or_path, self.family.path, self.ranks)
 
     @property
     def policy(self) -> Policy:
@@ -118,6 +130,9 @@ class PolicyModule(LightningModule):
             offload_by_phase=any(settings.offload_by_phase for settings in planned),
             reduce_once=all(settings.reduce_once for settings in planned),
         )
+        self._skipped = SkippedUpdates(self.optimizer_settings.max_skipped_steps)
+        self._updates_before_step = self.updates_begun
+        self._failure = None
         self._parallel = parallel_for(self.trainer, self.sharding_settings)
         # The towers are meant to stay in evaluation mode, the data does resume, and metrics are those of all ranks.
         warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
@@ -133,6 +148,8 @@ class PolicyModule(LightningModule):
         self.policy.compute_in(self.parallel.compute_dtype)
 
     def on_fit_start(self) -> None:
+        if self.trainer.state.fn == "fit":
+            log.debug("The base model: %s", self.base_model)  # known now, before its files can change
         drop_faulty_kernels(self.policies, self.trainer.state.fn == "fit", self.ranks, self.warn)
         with outer_weights_gathered(self.policy):
             check_against_own_forward(self.policy, self.policies[1:])
@@ -148,34 +165,46 @@ class PolicyModule(LightningModule):
         self._stop_after(self.global_step)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._failure is not None:
+            raise self._failure
+        self._updates_before_step = self.updates_begun
         self._stop_after(self.global_step)
 
+    @contextmanager
+    def failing_after_step(self) -> Iterator[None]:
+        """Hold back an `OmniError` of the block until the step is whole, so that it is logged and can be saved."""
+        try:
+            yield
+        except OmniError as error:
+            self._failure = self._failure or error
+
     def update(self, losses: Iterable[Tensor], ends_step: bool) -> Metrics:
-        """One optimizer update on the sum of all ranks' `losses`, which are computed one at a time."""
+        """One optimizer update on the sum of all ranks' `losses`, which are computed one at a time.
+
+        It is skipped if the gradient is not finite.
+        """
         number = self.global_step + 1
         values: list[Tensor] = []
 
         def recorded() -> Iterator[Tensor]:
             for loss in losses:
                 values.append(loss.detach())
-                yield loss
+                yield spoiling_the_gradient(loss)
 
         # The policy applies autocast to its forward passes itself; backward passes must run without.
         with torch.autocast(self.policy.device.type, enabled=False), self.policy.attention_kernels():
             self.parallel.accumulate_gradients(self, Losses(length_hint(losses), recorded()))
         settings = self.optimizer_settings
         loss = sum(self.ranks.gather(lambda: float(sum(values))))
-        norm = math.nan
         rate = learning_rate(settings, self.global_step, int(self.trainer.num_training_batches))
-        if math.isfinite(loss):
-            step = partial(self._step_optimizer, rate, ends_step)
-            norm = self.parallel.apply_gradients(list(self._trained().values()), settings.max_grad_norm, step)
-        require(
-            math.isfinite(loss) and math.isfinite(norm),
-            f"Step {number} gave a loss of {loss} and a gradient norm of {norm}. The update was not "
-            "applied, and the checkpoints are intact. Lower model.optimizer.learning_rate; if this is the first "
-            "step, try --trainer.precision 32-true and --model.policy.share_prompts never.",
-        )
+        step = partial(self._step_optimizer, rate, ends_step)
+        self.updates_begun += 1
+        norm = self.parallel.apply_gradients(list(self._trained().values()), settings.max_grad_norm, step)
+        if not math.isfinite(norm):
+            self.updates_begun -= 1
+            self._skip(number, f"a loss of {loss:g} and a gradient norm of {norm:g}")
+            if ends_step and self.global_step < number:  # without gradients, it only counts the step
+                step()
         return {"loss": loss, "grad_norm": norm, "learning_rate": rate}
 
     def report(self, metrics: Metrics) -> None:
@@ -210,6 +239,7 @@ class PolicyModule(LightningModule):
     def report_step(self, step: Step, metrics: Metrics) -> None:
         """Log a training step's metrics under `train/`, and its phases under `time/`."""
         metrics = metrics | step.metrics | {"dropped_prompts": float(len(step.dropped))}
+        metrics["skipped_updates"] = float(self._skipped.by_step[self.global_step])
         self.report(prefixed("train", metrics) | prefixed("time", {"step": step.elapsed(), **step.seconds}))
 
     def warn(self, message: str) -> None:
@@ -219,6 +249,7 @@ class PolicyModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["format_version"] = CHECKPOINT_FORMAT
+        checkpoint[BASE_MODEL] = dict(self.base_model)
         checkpoint["state_dict"] = {name: checkpoint["state_dict"][name] for name in self._trained()}
         if self.lora_settings.rank:
             checkpoint["lora_alpha"] = self.lora_settings.alpha
@@ -227,10 +258,11 @@ class PolicyModule(LightningModule):
         progress["is_last_batch"] = False
         # A step that has only been announced would be counted twice, which shifts every later validation.
         for counts in (progress["total"], progress["current"]):
-            counts["ready"] = counts["started"] = counts["processed"]
+            counts["ready"] = counts["started"] = counts["completed"] = counts["processed"]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_checkpoint_format(checkpoint)
+        check_same_model(checkpoint.get(BASE_MODEL), self.base_model)
         require(
             "optimizer_states" in checkpoint or self.trainer.state.fn != "fit",
             "The checkpoint holds weights only, so training cannot resume from it. To start a new run from those "
@@ -251,6 +283,15 @@ class PolicyModule(LightningModule):
 
     def _trained(self) -> dict[str, torch.nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
+
+    def _skip(self, step: int, figures: str) -> None:
+        """Drop an update's gradient. If that is once too often, stop where there is a whole step to save."""
+        self.zero_grad()
+        self._skipped.by_step[step] += 1
+        has_changed_weights = self.updates_begun != self._updates_before_step
+        with self.failing_after_step() if has_changed_weights else nullcontext():
+            self._skipped.check(step, int(self.trainer.num_training_batches))
+        self.warn(f"Step {step} gave {figures}. That update is skipped.")
 
     def _step_optimizer(self, rate: float, ends_step: bool) -> None:
         optimizer = self.optimizers()

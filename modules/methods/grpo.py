@@ -131,7 +131,8 @@ class GRPO(PolicyModule):
 
         self._add_metrics(means, own_means, step, samples, probes)
         self.report_step(step, means.compute() | own_means.pooled(self.ranks).compute() | learner.expert_metrics())
-        self._check_agreement(samples + probes)
+        with self.failing_after_step():
+            self._check_agreement(samples + probes)
         self._reward_watch.after_step(step.groups)
 
         rollouts = [rollout for group in groups for rollout in group.rollouts]

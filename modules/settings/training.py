@@ -64,6 +64,9 @@ class OptimizerSettings:
     """Decoupled weight decay."""
     max_grad_norm: float | None = 1.0
     """Limit on the gradient norm of each update."""
+    max_skipped_steps: int = 2
+    """An update whose loss or gradient is not finite is skipped. The run stops if more than this many of 10 steps in a
+    row have one."""
     rollouts_per_update: int | None = None
     """Rollouts in each optimizer update, over all ranks. Unset, a step makes one update."""
     warmup_steps: int = 0
@@ -79,6 +82,7 @@ class OptimizerSettings:
         at_least(0, "optimizer", learning_rate=self.learning_rate, final_learning_rate=self.final_learning_rate)
         at_least(0, "optimizer", eps=self.eps, weight_decay=self.weight_decay)
         at_least(0, "optimizer", warmup_steps=self.warmup_steps, warmup_start_factor=self.warmup_start_factor)
+        at_least(0, "optimizer", max_skipped_steps=self.max_skipped_steps)
         at_least(1, "optimizer", rollouts_per_update=self.rollouts_per_update)
         require(all(0 <= beta < 1 for beta in self.betas), "model.optimizer.betas must each lie in [0, 1).")
         require(

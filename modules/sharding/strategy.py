@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
-from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from omni.modules.common.tensor_files import write_torch_file
 from omni.modules.distributed.ranks import Ranks
-from omni.modules.errors import WriteFailed
-from omni.modules.sharding.store import StoredCheckpoint, own_rows, sync_to_disk, write_shards
+from omni.modules.errors import CannotWrite, WriteFailed
+from omni.modules.sharding.store import StoredCheckpoint, own_rows, verify, write_shards
 
 # Ranks wait for each other through the longest generation, and through the saving of several hundred GB.
 COLLECTIVE_TIMEOUT = timedelta(hours=2)
@@ -26,21 +26,35 @@ STORED = "stored_checkpoint"  # the key under which a loaded outline holds the `
 class RowCheckpoints(Strategy):
     """The checkpoints of a sharding strategy: each rank writes its rows of every tensor, and reads what it needs."""
 
+    def start_ranks(self) -> Ranks:
+        """Start the ranks and connect them before `Trainer.fit` would, so that they can verify checkpoints together."""
+        if self.launcher is None:  # the cluster has started them
+            self._connect_ranks()
+        else:
+            self.launcher.launch(self._connect_ranks)
+        return _connected_ranks()
+
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         folder = Path(self.broadcast(str(filepath)))
-        ranks = Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
+        ranks = _connected_ranks()
 
         def write() -> None:
             try:
                 write_shards(checkpoint, folder, ranks)
-            except (OSError, RuntimeError, SafetensorError) as error:
-                raise WriteFailed(f"rank {ranks.index}: {error}") from error
+            except CannotWrite as error:
+                raise WriteFailed(f"rank {ranks.index}: {error.strerror}") from error
 
         ranks.gather(write)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        stored = StoredCheckpoint(Path(self.broadcast(str(checkpoint_path))))
+        assert self.lightning_module is not None
+        path = Path(self.broadcast(str(checkpoint_path)))
+        verify(path, _connected_ranks(), weights_only=self.lightning_module.trainer.state.fn != "fit")
+        stored = StoredCheckpoint(path)
         return stored.outline | {STORED: stored}
+
+    def _connect_ranks(self) -> None:
+        self.setup_environment()
 
 
 class FSDP2Strategy(RowCheckpoints, ModelParallelStrategy):
@@ -56,6 +70,9 @@ class FSDP2Strategy(RowCheckpoints, ModelParallelStrategy):
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes
         super().setup_environment()
+
+    def _connect_ranks(self) -> None:
+        self._setup_distributed()  # the rest of its environment needs the module
 
     def model_to_device(self) -> None:
         """Everything was loaded where it belongs, which for offloaded shards is host memory."""
@@ -95,6 +112,10 @@ class FSDP2Strategy(RowCheckpoints, ModelParallelStrategy):
         optimizer.load_state_dict({"state": state, "param_groups": stored["param_groups"]})
 
 
+def _connected_ranks() -> Ranks:
+    return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
+
+
 def _fill(tensor: Tensor, read: Callable[[range | None], Tensor]) -> Tensor:
     if isinstance(tensor, DTensor):
         tensor.to_local().copy_(read(own_rows(tensor)))
@@ -109,12 +130,10 @@ class PlainCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         # Lightning would build the file in memory, and then once more in the system's temporary folder.
         try:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            with Path(path).open("wb") as file:
-                torch.save(checkpoint, file)
-            sync_to_disk(Path(path))
-        except (OSError, RuntimeError) as error:
-            raise WriteFailed(str(error.__context__ or error)) from error
+            write_torch_file(checkpoint, Path(path))
+        except CannotWrite as error:
+            raise WriteFailed(error.strerror) from error
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        verify(Path(path))
         return StoredCheckpoint(Path(path)).whole()

@@ -97,6 +97,9 @@ class ZeROStrategy(RowCheckpoints, DDPStrategy):
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """The optimizer's state in the form that AdamW's own `state_dict` would have without ZeRO."""
+        groups = [optimizer.param_groups[0] | {"params": list(range(len(self._trained)))}]
+        if not any(optimizer.state.values()):  # every update so far was skipped
+            return {"state": {}, "param_groups": groups}
         updates = next(iter(optimizer.state.values()))["step"].cpu()
         state = {
             index: {"step": updates.clone()}
@@ -106,7 +109,7 @@ class ZeROStrategy(RowCheckpoints, DDPStrategy):
             }
             for index, weight in enumerate(self._trained)
         }
-        return {"state": state, "param_groups": [optimizer.param_groups[0] | {"params": list(state)}]}
+        return {"state": state, "param_groups": groups}
 
     @torch.no_grad()
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -119,6 +122,8 @@ class ZeROStrategy(RowCheckpoints, DDPStrategy):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         state = checkpoint["optimizer_states"][0]["state"]
+        if not state:
+            return
         deepspeed_compat.create_moments(self._engine, state[0]["step"])
         for index, weight in enumerate(self._trained):
             for name in deepspeed_compat.MOMENTS:

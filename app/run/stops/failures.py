@@ -2,7 +2,8 @@
 
 Left alone, the others would wait for hours in their next collective. The failed rank would not exit either: its
 teardown and NCCL's exit handler wait for them in turn. So the ranks tell each other through the process group's
-key-value store, which a thread on each of them watches, and they leave without running exit handlers.
+key-value store, which a thread on each of them watches, and they leave without running exit handlers. Before that, the
+same threads save what can be saved.
 """
 
 import os
@@ -20,7 +21,9 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import distributed
 
+from omni.app.run.stops.causes import out_of_disk, out_of_memory
 from omni.app.run.stops.stopping import Stopped
+from omni.app.run.stops.store_ranks import SAVING_LIMIT, StoreRanks
 from omni.app.run.terminal import show_error
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.engines.server.client import ServerLost
@@ -30,10 +33,13 @@ MISTAKES = (OmniError, MisconfigurationException)  # shown in a few lines, witho
 
 _POLL_SECONDS = 0.25
 _SHARING_SECONDS = 5.0  # for a rank that has met a mistake to hand it to the others
+_ARRIVAL_SECONDS = 2.0  # for the other ranks to meet the same failure, or to finish their update
 _CLEANUP_SECONDS = 3.0  # for loggers to flush and engines to close
 _LAG_SECONDS = 2.0  # of the other ranks behind the first, which Lightning would kill if they failed before it
 _FAREWELL = timedelta(seconds=30)
 _FINISHED = "finished"
+
+Rescue = Callable[[StoreRanks, BaseException | None], None]  # gets this rank's own error, if it has one
 
 
 @contextmanager
@@ -66,6 +72,16 @@ def before_forced_exit(clean_up: Callable[[], None]) -> Iterator[None]:
         _clean_ups.remove(clean_up)
 
 
+@contextmanager
+def on_failure_of_a_rank(rescue: Rescue) -> Iterator[None]:
+    """If one of several ranks fails within the block, each calls this first, beside its training thread."""
+    _rescues.append(rescue)
+    try:
+        yield
+    finally:
+        _rescues.remove(rescue)
+
+
 class AnnounceFailures(Callback):
     """Tells the other ranks before Lightning tears down, which may block. It must be the first callback."""
 
@@ -74,6 +90,7 @@ class AnnounceFailures(Callback):
             return
         if _has_peers():
             _watch.announce(exception)
+            _watch.await_rescue()  # the teardown moves the weights
         elif trainer.strategy.launcher is not None:  # the ranks that it has started still wait to join this one
             trainer.strategy.launcher.kill(signal.SIGKILL)
 
@@ -85,18 +102,27 @@ class _Watch(threading.Thread):
         super().__init__(name="omni-failure-watch", daemon=True)
         # torchrun keeps its store when it restarts the ranks.
         self._key = f"omni/outcome/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        self._error: BaseException | None = None
+        self._raised: BaseException | None = None
+        self._error: BaseException | None = None  # the same, as it is reported
         self._summary = ""
         self._has_seen_the_end = False
         self._is_over = threading.Event()
+        self._has_failed = threading.Event()
+        self._is_rescued = threading.Event()
         self._unreported = threading.Lock()
 
     def announce(self, error: BaseException) -> None:
         """Note this rank's failure, which the thread then puts into the store."""
+        self._raised = error
+        self._has_failed.set()
+        error = out_of_memory(error) or out_of_disk(error) or error
         self._error = error
         kind = "" if isinstance(error, MISTAKES) else f"{type(error).__name__}: "
         summary = f"{kind}{error}".partition("\n")[0].removesuffix(": ")
         self._summary = f"rank {distributed.get_rank()} failed: {summary:.500}"
+
+    def await_rescue(self) -> None:
+        self._is_rescued.wait()
 
     def report_once(self, cause: str = "") -> None:
         """Print this rank's own error, or else `cause`. Later errors only follow from the other ranks' leaving."""
@@ -130,6 +156,7 @@ class _Watch(threading.Thread):
         except distributed.DistError:
             self._exit(rank, f"rank {rank} stops, because it has lost its connection to rank 0.")
         if cause is not None:
+            self._rescue(rank)
             self._exit(rank, cause if rank == 0 else "")
 
     def _await_failure(self, rank: int) -> str | None:
@@ -157,7 +184,22 @@ class _Watch(threading.Thread):
                 return None
         return ""
 
+    def _rescue(self, rank: int) -> None:
+        if not _rescues:
+            return
+        limit = threading.Timer(SAVING_LIMIT.total_seconds(), os._exit, [1])  # a broken GPU may never answer
+        limit.daemon = True
+        limit.start()
+        self._has_failed.wait(_ARRIVAL_SECONDS)
+        try:
+            store = distributed.PrefixStore(f"{self._key}/rescue", _store().clone())  # type: ignore[attr-defined]
+            for rescue in list(_rescues):
+                rescue(StoreRanks(rank, distributed.get_world_size(), store=store), self._raised)
+        except Exception:  # the process must end whatever happens here
+            traceback.print_exc()
+
     def _exit(self, rank: int, cause: str) -> NoReturn:
+        self._is_rescued.set()
         time.sleep(_CLEANUP_SECONDS)
         try:
             for clean_up in list(_clean_ups):
@@ -173,6 +215,7 @@ class _Watch(threading.Thread):
 
 _watch: _Watch | None = None
 _clean_ups: list[Callable[[], None]] = []
+_rescues: list[Rescue] = []
 
 
 def _has_peers() -> bool:

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +18,8 @@ from omni.modules.errors import OmniError
 DEADLINE = "checkpoint.must_save_by"
 OUT_OF_TIME = 75  # the exit status on which the batch script requeues
 MARKER_VARIABLE = "OMNI_STATUS_MARKER"  # the batch script looks for a file of this name, a dot and a status
-_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+_STDERR = 2
+_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)  # the last comes as a terminal is closed
 
 
 class Stopped(Exception):
@@ -69,7 +69,9 @@ class StopRequests:
         """Take over the signals, until `stop_listening`. `on_signal` is called from their handler."""
         self._on_signal = on_signal
         if threading.current_thread() is threading.main_thread() and not self._previous_handlers:
-            self._previous_handlers = {number: signal.signal(number, self._note) for number in _SIGNALS}
+            is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            numbers = [number for number in _SIGNALS if not (is_under_nohup and number == signal.SIGHUP)]
+            self._previous_handlers = {number: signal.signal(number, self._note) for number in numbers}
 
     def stop_listening(self) -> None:
         for number, handler in self._previous_handlers.items():
@@ -99,7 +101,8 @@ class StopRequests:
         if number == signal.SIGINT:
             if self.received == name:
                 raise KeyboardInterrupt
-            os.write(sys.__stderr__.fileno(), b"\nSaving after this step. Ctrl-C again quits at once.\n")  # type: ignore[union-attr]
+            with suppress(OSError):  # the same Ctrl-C has ended `tee`
+                os.write(_STDERR, b"\nSaving after this step. Ctrl-C again quits at once.\n")
         self.received = self.received or name
         if self._on_signal is not None:
             self._on_signal()

@@ -19,6 +19,7 @@ import pyarrow.parquet
 from omni.datamodules.tables.cache import cache_folder
 from omni.datamodules.tables.formats.typed_values import Conversion, row_conversion
 from omni.datamodules.tables.values import Row
+from omni.modules.common.files import remove_unfinished, writing
 from omni.modules.errors import OmniError, first_line
 
 MAX_BLOCK_BYTES = 4 << 20
@@ -128,7 +129,7 @@ def _as_arrow(file: Path) -> Path:
                     _unpack(parquet, copy)
         except OSError as error:
             if error.errno is None:  # Arrow's word for damaged content
-                raise
+                raise OSError(error.strerror or error) from error
             raise OmniError(
                 f"Cannot unpack {file} into {cache} ({error.strerror}). Make room there, or set HF_DATASETS_CACHE."
             ) from error
@@ -136,14 +137,14 @@ def _as_arrow(file: Path) -> Path:
 
 
 def _unpack(parquet: pyarrow.parquet.ParquetFile, copy: Path) -> None:
-    unfinished = copy.with_suffix(".unfinished")
-    try:
-        with unfinished.open("wb") as sink, pyarrow.ipc.new_stream(sink, parquet.schema_arrow) as writer:
-            for number in range(parquet.num_row_groups):
-                group = parquet.metadata.row_group(number)
-                fitting = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-                for batch in parquet.iter_batches(min(fitting + 1, _BATCH_ROWS), [number], use_threads=False):
-                    writer.write_batch(batch)
-        unfinished.replace(copy)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    remove_unfinished(copy)
+    with (
+        writing(copy) as unfinished,
+        unfinished.open("wb") as sink,
+        pyarrow.ipc.new_stream(sink, parquet.schema_arrow) as writer,
+    ):
+        for number in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(number)
+            fitting = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
+            for batch in parquet.iter_batches(min(fitting + 1, _BATCH_ROWS), [number], use_threads=False):
+                writer.write_batch(batch)

@@ -15,14 +15,14 @@ from pathlib import Path
 
 import psutil
 import pytest
-from lightning.pytorch import Trainer
+import torch
 
 from omni.app.commands import run
 from omni.app.run.folder import RunFolder
 from omni.modules import GRPO, OmniError
+from omni.modules.common import tensor_files
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.engines.torch_engine import TorchEngine
-from omni.modules.sharding import store
 from tests import processes
 from tests.helpers import ROOT
 
@@ -180,7 +180,7 @@ def test_a_shared_stop_saves_and_keeps_its_statuses(monkeypatch):
 def fit_until_the_servers_are_lost():
     """The save that follows takes longer than a failure would allow."""
     update = GRPO.update
-    save = Trainer.save_checkpoint
+    save = torch.save
 
     def update_and_lose_servers(module, *args, **kwargs):
         TorchEngine.generate = lambda *_: raise_(ServerLost("the server is gone"))
@@ -191,7 +191,7 @@ def fit_until_the_servers_are_lost():
         save(*args, **kwargs)
 
     GRPO.update = update_and_lose_servers
-    Trainer.save_checkpoint = save_slowly
+    torch.save = save_slowly
     return run(FIT.split())
 
 
@@ -203,7 +203,7 @@ def test_ranks_that_lose_their_servers_are_left_to_save():
 
 def fit_until_the_disk_is_full():
     """One rank fails at once, while the other writes for longer than a failure would allow."""
-    save = store.save_file
+    save = tensor_files.save_file
 
     def save_or_fail(*args):
         if os.environ["LOCAL_RANK"] == "1":
@@ -212,7 +212,7 @@ def fit_until_the_disk_is_full():
         time.sleep(10)
 
     os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-    store.save_file = save_or_fail
+    tensor_files.save_file = save_or_fail
     return run(f"{FIT} --trainer.strategy fsdp --trainer.max_steps 1".split())
 
 

@@ -68,7 +68,7 @@ def test_the_run_folder(capsys):
     assert {record["format_version"] for record in records} == {1}
     assert {f"train/{name}" for name in CONTRACT} | {"time/step", "time/generate", "time/update"} <= set(records[1])
     assert {"val/reward", "val/colors/accuracy", "val/colors/reward/first_match"} <= set(records[0])
-    assert f"no answer {records[0]['val/no_answer_fraction']:.3f}" in output
+    assert f"no answer {records[-2]['train/no_answer_fraction']:.3f}" in output
     events = EventAccumulator("run/tensorboard").Reload().Scalars("train/reward")
     assert [(e.step, e.value) for e in events] == [(r["step"], r["train/reward"]) for r in records if "train/loss" in r]
 

@@ -9,6 +9,7 @@ from lightning.pytorch.loggers.logger import rank_zero_experiment
 from lightning.pytorch.utilities import rank_zero_only
 
 from omni.app.run.folder import RunFolder
+from omni.app.run.logs.events import EventWriter
 from omni.app.run.start import Start
 
 
@@ -48,11 +49,17 @@ class TensorBoardLog(TensorBoardLogger):
     @rank_zero_experiment
     def experiment(self) -> Any:
         if self._start.may_write:
-            return super().experiment
+            self._experiment = self._experiment or EventWriter(self.log_dir)
+            return self._experiment
         return _WaitingWriter(self, self._start)
 
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        super().log_metrics(metrics, step)
+        self.experiment.flush()
+
     def save(self) -> None:
-        self._start.write(super().save)
+        """Write no `hparams.yaml`, because `config.yaml` has them all."""
 
 
 class _WaitingWriter:

@@ -1,0 +1,101 @@
+"""Putting an export into its folder. People keep a model card, a git clone and results there, and those stay."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import xxhash
+
+from omni.app.options.held_out import EXPORT_RECORD, export_record
+from omni.modules.common.files import writes_to
+from omni.modules.errors import CannotWrite, require
+
+log = logging.getLogger(__name__)
+
+Listing = dict[str, str | None]  # the files that an export wrote, with the hash of each but the weights
+
+_INDEX = "model.safetensors.index.json"
+
+
+def check_target(out: Path, overwrite: bool) -> None:
+    """Refuse to write over anything but an earlier export, and over that only if asked to."""
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    require((out / EXPORT_RECORD).is_file(), f"{out} exists and is not an earlier export. Choose a new folder.")
+    require(overwrite, f"{out} exists. Choose a new folder, or add --overwrite.")
+
+
+def check_not_the_source(out: Path, source_files: Sequence[Path]) -> None:
+    folders = {folder.resolve() for file in source_files for folder in (file.parent, file.resolve().parent)}
+    require(
+        out.resolve() not in folders,
+        f"{out} is the model from which the run began, and its checkpoints need it as it is. Choose another folder.",
+    )
+
+
+def list_files(folder: Path) -> Listing:
+    return {file.name: _hash(file) for file in sorted(folder.iterdir()) if file.name != EXPORT_RECORD}
+
+
+@contextmanager
+def exporting(out: Path) -> Iterator[Path]:
+    """Give the block an empty folder to fill. Only if it succeeds does anything change in `out`."""
+    is_there = out.is_dir()  # it may be a link or a mount, so it is filled and not replaced
+    try:
+        with writes_to(out):
+            out.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=out if is_there else out.parent, prefix=".omni-export-") as scratch:
+                new = Path(scratch, "new")
+                new.mkdir()
+                yield new
+                if is_there:
+                    _replace_files(out, new)
+                else:
+                    new.rename(out)
+    except CannotWrite as error:  # which names a file of the scratch folder
+        raise CannotWrite(error.errno, error.strerror, str(out)) from error
+
+
+def _replace_files(out: Path, new: Path) -> None:
+    """The old files go first, so that a folder that is left halfway lacks weights, and never mixes two steps."""
+    incoming = list_files(new)
+    for name, digest in _written_before(out, incoming).items():
+        if (out / name).is_file() and digest in (None, _hash(out / name)):
+            (out / name).unlink()
+    (new / EXPORT_RECORD).replace(out / EXPORT_RECORD)
+    for name, digest in incoming.items():
+        users = out / name
+        if users.exists() and _is_document(name):
+            continue
+        if users.exists() and (digest is None or digest != _hash(users)):
+            names = (users.with_name(f"{name}.{number}.kept") for number in count(1))
+            kept = users.rename(next(file for file in names if not file.exists()))
+            log.warning("%s was not as Omni had written it. That version is now %s.", users, kept.name)
+        (new / name).replace(users)
+
+
+def _written_before(out: Path, incoming: Listing) -> Listing:
+    """The first release kept no list. Its files are the weights, and those that every export of the model has."""
+    record = export_record(out)
+    if record is None:
+        return {}
+    if "files" in record:
+        listed = record["files"]
+    else:
+        index = json.loads((out / _INDEX).read_bytes()) if (out / _INDEX).is_file() else {}
+        weights = ("model.safetensors", _INDEX, *index.get("weight_map", {}).values())
+        listed = dict.fromkeys(name for name in (*weights, *incoming) if not _is_document(name))
+    return {file.name: listed[file.name] for file in out.iterdir() if file.name in listed}
+
+
+def _is_document(name: str) -> bool:
+    """Whether a file is for people, and not for loading the model."""
+    return name.lower().endswith(".md") or name.upper().startswith(("README", "LICENSE", "NOTICE"))
+
+
+def _hash(file: Path) -> str | None:
+    return None if file.suffix == ".safetensors" else xxhash.xxh3_64_hexdigest(file.read_bytes())

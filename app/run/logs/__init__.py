@@ -1,0 +1,1 @@
+"""The metrics of a run, as `metrics.jsonl` and for TensorBoard."""

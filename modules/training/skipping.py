@@ -1,0 +1,34 @@
+"""Counts the updates that are skipped because their gradient is not finite, and says when there are too many."""
+
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from omni.modules.errors import require
+
+_JUDGED_STEPS = 10
+
+
+def spoiling_the_gradient(loss: Tensor) -> Tensor:
+    """The loss itself, but if it is not finite, neither is its gradient. So the gradient alone decides on skipping."""
+    return loss * torch.where(loss.isfinite(), 1.0, torch.nan)
+
+
+class SkippedUpdates:
+    """Those of one start of a run. The steps are numbered from 1."""
+
+    def __init__(self, max_steps: int) -> None:
+        self._max_steps = max_steps
+        self.by_step: Counter[int] = Counter()
+
+    def check(self, step: int, run_length: int) -> None:
+        """Raise if too many of the latest steps have skipped an update, or all of a shorter run."""
+        latest = [number for number in self.by_step if number > step - _JUDGED_STEPS]
+        require(
+            len(latest) <= self._max_steps and len(latest) < run_length,
+            f"The loss or the gradient was not finite in step {', '.join(map(str, latest))}, and those updates were "
+            f"not applied. model.optimizer.max_skipped_steps allows that in {self._max_steps} of {_JUDGED_STEPS} "
+            "steps, and never in all of a run. Lower model.optimizer.learning_rate; if it is so from the first step, "
+            "try --trainer.precision 32-true and --model.policy.share_prompts never.",
+        )
