@@ -49,6 +49,7 @@ class Draw:
     progress: Progress  # of those that this rank's engine has
     collect: Collect
     policy_version: int  # steps finished when it was submitted
+    sampling: Sampling
 
 
 class Collector:
@@ -59,6 +60,7 @@ class Collector:
         self.engine = engine
         self.ranks = ranks
         self._latest_failed: dict[str, deque[bool]] = defaultdict(lambda: deque(maxlen=_JUDGED_ROLLOUTS))
+        self._draw_sizes: dict[object, int] = {}
 
     def submit(self, step: Step, sampling: Sampling, seed: int, policy_version: int) -> Draw:
         """Take `step.size` usable prompts from the step's source, encode them, and hand them to the engines."""
@@ -95,7 +97,7 @@ class Collector:
                 finished = self._finished_at_home(draw)
                 graded = {place: rollouts for share in self.ranks.gather(outlines) for place, rollouts in share.items()}
         groups = [replace(draw.groups[place], rollouts=own.get(place, graded[place])) for place in sorted(graded)]
-        self._check_graders(groups)
+        self._check_graders(groups, (draw.policy_version, draw.sampling))
         step.groups += groups
         return set(graded)
 
@@ -153,7 +155,7 @@ class Collector:
             collect = self._hand_to_engine(progress.requests, sampling.temperature)
         # Only its home goes on to need a prompt's features.
         kept = [g if self._home(g) == self.ranks.index else replace(g, encoded=g.encoded.outline()) for g in groups]
-        return Draw(kept, progress, collect, version)
+        return Draw(kept, progress, collect, version, sampling)
 
     def submit_requests(self, requests: Sequence[Request], temperature: float, seed: int) -> Collect:
         """Divide requests that all ranks hold among their engines. Collecting gives every rank the rollouts of all."""
@@ -209,17 +211,22 @@ class Collector:
         without_stop_token = rollout.ids if rollout.truncated else rollout.ids[:-1]
         return self.encoder.family.response_text(without_stop_token.tolist(), group.encoded.text)
 
-    def _check_graders(self, groups: Sequence[Group]) -> None:
-        """Warn of a few failures, and stop the run if most rollouts cannot be graded."""
+    def _check_graders(self, groups: Sequence[Group], occasion: object) -> None:
+        """Warn of a few failures, and stop the run if most rollouts cannot be graded.
+
+        A draw that is smaller than the one before it on the same `occasion`, as a validation's last, counts as large.
+        """
         scores = [(group.prompt, rollout.score) for group in groups for rollout in group.rollouts]
         for prompt, score in scores:
             self._latest_failed[prompt.source].append(score.error is not None)
+        size = max(len(scores), self._draw_sizes.get(occasion, 0))
+        self._draw_sizes = {occasion: size}
         failures = [f"{prompt.id}: {score.error}" for prompt, score in scores if score.error]
         if not failures:
             return
         summary = f"Grading failed for {len(failures)} of {len(scores)} rollouts, first at {failures[0]}"
         remedy = "Mend the reward function or the rows' answers."
-        require(2 * len(failures) <= len(scores), f"{summary}\n{remedy}")
+        require(2 * len(failures) <= size, f"{summary}\n{remedy}")
         for name, failed in self._latest_failed.items():  # in a mixture, the others would hide a broken one
             require(
                 2 * sum(failed) <= _JUDGED_ROLLOUTS,
