@@ -13,7 +13,12 @@ from omni.modules.settings.rollout import HEALTHY_PROB_ERROR
 
 _MIN_STEPS = 6  # for a trend
 _UNANSWERED = 0.25  # the share of responses without an answer from which accuracy misleads
+_SMALLEST_GAIN = 0.02  # that counts as progress: of accuracy, or relative to the size of a reward or a loss
 _SOLVED = 0.9  # the accuracy from which low entropy and flat groups are what success looks like
+_STANDSTILL_ADVICE = (
+    "Check that the rows' answers are right, and that the model's are graded as they should be. If so, raise "
+    "model.optimizer.learning_rate or train for longer."
+)
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,11 @@ def run_warnings(run: Run) -> list[RunWarning]:
         _entropy,
         _flat_groups,
         _regression,
+        _held_out_standstill,
+        _training_standstill,
         _truncation,
         _lost_data,
+        _skipped_updates,
         _damage,
     )
     return [warning for check in checks for warning in check(run)]
@@ -53,7 +61,7 @@ def _disagreement(run: Run) -> Iterator[RunWarning]:
 def _no_answer(run: Run) -> Iterator[RunWarning]:
     """One warning for each data set, or for all if they have no figures of their own. Training's figure comes first."""
     warned: set[str | None] = set()
-    for kind, where in (("train", "recent training"), ("val", "the last validation's")):
+    for kind, where in (("train", "recent training"), ("val", "the latest held-out")):
         pattern = re.compile(rf"{kind}/(?!reward/)(.+)/no_answer_fraction")
         by_source: dict[str | None, str] = {
             found[1]: found[0] for found in map(pattern.fullmatch, run.metrics) if found
@@ -71,7 +79,8 @@ def _no_answer(run: Run) -> Iterator[RunWarning]:
 
 def _why_no_answer(run: Run, kind: str, source: str | None) -> str:
     """The likely cause, going by the latest logged responses that have no answer."""
-    steps = [step for step in run.folder.rollout_files(kind) if step <= run.step]
+    last = run.step
+    steps = [step for step in run.folder.rollout_files(kind) if step <= last]
     for step in reversed(steps[-20:]):
         logged = groups_by_source(run.folder.read_rollouts(kind, step))
         groups = [group for name, found in logged.items() if source in (None, name) for group in found]
@@ -121,7 +130,7 @@ def _flat_groups(run: Run) -> Iterator[RunWarning]:
 
 def _regression(run: Run) -> Iterator[RunWarning]:
     name, sign = ("loss", -1) if "val/loss" in run.metrics else ("accuracy", 1)
-    series = {step: value for step, value in run.metrics.get(f"val/{name}", {}).items() if value is not None}
+    series = _finite(run, f"val/{name}")
     if not series:
         return
     best = max(series, key=lambda step: sign * series[step])
@@ -132,6 +141,69 @@ def _regression(run: Run) -> Iterator[RunWarning]:
             f"It was {series[best]:.3g} at step {best}, and is {series[last]:.3g} at step {last}.",
             "Export an earlier step, or lower model.optimizer.learning_rate.",
         )
+
+
+def _held_out_standstill(run: Run) -> Iterator[RunWarning]:
+    """Warns if the main held-out figure has made no progress. If it has, each data set's own is looked at."""
+    name = next((name for name in ("accuracy", "reward", "loss") if run.values(f"val/{name}")), None)
+    if name is None:
+        return
+    if warning := _standstill(run, f"val/{name}", f"Held-out {name}"):
+        if not any(_regression(run)):  # which says more
+            yield warning
+        return
+    for metric in run.metrics:
+        is_part = "/reward/" in metric  # a part of the reward may be called `accuracy`
+        found = re.fullmatch(rf"val/(.+)/{name}", metric)
+        if found and not is_part and (warning := _standstill(run, metric, f"Held-out {name} on {found[1]}")):
+            yield warning
+
+
+def _standstill(run: Run, metric: str, subject: str) -> RunWarning | None:
+    """A warning if a held-out metric has always been the same, or is no better than it began."""
+    series = _finite(run, metric)
+    if len(series) < 2:
+        return None
+    first, *later = series.values()
+    is_accuracy = metric.endswith("/accuracy")
+    is_solved = is_accuracy and first >= _SOLVED
+    advice = "The model solved this data from the start. Hold out harder rows." if is_solved else _STANDSTILL_ADVICE
+    if _is_constant([first, *later]):
+        evidence = f"It was {first:.3g} each of the {len(series)} times, from step {min(series)} to step {max(series)}."
+        return RunWarning(f"{subject} has never moved", evidence, advice)
+    sign = -1 if metric.endswith("/loss") else 1
+    gain = max(sign * (value - first) for value in (later[-1], fmean(later[len(later) // 2 :])))
+    smallest = _SMALLEST_GAIN * (1 if is_accuracy else abs(first))
+    if gain > smallest or is_solved or max(series) - min(series) < _MIN_STEPS:
+        return None
+    evidence = f"It was {first:.3g} at step {min(series)}, and is {later[-1]:.3g} at step {max(series)}."
+    return RunWarning(f"{subject} has hardly improved", evidence, advice)
+
+
+def _training_standstill(run: Run) -> Iterator[RunWarning]:
+    """Warns of the first training figure that should move and never has, unless another warning explains it."""
+    if any(_flat_groups(run)) or any(_reward_hacking(run)):
+        return
+    subjects = {
+        "train/learning_rate": "The learning rate",
+        "train/grad_norm": "The gradient norm",
+        "train/reward": "Training reward",
+        "train/accuracy": "Training accuracy",
+        "train/entropy": "Entropy",
+        "train/kl": "KL",
+    }
+    if run.setting("method") == "sft":  # GRPO's loss may well stay at 0
+        subjects["train/loss"] = "Training loss"
+    for metric, subject in subjects.items():
+        values = run.values(metric)
+        is_meant_to_stay = metric == "train/learning_rate" and any(values)
+        if len(values) >= _MIN_STEPS and _is_constant(values) and not is_meant_to_stay:
+            is_solved = metric in ("train/reward", "train/accuracy") and _solved(run)
+            advice = "The model has solved these prompts. Move on to harder data." if is_solved else _STANDSTILL_ADVICE
+            yield RunWarning(
+                f"{subject} has never moved", f"It was {values[0]:.3g} at all {len(values):,} steps.", advice
+            )
+            return
 
 
 def _truncation(run: Run) -> Iterator[RunWarning]:
@@ -147,17 +219,17 @@ def _truncation(run: Run) -> Iterator[RunWarning]:
 
 def _lost_data(run: Run) -> Iterator[RunWarning]:
     """Warns of rows and rollouts that were drawn but never trained on: ungraded, dropped, skipped or masked."""
-    for prefix, where in (("train", "training"), ("val", "validation")):
+    for prefix, where in (("train", "training"), ("val", "held-out")):
         if any(errors := run.values(f"{prefix}/grader_error_fraction")):
             yield RunWarning(
-                f"Graders failed in {where}",
+                f"Graders failed on {where} data",
                 f"{100 * fmean(errors):.2g}% of rollouts got no grade, and are left out of training and of the means.",
                 "The run's log names the first failure of each step. Mend the reward function or those rows.",
             )
         dropped = run.values(f"{prefix}/dropped_prompts")
         if count := sum(dropped if prefix == "train" else dropped[-1:]):  # every validation has the same rows
             yield RunWarning(
-                f"Prompts were dropped from {where}",
+                f"Prompts were dropped from the {where} data",
                 f"{count:,.0f} did not fit the context.",
                 "Raise model.policy.context_length, or use smaller media.",
             )
@@ -169,6 +241,15 @@ def _lost_data(run: Run) -> Iterator[RunWarning]:
             "Many rollouts are masked",
             f"{fmean(masked):.0%} of recent rollouts were left out of the loss.",
             "Look at model.loss.mask_truncated and model.loss.sequence_error_threshold.",
+        )
+
+
+def _skipped_updates(run: Run) -> Iterator[RunWarning]:
+    if skipped := {step: count for step, count in _finite(run, "train/skipped_updates").items() if count}:
+        yield RunWarning(
+            "Updates were skipped",
+            f"{sum(skipped.values()):,.0f} had a loss or gradient that was not finite, last at step {max(skipped)}.",
+            "If it happens again, lower model.optimizer.learning_rate.",
         )
 
 
@@ -209,6 +290,16 @@ def _late(run: Run, metric: str) -> list[float]:
     """A metric's values in the last quarter of the steps: at least 3, and at most 20."""
     values = run.values(metric)
     return values[-min(max(len(values) // 4, 3), 20) :]
+
+
+def _finite(run: Run, metric: str) -> dict[int, float]:
+    """A metric's finite values, by step."""
+    return {step: value for step, value in run.metrics.get(metric, {}).items() if value is not None}
+
+
+def _is_constant(values: list[float]) -> bool:
+    """Whether the values differ by no more than rounding."""
+    return math.isclose(min(values), max(values), rel_tol=1e-6)
 
 
 def _solved(run: Run) -> bool:

@@ -39,7 +39,8 @@ def logged_groups(run: Run, budget: float, steps: Collection[int] = ()) -> Recor
 
 def _files(run: Run, kind: str) -> dict[int, Path]:
     """The logs of training or validation, by step. Those beyond the run's step are from before a restart."""
-    return {step: path for step, path in run.folder.rollout_files(kind).items() if step <= run.step}
+    last = run.step  # which goes through all steps
+    return {step: path for step, path in run.folder.rollout_files(kind).items() if step <= last}
 
 
 def _spread(steps: Sequence[int]) -> Iterator[int]:

@@ -11,6 +11,7 @@ import pytest
 
 from omni.app.report.findings import run_warnings
 from omni.app.run.folder import RunFolder
+from tests.app.report.pages import validate
 from tests.app.stored_runs import omni, store_group, stored_run
 from tests.helpers import OMNI
 
@@ -53,21 +54,56 @@ def reported(*arguments):
         ({"val__loss": line(1.4, 1.0)}, None),
         ({"train__truncated_response_fraction": line(0.1, 0.6)}, "Many responses are cut off"),
         ({"train__masked_fraction": line(0.1, 0.6)}, "Many rollouts are masked"),
-        ({"train__grader_error_fraction": [0.1] + [0] * 23}, "Graders failed in training"),
-        ({"val__dropped_prompts": [2] * 24}, "Prompts were dropped from validation"),
+        ({"train__grader_error_fraction": [0.1] + [0] * 23}, "Graders failed on training data"),
+        ({"val__dropped_prompts": [2] * 24}, "Prompts were dropped from the held-out data"),
         ({"train__skipped_prompts": [1] + [0] * 23}, "Bad rows were skipped"),
+        ({"train__skipped_updates": [0] * 23 + [1]}, "Updates were skipped"),
         ({"train__no_answer_fraction": line(0.1, 0.6)}, "No answer found in many responses"),
         ({"train__no_answer_fraction": line(0.9, 0.05), "val__no_answer_fraction": line(0.9, 0.05)}, None),
         (
             {"train__no_answer_fraction": [0.1] * 24, "train__b__no_answer_fraction": [1] * 24},
             "No answer found in responses to b",
         ),
-        ({"train__kl": [0.1] * 23 + [None]}, "Some values are not finite"),
+        ({"train__kl": [*line(0.1, 0.2)[:23], None]}, "Some values are not finite"),
+        ({"val__accuracy": [0.25] * 24}, "Held-out accuracy has never moved"),
+        ({"val__accuracy": [1.0] * 24, "val__reward": [1.0] * 24}, "Held-out accuracy has never moved"),
+        ({"val__accuracy": line(0.25, 0.26)}, "Held-out accuracy has hardly improved"),
+        ({"val__accuracy": line(0.95, 0.95)}, None),
+        ({"val__a__accuracy": line(0.2, 0.9), "val__b__accuracy": [0] * 24}, "Held-out accuracy on b has never moved"),
+        ({"val__reward__accuracy": [0] * 24, "train__learning_rate": [1e-6] * 24}, None),
+        ({"train__reward": [0.5] * 24}, "Training reward has never moved"),
+        ({"train__reward": line(0.2, 0.2), "train__accuracy": [0] * 24}, "Training accuracy has never moved"),
+        ({"train__reward": [0] * 24, "train__flat_group_fraction": [1] * 24}, "Most groups are flat"),
+        ({"train__grad_norm": [0] * 24}, "The gradient norm has never moved"),
+        ({"train__learning_rate": [0] * 24}, "The learning rate has never moved"),
     ],
 )
 def test_each_warning_appears_alone_and_only_with_its_cause(change, title):
     found = run_warnings(RunFolder(stored_run(**HEALTHY | change)).read())
     assert [finding.title for finding in found] == ([title] if title else [])
+
+
+@pytest.mark.parametrize(
+    ("curves", "titles"),
+    [
+        ({"reward": {0: 0.5}}, []),
+        ({"reward": {0: 0.5, 10: 0.5}}, ["Held-out reward has never moved"]),
+        ({"reward": {0: 0.001, 10: 0.002}}, []),
+        ({"reward": {0: 0, 10: 0.1, 20: 0, 30: 0}}, ["Held-out reward has hardly improved"]),
+        ({"reward": {0: 0.5, 2: 0.49}}, []),
+        ({"loss": {0: 2, 10: 2}}, ["Held-out loss has never moved"]),
+        ({"loss": {0: 2, 10: 1.99}}, ["Held-out loss has hardly improved"]),
+        ({"loss": {0: 2, 10: 1.5}}, []),
+    ],
+)
+def test_a_run_without_accuracy_is_judged_by_its_held_out_reward_or_loss(curves, titles):
+    found = run_warnings(RunFolder(validate(stored_run(), **curves)).read())
+    assert [warning.title for warning in found] == titles
+
+
+def test_a_supervised_runs_loss_must_move():
+    (warning,) = run_warnings(RunFolder(stored_run(config={"method": "sft"}, train__loss=[2.0] * 6)).read())
+    assert warning.title == "Training loss has never moved"
 
 
 def test_the_advice_on_cut_responses_names_the_option_that_turns_the_penalty_on():
