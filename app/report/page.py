@@ -22,7 +22,23 @@ from omni.app.run.records import Record, leaves, write_whole
 from omni.app.run.terminal import show
 from omni.modules.errors import OmniError, require
 
-_SCRIPTS = ("dom.js", "charts.js", "groups.js", "page.js")
+# The files in assets/ that make up the page's script. Each may use what those before it define.
+_SCRIPTS = (
+    "dom.js",
+    "numbers.js",
+    "state.js",
+    "search.js",
+    "runs.js",
+    "plot.js",
+    "pointing.js",
+    "charts.js",
+    "curves.js",
+    "overview.js",
+    "rollouts.js",
+    "groups.js",
+    "settings.js",
+    "page.js",
+)
 _DEVICE_STATS = "DeviceStatsMonitor."
 _SECRET_KEY = re.compile(r"(^|[._-])(api_?key|key|token|secret|password|authorization)$", re.IGNORECASE)
 
@@ -98,10 +114,12 @@ def _curves(run: Run) -> Iterator[tuple[str, list[tuple[int, float]]]]:
     for name, series in run.metrics.items():
         points = [(step, float(f"{value:.6g}")) for step, value in series.items() if value is not None]
         hook, _, statistic = name.partition("/")
+        if not points:
+            continue
         # On a GPU the monitor logs over a hundred figures at each of four hooks, and it counts steps from 0.
         if hook == f"{_DEVICE_STATS}on_train_batch_end":
             yield f"device/{statistic}", [(step + 1, value) for step, value in points]
-        elif points and not hook.startswith(_DEVICE_STATS):
+        elif not hook.startswith(_DEVICE_STATS):
             yield name, points
 
 
@@ -113,7 +131,7 @@ def _shown_setting(key: str, value: Any) -> str:
 
 
 def _asset(name: str) -> str:
-    return resources.files("omni.app.report").joinpath(name).read_text(encoding="utf-8")
+    return resources.files("omni.app.report").joinpath("assets", name).read_text(encoding="utf-8")
 
 
 def _write(out: Path, page: str) -> None:
