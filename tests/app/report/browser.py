@@ -1,95 +1,103 @@
-"""Headless Chromium, driven over its DevTools pipe. No name resolves in it, so it reaches no network."""
+"""Starts headless Chromium or Firefox, and connects to it over WebDriver BiDi, which both speak.
+
+No name resolves in either, so they reach no network. They listen on loopback, at a port of their choice.
+"""
 
 import json
 import os
-import select
+import re
 import shutil
+import signal
 import subprocess
-from contextlib import contextmanager
+import threading
+from contextlib import contextmanager, suppress
 
-_FLAGS = (
+import pytest
+from websockets.sync.client import connect
+
+from tests.app.report.tab import Tab
+
+_CHROMIUM_FLAGS = [
     "--headless",
-    "--remote-debugging-pipe",
+    "--remote-debugging-pipe",  # so that only its driver listens
     "--no-sandbox",  # which cannot start as root
     "--disable-gpu",
     "--disable-dev-shm-usage",
     "--disable-background-networking",
     "--disable-component-update",
+    "--disable-smooth-scrolling",
+    # These only cost time: the browser's own pages, and keeping or renewing a process's state for each page.
+    "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI,BackForwardCache,RenderDocument",
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND",
-)
-
-
-def find_chromium():
-    return next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+]
+# Under remote control, Firefox itself turns off its updates and telemetry.
+_FIREFOX_PREFERENCES = {
+    "network.dns.disabled": True,
+    "network.proxy.type": 0,
+    "network.trr.mode": 5,  # no names over HTTPS either
+    "network.captive-portal-service.enabled": False,
+    "network.connectivity-service.enabled": False,
+    "dom.ipc.processPrelaunch.enabled": False,
+    "general.smoothScroll": False,
+    "browser.sessionhistory.max_total_viewers": 0,
+    "browser.newtab.preload": False,
+    "ui.prefersReducedMotion": 1,  # or it animates its own toolbar at each load
+    "layout.css.prefers-color-scheme.content-override": 1,  # light
+}
 
 
 @contextmanager
 def chromium(profile):
-    # It takes commands on descriptor 3, and answers on 4.
-    command = ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "-", find_chromium(), *_FLAGS]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    with subprocess.Popen([*command, f"--user-data-dir={profile}"], **pipes) as process:
+    """A tab of Chromium, which is set to the dark colour scheme."""
+    driver = _program("chromium-driver", "chromedriver")
+    options = {
+        "binary": _program("chromium", "chromium", "chromium-browser", "google-chrome"),
+        "args": [*_CHROMIUM_FLAGS, "--force-dark-mode", f"--user-data-dir={profile}"],
+    }
+    with _tab([driver, "--port=0"], r"started successfully on port (\d+)", {"goog:chromeOptions": options}) as tab:
+        yield tab
+
+
+@contextmanager
+def firefox(profile):
+    """A tab of Firefox, which is set to the light colour scheme."""
+    program = _program("firefox-esr", "firefox-esr", "firefox")
+    lines = (f"user_pref({json.dumps(name)}, {json.dumps(value)});\n" for name, value in _FIREFOX_PREFERENCES.items())
+    (profile / "user.js").write_text("".join(lines))
+    command = [program, "--headless", "--no-remote", "--profile", profile, "--remote-debugging-port=0"]
+    with _tab(command, r"BiDi listening on ws://127\.0\.0\.1:(\d+)", {}) as tab:
+        yield tab
+
+
+def _program(package, *names):
+    """The first of the programs that is installed. Without any, the test is skipped, but fails in CI."""
+    for name in names:
+        if path := shutil.which(name):
+            return path
+    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+    return give_up(f"{names[0]} is not installed: apt-get install {package}")
+
+
+@contextmanager
+def _tab(command, port_pattern, capabilities):
+    """Runs a program until the block ends, and opens a session at the port that it prints."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
         try:
-            yield Tab(process)
+            address = f"ws://127.0.0.1:{_port(process, port_pattern)}/session"
+            with connect(address, proxy=None, max_size=None, ping_interval=None) as connection:
+                yield Tab(connection, capabilities)
         finally:
-            process.terminate()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
 
-class Tab:
-    def __init__(self, process):
-        self._process, self._unread, self._session, self._calls, self.events = process, b"", {}, 0, []
-        target = self.call("Target.createTarget", url="about:blank")
-        self._session = self.call("Target.attachToTarget", flatten=True, **target)
-        for domain in ("Page", "Runtime", "Network", "Log"):
-            self.call(f"{domain}.enable")
-
-    def open(self, path, width=1280, scheme="light"):
-        self.call("Emulation.setDeviceMetricsOverride", width=width, height=900, deviceScaleFactor=1, mobile=False)
-        self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
-        self.events.clear()
-        self.call("Page.navigate", url=path.absolute().as_uri())
-        while not self._seen("Page.loadEventFired"):
-            self._receive()
-
-    def run(self, script):
-        reply = self.call("Runtime.evaluate", expression=script, returnByValue=True, awaitPromise=True)
-        assert "exceptionDetails" not in reply, reply
-        return reply["result"].get("value")
-
-    def each(self, selector, expression="node.textContent"):
-        return self.run(f"Promise.all([...document.querySelectorAll({selector!r})].map(async node => {expression}))")
-
-    def enter(self, selector, value):
-        events = "['input', 'change'].map(name => node.dispatchEvent(new Event(name)))"
-        assert self.each(selector, f"(node.value = {value!r}, {events})")
-
-    def errors(self):
-        logged = [event for event in self._seen("Log.entryAdded") if event["entry"]["level"] == "error"]
-        return logged + self._seen("Runtime.exceptionThrown")
-
-    def requests(self):
-        addresses = (event["request"]["url"] for event in self._seen("Network.requestWillBeSent"))
-        return [address for address in addresses if not address.startswith("data:")]
-
-    def call(self, method, **params):
-        self._calls += 1
-        message = {"id": self._calls, "method": method, "params": params, **self._session}
-        self._process.stdin.write(json.dumps(message).encode() + b"\0")
-        while (reply := self._receive()).get("id") != self._calls:
-            pass
-        assert "error" not in reply, reply
-        return reply["result"]
-
-    def _seen(self, method):
-        return [event["params"] for event in self.events if event.get("method") == method]
-
-    def _receive(self):
-        while b"\0" not in self._unread:
-            assert select.select([self._process.stdout], [], [], 300)[0], "Chromium hangs"
-            chunk = os.read(self._process.stdout.fileno(), 1 << 20)
-            assert chunk, "Chromium has exited"
-            self._unread += chunk
-        message, _, self._unread = self._unread.partition(b"\0")
-        self.events.append(json.loads(message))
-        return self.events[-1]
+def _port(process, pattern):
+    printed = ""
+    for line in process.stdout:
+        if found := re.search(pattern, line):
+            threading.Thread(target=process.stdout.read, daemon=True).start()  # a full pipe would block the program
+            return found[1]
+        printed += line
+    raise RuntimeError(f"{process.args[0]} did not start:\n{printed}")

@@ -1,12 +1,12 @@
-"""The report in headless Chromium."""
+"""The report as a whole, in a real browser: what it shows, and that it is safe to open."""
 
-import os
+import re
 from pathlib import Path
 
 import pytest
 
 from omni.app.commands import run
-from tests.app.report.browser import chromium, find_chromium
+from tests.app.report.tab import ENTER
 from tests.app.stored_runs import omni, store_group, stored_run
 from tests.helpers import read_jsonl, write_jsonl
 
@@ -14,26 +14,12 @@ PAGE = Path("page.html")
 MARKUP = "</script><script>window.ran = 1</script><img src=x onerror='window.ran = 1'><!-- $data &amp;"
 
 
-@pytest.fixture(scope="module")
-def tab(tmp_path_factory):
-    if not find_chromium():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed: apt-get install chromium")
-    with chromium(tmp_path_factory.mktemp("profile")) as tab:
-        yield tab
-
-
 def show(tab, *runs, **view):
     assert omni("report", *runs, "--out", PAGE) == 0
     tab.open(PAGE, **view)
 
 
-def assert_sound(tab):
-    assert tab.errors() == []
-    assert tab.requests() == [PAGE.absolute().as_uri()]
-    assert not any(word in tab.run("document.querySelector('main').innerHTML") for word in ("NaN", "undefined"))
-    assert tab.run("document.documentElement.scrollWidth <= innerWidth")
-
-
+@pytest.mark.parametrize("browser", ["chromium"], indirect=True)  # one is enough for a test that trains
 def test_a_real_run_with_every_kind_of_media_and_lightnings_monitor(tab):
     Path("mine.yaml").write_text(
         "data: {train: {colors: 'builtin:colors', blinks: 'builtin:blinks', beeps: 'builtin:beeps'},"
@@ -61,9 +47,8 @@ def test_a_real_run_with_every_kind_of_media_and_lightnings_monitor(tab):
             assert tab.each("audio", f"(await {loaded}, node.duration)") == [pytest.approx(1, abs=0.2)]
         else:
             assert tab.each(".media img", "(await node.decode(), node.naturalWidth > 64)") == [True]
-    tab.enter("select[aria-label=Kind]", "Validation")
+    tab.choose("select[aria-label=Kind]", "Held-out")
     assert tab.each(".advantage") == []
-    assert_sound(tab)
 
 
 def test_model_and_data_text_stays_text(tab):
@@ -74,24 +59,11 @@ def test_model_and_data_text_stays_text(tab):
     show(tab, folder, width=360)
     assert tab.each("#groups pre")[:3] == [MARKUP] * 3
     assert tab.each("h1") == ["<b>run"]
+    tab.type("#groups input[type=search]", "<img src=x")
+    assert set(tab.each("mark")) == {"<img src=x"}
+    tab.reload()
+    assert tab.each("#groups pre")[:3] == [MARKUP] * 3
     assert (len(tab.each("script")), tab.each("img"), tab.run("window.ran")) == (2, [], None)
-    assert_sound(tab)
-
-
-def test_browsing_groups(tab):
-    folder = stored_run(train__reward=[0.5] * 3)
-    for step in (1, 2, 3):
-        store_group(folder, step, [f"right {step}", "wrong"])
-    show(tab, folder)
-    assert tab.each(".rollout pre") == ["right 3", "wrong"]
-    assert tab.each(".advantage b") == ["+0.5", "\N{MINUS SIGN}0.5"]
-    tab.enter("input[type=range]", "0")
-    assert (tab.each("output"), tab.each(".rollout pre")[0]) == (["Step 1"], "right 1")
-    tab.enter("#groups input[type=search]", "RIGHT 2")
-    assert tab.each(".pick small") == ["rows · step 2"]
-    tab.enter("select[aria-label=Filter]", "Grader failed")
-    assert tab.each("#groups .absent") == ["No group matches."]
-    assert_sound(tab)
 
 
 def test_the_parts_of_a_reward_have_curves_and_rollouts_show_what_was_extracted(tab):
@@ -107,35 +79,109 @@ def test_the_parts_of_a_reward_have_curves_and_rollouts_show_what_was_extracted(
     assert tab.each("#curves h3") == titles
     assert tab.each(".extracted b") == [MARKUP]
     assert tab.each(".rollout .badge") == ["✓ Correct", "No answer found"]
-    assert_sound(tab)
 
 
-def test_curves_show_the_values(tab):
-    show(tab, stored_run(train__reward=[0.0, 1.0, 0.25]))
-    (path,) = tab.each("path.line", "node.getAttribute('d')")
-    low, high, quarter = (float(point.split(",")[1]) for point in path[1:].split("L"))
-    assert high < low
-    assert (quarter - low) / (high - low) == pytest.approx(0.25, abs=0.01)
-    tab.each(".plot svg", "node.dispatchEvent(new PointerEvent('pointermove', {clientX: 9999}))")
-    assert tab.each(".tip b") == ["Step 3", "0.25"]
-
-
-@pytest.mark.parametrize(("width", "scheme"), [(360, "dark"), (1280, "light")])
-def test_grpo_sft_and_a_run_that_has_just_begun_together(tab, width, scheme):
+@pytest.mark.parametrize("width", [360, 1280])
+def test_grpo_sft_and_a_run_that_has_just_begun_together(tab, width):
     times = {"time__step": [2.0] * 50, "time__update": [1.5] * 50}
     grpo = stored_run("grpo", train__reward=[0.0] * 50, train__flat_group_fraction=[1.0] * 50, **times)
     sft = stored_run("sft", {"method": "sft"}, train__loss=[1 / step for step in range(1, 51)], **times)
     new = stored_run("new")
     (new / "metrics.jsonl").unlink()
-    show(tab, grpo, sft, new, width=width, scheme=scheme)
+    show(tab, grpo, sft, new, width=width)
     assert tab.each("#curves h3") == ["Reward", "Flat groups", "Loss"]
     assert tab.each(".notice .badge") == ["Warning", "Fine", "Waiting"]
     assert tab.each("details[open] td") == ["method", "grpo", "sft", "grpo"]
     assert tab.each(".phases small") == ["75%", "25%"] * 2
     assert tab.each("#groups") == []
-    red = tab.run("parseInt(getComputedStyle(document.body).backgroundColor.slice(4))")
-    assert (red < 128) == (scheme == "dark")
-    assert_sound(tab)
     for alone in (sft, new):
+        tab.assert_sound()
         show(tab, alone, width=width)
-        assert_sound(tab)
+
+
+def test_the_page_follows_the_colour_scheme(tab, page):
+    """Chromium is set to dark, and Firefox to light."""
+    tab.open(page("45"))
+    red = tab.run("parseInt(getComputedStyle(document.body).backgroundColor.slice(4))")
+    assert (red < 128) == (tab.browser != "firefox")
+
+
+def test_held_out_data_has_one_name(tab, page):
+    tab.open(page("45", "15"), fragment="#metrics=open")
+    names = set(re.findall(r"(?i)held.out|validat\w+", tab.one("main")))
+    assert names == {"held-out", "Held-out"}
+
+
+def test_a_held_out_accuracy_that_never_moved_is_a_warning(tab, page):
+    tab.open(page("stuck"))
+    assert tab.each(".notice .badge") == ["Warning"]
+    assert tab.one(".notice h3") == "Held-out accuracy has never moved"
+    assert "No change from 25%" in tiles(tab)["Held-out accuracy"][2]
+
+
+def test_a_run_is_not_called_fine_before_it_can_have_a_trend(tab):
+    show(tab, stored_run(train__reward=[0.5] * 3))
+    assert tab.each(".notice .badge") == ["Early"]
+
+
+def lines_in(tab, selector):
+    """The lines of text in each element that the selector finds."""
+    texts = tab.each(selector, "node.innerText")
+    return [[line for line in text.replace("\N{NO-BREAK SPACE}", " ").splitlines() if line] for text in texts]
+
+
+def tiles(tab):
+    return {label: rest for label, *rest in lines_in(tab, ".tile")}
+
+
+def column(tab, label):
+    return lines_in(tab, f".comparison td[data-label='{label}']")
+
+
+def test_a_tile_names_its_step_and_the_starting_value(tab, page):
+    tab.open(page("29"))
+    assert tiles(tab)["Held-out accuracy"] == ["30%", "at step 20, 9 steps ago", "+20 points from 10% at step 0"]
+    assert tiles(tab)["Training reward"] == ["0.58", "at step 29", "+0.56 from 0.02 at step 1"]
+
+
+def test_a_tile_whose_latest_values_are_not_finite_is_dated_too(tab):
+    show(tab, stored_run(train__reward=[0.25, 0.5, None], time__step=[1, None, None]))
+    assert tiles(tab)["Training reward"][:2] == ["0.5", "at step 2, 1 step ago"]
+    assert tiles(tab)["Time per step"][-1] == "1 s at step 1, 2 steps ago"
+
+
+def test_runs_are_compared_at_the_same_step(tab, page):
+    tab.open(page("45", "15"))
+    shared = ["20%", "at step 10", "+10 points from 10% at step 0"]
+    latest = ["Latest: 55% at step 45", "Latest: 25% at step 15"]
+    assert column(tab, "Held-out accuracy") == [[*shared, text] for text in latest]
+    assert [cell[:2] for cell in column(tab, "Training reward")] == [["0.3", "at step 15"]] * 2
+
+
+def test_runs_without_steps_in_common_get_no_gain_until_the_shortest_is_passed_over(tab, page):
+    tab.open(page("45", "15", "7"))
+    assert [cell[1:] for cell in column(tab, "Held-out accuracy")] == [
+        [f"at step {step}", "No two steps in common"] for step in (45, 15, 7)
+    ]
+    tab.type(".comparison input", "12" + ENTER)
+    assert [cell[1] for cell in column(tab, "Held-out accuracy")] == ["at step 10", "at step 10", "at step 7"]
+    assert column(tab, "Held-out accuracy")[2][2] == "Too early to compare"
+
+
+@pytest.mark.parametrize("runs", [["45"], ["45", "15"]])
+def test_settings_are_readable_on_a_phone(tab, page, runs):
+    tab.open(page(*runs), width=390)
+    tab.click("#settings details:last-child summary", kind="touch")
+    tab.wait_until("location.hash.includes('open')")
+    cells = tab.each("#settings td", "({...node.getBoundingClientRect().toJSON(), needs: node.scrollWidth})")
+    assert min(cell["width"] for cell in cells) > 300
+    assert max(cell["left"] + cell["needs"] for cell in cells) <= 390
+
+
+def test_searching_the_settings(tab, page):
+    tab.open(page("45"), fragment="#all-settings=open")
+    tab.type("#settings input", "error threshold")
+    assert tab.each("#settings td") == ["model.loss.sequence_error_threshold", "1.25"]
+    assert tab.one("#settings .count") == "1 of 6 settings matches."
+    tab.press(*" z")
+    assert tab.one("#settings .count") == "No setting matches."
