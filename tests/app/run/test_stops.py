@@ -72,7 +72,7 @@ def test_a_guard_saves_the_step_after_which_it_stops(undisturbed, monkeypatch):
     "options",
     [
         "--method sft",
-        "--model.rollout.carry_over 0.5",
+        "--model.rollout.carry_over 0.5 --model.loss.importance_correction true",
         pytest.param("--model.lora.rank 2 --model.sharding.offload_by_phase true", marks=pytest.mark.slow),
     ],
 )
