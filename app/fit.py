@@ -190,7 +190,7 @@ def _changed_settings(options: Options) -> Changes:
     folder = options.folder
     if not (folder.checkpoints() and folder.config_file.exists()):
         return {}
-    configs = (as_seen_from_here(folder, folder.read_whole_config()), yaml.safe_load(options.config_text))
+    configs = (as_seen_from_here(folder, folder.read_whole_config(), warn=False), yaml.safe_load(options.config_text))
     before, now = map(flatten, configs)
     spelled_before, spelled_now = (flatten(with_paths(config, one_spelling)) for config in configs)
     del now["trainer.default_root_dir"]
@@ -198,13 +198,19 @@ def _changed_settings(options: Options) -> Changes:
         del now["trainer.precision"]
     differing = [key for key in now if key in before and spelled_before[key] != spelled_now[key]]
     changes = {key: f"{key}: {before[key]} -> {now[key]}" for key in differing}
-    # Checkpoints of the first release do not know their model, so only its path can tell.
-    identity_keys = (*_IDENTITY_KEYS, _MODEL) if _MODEL in changes and not base_model_of(folder) else _IDENTITY_KEYS
+    identity_keys = list(_IDENTITY_KEYS)
+    if _MODEL in changes and not base_model_of(folder) and not _has_moved(before[_MODEL], now[_MODEL]):
+        identity_keys.append(_MODEL)  # checkpoints of the first release do not know their model
     if key := next((key for key in identity_keys if key in changes), None):
         raise OmniError(
             f"{options.folder} holds a run of another model ({changes[key]}). Set another trainer.default_root_dir."
         )
     return changes
+
+
+def _has_moved(old: str, new: str) -> bool:
+    """Whether a model's folder is gone, and another has its name."""
+    return Path(old).name == Path(new).name and Path(new).expanduser().is_dir() and not Path(old).expanduser().exists()
 
 
 def _say_finished_already(options: Options, step: int, changes: Changes) -> None:

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import json
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -29,9 +30,11 @@ from omni.app.run.terminal import show
 from omni.modules.common.console import outlast_console
 from omni.modules.common.files import write_whole
 from omni.modules.errors import OmniError, require
-from omni.modules.families.identity import Identity, at_stored_commit, check_same_model, identify
+from omni.modules.families.identity import UNCONFIRMED, Identity, at_stored_commit, check_same_model, identify
 from omni.modules.families.loading import model_folder
 from omni.modules.sharding.store import StoredCheckpoint, verify
+
+log = logging.getLogger(__name__)
 
 _MODEL = "A hub name, a model folder such as an export, a run folder, or the results of an earlier `omni eval`."
 
@@ -194,6 +197,8 @@ def _options(target: _Target, run_config: Record | None, arguments: Sequence[str
         f"model.rollout.val_temperature is 0, so all {samples} samples of a prompt would be the same. "
         "Add --model.rollout.val_temperature 1, or drop --samples.",
     )
+    if model and "name_or_path" not in overrides["model"] and not target.base_model:
+        log.warning(UNCONFIRMED, options.model.name_or_path)
     if target.base_model and not target.checkpoint:  # loading one would check this
         options = _with_initial_model(options, target.base_model)
     _check_held_out(target, yaml.safe_load(options.config_text)["data"])

@@ -29,6 +29,10 @@ def compare(rows: Sequence[Record], others: Sequence[Record]) -> Record:
             pair["answer"] == pair["other"]["answer"],
             f"{pair['id']} has another answer in each set of predictions. Evaluate both models on the same data.",
         )
+        require(
+            pair["id"] == pair["other"]["id"] or _is_same_row(pair, pair["other"]),
+            f"{pair['id']} and {pair['other']['id']} are different rows. Evaluate both models on the same data.",
+        )
     unpaired = len(ours | theirs) - len(pairs)
     return {"unpaired": unpaired, **_by_data_set(pairs, _difference)}
 
@@ -112,8 +116,8 @@ def _figures(rows: Sequence[Record]) -> Record:
 
 def _difference(pairs: Sequence[Record]) -> Record:
     """How two models differ in accuracy, or in reward where no grader judges correctness."""
-    theirs = {id(row) for row in _judged([pair["other"] for pair in pairs])}
-    judged = [pair for pair in _judged(pairs) if id(pair["other"]) in theirs]
+    theirs = {(row["source"], row["id"]) for row in _judged([pair["other"] for pair in pairs])}
+    judged = [pair for pair in _judged(pairs) if (pair["source"], pair["other"]["id"]) in theirs]
     if judged:
         differences = [fmean(_verdicts(pair)) - fmean(_verdicts(pair["other"])) for pair in judged]
     else:
@@ -149,6 +153,12 @@ def _verdicts(row: Record) -> list[bool]:
 
 def _reward(row: Record) -> float:
     return fmean(rollout["reward"] for rollout in row["rollouts"])
+
+
+def _is_same_row(row: Record, other: Record) -> bool:
+    """By the first that both predictions hold: the row's columns, its messages, or the prompt that was made of it."""
+    key = next((key for key in ("row", "messages") if row.get(key) and other.get(key)), "prompt")
+    return bool(row.get(key) == other.get(key))
 
 
 def _by_key(rows: Sequence[Record]) -> dict[tuple[str, str], Record]:

@@ -25,7 +25,7 @@ from omni.modules.common.files import write_whole, writing
 from omni.modules.common.tensor_files import write_safetensors
 from omni.modules.errors import OmniError, require
 from omni.modules.families.family import Family, as_ids
-from omni.modules.families.identity import BASE_MODEL, at_stored_commit, check_same_model, identify
+from omni.modules.families.identity import BASE_MODEL, UNCONFIRMED, at_stored_commit, check_same_model, identify
 from omni.modules.families.loading import model_folder, read_family, weight_files
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import LoRASettings
@@ -88,10 +88,15 @@ def export(
     checkpoints = [StoredCheckpoint(path) for path in paths]
     name = source or model["name_or_path"]
     family = _source_family(name, _settings(PolicySettings, model["policy"], run_folder), checkpoints)
+    if source and BASE_MODEL not in checkpoints[0].outline:
+        log.warning(UNCONFIRMED, source)
     lora = _settings(LoRASettings, model["lora"], run_folder)
     weights = MergedAdapters(family, checkpoints, lora) if lora.rank else TrainedWeights(family, checkpoints)
     source_folder = model_folder(family.path)
-    check_not_the_source(out, weight_files(source_folder))
+    configured = Path(model["name_or_path"]).expanduser()
+    check_not_the_source(
+        out, [configured, source_folder, *(file.resolve().parent for file in weight_files(source_folder))]
+    )
     with exporting(out) as folder:
         _copy_side_files(source_folder, folder, family)
         dtypes = _write_weights(weight_files(source_folder), folder, weights, float32)
@@ -126,7 +131,9 @@ def _source_family(name: str, settings: PolicySettings, checkpoints: Sequence[St
             f"--model.name_or_path. {error}"
         ) from error
     if identities:
-        found = identify(name, str(model_folder(family.path)))
+        folder = model_folder(family.path)
+        weight_files(folder)  # a file that is missing does not make another model
+        found = identify(name, str(folder))
         for identity in identities:
             check_same_model(identity, found)
     return family

@@ -2,37 +2,39 @@
 
 import json
 import logging
-import tempfile
+import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+import filelock
 import xxhash
 
 from omni.app.options.held_out import EXPORT_RECORD, export_record
+from omni.app.run.records import remove
 from omni.modules.common.files import writes_to
-from omni.modules.errors import CannotWrite, require
+from omni.modules.errors import CannotWrite, OmniError, require
 
 log = logging.getLogger(__name__)
 
 Listing = dict[str, str | None]  # the files that an export wrote, with the hash of each but the weights
 
+_SCRATCH = ".omni-export"
 _INDEX = "model.safetensors.index.json"
 
 
 def check_target(out: Path, overwrite: bool) -> None:
     """Refuse to write over anything but an earlier export, and over that only if asked to."""
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+    if not out.exists() or (out.is_dir() and {path.name for path in out.iterdir()} <= {_SCRATCH}):
         return
     require((out / EXPORT_RECORD).is_file(), f"{out} exists and is not an earlier export. Choose a new folder.")
     require(overwrite, f"{out} exists. Choose a new folder, or add --overwrite.")
 
 
-def check_not_the_source(out: Path, source_files: Sequence[Path]) -> None:
-    folders = {folder.resolve() for file in source_files for folder in (file.parent, file.resolve().parent)}
+def check_not_the_source(out: Path, source_folders: Sequence[Path]) -> None:
     require(
-        out.resolve() not in folders,
+        out.resolve() not in {folder.resolve() for folder in source_folders},
         f"{out} is the model from which the run began, and its checkpoints need it as it is. Choose another folder.",
     )
 
@@ -46,24 +48,41 @@ def exporting(out: Path) -> Iterator[Path]:
     """Give the block an empty folder to fill. Only if it succeeds does anything change in `out`."""
     is_there = out.is_dir()  # it may be a link or a mount, so it is filled and not replaced
     try:
-        with writes_to(out):
-            out.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=out if is_there else out.parent, prefix=".omni-export-") as scratch:
-                new = Path(scratch, "new")
-                new.mkdir()
-                yield new
-                if is_there:
-                    _replace_files(out, new)
-                else:
-                    new.rename(out)
+        with writes_to(out), _alone_in(out / _SCRATCH if is_there else out.with_name(f".{out.name}{_SCRATCH}")) as new:
+            yield new
+            if is_there:
+                _replace_files(out, new)
+            else:
+                new.rename(out)
     except CannotWrite as error:  # which names a file of the scratch folder
         raise CannotWrite(error.errno, error.strerror, str(out)) from error
+
+
+@contextmanager
+def _alone_in(scratch: Path) -> Iterator[Path]:
+    """An empty folder in `scratch`, which is removed afterwards. What a killed export has left there goes first."""
+    scratch.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(scratch / "lock", timeout=0)
+    try:
+        lock.acquire()
+        remove(scratch / "new")
+        (scratch / "new").mkdir()
+        yield scratch / "new"
+    except filelock.Timeout as error:
+        raise OmniError(f"Another export is writing there. Wait for it. If none is, remove {scratch}.") from error
+    finally:
+        if lock.is_locked:
+            shutil.rmtree(scratch / "new", ignore_errors=True)
+            lock.release()
+            shutil.rmtree(scratch, ignore_errors=True)
+        with suppress(OSError):  # it is empty if not even the lock could be written
+            scratch.rmdir()
 
 
 def _replace_files(out: Path, new: Path) -> None:
     """The old files go first, so that a folder that is left halfway lacks weights, and never mixes two steps."""
     incoming = list_files(new)
-    for name, digest in _written_before(out, incoming).items():
+    for name, digest in _written_before(out).items():
         if (out / name).is_file() and digest in (None, _hash(out / name)):
             (out / name).unlink()
     (new / EXPORT_RECORD).replace(out / EXPORT_RECORD)
@@ -78,17 +97,15 @@ def _replace_files(out: Path, new: Path) -> None:
         (new / name).replace(users)
 
 
-def _written_before(out: Path, incoming: Listing) -> Listing:
-    """The first release kept no list. Its files are the weights, and those that every export of the model has."""
-    record = export_record(out)
-    if record is None:
-        return {}
-    if "files" in record:
-        listed = record["files"]
-    else:
+def _written_before(out: Path) -> Listing:
+    """The first release kept no list, and a list may be damaged. Then only the weights are known to be Omni's."""
+    try:
+        listed = (export_record(out) or {}).get("files")
+    except OmniError:
+        listed = None
+    if not isinstance(listed, dict):
         index = json.loads((out / _INDEX).read_bytes()) if (out / _INDEX).is_file() else {}
-        weights = ("model.safetensors", _INDEX, *index.get("weight_map", {}).values())
-        listed = dict.fromkeys(name for name in (*weights, *incoming) if not _is_document(name))
+        listed = dict.fromkeys(["model.safetensors", _INDEX, *index.get("weight_map", {}).values()])
     return {file.name: listed[file.name] for file in out.iterdir() if file.name in listed}
 
 

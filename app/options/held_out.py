@@ -48,7 +48,7 @@ def export_record(folder: Path) -> Record | None:
     try:
         return dict(json.loads(path.read_bytes())) if path.is_file() else None
     except (OSError, ValueError, TypeError) as error:
-        raise OmniError(f"Cannot read {path} ({error}). Export the model again, or remove that file.") from error
+        raise OmniError(f"Cannot read {path} ({error}). Export the model again with --overwrite.") from error
 
 
 def of_options(options: Options) -> Record | None:
@@ -64,7 +64,7 @@ def for_new_run(model: str) -> Record | None:
 
 def _options_of_first_release(folder: Path) -> Record:
     """From the last configuration that it wrote. A later Omni may have started the run since, with other values."""
-    backups = sorted(folder.glob("config.[0-9]*.yaml"), key=lambda path: (len(path.name), path.name), reverse=True)
+    backups = reversed(RunFolder(folder).earlier_config_files())
     for path in (path for path in (folder / "config.yaml", *backups) if path.is_file()):
         if "system_prompt" not in (data := read_config(path).get("data") or {}):
             return {key: data[key] for key in _SPLIT_OPTIONS if key in data}

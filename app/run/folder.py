@@ -30,7 +30,7 @@ class RunFolder:
     """The files of one run. `omni fit` writes through this class, and other commands read, also while it goes on.
 
     config.yaml                     the options; those that it replaced are config.1.yaml, config.2.yaml and so on
-    origin.json                     the folder in which their relative paths start
+    origin.jsonl                    the folders in which their relative paths start
     metrics.jsonl                   an object for each step and each validation
     rollouts/train-000003.jsonl     a few groups of step 3; `val-` for those of its validation
     previews/                       small copies of those groups' media
@@ -40,7 +40,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file = path / "config.yaml"
-        self.origin_file = path / "origin.json"
+        self.origin_file = path / "origin.jsonl"
         self.metrics_file = path / "metrics.jsonl"
         self.previews_folder = path / "previews"
         self.checkpoints_folder = path / "checkpoints"
@@ -86,10 +86,16 @@ class RunFolder:
         config = self.read_config()
         for key in _NEEDED_KEYS:
             if Run(self, config, {}).setting(key) is None:
-                backups = sorted(self.path.glob("config.[0-9]*.yaml"), key=lambda path: (len(path.name), path.name))
+                backups = self.earlier_config_files()
                 remedy = f"Copy {backups[-1]} over it" if backups else "Write it anew with `omni fit --print_config`"
                 raise OmniError(f"{self.config_file} is empty or cut off: it lacks `{key}`. {remedy}.")
+        name = config["model"]["name_or_path"]
+        require(isinstance(name, str), f"{self.config_file} has {name} as model.name_or_path. Put it in quotes.")
         return config
+
+    def earlier_config_files(self) -> list[Path]:
+        """The configurations that were replaced, the oldest first."""
+        return list(_by_number(self.path, r"config\.(\d+)\.yaml").values())
 
     def save_config(self, text: str) -> None:
         """Make this the run's configuration, and keep the one that it replaces."""
@@ -147,7 +153,7 @@ class RunFolder:
     # Rollouts. Their `kind` is `train` or `val`.
 
     def rollout_files(self, kind: str) -> dict[int, Path]:
-        return _by_step(self.path / "rollouts", rf"{kind}-(\d+)\.jsonl")
+        return _by_number(self.path / "rollouts", rf"{kind}-(\d+)\.jsonl")
 
     def read_rollouts(self, kind: str, step: int) -> list[Record]:
         """One record for each group that was logged at this step."""
@@ -166,7 +172,7 @@ class RunFolder:
 
     def checkpoints(self) -> dict[int, Path]:
         """Every checkpoint by its step, ascending, whether it can be read or not."""
-        return _by_step(self.checkpoints_folder, r"step-(\d+)\.ckpt")
+        return _by_number(self.checkpoints_folder, r"step-(\d+)\.ckpt")
 
     def latest_whole_step(self, warn: bool = True, check: Check | None = None) -> int | None:
         """The step of the latest checkpoint that passes `check`. Without one, the tensors' values are not read."""
@@ -245,6 +251,6 @@ class Run:
         return [value for value in self.metrics.get(metric, {}).values() if value is not None]
 
 
-def _by_step(folder: Path, pattern: str) -> dict[int, Path]:
+def _by_number(folder: Path, pattern: str) -> dict[int, Path]:
     found = {int(match[1]): path for path in folder.glob("*") if (match := re.fullmatch(pattern, path.name))}
     return dict(sorted(found.items()))

@@ -23,7 +23,7 @@ class Format:
 
 
 CONFIG = Format(1)  # config.yaml, and recipes
-ORIGIN = Format(1)  # origin.json
+ORIGIN = Format(1)  # each line of origin.jsonl
 METRICS = Format(1)  # each line of metrics.jsonl
 ROLLOUTS = Format(1)  # each line of the files in rollouts/
 PREDICTIONS = Format(1)  # each line of an evaluation's predictions.jsonl

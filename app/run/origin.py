@@ -1,57 +1,79 @@
 """Finds the files that a run's configuration names, wherever the run folder is used from. Nothing here imports torch.
 
-`config.yaml` holds paths as they were typed, and `origin.json` the folder in which they were typed.
+`config.yaml` holds paths as they were typed, and `origin.jsonl` the folders in which they were typed.
 """
 
 import json
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from omni.app.run import formats
 from omni.app.run.folder import RunFolder
-from omni.app.run.records import Record, read_records
-from omni.modules.common.files import write_whole
+from omni.app.run.records import Record, append_lines, read_records
+
+log = logging.getLogger(__name__)
 
 Change = Callable[[str], str]  # of one path
 
 
+class Origin(NamedTuple):
+    """Where a run was started."""
+
+    working_dir: str
+    run_folder: str  # as `trainer.default_root_dir` had it
+
+
 def save_origin(folder: RunFolder, typed: str) -> None:
-    """Note where this start was made. `typed` is its `trainer.default_root_dir`."""
-    record = {"format_version": formats.ORIGIN.version, "working_dir": str(Path.cwd()), "run_folder": typed}
-    if record != read_origin(folder):
-        write_whole(folder.origin_file, json.dumps(record) + "\n")
+    """Note where this start was made, unless the last was made there too."""
+    origin = Origin(str(Path.cwd()), typed)
+    if [origin] != _origins(folder)[:1]:
+        record = {"format_version": formats.ORIGIN.version, **origin._asdict()}
+        append_lines(folder.origin_file, [json.dumps(record).encode()])
 
 
-def read_origin(folder: RunFolder) -> dict[str, str]:
-    """Empty for a run of the first release, and if the file is damaged."""
-    records = read_records(folder.origin_file, formats.ORIGIN)[0] if folder.origin_file.is_file() else []
-    is_whole = records and all(isinstance(records[0].get(key), str) for key in ("working_dir", "run_folder"))
-    return records[0] if is_whole else {}
-
-
-def as_seen_from_here(folder: RunFolder, config: Record, is_current: bool = True) -> Record:
-    """A run's configuration, with paths that lead to the run's files from the current folder.
+def as_seen_from_here(folder: RunFolder, config: Record, warn: bool = True) -> Record:
+    """A run's configuration, with paths that lead to the run's inputs from the current folder.
 
     A relative path is looked for in the folder that has moved along with the run, then where the run was started, and
-    last in the current folder. `trainer.default_root_dir` becomes the folder itself, unless it was edited by hand,
-    which shows only in the configuration that `is_current`.
+    last in the current folder. Whoever is back where the run was last started gets that folder first.
     """
-    origin = read_origin(folder)
-    trainer = config.get("trainer") or {}
-    named = str(trainer.get("default_root_dir"))
-    starts = _starting_folders(folder, origin.get("working_dir"), origin.get("run_folder", named))
+    origins = _origins(folder)
+    moves = [(Path(origin.working_dir), _moved_start(folder, origin)) for origin in origins]
+    starts = [start for old, moved in moves for start in (moved, old) if start]
+    if not origins and (moved := _folder_above(folder, _named_folder(config))):  # a run of the first release
+        starts = [moved]
+    if origins and Path(origins[0].working_dir) == Path.cwd():
+        starts = [Path.cwd(), *starts]
 
     def find(path: str) -> str:
-        found = next((start / path for start in starts if os.path.exists(start / path)), None)  # noqa: PTH110
-        return path if found is None or _is_same(path, found) else os.path.normpath(found)
+        candidates = [start / path for start in starts]
+        candidates += [
+            new / Path(path).relative_to(old) for old, new in moves if new and Path(path).is_relative_to(old)
+        ]
+        found = next(filter(os.path.exists, candidates), None)
+        if found is None or is_same_place(path, found):
+            return path
+        if warn and os.path.exists(path):  # noqa: PTH110 (it never raises)
+            log.warning("Using the run's own %s, and not the %s of the current folder.", found, path)
+        return os.path.normpath(found)
 
-    config = with_paths(config, find)
-    is_edited = is_current and origin.get("run_folder", named) != named
-    if not is_edited and not _is_same(named, folder.path):
-        config["trainer"] = trainer | {"default_root_dir": str(folder.path)}
-    return config
+    return with_paths(config, find)
+
+
+def was_pointed_elsewhere(folder: RunFolder, config: Record) -> bool:
+    """Whether the user has typed another `trainer.default_root_dir` into the run's `config.yaml`."""
+    if origins := _origins(folder):
+        return _named_folder(config) not in {origin.run_folder for origin in origins}
+    # The first release noted no origin. But it wrote `config.yaml` before all else, and a copy writes all at once.
+    others = (path.stat().st_mtime for path in folder.path.rglob("*") if path.is_file() and path != folder.config_file)
+    return folder.config_file.stat().st_mtime > max(others, default=0) + 1
+
+
+def is_same_place(typed: str, path: Path) -> bool:
+    return one_spelling(typed) == one_spelling(str(path))
 
 
 def one_spelling(path: str) -> str:
@@ -103,14 +125,23 @@ def _each(change: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda items: list(map(change, items)) if isinstance(items, list) else items
 
 
-def _starting_folders(folder: RunFolder, working_dir: str | None, typed: str) -> list[Path]:
-    """Where the run's relative paths may start. If `runs/m` is now /new/runs/m, the first is /new."""
-    way = Path(os.path.relpath(Path(working_dir, typed), working_dir) if working_dir else typed).parts
+def _origins(folder: RunFolder) -> list[Origin]:
+    """The latest comes first. A run of the first release has none."""
+    records = read_records(folder.origin_file, formats.ORIGIN)[0] if folder.origin_file.is_file() else []
+    whole = (record for record in records if all(isinstance(record.get(key), str) for key in Origin._fields))
+    return [Origin(record["working_dir"], record["run_folder"]) for record in whole][::-1]
+
+
+def _named_folder(config: Record) -> str:
+    return str((config.get("trainer") or {}).get("default_root_dir"))
+
+
+def _moved_start(folder: RunFolder, origin: Origin) -> Path | None:
+    return _folder_above(folder, os.path.relpath(Path(origin.working_dir, origin.run_folder), origin.working_dir))
+
+
+def _folder_above(folder: RunFolder, way: str) -> Path | None:
+    """The folder from which `way` leads down to the run. If `runs/m` is now /new/runs/m, it is /new."""
     now = Path(os.path.abspath(folder.path)).parts  # noqa: PTH100 (`runs` may be a link to another disk)
-    length = len(now) - len(way)
-    moved = [Path(*now[:length])] if length > 0 and now[length:] == way else []
-    return [*moved, *([Path(working_dir)] if working_dir else [])]
-
-
-def _is_same(typed: str, path: Path) -> bool:
-    return one_spelling(typed) == one_spelling(str(path))
+    length = len(now) - len(Path(way).parts)
+    return Path(*now[:length]).resolve() if length > 0 and now[length:] == Path(way).parts else None

@@ -11,7 +11,7 @@ from omni.app.run.stops.failures import before_forced_exit
 log = logging.getLogger(__name__)
 
 # All that precedes the first step.
-_LOGS = ("config.yaml", "origin.json", "metrics.jsonl", "tensorboard", "rollouts", "previews")
+_LOGS = ("config.yaml", "origin.jsonl", "metrics.jsonl", "tensorboard", "rollouts", "previews")
 
 
 class Start:

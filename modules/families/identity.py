@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +20,12 @@ from omni.modules.families.loading import model_folder
 log = logging.getLogger(__name__)
 
 BASE_MODEL = "base_model"  # a checkpoint's key. Those of the first release lack it.
+UNCONFIRMED = "The run is of the first release, so Omni cannot confirm that %s is the model from which it began."
 _BUILT_IN = "builtin:"
 
-Identity = Mapping[str, Any]  # `name`, `fingerprint` and `commit`
+_SETTINGS_FILES = ("config.json", "chat_template.*", "tokenizer*.json", "*processor_config.json")
+
+Identity = Mapping[str, Any]  # `name`, `fingerprint`, `commit`, and under `files` a hash of each settings file
 
 
 def identify(name: str, path: str, ranks: Ranks = ALONE) -> Identity:
@@ -43,21 +46,25 @@ def identify(name: str, path: str, ranks: Ranks = ALONE) -> Identity:
 
     fingerprint = f"{sum(ranks.gather(own_sum)) % 2**128:032x}"
     commit = folder.name if folder.parent.name == "snapshots" else None
-    return {"name": name, "fingerprint": fingerprint, "commit": commit}
+    settings = (file for pattern in _SETTINGS_FILES for file in sorted(folder.glob(pattern)))
+    files = {file.name: xxhash.xxh3_64_hexdigest(file.read_bytes()) for file in settings}
+    return {"name": name, "fingerprint": fingerprint, "commit": commit, "files": files}
 
 
-def check_same_model(stored: Identity | None, found: Identity) -> None:
-    """Refuse a model other than the one from which a checkpoint was trained."""
+def check_same_model(stored: Identity | None, found: Identity, warn: Callable[[str], None] = log.warning) -> None:
+    """Refuse weights other than those from which a checkpoint was trained, and warn of other settings."""
     if stored is None:
         return
-    # Each machine builds these for itself, and may round otherwise.
-    is_built_in = stored["name"] == found["name"] and found["name"].startswith(_BUILT_IN)
+    if stored["name"] == found["name"] and found["name"].startswith(_BUILT_IN):
+        return  # each machine builds it for itself, and may round otherwise
     commit = f" at commit {stored['commit']}" if stored["commit"] else ""
     require(
-        is_built_in or stored["fingerprint"] == found["fingerprint"],
+        stored["fingerprint"] == found["fingerprint"],
         f"The checkpoint is of another model: {found['name']} does not hold the weights that {stored['name']}{commit} "
         "held when the run began. Give a copy of those as --model.name_or_path, or start a run in a new folder.",
     )
+    if edited := [name for name, digest in found["files"].items() if stored["files"].get(name, digest) != digest]:
+        warn(f"Since the checkpoint was saved, {found['name']} has another {' and '.join(edited)}. That is used now.")
 
 
 def is_on_hub(name: str) -> bool:
@@ -87,6 +94,8 @@ def _checksums(folder: Path, ranks: Ranks) -> Iterator[str]:
         with safe_open(file, "pt") as tensors:
             for name in ranks.share(sorted(tensors.keys())):
                 yield f"{name} {checksum(tensors.get_tensor(name))}"
-    for file in () if files else ranks.share(sorted(folder.glob("pytorch_model*.bin"))):
+    if files:
+        return
+    for file in ranks.share(sorted(folder.glob("pytorch_model*.bin"))):
         with file.open("rb") as content:
             yield f"{file.name} {hashlib.file_digest(content, xxhash.xxh3_64).hexdigest()}"

@@ -149,7 +149,7 @@ class PolicyModule(LightningModule):
 
     def on_fit_start(self) -> None:
         if self.trainer.state.fn == "fit":
-            log.debug("The base model: %s", self.base_model)  # known now, before its files can change
+            _ = self.base_model  # identified now, before its files can change
         drop_faulty_kernels(self.policies, self.trainer.state.fn == "fit", self.ranks, self.warn)
         with outer_weights_gathered(self.policy):
             check_against_own_forward(self.policy, self.policies[1:])
@@ -262,7 +262,7 @@ class PolicyModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_checkpoint_format(checkpoint)
-        check_same_model(checkpoint.get(BASE_MODEL), self.base_model)
+        check_same_model(checkpoint.get(BASE_MODEL), self.base_model, self.warn)
         require(
             "optimizer_states" in checkpoint or self.trainer.state.fn != "fit",
             "The checkpoint holds weights only, so training cannot resume from it. To start a new run from those "

@@ -7,6 +7,7 @@ import shutil
 import stat
 from pathlib import Path
 
+import filelock
 import pytest
 import torch
 
@@ -55,8 +56,11 @@ def test_the_users_files_stay(has_list):
     assert others == (set() if has_list else {"notes.txt"})
 
 
+@pytest.mark.parametrize("record", [None, "{}", "damaged"])
 @pytest.mark.usefixtures("_exported")
-def test_an_edited_file_of_the_model_is_set_aside(capsys, monkeypatch):
+def test_an_edited_file_of_the_model_is_set_aside(capsys, monkeypatch, record):
+    if record:
+        Path("out/omni_export.json").write_text(record)
     monkeypatch.setattr(logging.getLogger("omni"), "handlers", [])  # the fixture's writes to another stream
     written = Path("out/config.json").read_text()
     Path("out/config.json").write_text("edited")
@@ -71,8 +75,21 @@ def test_a_run_never_overwrites_its_own_source(capsys):
     Path("link").symlink_to("out")
     before = contents("out")
     assert [export(f"second {name} --overwrite --float32") for name in ("out", "./out/", "link")] == [1, 1, 1]
-    assert capsys.readouterr().err.count("is the model from which the run began") == 3
+    shutil.copytree("out", "copy")
+    assert export("second out --overwrite --model.name_or_path copy") == 1
+    assert capsys.readouterr().err.count("is the model from which the run began") == 4
     assert contents("out") == before
+
+
+@pytest.mark.usefixtures("_exported")
+def test_what_a_killed_export_has_left_is_removed():
+    for scratch in ("empty/.omni-export", "out/.omni-export", ".new.omni-export"):
+        Path(scratch, "new").mkdir(parents=True)
+        Path(scratch, "new/model.safetensors").touch()
+    with filelock.FileLock("out/.omni-export/lock"):
+        assert export("run out --overwrite") == 1
+    assert [export("run empty"), export("run out --overwrite"), export("run new")] == [0, 0, 0]
+    assert not list(Path().rglob("*omni-export"))
 
 
 @pytest.mark.parametrize("umask", [0o022, 0o007])

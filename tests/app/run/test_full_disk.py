@@ -76,7 +76,7 @@ def fail_each_write_of_a_run(undisturbed):
         assert fit(TWO) == 0
         assert_same_state(state("run", 2), state(undisturbed, 2))
         assert [record["step"] for record in read_jsonl("run/metrics.jsonl")] == [1, 2, 2], failed[-1]
-    for name in ("config.yaml", "origin.json", "metrics.jsonl", "tfevents", "train-000002", "val-", "step-000002"):
+    for name in ("config.yaml", "origin.jsonl", "metrics.jsonl", "tfevents", "train-000002", "val-", "step-000002"):
         assert any(name in path for path in failed), name
 
 

@@ -1,7 +1,10 @@
 """A run knows its base model by its weights, and finds its files wherever its folder is used from."""
 
 import json
+import math
+import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -10,6 +13,7 @@ import torch
 import yaml
 
 from omni.app.commands import run
+from omni.app.options.parser import parse_options
 from omni.app.run.origin import with_paths
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.families.identity import identify
@@ -33,7 +37,7 @@ def trained_project(tmp_path_factory, checkpoint):
 def project(trained_project, tmp_path, monkeypatch):
     """The current folder, in which `runs/m` was trained for one step. Beside it is an empty one, `elsewhere`."""
     folder = shutil.copytree(trained_project, tmp_path / "project")
-    origin = folder / "runs/m/origin.json"
+    origin = folder / "runs/m/origin.jsonl"
     origin.write_text(origin.read_text().replace(str(trained_project), str(folder)))
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(folder)
@@ -150,13 +154,59 @@ def test_a_run_is_used_from_another_folder(project, undisturbed, monkeypatch, mo
     elif move != "nothing":
         folder = project.rename(project.with_name("renamed")) / "runs/m"
     if "first release" in move:
-        Path(folder, "origin.json").unlink()
+        Path(folder, "origin.jsonl").unlink()
     assert omni(f"eval {folder} --against ../before --out after") == 0
     assert json.loads(Path("after/summary.json").read_text())["comparison"]["unpaired"] == 0
     assert omni(f"fit --config {folder}/config.yaml --trainer.max_steps 2") == 0
     assert_same_state(state(folder, 2), state(undisturbed, 2))
     monkeypatch.chdir("..")
     assert omni(f"export {Path('elsewhere', folder)} out") == 0
+
+
+def test_a_project_still_moves_after_its_run_was_resumed_from_elsewhere(project, monkeypatch):
+    options = {"cap": math.inf, "mark": "\N{GRINNING FACE}", "table": {1: 2}}
+    config = Path("runs/m/config.yaml")
+    stored = yaml.safe_load(config.read_text())
+    stored["data"]["rewards"][0]["options"] = options
+    config.write_text(yaml.safe_dump(stored, allow_unicode=True))
+    Path("reward.py").write_text("def judge(response, answer, cap, mark, table):\n    return len(response) % 2")
+    monkeypatch.chdir("runs/m")
+    assert omni("fit --config config.yaml --trainer.max_steps 2") == 0
+    assert yaml.safe_load(Path("config.yaml").read_text())["data"]["rewards"][0]["options"] == options
+    monkeypatch.chdir(project.parent)
+    project.rename("renamed")
+    assert omni("fit --config renamed/runs/m/config.yaml --trainer.max_steps 3") == 0
+
+
+@pytest.mark.usefixtures("project")
+def test_a_copy_keeps_to_itself_with_an_earlier_configuration():
+    shutil.copytree("runs/m", "backup")
+    assert omni("fit --config backup/config.yaml --trainer.max_steps 2") == 0
+    shutil.copy("backup/config.1.yaml", "backup/config.yaml")
+    assert omni("fit --config backup/config.yaml --trainer.max_steps 3") == 0
+    assert (steps_saved("runs/m"), steps_saved("backup")) == ([1], [2, 3])
+
+
+@pytest.mark.usefixtures("project")
+def test_a_run_without_an_origin_tells_a_copy_from_an_edit():
+    Path("runs/m/origin.jsonl").unlink()
+    config = shutil.copytree("runs/m", Path("backup")) / "config.yaml"
+    assert parse_options(["--config", str(config)]).folder.path == Path("backup")
+    config.write_text(config.read_text().replace("runs/m", "edited"))
+    os.utime(config, (time.time() + 60, time.time() + 60))
+    assert parse_options(["--config", str(config)]).folder.path == Path("edited")
+
+
+@pytest.mark.usefixtures("project")
+def test_an_edited_template_is_named_and_rows_of_another_folder_are_not_paired(capsys):
+    template = Path("model/chat_template.jinja")
+    template.write_text(template.read_text() + "{# edited #}")
+    assert omni("eval runs/m --out first") == 0
+    assert "has another chat_template.jinja" in capsys.readouterr().err
+    Path("de").mkdir()
+    Path("de/rows.csv").write_text(Path("rows.csv").read_text().replace("Say", "Sag"))
+    assert omni("eval runs/m --data.val de/rows.csv --against first") == 1
+    assert "are different rows" in capsys.readouterr().err
 
 
 def test_every_kind_of_path_in_a_configuration_is_found():
