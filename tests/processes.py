@@ -1,5 +1,6 @@
 """New processes that have the libraries imported already, which saves a quarter of a minute each."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -65,6 +66,7 @@ def omni(options, *more, ranks=1):
 
 
 def _enter(environment, function, arguments):
+    gc.freeze()  # or every full collection walks through all the libraries, and copies their pages
     os.environ.clear()
     os.environ |= environment
     torch.set_num_threads(1)

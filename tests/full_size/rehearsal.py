@@ -4,6 +4,7 @@ Three ranks run, each in its own process. The first has a rollout that fills the
 and its experts never get a token. The third has only fillers, and stands for all further ranks.
 """
 
+import gc
 import logging
 import os
 import sys
@@ -105,6 +106,7 @@ def _run_rank(cluster, arguments, expert_parallel_size, fault, result):
 
 
 def simulate(cluster, expert_parallel_size):
+    gc.freeze()  # or every full collection walks through all the libraries
     torch.set_num_threads(1)
     operators = device.install(cluster.rank)
     kernels.install()

@@ -1,14 +1,14 @@
 """Runs torch's operators on simulated tensors. Autocast and autograd lie above this, and are the real ones for CUDA."""
 
 import math
+from functools import cache
 
 import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tests.full_size.simulation import work
-from tests.full_size.simulation.tensors import Memory, Simulated, layout_of, values_of
+from tests.full_size.simulation.tensors import Memory, Simulated, layout_of, map_tensors, tensors_in, values_of
 
 aten = torch.ops.aten
 
@@ -68,12 +68,13 @@ class Operators(TorchDispatchMode):
             args = (args[0], self._without_masks(args[1]), *args[2:])
         key = (operator, _key(args, tensors), _key(tuple(kwargs.items()), tensors))
         if operator in _SHAPED_BY_VALUES:
-            return tree_map_only(torch.Tensor, self.upload, operator(*tree_map(values_of, args), **kwargs))
-        if key not in self._outputs:
-            self._outputs[key] = self._infer(operator, args, kwargs, tensors)
-        device, outputs, is_small = self._outputs[key]
+            return map_tensors(self.upload, operator(*map_tensors(values_of, args), **kwargs))
+        inferred = self._outputs.get(key)
+        if inferred is None:
+            inferred = self._outputs[key] = self._infer(operator, args, kwargs, tensors)
+        device, outputs, is_small = inferred
         if device.type == "meta":
-            return operator(*tree_map_only(torch.Tensor, _meta, args), **kwargs)
+            return operator(*map_tensors(_meta, args), **kwargs)
         if operator is aten._to_copy.default and _comes_home(args[0], device):
             return values_of(args[0]).to(kwargs.get("dtype"), copy=True)
         is_known = is_small and all(getattr(tensor, "known", tensor) is not None for tensor in tensors)
@@ -90,14 +91,14 @@ class Operators(TorchDispatchMode):
         if operator in _PRODUCTS and len({tensor.dtype for tensor in tensors if tensor.is_floating_point()}) > 1:
             raise RuntimeError(f"{operator} got several dtypes: {tensors}")
         metas = {id(tensor): _meta(tensor) for tensor in tensors}
-        meta_args, meta_kwargs = tree_map_only(torch.Tensor, lambda tensor: metas[id(tensor)], (args, kwargs))
+        meta_args, meta_kwargs = map_tensors(lambda tensor: metas[id(tensor)], (args, kwargs))
         if "device" in kwargs or "pin_memory" in kwargs:
             meta_kwargs |= {"device": torch.device("meta")} | ({"pin_memory": None} if "pin_memory" in kwargs else {})
         result = operator(*meta_args, **meta_kwargs)
         inputs = [metas[id(tensor)] for tensor in tensors]
-        sizes = [leaf.numel() for leaf in tree_leaves((result, inputs)) if isinstance(leaf, torch.Tensor)]
+        sizes = [tensor.numel() for tensor in (*tensors_in(result), *inputs)]
         is_small = max(sizes) <= _MOST_KNOWN and operator.overloadpacket.__name__ not in _WITHOUT_VALUES
-        return device, tree_map_only(torch.Tensor, lambda output: _Output(output, inputs), result), is_small
+        return device, map_tensors(lambda output: _Output(output, inputs), result), is_small
 
     def _device(self, operator, kwargs, tensors):
         if operator in _TAKE_HOST_INDICES and tensors[0].is_cuda:
@@ -158,12 +159,17 @@ def _build(output, known, device, tensors):
 
 
 def _compute(operator, args, kwargs):
-    args, kwargs = tree_map_only(Simulated, values_of, (args, kwargs))
+    args, kwargs = map_tensors(values_of, (args, kwargs))
     if operator is aten.histc.default:  # CUDA counts integers, and the CPU only floats
         return operator(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
-    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator.name(), "CPU"):
+    if not _runs_on_a_cpu(operator):
         return None
     return operator(*args, **kwargs | ({"device": CPU} if "device" in kwargs else {}))
+
+
+@cache
+def _runs_on_a_cpu(operator):
+    return torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator.name(), "CPU")
 
 
 def _comes_home(tensor, device):

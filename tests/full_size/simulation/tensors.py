@@ -98,6 +98,24 @@ def layout_of(tensor):
     return tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
+def map_tensors(function, value):
+    """Apply a function to the tensors in an operator's arguments or results. torch's `tree_map` is far slower."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, (list, tuple)):
+        return type(value)([map_tensors(function, item) for item in value])
+    if isinstance(value, dict):
+        return {name: map_tensors(function, item) for name, item in value.items()}
+    return value
+
+
+def tensors_in(result):
+    """The tensors among an operator's results."""
+    if isinstance(result, (list, tuple)):
+        return [tensor for item in result for tensor in tensors_in(item)]
+    return [result] if isinstance(result, torch.Tensor) else []
+
+
 def allocate_weight(like, device):
     """A weight of unknown values with the shape and dtype of `like`."""
     meta = torch.empty(like.shape, dtype=like.dtype, device="meta")

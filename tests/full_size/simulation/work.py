@@ -3,7 +3,8 @@
 from collections import Counter
 
 import torch
-from torch.utils._pytree import tree_leaves
+
+from tests.full_size.simulation.tensors import tensors_in
 
 aten = torch.ops.aten
 
@@ -23,7 +24,7 @@ def count(operator, args, tensors, result):
     """`tensors` are all inputs of the operator, and `result` is what it has returned."""
     if operator.is_view or operator is aten._unsafe_view.default or "empty" in operator.__name__:
         return
-    outputs = [result] if torch.is_tensor(result) else list(filter(torch.is_tensor, tree_leaves(result)))
+    outputs = tensors_in(result)
     if operator in _COPIES and tensors[-1].is_cuda != result.is_cuda:
         _count_copy(tensors[-1], result)
     elif not any(tensor.is_cuda for tensor in (*tensors, *outputs)):
