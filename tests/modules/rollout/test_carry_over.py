@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -24,14 +25,26 @@ RECORDED = json.loads(Path(__file__).with_name("recorded_lengths.json").read_tex
 DRAWN = [group.lengths for group in draw_groups(CLEVR, 512, group_size=16, limit=4096, seed=0)]
 CORRECTED = LossSettings(importance_correction=True)
 
+LIMIT = 48
 RUN = "fit --config tiny.yaml --data.prompts_per_step 2 --data.val_fraction 0 --model.rollout.group_size 3"
-RUN += " --model.rollout.max_new_tokens 256 --model.rollout.carry_over 1 --model.loss.importance_correction true"
+RUN += f" --model.rollout.max_new_tokens {LIMIT} --model.rollout.carry_over 1 --model.loss.importance_correction true"
 RUN += " --log.train_groups 8 --checkpoint.every_n_steps 1"
 
 
 @pytest.fixture(scope="module")
 def policy(checkpoint):
-    return load_policy(checkpoint("llama"))
+    """For the clock, where no one reads a response. Decoding millions of tokens would take most of the time."""
+    policy = load_policy(checkpoint("llama"))
+    policy.family.response_text = lambda ids, prompt: ""
+    return policy
+
+
+@pytest.fixture(scope="module")
+def terse(checkpoint, tmp_path_factory):
+    """The tiny Omni with more stop tokens, so that rollouts end at different times well within `LIMIT` tokens."""
+    folder = shutil.copytree(checkpoint("omni"), tmp_path_factory.mktemp("terse") / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(160, 184))}))
+    return str(folder)
 
 
 @pytest.mark.parametrize(
@@ -76,10 +89,10 @@ class Snapshots(Callback):
 
 
 @pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.slow])])
-def test_each_token_has_the_log_prob_of_the_weights_that_sampled_it(checkpoint, engine):
-    rollout = RolloutSettings(group_size=3, max_new_tokens=256, carry_over=1.0)
+def test_each_token_has_the_log_prob_of_the_weights_that_sampled_it(terse, engine):
+    rollout = RolloutSettings(group_size=3, max_new_tokens=LIMIT, carry_over=1.0)
     optimizer = OptimizerSettings(learning_rate=1e-3)
-    module = GRPO(checkpoint("omni"), engine=engine, rollout=rollout, loss=CORRECTED, optimizer=optimizer)
+    module = GRPO(terse, engine=engine, rollout=rollout, loss=CORRECTED, optimizer=optimizer)
     rewards = [RewardSettings(f"{__name__}.by_length", workers=0)]
     data = PromptDataModule(prompts_per_step=2, val_fraction=0, rewards=rewards)
     recorder = Recorder()
@@ -97,7 +110,7 @@ def test_each_token_has_the_log_prob_of_the_weights_that_sampled_it(checkpoint, 
         torch.testing.assert_close(rollout.logprobs, by_version.gather(0, versions[None])[0], atol=1e-3, rtol=0)
         assert (rollout.logprobs - by_version[versions[-1]]).abs().max() > 1e-2
         assert rollout.truncated == (int(rollout.ids[-1]) not in module.policy.stop_ids)
-        assert not rollout.truncated or len(rollout.ids) == 256
+        assert not rollout.truncated or len(rollout.ids) == LIMIT
     assert max(metrics["train/rollout_age"] for metrics in recorder.metrics) > 0
 
 
@@ -125,7 +138,8 @@ def fit(options, folder, steps, ranks=1):
         pytest.param("--trainer.strategy fsdp", 2, marks=pytest.mark.slow),
     ],
 )
-def test_a_resumed_run_goes_on_with_the_same_rollouts(options, ranks):
+def test_a_resumed_run_goes_on_with_the_same_rollouts(terse, options, ranks):
+    options += f" --model.name_or_path {terse}"
     fit(options, "whole", 5, ranks)
     for steps in (2, 5):
         fit(options, "parts", steps, ranks)
@@ -137,9 +151,10 @@ def test_a_resumed_run_goes_on_with_the_same_rollouts(options, ranks):
 
 
 @pytest.mark.slow
-def test_carried_groups_are_finished_on_fewer_ranks_and_without_the_option():
-    fit("--data.shuffle false", "run", 2, ranks=2)
-    fit("--data.shuffle false --model.rollout.carry_over 0", "run", 5)
+def test_carried_groups_are_finished_on_fewer_ranks_and_without_the_option(terse):
+    options = f"--model.name_or_path {terse} --data.shuffle false"
+    fit(options, "run", 2, ranks=2)
+    fit(f"{options} --model.rollout.carry_over 0", "run", 5)
     _, logged = outcome("run")
     rows = [int(group["id"].split()[-1]) for groups in logged for group in groups]
     assert sorted(rows) == list(range(min(rows), min(rows) + 10))
