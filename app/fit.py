@@ -32,7 +32,8 @@ from omni.modules.common.console import outlast_console
 from omni.modules.distributed.ranks import ALONE
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.errors import OmniError, require
-from omni.modules.sharding.store import verify
+from omni.modules.methods.base import warn_of_failure
+from omni.modules.sharding.store import StoredCheckpoint, verify
 from omni.modules.sharding.strategy import RowCheckpoints
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ def fit(options: Options) -> Trainer:
     start = Start(folder)
     checkpoints = Checkpoints(folder, options.checkpoint, options.data)
     trainer = _build_trainer(options, checkpoints, start)
-    rescuing = on_failure_of_a_rank(partial(checkpoints.rescue_beside_training, trainer))
+    rescuing = on_failure_of_a_rank(partial(checkpoints.rescue.beside_training, trainer))
     with start.in_charge() if trainer.is_global_zero else nullcontext(), rescuing:
         changes = _changed_settings(options)
         plan = cache(partial(plan_start, options, trainer, trains=True))
@@ -133,7 +134,7 @@ def _build_trainer(options: Options, checkpoints: Checkpoints, start: Start) -> 
     rollout_log = RolloutLog(options.folder, options.log, start)
     if given["enable_checkpointing"] is False:
         return options.build_trainer([summary, rollout_log], loggers)
-    return options.build_trainer([summary, rollout_log, checkpoints], loggers, first=[checkpoints.last_step])
+    return options.build_trainer([summary, rollout_log, checkpoints], loggers, first=[checkpoints.rescue])
 
 
 def _is_finished(options: Options, step: int | None) -> bool:
@@ -216,6 +217,7 @@ def _has_moved(old: str, new: str) -> bool:
 def _say_finished_already(options: Options, step: int, changes: Changes) -> None:
     folder = options.folder
     print(f"The run in {folder} was already finished, at step {step}. Nothing was trained, and nothing in it changed.")
+    warn_of_failure(StoredCheckpoint(folder.checkpoints()[step]).outline)
     if changes:
         show("These settings differ from the run's, and were not applied:", *(f"  {line}" for line in changes.values()))
     limit = "max_steps" if 0 <= options.trainer.max_steps <= step else "max_epochs"

@@ -9,7 +9,7 @@ from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.families.loading import empty_model
 from omni.modules.families.transformers_compat import checkpoint_tensors, layer_of
-from omni.modules.methods.base import check_checkpoint_format
+from omni.modules.methods.base import check_checkpoint_format, warn_of_failure
 from omni.modules.policy.adapters import base_name
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.training import LoRASettings
@@ -27,6 +27,7 @@ class TrainedWeights:
         self._checkpoints = checkpoints
         for checkpoint in checkpoints:
             check_checkpoint_format(checkpoint.outline)
+            warn_of_failure(checkpoint.outline)
         weights = {base_name(name): weight for name, weight in self._model.named_parameters()}
         # A source may store a tied weight under both names. Left stale, the second would come untied on loading.
         tied = self._model.all_tied_weights_keys

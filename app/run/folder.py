@@ -205,10 +205,10 @@ class RunFolder:
         """Where a checkpoint belongs. It is written under the suffix `.partial`, and then published."""
         return self.checkpoints_folder / f"step-{step:06d}{suffix}"
 
-    def publish_checkpoint(self, step: int) -> None:
+    def publish_checkpoint(self, step: int, suffix: str = ".partial") -> None:
         with writes_to(self.checkpoint_path(step)):
             remove(self.checkpoint_path(step))  # one that was passed over
-            self.checkpoint_path(step, ".partial").rename(self.checkpoint_path(step))
+            self.checkpoint_path(step, suffix).rename(self.checkpoint_path(step))
 
     def remove_checkpoint(self, step: int) -> None:
         """It is renamed first, so that a run that is killed meanwhile leaves no half of a checkpoint."""

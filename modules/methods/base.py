@@ -4,7 +4,7 @@ import logging
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import length_hint
@@ -84,8 +84,9 @@ class PolicyModule(LightningModule):
         self.val_means = Means()
         self._val_totals = _ValidationTotals()
         self._skipped = SkippedUpdates(optimizer.max_skipped_steps)
+        self.failure: OmniError | None = None  # of a guard, which casts doubt on the weights
+        self._updating_step = 0  # the number of the step that has made the latest update
         self._updates_before_step = 0
-        self._failure: OmniError | None = None  # that waits for the end of the step
         self._parallel: Parallel | None = None
 
     @cached_property
@@ -131,8 +132,8 @@ class PolicyModule(LightningModule):
             reduce_once=all(settings.reduce_once for settings in planned),
         )
         self._skipped = SkippedUpdates(self.optimizer_settings.max_skipped_steps)
-        self._updates_before_step = self.updates_begun
-        self._failure = None
+        self.failure = None
+        self._updating_step = 0
         self._parallel = parallel_for(self.trainer, self.sharding_settings)
         # The towers are meant to stay in evaluation mode, the data does resume, and metrics are those of all ranks.
         warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
@@ -165,18 +166,16 @@ class PolicyModule(LightningModule):
         self._stop_after(self.global_step)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self._failure is not None:
-            raise self._failure
-        self._updates_before_step = self.updates_begun
+        self._raise_failure()
         self._stop_after(self.global_step)
 
     @contextmanager
     def failing_after_step(self) -> Iterator[None]:
-        """Hold back an `OmniError` of the block until the step is whole, so that it is logged and can be saved."""
+        """Hold back a guard's `OmniError` until the step is whole, so that it is logged and can be saved."""
         try:
             yield
         except OmniError as error:
-            self._failure = self._failure or error
+            self.failure = self.failure or error
 
     def update(self, losses: Iterable[Tensor], ends_step: bool) -> Metrics:
         """One optimizer update on the sum of all ranks' `losses`, which are computed one at a time.
@@ -184,6 +183,10 @@ class PolicyModule(LightningModule):
         It is skipped if the gradient is not finite.
         """
         number = self.global_step + 1
+        if number != self._updating_step:
+            self._raise_failure()  # in case a subclass has its own `on_train_batch_end`
+            self._updating_step = number
+            self._updates_before_step = self.updates_begun
         values: list[Tensor] = []
 
         def recorded() -> Iterator[Tensor]:
@@ -203,8 +206,8 @@ class PolicyModule(LightningModule):
         if not math.isfinite(norm):
             self.updates_begun -= 1
             self._skip(number, f"a loss of {loss:g} and a gradient norm of {norm:g}")
-            if ends_step and self.global_step < number:  # without gradients, it only counts the step
-                step()
+            if ends_step and self.global_step < number:  # DeepSpeed has counted it already
+                step()  # which, without gradients, only counts the step
         return {"loss": loss, "grad_norm": norm, "learning_rate": rate}
 
     def report(self, metrics: Metrics) -> None:
@@ -250,6 +253,9 @@ class PolicyModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["format_version"] = CHECKPOINT_FORMAT
         checkpoint[BASE_MODEL] = dict(self.base_model)
+        checkpoint["skipped_steps"] = self._skipped.latest(self.global_step)
+        if self.failure is not None:
+            checkpoint["failure"] = str(self.failure)
         checkpoint["state_dict"] = {name: checkpoint["state_dict"][name] for name in self._trained()}
         if self.lora_settings.rank:
             checkpoint["lora_alpha"] = self.lora_settings.alpha
@@ -263,6 +269,7 @@ class PolicyModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_checkpoint_format(checkpoint)
         check_same_model(checkpoint.get(BASE_MODEL), self.base_model, self.warn)
+        self._skipped.by_step.update(checkpoint.get("skipped_steps", []))
         require(
             "optimizer_states" in checkpoint or self.trainer.state.fn != "fit",
             "The checkpoint holds weights only, so training cannot resume from it. To start a new run from those "
@@ -288,10 +295,15 @@ class PolicyModule(LightningModule):
         """Drop an update's gradient. If that is once too often, stop where there is a whole step to save."""
         self.zero_grad()
         self._skipped.by_step[step] += 1
-        has_changed_weights = self.updates_begun != self._updates_before_step
-        with self.failing_after_step() if has_changed_weights else nullcontext():
+        with self.failing_after_step():
             self._skipped.check(step, int(self.trainer.num_training_batches))
+        if self.updates_begun == self._updates_before_step:  # the step before is still whole
+            self._raise_failure()
         self.warn(f"Step {step} gave {figures}. That update is skipped.")
+
+    def _raise_failure(self) -> None:
+        if self.failure is not None:
+            raise self.failure
 
     def _step_optimizer(self, rate: float, ends_step: bool) -> None:
         optimizer = self.optimizers()
@@ -319,3 +331,9 @@ def check_checkpoint_format(checkpoint: dict[str, Any]) -> None:
         f"The checkpoint has format version {version}, and this Omni reads up to version {CHECKPOINT_FORMAT}. "
         "Upgrade Omni, or choose a checkpoint that it wrote.",
     )
+
+
+def warn_of_failure(checkpoint: dict[str, Any]) -> None:
+    """Tell whoever takes a checkpoint for a result if a guard has stopped its run there."""
+    if failure := checkpoint.get("failure"):
+        log.warning("The run failed at step %s: %s", checkpoint.get("global_step"), failure)

@@ -16,15 +16,19 @@ def spoiling_the_gradient(loss: Tensor) -> Tensor:
 
 
 class SkippedUpdates:
-    """Those of one start of a run. The steps are numbered from 1."""
+    """Those of a run. The steps are numbered from 1."""
 
     def __init__(self, max_steps: int) -> None:
         self._max_steps = max_steps
         self.by_step: Counter[int] = Counter()
 
+    def latest(self, step: int) -> list[int]:
+        """The steps that have skipped an update, among those that are judged with this one."""
+        return [number for number in self.by_step if number > step - _JUDGED_STEPS]
+
     def check(self, step: int, run_length: int) -> None:
         """Raise if too many of the latest steps have skipped an update, or all of a shorter run."""
-        latest = [number for number in self.by_step if number > step - _JUDGED_STEPS]
+        latest = self.latest(step)
         require(
             len(latest) <= self._max_steps and len(latest) < run_length,
             f"The loss or the gradient was not finite in step {', '.join(map(str, latest))}, and those updates were "

@@ -90,6 +90,7 @@ class AnnounceFailures(Callback):
             return
         if _has_peers():
             _watch.announce(exception)
+            _watch.report_once()  # now, since the rescue may hang
             _watch.await_rescue()  # the teardown moves the weights
         elif trainer.strategy.launcher is not None:  # the ranks that it has started still wait to join this one
             trainer.strategy.launcher.kill(signal.SIGKILL)
@@ -187,7 +188,7 @@ class _Watch(threading.Thread):
     def _rescue(self, rank: int) -> None:
         if not _rescues:
             return
-        limit = threading.Timer(SAVING_LIMIT.total_seconds(), os._exit, [1])  # a broken GPU may never answer
+        limit = threading.Timer(SAVING_LIMIT.total_seconds(), _give_up)  # a broken GPU may never answer
         limit.daemon = True
         limit.start()
         self._has_failed.wait(_ARRIVAL_SECONDS)
@@ -216,6 +217,13 @@ class _Watch(threading.Thread):
 _watch: _Watch | None = None
 _clean_ups: list[Callable[[], None]] = []
 _rescues: list[Rescue] = []
+
+
+def _give_up() -> NoReturn:
+    try:
+        show_error(f"Saving after the failure has taken {SAVING_LIMIT}, and is given up.")
+    finally:
+        os._exit(1)
 
 
 def _has_peers() -> bool:

@@ -9,6 +9,7 @@ from lightning.pytorch import Callback
 
 from omni.app.commands import run
 from omni.app.run.folder import RunFolder
+from omni.modules import OmniError
 from omni.modules.sharding.store import StoredCheckpoint
 
 REWARD = """
@@ -73,6 +74,8 @@ class Accident(Callback):
             return
         if self.kind == "outage":
             Path("outage").touch()
+        elif self.kind == "mistake":
+            raise OmniError("out of luck")
         elif self.kind.startswith("SIG"):
             os.killpg(0, signal.Signals[self.kind])
         elif self.kind in ("nan", "memory"):

@@ -15,7 +15,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
 from omni.app.commands import run
 from omni.app.run.folder import RunFolder
@@ -23,6 +22,7 @@ from omni.modules import GRPO, OmniError
 from omni.modules.common import tensor_files
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.engines.torch_engine import TorchEngine
+from omni.modules.sharding.strategy import PlainCheckpointIO
 from tests import processes
 from tests.helpers import ROOT
 
@@ -180,7 +180,7 @@ def test_a_shared_stop_saves_and_keeps_its_statuses(monkeypatch):
 def fit_until_the_servers_are_lost():
     """The save that follows takes longer than a failure would allow."""
     update = GRPO.update
-    save = torch.save
+    save = PlainCheckpointIO.save_checkpoint
 
     def update_and_lose_servers(module, *args, **kwargs):
         TorchEngine.generate = lambda *_: raise_(ServerLost("the server is gone"))
@@ -191,7 +191,7 @@ def fit_until_the_servers_are_lost():
         save(*args, **kwargs)
 
     GRPO.update = update_and_lose_servers
-    torch.save = save_slowly
+    PlainCheckpointIO.save_checkpoint = save_slowly
     return run(FIT.split())
 
 

@@ -7,11 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 
+from omni.app.commands import run
 from omni.app.run.folder import RunFolder
 from omni.app.run.stops.causes import out_of_memory
-from omni.modules import OmniError
+from omni.modules import GRPO, OmniError
 from omni.modules.engines.torch_engine import TorchEngine
+from omni.modules.errors import require
 from omni.modules.training.guards import Guard
 from omni.modules.training.skipping import SkippedUpdates, spoiling_the_gradient
 from tests import processes
@@ -117,6 +120,52 @@ def test_too_many_bad_gradients_stop_the_run_with_its_last_good_weights(undistur
     assert "not finite in step 4, 5, 6" in capsys.readouterr().err
     assert steps_saved() == [5]
     assert_same_state(state("run", 5), state(undisturbed, 3))
+    assert fit(f"--trainer.max_steps 7 {with_accident('nan', 4)}") == 1  # repeating the command gets no further
+    assert steps_saved() == [5]
+
+
+def test_a_guard_removes_no_earlier_checkpoint_and_is_not_forgotten(monkeypatch, capsys):
+    assert fit("--trainer.max_steps 1 --checkpoint.keep 1") == 0
+    monkeypatch.setattr(Guard, "check_agreement", lambda *_: require(False, "they disagree"))
+    assert fit("--trainer.max_steps 2 --checkpoint.keep 1 --trainer.limit_val_batches 0") == 1
+    assert steps_saved() == [1, 2]
+    assert [fit("--trainer.max_steps 2"), run(["export", "run", "out"])] == [0, 0]
+    assert capsys.readouterr().err.count("The run failed at step 2: they disagree") == 2
+    monkeypatch.setattr(GRPO, "on_train_batch_end", lambda *_: None)  # as in a subclass that does not call it
+    assert fit("--trainer.max_steps 5") == 1
+
+
+class Counting(Callback):
+    def __init__(self) -> None:
+        self.steps = []
+
+    def on_train_batch_start(self, trainer, *_):
+        self.steps.append(f"start {trainer.global_step + 1}")
+
+    def on_train_batch_end(self, trainer, *_):
+        self.steps.append(f"end {trainer.global_step}")
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        checkpoint["saves"] = self.saves = getattr(self, "saves", 0) + 1
+
+
+@pytest.mark.parametrize("accident", [with_accident("outage", 4), with_accident("outage-in-validation", 3)])
+def test_a_users_callback_is_saved_as_it_was_after_the_step(accident):
+    assert fit(f"{SIX} {accident} --trainer.callbacks+ {__name__}.Counting") == 1
+    checkpoint = torch.load("run/checkpoints/step-000003.ckpt")
+    assert checkpoint["callbacks"]["Counting"]["steps"] == [f"{at} {n}" for n in (1, 2, 3) for at in ("start", "end")]
+    assert checkpoint["saves"] == 1
+
+
+def test_parked_tensors_are_saved_without_the_slab_that_they_lie_in():
+    options = "--trainer.max_steps 2 --trainer.limit_val_batches 0 --model.sharding.offload_by_phase true"
+    assert fit(f"{options} {with_accident('outage', 2)}") == 1
+    moments = [moment for entry in state("run", 1)[1].values() for moment in entry.values()]
+    assert moments
+    assert all(moment.untyped_storage().nbytes() == moment.nbytes for moment in moments)
 
 
 def test_a_bad_gradient_in_a_later_update_stops_the_run_once_the_step_is_whole():
@@ -189,7 +238,11 @@ def fit_with_log(options):
     ("strategy", "accident", "saved"),
     [
         ("fsdp", with_accident("memory", 3, rank=1), 2),
-        ("ddp", with_accident("memory", 3, rank=1), 2),
+        (
+            "ddp",
+            f"{with_accident('mistake', 3, rank=1)} --checkpoint.every_n_steps 2",
+            2,
+        ),  # as the other begins to save
         ("deepspeed_stage_3", with_accident("outage", 3), 2),
         ("deepspeed_stage_2", with_accident("nan", 1, until=3, rank=0), 2),
     ],
