@@ -15,7 +15,8 @@ from tests.helpers import ROOT
 FOLDERS = ("app", "configs", "datamodules", "modules")
 # From the bottom up. A module may import from its own layer and those before it. The longest match counts.
 LAYERS = [
-    *("modules.errors", "modules.common", "modules.types", "modules.settings", "modules.distributed"),
+    *("modules.common", "modules.errors", "modules.common.files", "modules.common.tensor_files"),
+    *("modules.types", "modules.settings", "modules.distributed"),
     *(f"modules.{name}" for name in ("algorithm", "families", "policy", "encoding", "training")),
     *(f"modules.{name}" for name in ("engines", "rollout", "sharding", "methods")),
     *(f"datamodules.{name}" for name in ("rewards", "grading", "tables", "media", "columns", "layouts", "generated")),

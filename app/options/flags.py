@@ -42,9 +42,10 @@ class Parser(LightningArgumentParser):
     """Lightning's parser, with errors of a few lines."""
 
     def read(self, arguments: Sequence[str], base: Sequence[Record] = (), overrides: Record | None = None) -> Namespace:
-        """Parse the arguments over `base` and under `overrides`, and explain a mistyped key."""
+        """Parse the arguments over `base` and under `overrides`, and explain a mistyped key or a faulty recipe."""
         flags = (flag for flag in self._option_string_actions if flag.startswith("--") and not flag.endswith(".help"))
         options = list(dict.fromkeys(flag[2:].rstrip("+") for flag in flags))
+        diagnostics.check_recipes(arguments)
         last = ["--config", yaml.safe_dump(overrides)] if overrides else []  # so that `--print_config` shows them
         try:
             below = None

@@ -9,7 +9,7 @@ from lightning.pytorch import seed_everything
 
 from omni.app.options import precision
 from omni.app.options.default_folder import DefaultFolder
-from omni.app.options.diagnostics import PATH_OPTIONS, check_recipes
+from omni.app.options.diagnostics import PATH_OPTIONS
 from omni.app.options.flags import Parser, TrainerCommand, make_parser
 from omni.app.options.options import ModelOptions, Options, TrainerOptions
 from omni.app.options.recipes import resolve_recipes
@@ -47,7 +47,6 @@ def parse_options(
         overrides: A configuration that lies over them.
     """
     arguments, recipes = resolve_recipes(arguments)
-    check_recipes(arguments)
     arguments = list(with_found_paths(arguments))
     parser = make_parser(command)
     config = parser.read(arguments, base, overrides)
