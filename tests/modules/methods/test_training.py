@@ -221,9 +221,13 @@ def test_a_data_set_whose_grader_keeps_failing_stops_a_mixed_run(checkpoint):
     assert module.global_step == 2
 
 
+def has_even_length(response, answer):
+    return float(len(response) % 2 == 0)
+
+
 def test_a_text_only_model_trains(checkpoint, tmp_path):
     (tmp_path / "sums.csv").write_text("question,answer\n" + "".join(f"What is {n} - {n}?,a\n" for n in range(16)))
-    rewards = [RewardSettings("first_match", options={"pattern": "[a-h]", "with_thinking": True})]
+    rewards = [RewardSettings(f"{__name__}.has_even_length", workers=0)]  # so that every step has something to learn
     module = GRPO(checkpoint("llama"), rollout=RolloutSettings(max_new_tokens=16))
     recorder = Recorder()
     data = PromptDataModule(str(tmp_path / "sums.csv"), rewards=rewards, val_fraction=0)
