@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
 CHECK_CUDA := $(PYTHON) -I app/doctor/cuda_tools.py
 
@@ -15,7 +15,7 @@ PATH="$(CURDIR)/$(BIN):$$PATH" MAMBA_FORCE_BUILD=TRUE CAUSAL_CONV1D_FORCE_BUILD=
 $(BIN)/python -c 'import causal_conv1d, mamba_ssm'
 endef
 
-.PHONY: setup kernels demo test test-slow test-all test-gpu test-full-size test-cluster bench lint
+.PHONY: setup kernels demo test test-slow test-quick-and-slow test-all test-gpu test-full-size test-cluster bench lint
 
 setup: .venv/installed
 
@@ -54,8 +54,12 @@ test: setup
 test-slow: setup
 	$(PYTEST) -m slow $(ARGS)
 
+# Faster than one after the other: the two tiers share their imports, engines and finished runs.
+test-quick-and-slow: setup
+	$(PYTEST) $(ARGS)
+
 # All but test-cluster, which needs root.
-test-all: test test-slow test-full-size test-gpu
+test-all: test-quick-and-slow test-full-size test-gpu
 
 # Without a GPU, all of these are skipped.
 test-gpu: setup

@@ -34,6 +34,14 @@ from tests import models  # noqa: E402
 docstring_parser.parse_from_object = cache(docstring_parser.parse_from_object)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Workers begin with the files that have long tests, so that neither ends up waiting for the other."""
+    if hasattr(config, "workerinput"):
+        long_files = {item.path for item in items if any(map(item.get_closest_marker, ("slow", "vllm")))}
+        items.sort(key=lambda item: item.path not in long_files)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks through all the libraries
 
