@@ -15,7 +15,7 @@ PATH="$(CURDIR)/$(BIN):$$PATH" MAMBA_FORCE_BUILD=TRUE CAUSAL_CONV1D_FORCE_BUILD=
 $(BIN)/python -c 'import causal_conv1d, mamba_ssm'
 endef
 
-.PHONY: setup kernels demo test test-slow test-quick-and-slow test-all test-gpu test-full-size test-cluster bench lint
+.PHONY: setup kernels demo test test-slow test-all test-gpu test-full-size test-cluster bench lint
 
 setup: .venv/installed
 
@@ -54,12 +54,8 @@ test: setup
 test-slow: setup
 	$(PYTEST) -m slow $(ARGS)
 
-# Faster than one after the other: the two tiers share their imports, engines and finished runs.
-test-quick-and-slow: setup
-	$(PYTEST) $(ARGS)
-
 # All but test-cluster, which needs root.
-test-all: test-quick-and-slow test-full-size test-gpu
+test-all: test test-slow test-full-size test-gpu
 
 # Without a GPU, all of these are skipped.
 test-gpu: setup

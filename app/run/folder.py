@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -229,7 +230,7 @@ class Run:
     metrics: dict[str, Series]
     damaged_lines: int = 0
 
-    @property
+    @cached_property
     def step(self) -> int:
         """How many steps are finished."""
         return max(self.metrics.get("train/loss", {}), default=0)

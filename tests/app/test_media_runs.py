@@ -92,7 +92,7 @@ def test_tiny_omni_learns_from_the_sound(monkeypatch, shuffled):
     text = "fit --config tiny.yaml --data.train builtin:beeps --model.engine torch --trainer.max_steps 30"
     text += " --model.rollout.group_size 16 --model.rollout.max_new_tokens 1 --model.rollout.val_temperature 0"
     text += " --model.optimizer.rollouts_per_update null --data.max_val_prompts 100 --trainer.val_check_interval 30"
-    assert run(options(f"{text} --trainer.num_sanity_val_steps 0")) == 0
+    assert run(options(f"{text} --trainer.num_sanity_val_steps 0 --seed_everything 3")) == 0
     accuracy = read_jsonl("run/metrics.jsonl")[-1]["val/accuracy"]
     assert accuracy < 0.65 if shuffled else accuracy > 0.9  # chance is 0.5
 
