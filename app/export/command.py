@@ -87,7 +87,7 @@ def export(
         verify_weights(path)
     checkpoints = [StoredCheckpoint(path) for path in paths]
     name = source or model["name_or_path"]
-    family = _source_family(name, _settings(PolicySettings, model["policy"], run_folder), checkpoints)
+    family = _source_family(name, _settings(PolicySettings, model["policy"], run_folder), checkpoints, run_folder)
     if source and BASE_MODEL not in checkpoints[0].outline:
         log.warning(UNCONFIRMED, source)
     lora = _settings(LoRASettings, model["lora"], run_folder)
@@ -120,15 +120,17 @@ def _settings(kind: type[Settings], stored: Record, run_folder: RunFolder) -> Se
         raise OmniError(f"{run_folder.config_file} has a wrong key or value ({error}). Mend it.") from error
 
 
-def _source_family(name: str, settings: PolicySettings, checkpoints: Sequence[StoredCheckpoint]) -> Family:
+def _source_family(
+    name: str, settings: PolicySettings, checkpoints: Sequence[StoredCheckpoint], run: RunFolder
+) -> Family:
     """The family of the model from which the checkpoints were trained. Any other model is refused."""
     identities = [checkpoint.outline[BASE_MODEL] for checkpoint in checkpoints if BASE_MODEL in checkpoint.outline]
     try:
         family = read_family(at_stored_commit(name, identities[0]) if identities else name, settings)
     except OmniError as error:
         raise OmniError(
-            f"The export needs the source model, from which the run began. If {name} has moved, give its place as "
-            f"--model.name_or_path. {error}"
+            f"The export needs the source model that {run.config_file} names. If {name} has moved, give its place "
+            f"as --model.name_or_path. {error}"
         ) from error
     if identities:
         folder = model_folder(family.path)

@@ -296,7 +296,7 @@ class PolicyModule(LightningModule):
         self.zero_grad()
         self._skipped.by_step[step] += 1
         with self.failing_after_step():
-            self._skipped.check(step, int(self.trainer.num_training_batches))
+            self._skipped.check(step, int(self.trainer.num_training_batches), figures)
         if self.updates_begun == self._updates_before_step:  # the step before is still whole
             self._raise_failure()
         self.warn(f"Step {step} gave {figures}. That update is skipped.")

@@ -26,13 +26,16 @@ class SkippedUpdates:
         """The steps that have skipped an update, among those that are judged with this one."""
         return [number for number in self.by_step if number > step - _JUDGED_STEPS]
 
-    def check(self, step: int, run_length: int) -> None:
-        """Raise if too many of the latest steps have skipped an update, or all of a shorter run."""
+    def check(self, step: int, run_length: int, figures: str) -> None:
+        """Raise if too many of the latest steps have skipped an update, or all of a shorter run.
+
+        `figures` are those of the update that this step has just skipped.
+        """
         latest = self.latest(step)
         require(
             len(latest) <= self._max_steps and len(latest) < run_length,
-            f"The loss or the gradient was not finite in step {', '.join(map(str, latest))}, and those updates were "
-            f"not applied. model.optimizer.max_skipped_steps allows that in {self._max_steps} of {_JUDGED_STEPS} "
-            "steps, and never in all of a run. Lower model.optimizer.learning_rate; if it is so from the first step, "
-            "try --trainer.precision 32-true and --model.policy.share_prompts never.",
+            f"Step {step} gave {figures}, so the update was not applied. That has happened in step "
+            f"{', '.join(map(str, latest))}, and model.optimizer.max_skipped_steps allows it in {self._max_steps} of "
+            f"{_JUDGED_STEPS} steps, but never in all of a run. Lower model.optimizer.learning_rate; if it is so from "
+            "the first step, try --trainer.precision 32-true and --model.policy.share_prompts never.",
         )

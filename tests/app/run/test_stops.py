@@ -117,7 +117,7 @@ def test_one_bad_gradient_is_skipped_and_counted(undisturbed, capsys):
 
 def test_too_many_bad_gradients_stop_the_run_with_its_last_good_weights(undisturbed, capsys):
     assert fit(f"--trainer.max_steps 20 {with_accident('nan', 4)}") == 1
-    assert "not finite in step 4, 5, 6" in capsys.readouterr().err
+    assert "has happened in step 4, 5, 6" in capsys.readouterr().err
     assert steps_saved() == [5]
     assert_same_state(state("run", 5), state(undisturbed, 3))
     assert fit(f"--trainer.max_steps 7 {with_accident('nan', 4)}") == 1  # repeating the command gets no further
@@ -178,12 +178,12 @@ def test_a_bad_gradient_in_a_later_update_stops_the_run_once_the_step_is_whole()
 def test_the_limit_counts_the_latest_steps_and_never_lets_a_whole_run_be_skipped():
     skipped = SkippedUpdates(max_steps=2)
     skipped.by_step.update([1, 1, 10, 11])
-    skipped.check(11, run_length=100)
+    skipped.check(11, run_length=100, figures="NaN")
     with pytest.raises(OmniError, match="step 10, 11"):
-        skipped.check(11, run_length=2)
+        skipped.check(11, run_length=2, figures="NaN")
     skipped.by_step.update([19])
     with pytest.raises(OmniError, match="step 10, 11, 19"):
-        skipped.check(19, run_length=100)
+        skipped.check(19, run_length=100, figures="NaN")
 
 
 @pytest.mark.parametrize(("offset", "is_finite"), [(1.0, True), (torch.inf, False), (torch.nan, False)])
