@@ -98,7 +98,7 @@ def test_offloading_by_phase_ends_on_the_same_weights(sharded_run):
 def test_a_run_killed_during_a_save_ends_as_if_it_had_not_been(sharded_run, options):
     """The tower's video weights are trained, but never get a gradient, which must not break the resume."""
     # Each rank writes one file for each step, and dies once it has written its third.
-    arguments = (" ".join(command(options, "run")), "omni.modules.sharding.store", "save_file", 3)
+    arguments = (" ".join(command(options, "run")), "omni.modules.sharding.store", "write_safetensors", 3)
     assert processes.finish(processes.start(run_until_killed, *arguments, ranks=2)) == -signal.SIGKILL
     assert Path("run/checkpoints/step-000003.partial").exists()
     assert fit(options, "run") == 0

@@ -106,18 +106,22 @@ def test_a_run_that_crashes_resumes_to_the_same_weights(monkeypatch, validation)
     options += " --model.optimizer.warmup_steps 3 --model.optimizer.schedule cosine"
     assert fit(options, "whole") == 0
     step = GRPO.training_step
-    for fatal_step in (3, 4):  # with and without work lost since the last checkpoint
+
+    def crash(module, *arguments):
+        """First after the updates of step 4, which loses step 3, and then before those of step 5, which loses none."""
+        outputs = step(module, *arguments) if module.global_step != 4 else None
+        return 1 / 0 if outputs is None or module.global_step == fatal_step else outputs
+
+    for fatal_step in (4, None):  # noqa: B007 (`crash` reads it)
         with monkeypatch.context() as patch:
-            patch.setattr(
-                GRPO, "training_step", lambda m, b, i, at=fatal_step: step(m, b, i) if m.global_step != at else 1 / 0
-            )
+            patch.setattr(GRPO, "training_step", crash)
             with pytest.raises(ZeroDivisionError):
                 fit(options)
     assert fit(options) == 0
     weights = [torch.load(f"{name}/checkpoints/step-000007.ckpt")["state_dict"] for name in ("whole", "run")]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
     assert without_times("run") == without_times("whole")
-    assert [record["step"] for record in read_jsonl("run/metrics.superseded.jsonl")] == [3]
+    assert [record["step"] for record in read_jsonl("run/metrics.superseded.jsonl")] == [3, 4]
 
 
 @pytest.mark.parametrize(
