@@ -1,14 +1,17 @@
 """`omni serve`: becomes `vllm serve`, with the options that a recipe's rollouts need."""
 
 import argparse
+import hashlib
 import ipaddress
 import json
 import os
 import shlex
+import shutil
 import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,11 +20,13 @@ from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
 from omni.app.serve.shutdown_limit import ShutdownLimit
 from omni.app.serve.token_guard import TokenGuard
+from omni.modules.common.cache import cached_folder
 from omni.modules.engines import vllm_compat
 from omni.modules.engines.choice import check_server_family, is_vllm_installed
 from omni.modules.engines.server.client import TOKEN_VARIABLE
 from omni.modules.engines.vllm_engine import engine_arguments
 from omni.modules.errors import require
+from omni.modules.families.family import Family
 from omni.modules.families.loading import empty_model
 from omni.modules.policy.policy import Policy
 from omni.modules.sharding.parallel import COMPUTE_DTYPES
@@ -75,7 +80,7 @@ def _server_arguments(options: Options, on_gpu: bool) -> tuple[str, Arguments]:
     family = options.load_family()
     check_server_family(family)
     policy = Policy(family, empty_model(family), COMPUTE_DTYPES.get(options.trainer.precision, torch.float32))
-    model, flags = family.engine_model(Path(tempfile.mkdtemp(prefix="omni-serve-")), for_server=True)
+    model, flags = _engine_model(family)
     flags |= engine_arguments(policy, options.model.vllm, options.model.policy.context_length, on_gpu)
     flags |= {
         "worker_extension_cls": "omni.modules.engines.server.worker.Extension",
@@ -86,6 +91,21 @@ def _server_arguments(options: Options, on_gpu: bool) -> tuple[str, Arguments]:
     elif options.model.vllm.tensor_parallel_size == 1:
         flags["distributed_executor_backend"] = "uni"  # one process less
     return model, flags | options.model.vllm.engine_kwargs
+
+
+def _engine_model(family: Family) -> tuple[str, Arguments]:
+    """The folder from which vLLM builds the model, and the family's arguments.
+
+    This process becomes vLLM, and so cannot clean up. A folder that the family writes is cached under its checksum.
+    """
+    with tempfile.TemporaryDirectory(prefix="omni-serve-") as scratch:
+        model, flags = family.engine_model(Path(scratch), for_server=True)
+        if model != scratch:
+            return model, flags
+        files = sorted(path for path in Path(scratch).rglob("*") if path.is_file())
+        checksum = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+        folder = cached_folder(f"server-{checksum[:16]}", partial(shutil.copytree, scratch))
+    return str(folder), flags
 
 
 def _flags(values: Arguments) -> Iterator[str]:

@@ -4,18 +4,16 @@ It has every kind of layer of the real one (Mamba, attention, MoE, RADIO, Parake
 """
 
 import json
-import os
-import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from filelock import FileLock
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import NemotronH_Omni_Reasoning_V3, PreTrainedTokenizerFast
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
+from omni.modules.common.cache import cached_folder
 from omni.modules.families.nemotron.config import (
     MEDIA_TOKENS,
     NATIVE_OMNI_LABEL,
@@ -47,13 +45,7 @@ _TEMPLATE = (
 
 def cached_tiny_omni() -> Path:
     """The folder of `builtin:tiny-omni`, which the first use builds in the user's cache."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "omni"
-    root.mkdir(parents=True, exist_ok=True)
-    with FileLock(root / f"{_FOLDER}.lock"):
-        if not (root / _FOLDER).is_dir():
-            with tempfile.TemporaryDirectory(dir=root) as scratch:
-                build_tiny_omni(Path(scratch) / _FOLDER).rename(root / _FOLDER)
-    return root / _FOLDER
+    return cached_folder(_FOLDER, build_tiny_omni)
 
 
 def build_tiny_omni(

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import urllib.error
 import urllib.request
 from contextlib import closing
@@ -15,7 +16,7 @@ import pytest
 
 from omni.app.commands import run
 from omni.app.run.folder import RunFolder
-from omni.modules import GRPO
+from omni.modules import GRPO, build_tiny_omni
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.engines.server.client import Client, ServerLost
 from omni.modules.engines.server.engine import ServerEngine
@@ -220,6 +221,20 @@ def test_a_server_without_a_token_stays_on_loopback(monkeypatch, capsys):
     assert "Set OMNI_SERVER_TOKEN" in capsys.readouterr().err
     assert run(f"serve {SMALL} --dry-run".split()) == 0
     assert "--host=127.0.0.1" in capsys.readouterr().out
+
+
+def test_servers_of_one_model_share_a_folder_and_leave_no_temporary_one(monkeypatch, capsys, tmp_path):
+    def served_folder(model):
+        assert run(f"serve {SMALL} --model.name_or_path {model} --dry-run".split()) == 0
+        words = capsys.readouterr().out.split()
+        return Path(words[words.index("serve") + 1])
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    folder = served_folder("builtin:tiny-omni")
+    assert (folder / "config.json").is_file()
+    assert served_folder("builtin:tiny-omni") == folder
+    assert served_folder(build_tiny_omni("other", layers="M*E")) != folder
+    assert not list(tmp_path.glob("omni-serve-*"))
 
 
 def test_the_guard_that_a_server_imports_loads_neither_torch_nor_lightning():
