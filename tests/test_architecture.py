@@ -15,7 +15,8 @@ from tests.helpers import ROOT
 FOLDERS = ("app", "configs", "datamodules", "modules")
 # From the bottom up. A module may import from its own layer and those before it. The longest match counts.
 LAYERS = [
-    *("modules.common", "modules.errors", "modules.common.files", "modules.common.tensor_files"),
+    *("modules.common", "modules.errors"),
+    *(f"modules.common.{name}" for name in ("files", "tensor_files", "cache")),
     *("modules.types", "modules.settings", "modules.distributed"),
     *(f"modules.{name}" for name in ("algorithm", "families", "policy", "encoding", "training")),
     *(f"modules.{name}" for name in ("engines", "rollout", "sharding", "methods")),
