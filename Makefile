@@ -68,9 +68,7 @@ test-full-size: setup
 test-cluster: setup
 	unshare --net $(BIN)/pytest tests/cluster/test_slurm.py $(ARGS)
 
-# TRL's own requirements are met, and would move versions.
 bench: setup
-	$(INSTALL) --no-deps trl==1.20.0
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # mypy cannot follow an editable install, so it gets the four folders as links under the name `omni`.

@@ -10,10 +10,11 @@ if TYPE_CHECKING:
     from omni.modules.families.nemotron.tiny import build_tiny_omni
     from omni.modules.methods.grpo import GRPO
     from omni.modules.methods.sft import SFT
+    from omni.modules.settings.lora import LoRASettings
     from omni.modules.settings.objective import AdvantageSettings, LossSettings, ShapingSettings
     from omni.modules.settings.policy import PolicySettings
     from omni.modules.settings.rollout import GuardSettings, RolloutSettings, ServerSettings, VLLMSettings
-    from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
+    from omni.modules.settings.training import OptimizerSettings, ShardingSettings
     from omni.modules.sharding.strategy import FSDP2Strategy
     from omni.modules.sharding.zero import ZeROStrategy
     from omni.modules.types.prompts import Message, Prompt, Score
@@ -50,10 +51,11 @@ _HOMES = {
     "families.nemotron.tiny": ("build_tiny_omni",),
     "methods.grpo": ("GRPO",),
     "methods.sft": ("SFT",),
+    "settings.lora": ("LoRASettings",),
     "settings.objective": ("AdvantageSettings", "LossSettings", "ShapingSettings"),
     "settings.policy": ("PolicySettings",),
     "settings.rollout": ("GuardSettings", "RolloutSettings", "ServerSettings", "VLLMSettings"),
-    "settings.training": ("LoRASettings", "OptimizerSettings", "ShardingSettings"),
+    "settings.training": ("OptimizerSettings", "ShardingSettings"),
     "sharding.strategy": ("FSDP2Strategy",),
     "sharding.zero": ("ZeROStrategy",),
     "types.prompts": ("Message", "Prompt", "Score"),

@@ -27,8 +27,8 @@ from omni.modules.errors import OmniError, require
 from omni.modules.families.family import Family, as_ids
 from omni.modules.families.identity import BASE_MODEL, UNCONFIRMED, at_stored_commit, check_same_model, identify
 from omni.modules.families.loading import model_folder, read_family, weight_files
+from omni.modules.settings.lora import LoRASettings
 from omni.modules.settings.policy import PolicySettings
-from omni.modules.settings.training import LoRASettings
 from omni.modules.sharding.store import StoredCheckpoint, verify
 
 log = logging.getLogger(__name__)

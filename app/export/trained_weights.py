@@ -12,7 +12,7 @@ from omni.modules.families.transformers_compat import checkpoint_tensors, layer_
 from omni.modules.methods.base import check_checkpoint_format, warn_of_failure
 from omni.modules.policy.adapters import base_name
 from omni.modules.policy.policy import Policy
-from omni.modules.settings.training import LoRASettings
+from omni.modules.settings.lora import LoRASettings
 from omni.modules.sharding.store import StoredCheckpoint
 
 _PREFIX = "policy.model."

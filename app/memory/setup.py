@@ -7,9 +7,10 @@ import torch
 from omni.app.options import precision
 from omni.app.options.options import Options
 from omni.modules.engines.choice import resolve_engine
+from omni.modules.settings.lora import LoRASettings
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.rollout import EngineName, VLLMSettings
-from omni.modules.settings.training import LoRASettings, ShardingSettings
+from omni.modules.settings.training import ShardingSettings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from omni.modules.families.layers import Experts, Mamba, expert_count, layers_of
 from omni.modules.families.loading import empty_model
 from omni.modules.families.transformers_compat import decoder_blocks
 from omni.modules.policy.policy import Policy
-from omni.modules.settings.training import LoRASettings
+from omni.modules.settings.lora import LoRASettings
 
 
 @dataclass(frozen=True)

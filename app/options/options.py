@@ -27,10 +27,11 @@ from omni.modules.families.loading import load_family
 from omni.modules.methods.base import PolicyModule
 from omni.modules.methods.grpo import GRPO
 from omni.modules.methods.sft import SFT
+from omni.modules.settings.lora import LoRASettings
 from omni.modules.settings.objective import AdvantageSettings, LossSettings, ShapingSettings
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.rollout import GuardSettings, RolloutSettings, ServerSettings, VLLMSettings
-from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
+from omni.modules.settings.training import OptimizerSettings, ShardingSettings
 
 # The options of `model.policy` that decide which weights a checkpoint holds.
 TRAINED_PARTS = ("train_vision", "train_audio", "freeze_router")

@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -11,7 +11,7 @@ from operator import length_hint
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 
@@ -25,9 +25,11 @@ from omni.modules.errors import OmniError, require
 from omni.modules.families.family import Family
 from omni.modules.families.identity import BASE_MODEL, Identity, check_same_model, identify
 from omni.modules.families.loading import load_family
+from omni.modules.methods import display, generation, optimizers
 from omni.modules.policy.policy import Policy
+from omni.modules.settings.lora import LoRASettings
 from omni.modules.settings.policy import PolicySettings
-from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
+from omni.modules.settings.training import OptimizerSettings, ShardingSettings
 from omni.modules.sharding.parallel import Parallel, parallel_for
 from omni.modules.training.passes import Losses
 from omni.modules.training.skipping import SkippedUpdates, spoiling_the_gradient
@@ -122,6 +124,14 @@ class PolicyModule(LightningModule):
     def ranks(self) -> Ranks:
         return Ranks(self.trainer.global_rank, self.trainer.world_size, self.trainer.num_nodes)
 
+    def generate(self, prompt: Any, **sampling: Any) -> Any:
+        """The model's reply to a text or a conversation, or a list of replies to a list of them."""
+        return generation.generate(self, prompt, **sampling)
+
+    def configure_callbacks(self) -> Sequence[Callback] | Callback:
+        display.adopt(self.trainer)
+        return []
+
     def setup(self, stage: str) -> None:
         set_up_threads(self.ranks.index, self.ranks.count // self.ranks.nodes)
         # Each rank has planned for its own GPU, and all must move and reduce alike.
@@ -135,6 +145,7 @@ class PolicyModule(LightningModule):
         self.failure = None
         self._updating_step = 0
         self._parallel = parallel_for(self.trainer, self.sharding_settings)
+        optimizers.check_servable(self.optimizer_settings, self.trainer)
         # The towers are meant to stay in evaluation mode, the data does resume, and metrics are those of all ranks.
         warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
         warnings.filterwarnings("ignore", message="You're resuming from a checkpoint that ended before the epoch")
@@ -160,7 +171,7 @@ class PolicyModule(LightningModule):
             self.on_fit_start()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self._trained().values(), fused=True)  # `_step_optimizer` applies the settings
+        return optimizers.build(self.optimizer_settings, self._trained())
 
     def on_train_start(self) -> None:
         self._stop_after(self.global_step)
@@ -253,6 +264,7 @@ class PolicyModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["format_version"] = CHECKPOINT_FORMAT
         checkpoint[BASE_MODEL] = dict(self.base_model)
+        checkpoint |= optimizers.note(self.optimizer_settings)
         checkpoint["skipped_steps"] = self._skipped.latest(self.global_step)
         if self.failure is not None:
             checkpoint["failure"] = str(self.failure)
@@ -275,6 +287,8 @@ class PolicyModule(LightningModule):
             "The checkpoint holds weights only, so training cannot resume from it. To start a new run from those "
             "weights, `omni export --float32` them and give that folder as model.name_or_path.",
         )
+        if self.trainer.state.fn == "fit":
+            optimizers.check_same(checkpoint, self.optimizer_settings)
         stored = {name: tensor.shape for name, tensor in checkpoint["state_dict"].items()}
         trained = {name: full_shape(tensor) for name, tensor in self._trained().items()}
         differing = sorted(name for name in stored | trained if stored.get(name) != trained.get(name))
@@ -308,9 +322,7 @@ class PolicyModule(LightningModule):
     def _step_optimizer(self, rate: float, ends_step: bool) -> None:
         optimizer = self.optimizers()
         assert isinstance(optimizer, LightningOptimizer)
-        settings = self.optimizer_settings
-        for group in optimizer.optimizer.param_groups:  # all of them: a checkpoint brings back its own run's values
-            group.update(lr=rate, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay)
+        optimizers.apply_settings(optimizer.optimizer, self.optimizer_settings, rate)
         if ends_step:
             optimizer.step()
         else:  # past the wrapper, which is what advances `global_step`

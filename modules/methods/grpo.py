@@ -22,6 +22,7 @@ from omni.modules.rollout.collector import Collector, Sampling
 from omni.modules.rollout.residency import Residency
 from omni.modules.rollout.watch import RewardWatch
 from omni.modules.settings.combinations import check_combination, check_engine
+from omni.modules.settings.lora import LoRASettings
 from omni.modules.settings.objective import AdvantageSettings, LossSettings, ShapingSettings
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.rollout import (
@@ -32,7 +33,7 @@ from omni.modules.settings.rollout import (
     ServerSettings,
     VLLMSettings,
 )
-from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
+from omni.modules.settings.training import OptimizerSettings, ShardingSettings
 from omni.modules.training.guards import Guard
 from omni.modules.training.homes import Homes
 from omni.modules.training.learner import Learner
@@ -152,6 +153,7 @@ class GRPO(PolicyModule):
         self._reward_watch.after_training()
 
     def configure_callbacks(self) -> Callback:
+        super().configure_callbacks()
         validation = self.val_sampling or Sampling.for_validation(self.rollout_settings)
         self._rollout_callback = RolloutCallback(self, self.rollout_settings, validation)
         return self._rollout_callback

@@ -11,8 +11,9 @@ from omni.modules.encoding.conversations import conversation_samples
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.encoding.prompts import take_usable
 from omni.modules.methods.base import PolicyModule
+from omni.modules.settings.lora import LoRASettings
 from omni.modules.settings.policy import PolicySettings
-from omni.modules.settings.training import LoRASettings, OptimizerSettings, ShardingSettings
+from omni.modules.settings.training import OptimizerSettings, ShardingSettings
 from omni.modules.training.passes import Losses, Passes
 from omni.modules.types.prompts import Prompt
 from omni.modules.types.rollouts import Step

@@ -14,7 +14,7 @@ from omni.modules.distributed.seeds import run_seed
 from omni.modules.errors import require
 from omni.modules.families.layers import Experts, Layers
 from omni.modules.families.transformers_compat import decoder_blocks
-from omni.modules.settings.training import LoRASettings
+from omni.modules.settings.lora import LoRASettings
 
 _NAME = "default"
 

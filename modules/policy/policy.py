@@ -28,7 +28,7 @@ from omni.modules.policy.cpu_linear import speed_up_linear_layers
 from omni.modules.policy.head import LogitTransform, sampling_logits, token_logprobs
 from omni.modules.policy.routing import accept_routes
 from omni.modules.policy.shared_prompt import enable_shared_prompts
-from omni.modules.settings.training import LoRASettings
+from omni.modules.settings.lora import LoRASettings
 from omni.modules.types import Arguments
 from omni.modules.types.rollouts import Encoded, Media
 from omni.modules.types.samples import MicroBatch, Sample, Tokens

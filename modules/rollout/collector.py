@@ -83,15 +83,21 @@ class Collector:
                 started[place] = rollouts
                 grading[place] = self._start_grading(replace(draw.groups[place], rollouts=rollouts), cleanup)
 
+        def on_taken(place: int) -> None:
+            step.answered = len(progress.taken)
+            start_grading(place, progress.groups[place].rollouts)
+
         def outlines() -> dict[int, Rollouts]:
             for place, rollouts in finished.items():  # those that the engine has not reported early
                 start_grading(place, rollouts)
             own.update({place: wait() for place, wait in sorted(grading.items())})
             return {place: tuple(rollout.outline() for rollout in rollouts) for place, rollouts in own.items()}
 
+        step.answered = 0
+        step.asked = progress.quota.count
         with ExitStack() as cleanup:
             with step.timed("generate"):
-                progress.on_taken = lambda place: start_grading(place, progress.groups[place].rollouts)
+                progress.on_taken = on_taken
                 self.ranks.gather(lambda: progress.finish(draw.collect()))
             with step.timed("grade"):
                 finished = self._finished_at_home(draw)

@@ -67,7 +67,7 @@ class Progress:
         self.on_taken: Callable[[int], None] = lambda place: None
         self._begun = groups
         self._received: dict[int, list[Rollout]] = {}  # by request
-        self._quota = quota
+        self.quota = quota
         self._room = quota.count - len(quota.overdue)  # for groups that are not overdue
         self._policy_version = policy_version
         self._continued: list[tuple[int, int | None]] = []  # for each request: its group, and the rollout if any
@@ -96,7 +96,7 @@ class Progress:
 
     @property
     def _is_enough(self) -> bool:
-        return len(self.taken) >= self._quota.count
+        return len(self.taken) >= self.quota.count
 
     def _ask(self, place: int, number: int | None, request: Request) -> None:
         self._open[place].add(len(self.requests))
@@ -123,7 +123,7 @@ class Progress:
         return self._is_enough
 
     def _offer(self, place: int) -> None:
-        if place not in self._quota.overdue:
+        if place not in self.quota.overdue:
             if not self._room:
                 return
             self._room -= 1

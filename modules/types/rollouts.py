@@ -181,6 +181,9 @@ class Step:
         self.groups: list[Group] = []
         self.seconds: dict[str, float] = {}  # by phase
         self.metrics: dict[str, float] = {}  # what filling it has to report
+        self.phase: str | None = None  # the latest that has begun
+        self.answered = 0  # prompts whose rollouts this rank's engine has finished so far
+        self.asked = 0  # how many of those it waits for
         self._started = time.perf_counter()
 
     def empty(self) -> None:
@@ -198,6 +201,7 @@ class Step:
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
+        self.phase = phase
         start = time.perf_counter()
         yield
         if torch.cuda.is_initialized():

@@ -1,0 +1,2 @@
+def adopt(trainer):
+    pass

@@ -1,0 +1,5 @@
+from typing import Any
+
+
+def generate(module: Any, prompt: Any, **sampling: Any) -> Any:
+    raise NotImplementedError
