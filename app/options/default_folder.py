@@ -23,7 +23,7 @@ from omni.app.run.records import Settings, flatten
 from omni.modules.errors import OmniError
 
 _PRECISION = "trainer.precision"
-_UNNAMED_KEYS = ("trainer.max_steps", "trainer.max_epochs", "acceptance", "hardware.check_memory")
+_UNNAMED_KEYS = ("trainer.max_steps", "trainer.max_epochs", "acceptance", "hardware.check_memory", "log.completions")
 _CONSTANT_KEYS = ("trainer.default_root_dir", "format_version")  # hashed with their first default, whatever they hold
 
 # What shipped recipes said at the release, where they have since changed only to use the hardware better or to

@@ -4,17 +4,16 @@
 # The hooks name the types that Omni passes, which are narrower than Lightning's.
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
 from omni.app.run.folder import RunFolder
+from omni.app.run.logs.settings import LogSettings as LogSettings  # programs import it from here
 from omni.app.run.previews import Previews
 from omni.app.run.records import Record
 from omni.app.run.start import Start
-from omni.modules.errors import require
 from omni.modules.methods.base import PolicyModule
 from omni.modules.rollout.gathering import readable_groups
 from omni.modules.types.prompts import Score
@@ -22,22 +21,6 @@ from omni.modules.types.rollouts import Group, Rollout, Step
 from omni.modules.types.samples import Credit
 
 Credits = Mapping[Rollout, Credit]  # as `GRPO.training_step` returns them
-
-
-@dataclass(frozen=True, kw_only=True)
-class LogSettings:
-    """How many rollouts the run folder keeps."""
-
-    train_groups: int = 4
-    """Prompts of each training step that are saved with all their rollouts."""
-    val_groups: int = 32
-    """Prompts of each validation set that are saved with their rollout."""
-    preview_mib: float = 256
-    """Room for small copies of those prompts' media, which `omni report` shows. 0 stores none."""
-
-    def __post_init__(self) -> None:
-        require(min(self.train_groups, self.val_groups) >= 0, "log.train_groups and log.val_groups must be 0 or more.")
-        require(self.preview_mib >= 0, "log.preview_mib must be 0 or more.")
 
 
 class RolloutLog(Callback):

@@ -4,10 +4,9 @@
 # The hooks name the types that Omni passes, which are narrower than Lightning's.
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
@@ -15,6 +14,7 @@ from omni.app.run.folder import RunFolder
 from omni.app.run.saving.rescue import Rescue
 from omni.app.run.saving.retention import Retention
 from omni.app.run.saving.saver import Saver
+from omni.app.run.saving.settings import CheckpointSettings as CheckpointSettings  # programs import it from here
 from omni.app.run.stops.stopping import DEADLINE, Stopped, StopRequests, parse_duration
 from omni.datamodules import PromptDataModule
 from omni.modules.engines.server.client import ServerLost
@@ -22,29 +22,6 @@ from omni.modules.errors import OmniError, require
 from omni.modules.methods.base import PolicyModule
 from omni.modules.types import Metrics
 from omni.modules.types.rollouts import Step
-
-
-@dataclass(frozen=True, kw_only=True)
-class CheckpointSettings:
-    """When checkpoints are written, and which are kept."""
-
-    every_n_steps: int = 10
-    """Steps between checkpoints. The last step is always saved."""
-    keep: int | None = 2
-    """How many to keep: the best by `monitor` plus the latest, or without it the newest. Null keeps all."""
-    monitor: str | None = None
-    """The metric that ranks checkpoints, such as `val/accuracy`."""
-    mode: Literal["max", "min"] = "max"
-    """Whether a high or a low value of it is best."""
-    weights_only: bool = False
-    """Leave out the optimizer state: a third of the size, enough to export but not to resume."""
-    must_save_by: str | None = None
-    """Save and stop before this much time, such as `3h45m`, has passed since the job started."""
-
-    def __post_init__(self) -> None:
-        require(self.every_n_steps >= 1, "checkpoint.every_n_steps must be at least 1.")
-        require(self.keep is None or self.keep >= 1, "checkpoint.keep must be at least 1, or null to keep all.")
-        parse_duration(self.must_save_by, "checkpoint.must_save_by")
 
 
 def most_checkpoints_on_disk(keep: int, monitor: str | None) -> int:
