@@ -8,6 +8,7 @@ import omni.modules.common.moves  # noqa: F401 (keeps the released module paths 
 if TYPE_CHECKING:
     from omni.modules.errors import OmniError
     from omni.modules.families.nemotron.tiny import build_tiny_omni
+    from omni.modules.methods.display.progress import Progress
     from omni.modules.methods.grpo import GRPO
     from omni.modules.methods.sft import SFT
     from omni.modules.settings.lora import LoRASettings
@@ -33,6 +34,7 @@ __all__ = [
     "OmniError",
     "OptimizerSettings",
     "PolicySettings",
+    "Progress",
     "Prompt",
     "Rollout",
     "RolloutSettings",
@@ -49,6 +51,7 @@ __all__ = [
 _HOMES = {
     "errors": ("OmniError",),
     "families.nemotron.tiny": ("build_tiny_omni",),
+    "methods.display.progress": ("Progress",),
     "methods.grpo": ("GRPO",),
     "methods.sft": ("SFT",),
     "settings.lora": ("LoRASettings",),

@@ -2,12 +2,10 @@
 
 import logging
 import sys
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import datasets
-import torch
 import transformers
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
@@ -15,6 +13,7 @@ from omni.app.run.stops.causes import out_of_memory
 from omni.app.run.stops.failures import ending_together
 from omni.app.run.terminal import PrintableFormatter
 from omni.modules.errors import OmniError
+from omni.modules.methods.display.chatter import silence_chatter
 
 
 @contextmanager
@@ -42,15 +41,7 @@ def _set_up_logging() -> None:
         ours.propagate = False
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    # Libraries' notices about each other and about their own defaults, on which a user cannot act.
-    warnings.filterwarnings(
-        "ignore", message=r".*(LeafSpec|Total length of `list`|`srun` command is available|torch.distributed.reduce_op)"
-    )
-    logging.getLogger("transformers.configuration_utils").addFilter(
-        lambda record: not any(word in record.getMessage() for word in ("torch_dtype", "pad_token_id must be"))
-    )
+    silence_chatter()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
         datasets.disable_progress_bars()
-    if not torch.cuda.is_available():  # its advice to install CUDA kernels
-        logging.getLogger("transformers.integrations.hub_kernels").setLevel(logging.ERROR)

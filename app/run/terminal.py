@@ -4,17 +4,10 @@ Omni's log lines and errors pass through here by themselves. A command prints wi
 """
 
 import logging
-import re
 import sys
 from typing import TextIO
 
-# Control characters but for newline and tab, and halves of surrogate pairs, which no stream can write.
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """The text with each control character written out, as Python would: `\\x1b` for an escape."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+from omni.modules.common.console import printable as printable
 
 
 def show(*lines: object, file: TextIO | None = None) -> None:

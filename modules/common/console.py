@@ -1,12 +1,24 @@
-"""Keeps a console that has gone away from ending a run. Ctrl-C ends `tee` too, and a log's disk may be full."""
+"""Keeps a console from harming a run, and a run's texts from steering the console."""
 
 import io
+import re
 import sys
 from typing import Any
 
+# Control characters but for newline and tab, and halves of surrogate pairs, which no stream can write.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with each control character written out, as Python would: `\\x1b` for an escape."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
 
 def outlast_console() -> None:
-    """From now on, drop whatever cannot be written to the standard output and error."""
+    """From now on, drop whatever cannot be written to the standard output and error.
+
+    Ctrl-C ends `tee` too, and a log's disk may be full.
+    """
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)
         if stream is not None and stream is getattr(sys, f"__{name}__"):  # else the program has put its own there

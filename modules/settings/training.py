@@ -1,9 +1,9 @@
 """How the weights are held and updated."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from omni.modules.errors import require
+from omni.modules.errors import OmniError, require
 from omni.modules.settings.bounds import at_least
 
 
@@ -35,7 +35,7 @@ class ShardingSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
-    """AdamW and its schedule, which advances once per step."""
+    """The optimizer and its schedule, which advances once per step."""
 
     learning_rate: float = 1e-6
     """The rate after warm-up."""
@@ -60,6 +60,10 @@ class OptimizerSettings:
     """After warm-up, hold the rate or let it fall to `final_learning_rate` at the end of the run."""
     final_learning_rate: float = 0.0
     """Where the cosine schedule ends."""
+    class_path: str | None = None
+    """Another optimizer than AdamW, such as `torch.optim.SGD`, `bitsandbytes.optim.AdamW8bit` or `file.py:Class`."""
+    init_args: dict[str, Any] = field(default_factory=dict)
+    """Its arguments, besides the weights and the rate. It also gets `betas`, `eps` and `weight_decay`, if set."""
 
     def __post_init__(self) -> None:
         at_least(0, "optimizer", learning_rate=self.learning_rate, final_learning_rate=self.final_learning_rate)
@@ -72,3 +76,28 @@ class OptimizerSettings:
             self.max_grad_norm is None or self.max_grad_norm > 0,
             "model.optimizer.max_grad_norm must be above 0. Set it to null for no clipping.",
         )
+        require(
+            isinstance(self.class_path, str | None),
+            "model.optimizer.class_path is the name of a class, as a text: `torch.optim.SGD`, or `__main__.Mine`.",
+        )
+        require(
+            self.class_path or not self.init_args,
+            "model.optimizer.init_args needs a class_path. AdamW takes model.optimizer.betas, eps and weight_decay.",
+        )
+        require(
+            "lr" not in self.init_args,
+            "model.optimizer.init_args has `lr`, but the schedule sets the rate. Use model.optimizer.learning_rate.",
+        )
+        for name in self._adam_arguments().keys() & self.init_args.keys():
+            raise OmniError(
+                f"model.optimizer.{name} and model.optimizer.init_args.{name} are both set. Keep only the first."
+            )
+
+    def own_arguments(self) -> dict[str, Any]:
+        """What the class at `class_path` is given, besides the weights and the rate."""
+        return self._adam_arguments() | self.init_args
+
+    def _adam_arguments(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        values = {"betas": tuple(self.betas), "eps": self.eps, "weight_decay": self.weight_decay}
+        return {name: value for name, value in values.items() if value != getattr(OptimizerSettings, name)}

@@ -1,0 +1,67 @@
+"""The words of the display: a step's figures, its phase, and its sample responses."""
+
+import textwrap
+from collections.abc import Iterator, Mapping
+
+from omni.modules.common.console import printable
+from omni.modules.types.rollouts import Step
+
+_PHASES = {
+    "refit": "updating the engine's weights",
+    "encode": "encoding prompts",
+    "generate": "generating",
+    "grade": "grading",
+    "score": "computing log-probs",
+    "update": "training",
+}
+_PROMPT_CHARACTERS = 400
+_RESPONSE_CHARACTERS = 2000
+
+
+def figures(metrics: Mapping[str, float], prefix: str) -> str:
+    """The metrics of `train` or `val` that are worth a glance."""
+    formats = {name: f"{name} {{:.3f}}" for name in headline(metrics, prefix)}
+    formats |= {"response_length": "length {:.0f}", "truncated_response_fraction": "cut off {:.0%}"}
+    if metrics.get(f"{prefix}/no_answer_fraction"):
+        formats["no_answer_fraction"] = "no answer {:.3f}"
+    return ", ".join(
+        form.format(metrics[key]) for name, form in formats.items() if (key := f"{prefix}/{name}") in metrics
+    )
+
+
+def headline(metrics: Mapping[str, float], prefix: str) -> tuple[str, ...]:
+    """The names of the metrics by which a run is judged. Supervised fine-tuning has no reward."""
+    return ("reward", "accuracy") if f"{prefix}/reward" in metrics else ("loss",)
+
+
+def phase(step: Step, backward_passes: int) -> str:
+    """What is being done to a step, and how far that has come on this rank."""
+    words = _PHASES.get(step.phase or "", step.phase or "starting")
+    if step.phase == "generate" and step.asked:
+        return f"{words}, {step.answered}/{step.asked} prompts"
+    if step.phase == "update":
+        return f"{words}, pass {backward_passes + 1}"
+    return words
+
+
+def completions(step: Step, count: int) -> Iterator[str]:
+    """Up to `count` responses, each with its prompt and reward. Every group that this rank can read gives one first."""
+    groups = [group for group in step.groups if not group.encoded.is_outline]
+    places = sorted((number, index) for index, group in enumerate(groups) for number in range(len(group.rollouts)))
+    for number, index in places[:count]:
+        group = groups[index]
+        rollout = group.rollouts[number]
+        turns = [message for message in group.prompt.messages if message.role == "user"]
+        question = "".join(part if isinstance(part, str) else "[media] " for part in turns[-1].parts) if turns else ""
+        outcome = f"not graded: {rollout.score.error}" if rollout.score.error else f"reward {rollout.score.reward:.3f}"
+        lines = [
+            f"  {group.prompt.id}: {outcome}{', cut off' if rollout.truncated else ''}",
+            _quoted(question, "    > ", _PROMPT_CHARACTERS),
+            _quoted(rollout.text, "    | ", _RESPONSE_CHARACTERS),
+        ]
+        yield printable("\n".join(lines))
+
+
+def _quoted(text: str, margin: str, length: int) -> str:
+    shortened = text if len(text) <= length else f"{text[: length // 2]} [...] {text[-length // 2 :]}"
+    return textwrap.indent(shortened or " ", margin, lambda _: True)
