@@ -35,6 +35,7 @@ from omni.modules.types import Arguments
 # What `vllm serve` runs. That command itself fails where vLLM is installed under another name, as CPU builds are.
 _VLLM_SERVE = "vllm.entrypoints.launchers.api_server.entry"
 _REFIT_ROUTES = {"VLLM_SERVER_DEV_MODE": "1"}  # without it, vLLM has no route that takes weights
+_STOP_STRINGS = 4  # in one request, unless vLLM is told to take more
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -52,12 +53,16 @@ def main(arguments: Sequence[str]) -> None:
         "and for the trainer.",
     )
     on_gpu = torch.cuda.is_available()
-    model, flags = _server_arguments(parse_options(fit_arguments), on_gpu)
+    options = parse_options(fit_arguments)
+    model, flags = _server_arguments(options, on_gpu)
+    variables = dict(_REFIT_ROUTES)
+    if stop := options.model.rollout.stop_strings:
+        variables["VLLM_MAX_STOP_STRINGS"] = str(max(len(stop), _STOP_STRINGS))
     flags |= {"host": own.host, "port": own.port}
     middleware = [ShutdownLimit, TokenGuard] if has_token else [ShutdownLimit]
     words = [*_flags(flags), *(f"--middleware={kind.__module__}.{kind.__name__}" for kind in middleware)]
     if own.dry_run:
-        variables = _REFIT_ROUTES | (vllm_compat.GPU_ENVIRONMENT if on_gpu else {})
+        variables |= vllm_compat.GPU_ENVIRONMENT if on_gpu else {}
         settings = [f"{name}={value}" for name, value in variables.items()]
         print(*settings, shlex.join(["vllm", "serve", model, *words]))
         return
@@ -67,7 +72,7 @@ def main(arguments: Sequence[str]) -> None:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # SLURM's warning is for the trainer, which still needs its servers
     print(f"Starting vLLM at http://{own.host}:{own.port}", flush=True)
     command = [sys.executable, "-m", _VLLM_SERVE, f"--model={model}", *words]
-    os.execve(sys.executable, command, os.environ | _REFIT_ROUTES)
+    os.execve(sys.executable, command, os.environ | variables)
 
 
 def _server_arguments(options: Options, on_gpu: bool) -> tuple[str, Arguments]:

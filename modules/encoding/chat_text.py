@@ -33,7 +33,7 @@ class ChatText:
         self._check_turns(messages, text)
         require(
             not arguments.get("tools") or text != self._family.render(messages, arguments | {"tools": None}),
-            f"it has `tools`, which the chat template of {self._family.path} ignores. Choose a model that takes tools, "
+            f"it has `tools`, which {self._family.template_name} ignores. Choose a model that takes tools, "
             "or leave them out with --data.columns '{tools: null}'.",
         )
         return text
@@ -62,7 +62,7 @@ class ChatText:
             said = _said([message]).strip()
             require(
                 not said or text.count(said) > _said(others).count(said),
-                f"the chat template of {self._family.path} leaves out its {message.role} turn, so the model would "
+                f"{self._family.template_name} leaves out its {message.role} turn, so the model would "
                 "never see it. Put that text into the user's turn, or choose a model that takes such a turn.",
             )
 

@@ -68,14 +68,14 @@ def _turn(encoder: Encoder, prompt: Prompt, messages: Sequence[Message]) -> _Tur
     start = next(differences, len(asked))
     require(
         len(asked) - start <= _MAX_OPENING_TOKENS,
-        f"the chat template of {family.path} rewrites the prompt once it is answered, so the assistant's tokens "
-        "cannot be told apart. Change its chat_template.jinja, or model.policy.chat_template_kwargs.",
+        f"{family.template_name} rewrites the prompt once it is answered, so the assistant's tokens "
+        f"cannot be told apart. Change {family.template_place}, or model.policy.chat_template_kwargs.",
     )
     stops = [index for index in range(start, len(ids)) if ids[index] in encoder.policy.stop_ids]
     require(
         stops,
-        f"the chat template of {family.path} ends the assistant's turn without a stop token, so the model would "
-        "never learn to stop. In its chat_template.jinja, end that turn with {{ eos_token }}.",
+        f"{family.template_name} ends the assistant's turn without a stop token, so the model would "
+        f"never learn to stop. In {family.template_place}, end that turn with {{{{ eos_token }}}}.",
     )
     return _Turn(messages, ids[: stops[-1] + 1], stops[-1] + 1 - start)
 

@@ -7,6 +7,7 @@ from functools import partial
 
 from omni.modules.distributed.seeds import request_seed
 from omni.modules.errors import require
+from omni.modules.settings.sampling import NO_FILTERS, Filters
 from omni.modules.types.rollouts import Encoded, Rollout
 
 Collect = Callable[[], list[list[Rollout]]]  # waits for submitted requests, and returns the rollouts of each
@@ -25,6 +26,16 @@ class Request:
     on_done: Callable[[Sequence[Rollout]], bool] | None = None
     # Rollout i takes its random numbers from `seed + i` alone, as in vLLM. Without one, see `with_seeds`.
     seed: int | None = None
+    filters: Filters = NO_FILTERS  # only for an engine that `applies_filters`, and never in training
+    # A rollout should end with the token that completes one of these texts, as `stopping.py` finds it, and is then not
+    # `truncated`. An engine may run past that token, which only costs time: the collector cuts off the rest.
+    stop: tuple[str, ...] = ()
+    begun: int = 0  # this many of the prompt's last tokens are the start of a response that is now continued
+
+    @property
+    def begun_ids(self) -> list[int]:
+        """The response so far, in which a stop string may have started."""
+        return self.prompt.ids[len(self.prompt) - self.begun :].tolist()
 
 
 class Engine(ABC):
@@ -41,12 +52,15 @@ class Engine(ABC):
     parallel_size = 1  # this many neighbouring ranks form one engine, and are given the same requests
     runs_the_policy = True  # False if it has weights of its own, so that the policy's may leave the GPU meanwhile
     is_remote = False  # True if it needs none of the trainer's GPUs. Only the first rank then gives it requests.
+    applies_filters = False  # True if it follows `Request.filters`. Else a run that sets any is refused.
 
     @abstractmethod
     def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
         """`count` rollouts for each request, of which there may be none. Temperature 0 is greedy.
 
-        Log-probs are those of the distribution that was sampled: without `Policy.banned_ids`, and at the temperature.
+        Log-probs are those of the distribution that was sampled: without `Policy.banned_ids`, at the temperature,
+        and after the request's filters.
+
         Seed each rollout from its request's own seed, so that it does not depend on what is sampled beside it. In a
         run every request has one. `seed` is for those that have none, and for an engine with a single generator.
         """
@@ -86,6 +100,16 @@ def with_seeds(requests: Sequence[Request], seed: int) -> list[Request]:
         replace(request, seed=request_seed(seed, index)) if request.seed is None else request
         for index, request in enumerate(requests)
     ]
+
+
+def check_filters(engine: Engine, filters: Filters) -> None:
+    """Refuse an engine that would sample as if these filters were not set."""
+    require(
+        engine.applies_filters or not filters.in_use,
+        f"{type(engine).__name__} does not say that it applies {' and '.join(filters.in_use)}. Make it follow "
+        "`Request.filters`, or pass its requests on to an engine that does, and set `applies_filters = True` on it. "
+        "Or validate without filters.",
+    )
 
 
 def check_rollouts(request: Request, rollouts: Sequence[Rollout]) -> None:

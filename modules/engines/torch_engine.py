@@ -1,7 +1,7 @@
 """Sampling from the policy itself: no second copy of the weights, and nothing to install."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,8 @@ from transformers import DynamicCache
 
 from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.engines.engine import Engine, Request, with_seeds
+from omni.modules.engines.filtering import filtered
+from omni.modules.engines.stopping import StopFinder
 from omni.modules.errors import require
 from omni.modules.policy.batching import sharing_prompt
 from omni.modules.policy.cpu_linear import weights_packed
@@ -34,13 +36,17 @@ _WORTH_PACKING = 48  # tokens, from which decoding on a CPU repays a copy of the
 class TorchEngine(Engine):
     """Decodes with the trainer's own weights, so it has nothing to refit, put to sleep or release."""
 
-    def __init__(self, policy: Policy) -> None:
+    applies_filters = True
+
+    def __init__(self, policy: Policy, on_tokens: Callable[[list[int]], None] | None = None) -> None:
+        """`on_tokens` gets the next token of each running rollout as soon as it is chosen, to stream a reply."""
         require(
             "past_key_values" in inspect.signature(policy.decoder.forward).parameters,
             f"The torch engine cannot sample from models of type {policy.family.config.model_type}: they take no "
             "`past_key_values`, so each token would forget those before it. Choose another model, or --method sft.",
         )
         self.policy = policy
+        self._on_tokens = on_tokens
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], temperature: float, seed: int) -> list[list[Rollout]]:
@@ -67,25 +73,31 @@ class TorchEngine(Engine):
     def _decode(self, results: "_Results", owners: list[int], temperature: float) -> None:
         """Add one rollout to `results` for each entry of `owners`, an index into its requests."""
         device = self.policy.device
-        limits = torch.tensor([results.requests[owner].max_new_tokens for owner in owners], device=device)
-        stop_ids = torch.tensor(self.policy.stop_ids, device=device)
+        requests = [results.requests[owner] for owner in owners]
+        filters = requests[0].filters  # a whole batch has the same
+        limits = torch.tensor([request.max_new_tokens for request in requests], device=device)
+        endings = _Endings(self.policy, requests)
         ids = torch.zeros(len(owners), int(limits.max()), dtype=torch.long, device=device)
         logprobs = torch.zeros(ids.shape, device=device)
         places = [results.reserve(owner) for owner in owners]
-        uniforms = _uniforms([results.requests[owner] for owner in owners], places, ids.shape[1]).to(device)
+        uniforms = _uniforms(requests, places, ids.shape[1]).to(device)
 
         def end(rows: Tensor, length: int) -> None:
             for row in rows.tolist():
                 own, values = (table[row, :length].to("cpu", copy=True) for table in (ids, logprobs))
-                results.add(owners[row], places[row], Rollout(own, values, int(own[-1]) not in self.policy.stop_ids))
+                results.add(owners[row], places[row], Rollout(own, values, not endings.has_stopped(row, int(own[-1]))))
 
         batch = _RunningBatch(self.policy, results.requests, owners)
         for index in range(ids.shape[1]):
             distribution = self.policy.next_token_logits(batch.hidden, temperature or 1.0).log_softmax(-1)
+            if temperature and filters.in_use:
+                distribution = filtered(distribution, filters)
             chosen = _choose(distribution, uniforms[batch.rows, index]) if temperature else distribution.argmax(-1)
             ids[batch.rows, index] = chosen
             logprobs[batch.rows, index] = distribution.gather(1, chosen[:, None])[:, 0]
-            unfinished = ~torch.isin(chosen, stop_ids) & (index + 1 < limits[batch.rows])
+            if self._on_tokens:
+                self._on_tokens(chosen.tolist())
+            unfinished = ~endings.stops(batch.rows, chosen) & (index + 1 < limits[batch.rows])
             end(batch.rows[~unfinished], index + 1)
             if results.is_enough or not unfinished.any():
                 end(batch.rows[unfinished], index + 1)
@@ -94,6 +106,31 @@ class TorchEngine(Engine):
 
         for owner, place, routes in zip(owners, places, batch.routes(), strict=True):
             results.add_routes(owner, place, routes)
+
+
+class _Endings:
+    """Tells which rollouts of a batch have come to their end, by a stop token or a stop string."""
+
+    def __init__(self, policy: Policy, requests: Sequence[Request]) -> None:
+        """`requests` has that of each rollout."""
+        self._stop_ids = policy.stop_ids
+        self._on_device = torch.tensor(policy.stop_ids, device=policy.device)
+        self._finders = {row: StopFinder(each, policy.family) for row, each in enumerate(requests) if each.stop}
+        self._found: set[int] = set()
+
+    def stops(self, rows: Tensor, chosen: Tensor) -> Tensor:
+        """Take the next token of each of these rollouts, and say for which it is the last."""
+        stops = torch.isin(chosen, self._on_device)
+        if not self._finders:
+            return stops
+        running = rows.tolist()
+        for row, token in zip(running, chosen.tolist(), strict=True):
+            if row in self._finders and self._finders[row].ends_with(token):
+                self._found.add(row)
+        return stops | torch.tensor([row in self._found for row in running], device=stops.device)
+
+    def has_stopped(self, row: int, last_token: int) -> bool:
+        return row in self._found or last_token in self._stop_ids
 
 
 class _Results:
@@ -224,7 +261,7 @@ def _choose(logprobs: Tensor, uniforms: Tensor) -> Tensor:
 
 
 def _batches(requests: Sequence[Request], budget: int, shares_keys: bool) -> Iterator[list[int]]:
-    """Rollouts, named by their request, in batches whose prefill and cache both fit."""
+    """Rollouts, named by their request, in batches whose prefill and cache both fit, each with one set of filters."""
     batch: list[int] = []
     for owner in sorted(range(len(requests)), key=lambda owner: len(requests[owner].prompt)):
         request = requests[owner]
@@ -233,7 +270,8 @@ def _batches(requests: Sequence[Request], budget: int, shares_keys: bool) -> Ite
             rollouts = len(batch) + 1
             cached = (prefill if shares_keys else rollouts * len(request.prompt)) + rollouts * request.max_new_tokens
             is_full = cached > _CACHE_FACTOR * budget or rollouts > _MAX_ROLLOUTS
-            if batch and (is_full or (batch[-1] != owner and prefill > budget)):
+            differs = bool(batch) and requests[batch[-1]].filters != request.filters
+            if batch and (is_full or differs or (batch[-1] != owner and prefill > budget)):
                 yield batch
                 batch = []
             batch.append(owner)

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
@@ -87,6 +87,32 @@ def end_with_the_next_token(llm: Any) -> None:
     """Lower the limit of every running rollout. It then comes back like any other, where aborting would lose it."""
     for request in llm.llm_engine.engine_core.engine_core.scheduler.requests.values():
         request.max_tokens = min(request.max_tokens, request.num_output_tokens + 1)
+
+
+def end_rollouts_when(llm: Any, watch: Callable[[int], Callable[[int], bool] | None]) -> None:
+    """End each enqueued rollout with the first token for which its own function is true.
+
+    `watch` makes that function, or None, from the id of the rollout's request. It takes the place of vLLM's search for
+    stop strings, which misses one that began before a rollout was continued, and reads the whole prompt as new text if
+    that ends within a character.
+    """
+    from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+
+    class Watching(IncrementalDetokenizer):
+        def __init__(self, is_last: Callable[[int], bool]) -> None:
+            super().__init__()
+            self.is_last = is_last
+
+        def update(self, new_token_ids: list[int], stop_terminated: bool) -> str | None:
+            for token in new_token_ids:
+                self.token_ids.append(token)
+                if self.is_last(token):
+                    return "stop string"  # vLLM takes any text for the one that was found
+            return None
+
+    for state in llm.llm_engine.output_processor.request_states.values():
+        if is_last := watch(int(state.external_req_id)):
+            state.detokenizer = Watching(is_last)
 
 
 def addresses(model: nn.Module) -> dict[str, int]:

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from omni.modules.distributed.threads import torch_threads
 from omni.modules.engines import vllm_compat
 from omni.modules.engines.engine import Engine, Request, with_seeds
 from omni.modules.engines.manifest import Manifest, Weights
+from omni.modules.engines.stopping import StopFinder
 from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.families.layers import Experts, layers_of
@@ -42,6 +43,7 @@ class VLLMEngine(Engine):
     """
 
     runs_the_policy = False
+    applies_filters = True
 
     def __init__(
         self, policy: Policy, settings: VLLMSettings, context_length: int, ranks: Ranks, routes: bool = False
@@ -107,6 +109,9 @@ class VLLMEngine(Engine):
                 n=request.count,
                 max_tokens=request.max_new_tokens,
                 temperature=temperature,
+                top_p=request.filters.top_p,
+                top_k=request.filters.top_k,
+                min_p=request.filters.min_p,
                 seed=request.seed,  # to which vLLM adds each rollout's index
                 logit_bias=dict.fromkeys(self.policy.banned_ids, -math.inf) or None,
                 stop_token_ids=self.policy.stop_ids,
@@ -157,6 +162,13 @@ class VLLMEngine(Engine):
     def _run(self, requests: Sequence[Request]) -> list[list[Rollout]]:
         """Step the engine until it has answered the requests that were just enqueued."""
         first_id = self.llm.request_counter.counter - len(requests)
+        stopping = {first_id + index: request for index, request in enumerate(requests) if request.stop}
+
+        def watch(request_id: int) -> Callable[[int], bool] | None:
+            return StopFinder(stopping[request_id], self.policy.family).ends_with if request_id in stopping else None
+
+        if stopping:
+            vllm_compat.end_rollouts_when(self.llm, watch)
         results: list[list[Rollout]] = [[] for _ in requests]
         while self.llm.llm_engine.has_unfinished_requests():
             for output in self.llm.llm_engine.step():

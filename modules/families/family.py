@@ -13,13 +13,15 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from omni.modules.errors import OmniError, first_line, require
+from omni.modules.families.given_template import write_template
 from omni.modules.families.layers import Layers
 from omni.modules.families.remote_code import explained_imports
 from omni.modules.families.special_tokens import SpecialTokens, tag_tokens
 from omni.modules.families.turns import Turns
+from omni.modules.settings.chat_template import OPTION as TEMPLATE_OPTION
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.types import Arguments
-from omni.modules.types.prompts import Audio, MediaPart, Message, Video
+from omni.modules.types.prompts import Audio, MediaKind, MediaPart, Message, Video
 from omni.modules.types.rollouts import Encoded, Media
 
 _ROW_ARGUMENTS = ("tools", "documents")  # the parameters of `apply_chat_template` that only fill the template
@@ -59,6 +61,8 @@ class Family:
             "Lower it.",
         )
         self.tokenizer = self.load_tokenizer()
+        if settings.chat_template:
+            self.use_template(settings.chat_template)
 
     # Loading
 
@@ -83,10 +87,12 @@ class Family:
         tokenizer = AutoTokenizer.from_pretrained(
             self.path, config=self.config, trust_remote_code=self.settings.trust_remote_code
         )
-        require(
-            tokenizer.chat_template, f"{self.path} has no chat template. Use the model's instruction-tuned release."
-        )
+        self.require_template(tokenizer.chat_template)
         return tokenizer
+
+    def use_template(self, text: str) -> None:
+        """Make `apply_template` render with `model.policy.chat_template`."""
+        self.tokenizer.chat_template = text
 
     def decoder(self, model: Any) -> nn.Module:
         """The language model without its output head."""
@@ -110,12 +116,12 @@ class Family:
         return torch.zeros_like(ids, dtype=torch.bool)
 
     def placeholder(self, part: MediaPart) -> str | None:
-        by_kind = {"image": self.image_placeholder, "video": self.video_placeholder, "audio": self.audio_placeholder}
-        return by_kind[part.kind]
+        return self._placeholders[part.kind]
 
     def render(self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None) -> str:
         """The text, with placeholders for the media. Unless the assistant has the last word, it asks for one."""
-        turns = [{"role": message.role, "content": self.content(message)} for message in messages]
+        content = self._content_for_given_template if self.settings.chat_template else self.content
+        turns = [{"role": message.role, "content": content(message)} for message in messages]
         for name in template_kwargs or ():
             require(
                 name not in self._reserved_arguments,
@@ -132,6 +138,10 @@ class Family:
         """A message in the form that the chat template takes."""
         return "".join(part for part in message.parts if isinstance(part, str))
 
+    def media_text(self, kind: MediaKind) -> str:
+        """What marks an image, a video or a sound in a turn, for a given template that takes nothing but texts."""
+        return self._placeholders[kind] or ""
+
     def apply_template(self, turns: list[Arguments], **kwargs: Any) -> str:
         return self.tokenizer.apply_chat_template(turns, tokenize=False, **kwargs)
 
@@ -142,6 +152,16 @@ class Family:
     def response_text(self, ids: Sequence[int], prompt: str = "") -> str:
         """A response as graders read it: with its tags, one that `prompt` opened too, but without control tokens."""
         return self.special_tokens.response_text(ids, prompt)
+
+    @property
+    def template_name(self) -> str:
+        """What a message calls the chat template."""
+        return TEMPLATE_OPTION if self.settings.chat_template else f"the chat template of {self.path}"
+
+    @property
+    def template_place(self) -> str:
+        """Where a message tells the user to mend it."""
+        return "that template" if self.settings.chat_template else "its chat_template.jinja"
 
     @cached_property
     def special_tokens(self) -> SpecialTokens:
@@ -219,6 +239,13 @@ class Family:
     def save_processor(self, folder: Path) -> None:
         """Write `processor_kwargs` into a copy of the checkpoint's files."""
 
+    def save_settings(self, folder: Path) -> None:
+        """Make a copy of the checkpoint's files see prompts as the run did: with its processor and chat template."""
+        if self.settings.processor_kwargs:
+            self.save_processor(folder)
+        if self.settings.chat_template:
+            write_template(self.settings.chat_template, folder)
+
     # vLLM
 
     def engine_model(self, scratch: Path, for_server: bool = False) -> tuple[str, Arguments]:
@@ -253,6 +280,45 @@ class Family:
         """The ids of those of `tokens` that the tokenizer has as added tokens."""
         added = self.tokenizer.get_added_vocab()
         return sorted({added[token] for token in tokens if token in added})
+
+    def require_template(self, own: object) -> None:
+        """Refuse a model that has no chat template of its `own`, unless the user has given one."""
+        require(
+            own or self.settings.chat_template,
+            f"{self.path} has no chat template. Use its instruction-tuned release, or set {TEMPLATE_OPTION} to that "
+            "release's name, to a file or to a Jinja text.",
+        )
+
+    @property
+    def _placeholders(self) -> dict[MediaKind, str | None]:
+        return {"image": self.image_placeholder, "video": self.video_placeholder, "audio": self.audio_placeholder}
+
+    def _content_for_given_template(self, message: Message) -> Any:
+        """The template may have been written for another kind of model, whose turns have the other form."""
+        own = self.content(message)
+        if self._template_reads(isinstance(own, str)) or not self._template_reads(not isinstance(own, str)):
+            return own
+        if isinstance(own, str):
+            return [{"type": "text", "text": own}]
+        return "".join(part["text"] if "text" in part else self.media_text(part["type"]) for part in own)
+
+    def _template_reads(self, as_text: bool) -> bool:
+        """Whether it can read a turn that is a text, or one that is a list of parts, with an image if there can be."""
+        if as_text not in self._readable_forms:
+            words = "Which one?"
+            parts = [*([{"type": "image"}] if self.image_placeholder else []), {"type": "text", "text": words}]
+            turns = [{"role": "user", "content": words if as_text else parts}]
+            try:
+                text = self.apply_template(turns, **self.settings.chat_template_kwargs)
+            except Exception:  # a template is a program, and may fail in any way
+                text = ""
+            has_image = as_text or (self.image_placeholder or "") in text
+            self._readable_forms[as_text] = words in text and repr(words) not in text and has_image
+        return self._readable_forms[as_text]
+
+    @cached_property
+    def _readable_forms(self) -> dict[bool, bool]:
+        return {}
 
     @cached_property
     def _declared_stop_ids(self) -> set[int]:

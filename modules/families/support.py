@@ -1,6 +1,7 @@
 """Refuses, before any weight is read, a checkpoint that Omni would train as something that it is not."""
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,9 @@ from transformers.utils import ADAPTER_CONFIG_NAME, cached_file
 
 from omni.modules.errors import OmniError, require
 from omni.modules.families.family import Family
+from omni.modules.families.given_template import missing_tokens
+
+log = logging.getLogger(__name__)
 
 _QUANTIZATION_FIELDS = ("quantization_config", "compression_config", "quantization")
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
@@ -73,17 +77,22 @@ def check_parts(family: Family, model: Any) -> None:
 def check_turn_end(family: Family) -> None:
     """Refuse a chat template after whose turn a rollout would run on."""
     ending = family.turns.after_last_reply
+    name = family.template_name.replace("the", "The", 1)
     require(
         ending is not None,
-        f"The chat template of {family.path} does not show how the assistant's turn ends: {family.turns.fault}. Mend "
-        "its chat_template.jinja, or give it the variables that it needs in model.policy.chat_template_kwargs.",
+        f"{name} does not show how the assistant's turn ends: {family.turns.fault}. Mend {family.template_place}, or "
+        "give it the variables that it needs in model.policy.chat_template_kwargs.",
     )
+    missing = missing_tokens(family.turns.frame, family.tokenizer) if family.settings.chat_template else []
+    lack = f"The tokenizer of {family.path} lacks {', '.join(missing)}, and Omni adds no tokens. " if missing else ""
     # A template that writes nothing there leaves it to the end-of-sequence token.
     require(
         family.turn_end_id is not None or not str(ending).strip(),
-        f"The chat template of {family.path} ends the assistant's turn with {ending!r}, which is no stop token, so "
-        "responses would run past their end. In its chat_template.jinja, end that turn with {{ eos_token }}.",
+        f"{name} ends the assistant's turn with {ending!r}, which is no stop token, so responses would run past their "
+        f"end. {lack}In {family.template_place}, end that turn with {{{{ eos_token }}}}.",
     )
+    if missing:
+        log.warning("%sThe model reads those parts of %s as ordinary text.", lack, name)
 
 
 def _quantization_in(fields: Mapping[str, Any]) -> str | None:

@@ -21,7 +21,7 @@ from omni.modules.families.family import Family
 from omni.modules.families.frames import frame_indices, frame_pixels
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.types import Arguments
-from omni.modules.types.prompts import Message, Video
+from omni.modules.types.prompts import MediaKind, Message, Video
 from omni.modules.types.rollouts import Encoded, Media
 
 _PROCESSOR_TOKENS = ("image_token", "video_token", "audio_token", "fake_image_token", "global_image_tag")
@@ -53,8 +53,12 @@ class VisionLanguage(Family):
                 hasattr(self.processor, name) or hasattr(self.processor.image_processor, name),
                 f"model.policy.processor_kwargs has `{name}`, which the processor of {self.path} does not know.",
             )
-        require(self.processor.chat_template, f"{self.path} has no chat template. Use its instruction-tuned release.")
+        self.require_template(self.processor.chat_template)
         return self.processor.tokenizer
+
+    def use_template(self, text: str) -> None:
+        super().use_template(text)
+        self.processor.chat_template = text
 
     def media_token_ids(self) -> list[int]:
         names = (*_PROCESSOR_TOKENS, *_ENCLOSING_TOKENS)
@@ -70,6 +74,12 @@ class VisionLanguage(Family):
         return [
             {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in message.parts
         ]
+
+    def media_text(self, kind: MediaKind) -> str:
+        # Where a model has these two, it is the template that writes them, and not the processor.
+        ids = [getattr(self.config, f"vision_{side}_token_id", None) for side in ("start", "end")]
+        start, end = ("", "") if None in ids else self.tokenizer.convert_ids_to_tokens(ids)
+        return f"{start}{super().media_text(kind)}{end}"
 
     def apply_template(self, turns: list[Arguments], **kwargs: Any) -> str:
         return self.processor.apply_chat_template(turns, tokenize=False, **kwargs)

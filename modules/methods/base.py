@@ -133,6 +133,7 @@ class PolicyModule(LightningModule):
         return []
 
     def setup(self, stage: str) -> None:
+        generation.release(self)
         set_up_threads(self.ranks.index, self.ranks.count // self.ranks.nodes)
         # Each rank has planned for its own GPU, and all must move and reduce alike.
         planned = self.ranks.gather(lambda: self.sharding_settings)

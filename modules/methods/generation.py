@@ -1,5 +1,200 @@
-from typing import Any
+"""`module.generate`: asking the model before, during or after a fit."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch.distributed.distributed_c10d import _get_default_store
+
+from omni.modules.distributed.gathering import outer_weights_gathered
+from omni.modules.distributed.ranks import ALONE, Ranks
+from omni.modules.encoding.encoder import Encoder
+from omni.modules.encoding.messages import is_turn, read_messages
+from omni.modules.engines.replies import ReplySettings, sample_replies
+from omni.modules.errors import OmniError, require
+from omni.modules.methods.standalone import best_device, load_for_replies
+from omni.modules.policy.policy import Policy
+from omni.modules.settings.rollout import RolloutSettings
+from omni.modules.types.prompts import Message, Prompt
+from omni.modules.types.rollouts import Encoded
+
+if TYPE_CHECKING:
+    from omni.modules.methods.base import PolicyModule
+
+Conversation = Sequence[Mapping[str, Any] | Message]
+Question = str | Conversation | Prompt
+
+_WAIT_FOR_RANKS = timedelta(minutes=2)
+_SAVE_AND_LOAD = "`module.save_pretrained(folder)` or `omni export` the model, and ask a new module of that folder"
+
+# What was loaded for a module that had no model yet. It is no child of the module, so a fit loads its own as ever.
+_before_fit: WeakKeyDictionary[PolicyModule, Policy] = WeakKeyDictionary()
 
 
-def generate(module: Any, prompt: Any, **sampling: Any) -> Any:
-    raise NotImplementedError
+class Framing(NamedTuple):
+    """What the data puts around a row's question."""
+
+    system_prompt: str | None = None
+    prompt_template: str | None = None
+
+    def opening(self) -> list[Message]:
+        return [Message("system", (self.system_prompt,))] if self.system_prompt else []
+
+    def around(self, question: str) -> str:
+        return (self.prompt_template or "{question}").replace("{question}", question)
+
+
+def generate(
+    module: PolicyModule,
+    prompt: Question | Sequence[Question],
+    *,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    min_p: float | None = None,
+    stop: str | Sequence[str] | None = None,
+    seed: int | None = None,
+) -> str | list[str]:
+    """The model's reply to a text or a conversation, or a list of replies to a list of them.
+
+    It leaves training and its random numbers as they were. With sharded weights, all ranks must call it.
+
+    Args:
+        module: Whose model replies. Before any fit, the model is loaded for this.
+        prompt: A text is asked as a row's question is: with the system prompt and the prompt template of the data
+            module that the module was fitted with. A conversation, in the form of transformers' chat templates, and a
+            `Prompt` of `data.prompts()` are asked as they are.
+        max_new_tokens: Limit on a reply. Unset, this and the next five are those of the module's validation.
+        temperature: 0 takes the likeliest tokens.
+        top_p: Sample from the fewest likeliest tokens whose probabilities add up to this.
+        top_k: Sample from this many of the likeliest tokens.
+        min_p: Sample from the tokens that are at least this share as likely as the likeliest.
+        stop: Texts that end a reply. They stay part of it.
+        seed: Makes the replies repeatable. Without one, each call samples anew.
+    """
+    settings = ReplySettings.choose(
+        getattr(module, "rollout_settings", RolloutSettings()),
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        stop=stop,
+        seed=seed,
+    )
+    is_list = isinstance(prompt, Sequence) and not isinstance(prompt, str) and not (prompt and is_turn(prompt[0]))
+    given: Any = prompt if is_list else [prompt]
+    names = [f"prompt {index}" for index in range(len(given))] if is_list else ["the prompt"]
+    questions = [_read(name, question, _framing(module)) for name, question in zip(names, given, strict=True)]
+    with isolate_rng(), torch.inference_mode(False), torch.no_grad():  # a fit may train what is loaded or moved here
+        policy = _policy(module)
+        ranks = _all_ranks(module) if policy.lockstep.is_sharded else ALONE
+        settings = replace(settings, seed=ranks.from_first(lambda: settings.seed) if seed is None else seed)
+        encoder = Encoder(policy, policy.settings.context_length, settings.max_new_tokens)
+        encoded: list[Encoded] = []
+        with outer_weights_gathered(policy):
+            ranks.gather(lambda: encoded.extend(_encode(encoder, question) for question in questions))
+        texts = [reply.text for reply in sample_replies(policy, encoded, settings)]
+    return texts if is_list else texts[0]
+
+
+def release(module: PolicyModule) -> None:
+    """Drop the model that was loaded for a `generate` before the first fit, which needs the memory."""
+    _before_fit.pop(module, None)
+
+
+class _Asked(NamedTuple):
+    name: str  # in messages
+    messages: Sequence[Message]
+    template_kwargs: Mapping[str, Any] | None = None
+
+
+def _read(name: str, question: object, framing: Framing) -> _Asked:
+    try:
+        if isinstance(question, Prompt):
+            require(question.fault is None, str(question.fault))
+            return _Asked(question.id, question.messages, question.template_kwargs)
+        if isinstance(question, str):
+            return _Asked(name, [*framing.opening(), Message("user", (framing.around(question),))])
+        if not isinstance(question, Sequence) or not question:
+            raise OmniError(
+                f"it is {reprlib.repr(question)}. Give a text, a `Prompt`, or a list of turns such as "
+                '[{"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": "?"}]}].'
+            )
+        messages = read_messages(question)
+        require(messages[-1].role != "assistant", "it ends with the assistant's turn. End it with a user's.")
+        return _Asked(name, messages)
+    except OmniError as error:
+        raise OmniError(f"Cannot ask {name}: {error}") from error
+
+
+def _encode(encoder: Encoder, question: _Asked) -> Encoded:
+    try:
+        encoded = encoder.encode(question.messages, question.template_kwargs)
+    except OmniError as error:
+        raise OmniError(f"Cannot ask {question.name}: {error}") from error
+    if encoded is None:
+        raise OmniError(
+            f"Cannot ask {question.name}: it fills the context of {encoder.context_length} tokens. Shorten it, or "
+            "raise model.policy.context_length."
+        )
+    return encoded
+
+
+def _framing(module: PolicyModule) -> Framing:
+    """That of the training data sets if they all have the same, and else that of the data module itself."""
+    data = getattr(module._trainer, "datamodule", None)  # which may be a user's own, or none
+    sources = getattr(getattr(data, "stream", None), "sources", ())
+    found = {Framing(source.system_prompt, source.template) for source in sources}
+    if len(found) == 1:
+        return found.pop()
+    return Framing(getattr(data, "system_prompt", None), getattr(data, "prompt_template", None))
+
+
+def _policy(module: PolicyModule) -> Policy:
+    """The module's model, on the device on which it is trained."""
+    trainer = module._trainer
+    if not module.policies:
+        require(
+            trainer is None or not trainer.state.finished,
+            "The model was trained in other processes, as ddp_spawn and ddp_notebook start them, and this one does not "
+            "have it. Generate in a callback, or `omni export` the checkpoint and ask a new module of that folder.",
+        )
+        if module not in _before_fit:
+            device = best_device() if trainer is None else trainer.strategy.root_device
+            _before_fit[module] = load_for_replies(module.family, module.lora_settings, device)
+        return _before_fit[module]
+    policy = module.policy
+    device = policy.device if trainer is None else trainer.strategy.root_device
+    if policy.device.type == "cpu" and device.type != "cpu":  # Lightning has moved it there, at the end of the fit
+        require(not policy.lockstep.is_sharded, f"After a fit, sharded weights have left the GPUs. {_SAVE_AND_LOAD}.")
+        policy.to(device)
+    return policy
+
+
+def _all_ranks(module: PolicyModule) -> Ranks:
+    """The run's ranks, once all have come here. A collective would wait for a missing one until the job ends."""
+    ranks = module.ranks
+    require(torch.distributed.is_initialized(), f"The ranks that held the model's shards are gone. {_SAVE_AND_LOAD}.")
+    store = _get_default_store()
+    own = f"omni/generate/{ranks.index}"
+    call = store.add(own, 1)
+    store.set(f"{own}/{call}", "")
+    try:
+        store.wait([f"omni/generate/{rank}/{call}" for rank in range(ranks.count)], _WAIT_FOR_RANKS)
+    except torch.distributed.DistStoreError as error:
+        store.add(own, -1)
+        store.delete_key(f"{own}/{call}")
+        raise OmniError(
+            "The weights are sharded, so every rank must call `generate`, and not all have. Call it outside "
+            "`if trainer.is_global_zero`, and print on one rank alone."
+        ) from error
+    return ranks

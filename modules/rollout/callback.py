@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 
 from omni.modules.distributed.seeds import training_seed, validation_seed
-from omni.modules.engines.engine import Request
+from omni.modules.engines.engine import Request, check_filters
 from omni.modules.rollout.carry_over import CarryOver
 from omni.modules.rollout.collector import Collector, Sampling
 from omni.modules.rollout.dynamic_sampling import draw_until_full
@@ -19,7 +20,10 @@ from omni.modules.rollout.gathering import readable_groups
 from omni.modules.rollout.lookahead import Lookahead
 from omni.modules.rollout.residency import Residency
 from omni.modules.settings.rollout import RolloutSettings
+from omni.modules.settings.sampling import NO_FILTERS
 from omni.modules.types.rollouts import Group, Rollout, Step
+
+_TRIAL_TOKENS = 64  # of each rollout that is sampled only to compare the engine with the trainer
 
 
 class Sampler(Protocol):
@@ -79,11 +83,22 @@ class RolloutCallback(Callback):
         version = trainer.global_step
         seed = validation_seed(version, batch_idx)
 
-        def add_groups(collector: Collector) -> None:
-            collector.collect(batch, collector.submit(batch, self.validation, seed, version))
+        def fill(sampling: Sampling) -> None:
+            def add_groups(collector: Collector) -> None:
+                collector.collect(batch, collector.submit(batch, sampling, seed, version))
 
-        # The next batch, or the next training step, starts with the same weights.
-        self._fill(batch, version, add_groups, self.validation.temperature, may_stay_awake=True)
+            # The next batch, or the next training step, starts with the same weights.
+            self._fill(batch, version, add_groups, sampling.temperature, may_stay_awake=True)
+
+        if self.validation.filters.in_use and self._is_trial_due():
+            # The trainer's log-probs know no filters, so short rollouts without them serve the comparison.
+            position = batch.source.position
+            limit = min(self.validation.max_new_tokens, _TRIAL_TOKENS)
+            fill(replace(self.validation, count=1, max_new_tokens=limit, filters=NO_FILTERS))
+            self._has_tried_fast_path = True
+            batch.empty()
+            batch.source.position = position
+        fill(self.validation)
         batch.groups = readable_groups(batch.groups, self._started().ranks)  # the loader bounds their number
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -110,7 +125,7 @@ class RolloutCallback(Callback):
         step.start_clock()
         position = step.source.position
         carry_over = copy.copy(self._carry_over)
-        is_trial = not self._has_tried_fast_path and any(collector.ranks.gather(engine.can_fall_back))
+        is_trial = self._is_trial_due()
         with self._module.residency.generating(engine, version, step.timed, may_stay_awake and not is_trial):
             add(collector)
         # A resumed step may take only groups that were carried over, and those say little about this engine.
@@ -128,6 +143,11 @@ class RolloutCallback(Callback):
             self._carry_over = carry_over
             with self._module.residency.generating(engine, None, step.timed, may_stay_awake):
                 add(collector)
+
+    def _is_trial_due(self) -> bool:
+        """Whether the engine has a fast path that has not been compared with the trainer yet."""
+        collector = self._started()
+        return not self._has_tried_fast_path and any(collector.ranks.gather(collector.engine.can_fall_back))
 
     def _add_training_groups(self, step: Step, version: int, steps_left: int, collector: Collector) -> None:
         if not self._has_trained:
@@ -147,6 +167,7 @@ class RolloutCallback(Callback):
         # Started here, not in a start hook: only now are a resumed run's weights in place.
         if self.collector is None:
             self.collector = self._module.start_collector()
+            check_filters(self.collector.engine, self.validation.filters)  # now, and not at the first validation
         return self.collector
 
     def _close(self) -> None:

@@ -17,7 +17,8 @@ from omni.modules.distributed.ranks import Ranks
 from omni.modules.distributed.seeds import derived_seed, request_seed
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.encoding.prompts import Fault, encode_at_home, note_unusable, take_usable
-from omni.modules.engines.engine import Collect, Engine, Request, check_rollouts, with_seeds
+from omni.modules.engines.engine import Collect, Engine, Request, check_filters, check_rollouts, with_seeds
+from omni.modules.engines.stopping import ended_at_stop
 from omni.modules.errors import require
 from omni.modules.families.tags import opened_tag as opened_tag  # programs import it from here
 from omni.modules.rollout.grading import start_scoring
@@ -81,7 +82,8 @@ class Collector:
         def start_grading(place: int, rollouts: Rollouts) -> None:
             if self._home(draw.groups[place]) == self.ranks.index and started.get(place) != rollouts:
                 started[place] = rollouts
-                grading[place] = self._start_grading(replace(draw.groups[place], rollouts=rollouts), cleanup)
+                group = replace(draw.groups[place], rollouts=rollouts)
+                grading[place] = self._start_grading(group, draw.sampling, cleanup)
 
         def on_taken(place: int) -> None:
             step.answered = len(progress.taken)
@@ -154,9 +156,11 @@ class Collector:
 
         A group's random numbers follow from the step's `seed` and from its prompt's position in the data.
         """
+        check_filters(self.engine, sampling.filters)
         seeds = [request_seed(seed, position) for position in positions]
         own = {place: group for place, group in enumerate(groups) if self.ranks.index in self._readers(group.encoded)}
-        progress = Progress(own, seeds, quota or Quota(len(own)), sampling, self.encoder.context_length, version)
+        quota = quota or Quota(len(own))
+        progress = Progress(own, seeds, quota, sampling, self.encoder.context_length, version, self._cut)
         with step.timed("generate"):  # even without requests: a sharded model needs all ranks
             collect = self._hand_to_engine(progress.requests, sampling.temperature)
         # Only its home goes on to need a prompt's features.
@@ -165,14 +169,17 @@ class Collector:
 
     def submit_requests(self, requests: Sequence[Request], temperature: float, seed: int) -> Collect:
         """Divide requests that all ranks hold among their engines. Collecting gives every rank the rollouts of all."""
+        for request in requests:
+            check_filters(self.engine, request.filters)
         size = self.engine.parallel_size
         own = () if self.engine.is_remote and self.ranks.index else self.ranks.share(with_seeds(requests, seed), size)
         collect_own = self._hand_to_engine(own, temperature)
 
         def checked() -> list[list[Rollout]]:
-            results = collect_own()
-            for request, rollouts in zip(own, results, strict=True):
+            results = []
+            for request, rollouts in zip(own, collect_own(), strict=True):
                 check_rollouts(request, rollouts)
+                results.append([self._cut(request, rollout) for rollout in rollouts])
             return results
 
         return partial(self.ranks.merge, checked, size)
@@ -180,6 +187,10 @@ class Collector:
     def _hand_to_engine(self, requests: Sequence[Request], temperature: float) -> Collect:
         """A user's engine may read only the seed of the call, so that differs between engines and between draws."""
         return self.engine.submit(requests, temperature, derived_seed(*(request.seed or 0 for request in requests)))
+
+    def _cut(self, request: Request, rollout: Rollout) -> Rollout:
+        """A user's engine may know nothing of stop strings."""
+        return ended_at_stop(request, rollout, self.encoder.family) if request.stop else rollout
 
     def _home(self, group: Group) -> int:
         return self.ranks.index if group.encoded.home is None else group.encoded.home
@@ -207,14 +218,15 @@ class Collector:
     def _encode(self, prompt: Prompt) -> Encoded | None:
         return self.encoder.encode(prompt.messages, prompt.template_kwargs)
 
-    def _start_grading(self, group: Group, cleanup: ExitStack) -> Callable[[], Rollouts]:
-        texts = [self._text(group, rollout) for rollout in group.rollouts]
+    def _start_grading(self, group: Group, sampling: Sampling, cleanup: ExitStack) -> Callable[[], Rollouts]:
+        texts = [self._text(group, rollout, sampling) for rollout in group.rollouts]
         scores = start_scoring(group.prompt, texts, cleanup)
         graded = partial(zip, group.rollouts, texts, strict=True)
         return lambda: tuple(replace(rollout, text=text, score=score) for rollout, text, score in graded(scores()))
 
-    def _text(self, group: Group, rollout: Rollout) -> str:
-        without_stop_token = rollout.ids if rollout.truncated else rollout.ids[:-1]
+    def _text(self, group: Group, rollout: Rollout, sampling: Sampling) -> str:
+        ends_in_stop_string = sampling.stop and int(rollout.ids[-1]) not in self.encoder.policy.stop_ids
+        without_stop_token = rollout.ids if rollout.truncated or ends_in_stop_string else rollout.ids[:-1]
         return self.encoder.family.response_text(without_stop_token.tolist(), group.encoded.text)
 
     def _check_graders(self, groups: Sequence[Group], occasion: object) -> None:

@@ -9,6 +9,7 @@ import torch
 from omni.modules.distributed.seeds import request_seed
 from omni.modules.engines.engine import Request, check_rollouts
 from omni.modules.settings.rollout import RolloutSettings
+from omni.modules.settings.sampling import NO_FILTERS, Filters
 from omni.modules.types.rollouts import Encoded, Group, Resumption, Rollout
 
 
@@ -20,16 +21,25 @@ class Sampling:
     temperature: float
     max_new_tokens: int
     routes: bool = False
+    filters: Filters = NO_FILTERS
+    stop: tuple[str, ...] = ()
 
     @classmethod
     def for_training(cls, settings: RolloutSettings) -> "Sampling":
         routes = settings.routing_replay == "engine"
-        return cls(settings.group_size, settings.temperature, settings.max_new_tokens, routes)
+        return cls(
+            settings.group_size, settings.temperature, settings.max_new_tokens, routes, stop=settings.stop_strings
+        )
 
     @classmethod
     def for_validation(cls, settings: RolloutSettings) -> "Sampling":
         temperature = settings.temperature if settings.val_temperature is None else settings.val_temperature
-        return cls(1, temperature, settings.max_new_tokens)
+        return cls(1, temperature, settings.max_new_tokens, filters=settings.val_filters, stop=settings.stop_strings)
+
+    def request(self, prompt: Encoded, context_length: int, seed: int) -> Request:
+        """Asks for a prompt's rollouts, which may be no longer than the context allows."""
+        limit = min(self.max_new_tokens, context_length - len(prompt))
+        return Request(prompt, self.count, limit, self.routes, seed=seed, filters=self.filters, stop=self.stop)
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,7 @@ class Progress:
         sampling: How many rollouts a group gets, and how long they may be.
         context_length: The limit on a prompt with its response.
         policy_version: That of the engine's weights.
+        cut: Ends a rollout at its request's first stop string, in case the engine has not.
     """
 
     def __init__(
@@ -60,12 +71,14 @@ class Progress:
         sampling: Sampling,
         context_length: int,
         policy_version: int,
+        cut: Callable[[Request, Rollout], Rollout] = lambda request, rollout: rollout,
     ) -> None:
         self.groups = dict(groups)
         self.taken: list[int] = []
         self.requests: list[Request] = []
         self.on_taken: Callable[[int], None] = lambda place: None
         self._begun = groups
+        self._cut = cut
         self._received: dict[int, list[Rollout]] = {}  # by request
         self.quota = quota
         self._room = quota.count - len(quota.overdue)  # for groups that are not overdue
@@ -73,17 +86,17 @@ class Progress:
         self._continued: list[tuple[int, int | None]] = []  # for each request: its group, and the rollout if any
         self._open: dict[int, set[int]] = {place: set() for place in groups}  # the requests that each group waits for
         for place, group in groups.items():
-            limit = min(sampling.max_new_tokens, context_length - len(group.encoded))
+            whole = sampling.request(group.encoded, context_length, seeds[place])
             if not group.rollouts:
-                self._ask(
-                    place, None, Request(group.encoded, sampling.count, limit, sampling.routes, seed=seeds[place])
-                )
+                self._ask(place, None, whole)
             for number, rollout in enumerate(group.rollouts):
-                if rollout.truncated and len(rollout.ids) < limit:
+                begun = len(rollout.ids)
+                if rollout.truncated and begun < whole.max_new_tokens:
                     context = group.encoded.followed_by(Encoded.of_tokens(rollout.ids))
                     # A new seed: with its first, it would draw the random numbers of its first tokens again.
-                    seed = request_seed(seeds[place], number, len(rollout.ids))
-                    self._ask(place, number, Request(context, 1, limit - len(rollout.ids), seed=seed))
+                    seed = request_seed(seeds[place], number, begun)
+                    rest = Request(context, 1, whole.max_new_tokens - begun, seed=seed, stop=whole.stop, begun=begun)
+                    self._ask(place, number, rest)
             if not self._open[place]:
                 self._offer(place)
         if self._is_enough:
@@ -110,6 +123,7 @@ class Progress:
             return self._is_enough
         check_rollouts(self.requests[index], rollouts)
         self._received[index] = list(rollouts)
+        rollouts = [self._cut(self.requests[index], rollout) for rollout in rollouts]
         so_far = list(self.groups[place].rollouts)
         if number is None:
             so_far = [replace(rollout, policy_version=self._policy_version) for rollout in rollouts]

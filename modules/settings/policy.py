@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from omni.modules.settings.bounds import at_least
+from omni.modules.settings.chat_template import template_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,9 @@ class PolicySettings:
     """The most frames to take from a video, spread evenly from its first to its last."""
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     """Overrides for the image and video processors, such as `do_image_splitting: false`."""
+    chat_template: str | None = None
+    """For a base model, or in place of the model's own: a Jinja text, a file, or a model to take it from. A run keeps
+    the text."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments for the chat template, such as `enable_thinking: false`."""
     trust_remote_code: bool = False
@@ -50,3 +54,5 @@ class PolicySettings:
         at_least(1, "policy", video_frames=self.video_frames)
         at_least(2, "policy", context_length=self.context_length)
         at_least(0, "policy", feature_cache_mib=self.feature_cache_mib)
+        if self.chat_template is not None:  # as text, so that whatever stores these settings needs no other file
+            object.__setattr__(self, "chat_template", template_text(str(self.chat_template)))

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from omni.modules.errors import require
+from omni.modules.errors import OmniError, require
 from omni.modules.settings.bounds import at_least
+from omni.modules.settings.sampling import Filters, stop_strings
 
 EngineName = Literal["auto", "vllm", "torch", "server"]
 DynamicSampling = Literal["reward", "correctness"]
@@ -24,9 +25,22 @@ class RolloutSettings:
     temperature: float = 1.0
     """Sampling temperature. The trainer's log-probs use it too."""
     top_p: float = 1.0
-    """Must be 1: a cut distribution would skew every probability ratio."""
+    """Must be 1 in training: a cut distribution would skew every probability ratio. `omni eval` and `omni validate`
+    take it as `val_top_p`."""
+    top_k: int = 0
+    """Must be 0 in training. `omni eval` and `omni validate` take it as `val_top_k`."""
+    min_p: float = 0.0
+    """Must be 0 in training. `omni eval` and `omni validate` take it as `val_min_p`."""
+    stop: list[str] | str = field(default_factory=list)
+    r"""Texts that end a response, such as `</answer>`. They stay part of it. `\n` stands for a newline."""
     val_temperature: float | None = None
     """Temperature for validation; 0 is greedy. Unset, it equals `temperature`."""
+    val_top_p: float = 1.0
+    """Validation samples from the fewest likeliest tokens whose probabilities add up to this."""
+    val_top_k: int = 0
+    """Validation samples from this many of the likeliest tokens; 0 is all."""
+    val_min_p: float = 0.0
+    """Validation samples from the tokens that are at least this share as likely as the likeliest."""
     dynamic_sampling: DynamicSampling | None = None
     """Train only on groups whose rollouts differ in this, and draw more prompts until the step is full."""
     max_draws: int = 10
@@ -53,14 +67,40 @@ class RolloutSettings:
             f"model.rollout.carry_over is {self.carry_over}, and so many groups cannot be trained on within the "
             f"{self.max_carried_steps} steps of max_carried_steps. Lower the first, or raise the second.",
         )
+        stop_strings(self.stop, "model.rollout.stop")
+        for name, value in Filters(self.top_p, self.top_k, self.min_p).in_use.items():
+            raise OmniError(
+                f"model.rollout.{name} is {value}, but the engine would then sample from another distribution than "
+                f"the trainer scores. For validation alone, set model.rollout.val_{name} instead. For training, lower "
+                "model.rollout.temperature."
+            )
+        self.val_filters.check("model.rollout.val_")
         require(
-            self.top_p == 1,
-            f"model.rollout.top_p is {self.top_p}, but the engine would then sample from another distribution than "
-            "the trainer scores. Set it to 1 and lower model.rollout.temperature instead.",
+            self.val_temperature != 0 or not self.val_filters.in_use,
+            "model.rollout.val_temperature is 0, which always takes the likeliest token, so "
+            f"{' and '.join(self.val_filters.in_use)} would have no effect. Set it above 0, or leave that out.",
         )
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        """`stop`, as the engines take it."""
+        return stop_strings(self.stop, "model.rollout.stop")
+
+    @property
+    def val_filters(self) -> Filters:
+        return Filters(self.val_top_p, self.val_top_k, self.val_min_p)
 
     def token_limit(self, prompt_length: int, context_length: int) -> int:
         return min(self.max_new_tokens, context_length - prompt_length)
+
+
+def filters_to_validation(rollout: Any) -> None:
+    """For a command that trains nothing: move the filters in a mapping of `model.rollout` to their `val_` options."""
+    filters = Filters(rollout["top_p"], rollout["top_k"], rollout["min_p"])
+    filters.check("model.rollout.")
+    for name, value in filters.in_use.items():
+        rollout[f"val_{name}"] = value
+        rollout[name] = getattr(Filters, name)
 
 
 @dataclass(frozen=True, kw_only=True)

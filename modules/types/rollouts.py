@@ -118,7 +118,7 @@ class Rollout:
 
     ids: Tensor  # [R], exactly as sampled, the stop token included
     logprobs: Tensor  # [R], float32, after the ban and the temperature
-    truncated: bool  # ran out of room before a stop token
+    truncated: bool  # ran out of room before a stop token or a stop string
     policy_version: int = 0  # steps finished when its first token was sampled
     text: str = ""
     score: Score = _UNGRADED

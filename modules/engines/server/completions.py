@@ -2,6 +2,7 @@
 
 import base64
 import io
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -25,6 +26,10 @@ def completion_body(policy: Policy, request: Request, temperature: float) -> Arg
         "n": request.count,
         "max_tokens": request.max_new_tokens,
         "temperature": temperature,
+        **asdict(request.filters),
+        "stop": list(request.stop),
+        "skip_special_tokens": False,  # a stop string may hold some
+        "spaces_between_special_tokens": False,
         "seed": request.seed,
         "logit_bias": dict.fromkeys(map(str, policy.banned_ids), _BAN) or None,
         "stop_token_ids": policy.stop_ids,

@@ -13,6 +13,7 @@ from omni.modules.engines.manifest import Manifest
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.engines.server.servers import SentRequest, Servers
 from omni.modules.engines.server.transfer import travel_dtype
+from omni.modules.engines.stopping import ended_at_stop
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.rollout import ServerSettings
 from omni.modules.types.rollouts import Rollout
@@ -29,6 +30,7 @@ class ServerEngine(Engine):
 
     runs_the_policy = False
     is_remote = True
+    applies_filters = True
 
     def __init__(
         self,
@@ -66,7 +68,11 @@ class ServerEngine(Engine):
         def collect() -> list[list[Rollout]]:
             results: list[list[Rollout]] = []
             self._on_first_rank(lambda servers: results.extend(servers.take(jobs)))
-            return results
+            # A server notices a stop string late if its last token ends within a character.
+            return [
+                [ended_at_stop(job.request, rollout, self.policy.family) for rollout in rollouts]
+                for job, rollouts in zip(jobs, results, strict=True)
+            ]
 
         return partial(self._recovering, collect)
 
