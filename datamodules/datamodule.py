@@ -5,21 +5,22 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning.pytorch import LightningDataModule
 
 from omni.datamodules.bad_rows import MAX_BAD_FRACTION
-from omni.datamodules.grading.settings import RewardSettings
+from omni.datamodules.grading.settings import Reward, RewardSettings, as_rewards
 from omni.datamodules.layouts.base import TableLayout
 from omni.datamodules.settings import DatasetSettings
-from omni.datamodules.sources import Source, open_source
+from omni.datamodules.sources import Source, is_generated, open_source
 from omni.datamodules.splits import summary
 from omni.datamodules.splits.division import Division, Past, divide
+from omni.datamodules.splits.entries import Entries, as_entries, name_of_path, own_validation, place_of
+from omni.datamodules.splits.sizes import Remark, too_few
 from omni.datamodules.stream import SinglePass, Stream
 from omni.datamodules.tables.fetching import fetch_in_turn
 from omni.datamodules.tables.files import could_be_hub_name
-from omni.datamodules.tables.paths import repair_backslashes
 from omni.datamodules.tables.repositories import Commits
 from omni.modules.distributed.seeds import run_seed
 from omni.modules.errors import OmniError, require
@@ -28,7 +29,18 @@ from omni.modules.types.rollouts import Step
 
 log = logging.getLogger(__name__)
 
-Datasets = str | dict[str, str | DatasetSettings]
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from datasets import Dataset
+    from pandas import DataFrame
+
+    Rows = str | PathLike[str] | Dataset | DataFrame | Sequence[Mapping[str, Any]] | DatasetSettings
+    Datasets = Rows | Mapping[str, Rows]
+    Rewards = Reward | Sequence[Reward]
+else:  # what a parser of command lines can give
+    Datasets = Entries
+    Rewards = list[RewardSettings]
 Split = Literal["train", "validation"]
 
 _VAL_PROMPTS_PER_BATCH = 512  # enough to keep an engine busy, and a bound on the features held at once
@@ -44,7 +56,7 @@ class PromptDataModule(LightningDataModule):
         *,
         prompts_per_step: int = 8,
         prompt_template: str | None = None,
-        rewards: list[RewardSettings] | None = None,
+        rewards: Rewards | None = None,
         val_fraction: float = 0.05,
         max_val_prompts: int | None = 256,
         max_bad_fraction: float = MAX_BAD_FRACTION,
@@ -55,6 +67,9 @@ class PromptDataModule(LightningDataModule):
         columns: dict[str, str | list[str] | None] | None = None,
     ) -> None:
         """The prompts, and how their responses are graded.
+
+        In Python, a data set may also be a `datasets.Dataset`, a `DatasetDict`, a list of dicts or a DataFrame, and a
+        reward may be a function.
 
         Args:
             train: A file, a folder, a hub name or a `builtin:` data set; or a mapping from names to those, or to
@@ -79,13 +94,15 @@ class PromptDataModule(LightningDataModule):
         require(0 <= val_fraction < 1, f"data.val_fraction is {val_fraction}; it must be at least 0 and below 1.")
         require(max_val_prompts is None or max_val_prompts >= 1, "data.max_val_prompts must be at least 1, or null.")
         require(0 <= max_bad_fraction < 1, "data.max_bad_fraction must be at least 0 and below 1.")
-        require(train, "data.train is empty. Give a file, a folder or a hub name.")
-        _check_weights(train)
-        self.train = train
-        self.val = val
+        self.train = as_entries("" if train is None else train, "train")
+        require(self.train, "data.train is empty. Give a file, a folder or a hub name.")
+        _check_weights(self.train)
+        self.val = None if val is None else as_entries(val, "val")
+        if val is None and val_fraction > 0:
+            self.val = own_validation(self.train) or None
         self.prompts_per_step = prompts_per_step
         self.prompt_template = prompt_template
-        self.rewards = rewards
+        self.rewards = as_rewards(rewards)
         self.val_fraction = val_fraction
         self.max_val_prompts = max_val_prompts
         self.max_bad_fraction = max_bad_fraction
@@ -133,7 +150,7 @@ class PromptDataModule(LightningDataModule):
         """The data sets of a split by name, each with the settings that it inherits."""
         entries = (self.train if split == "train" else self.val) or {}
         if not isinstance(entries, dict):
-            entries = {Path(repair_backslashes(str(entries).removeprefix("builtin:"))).stem or "data": str(entries)}
+            entries = {name_of_path(str(entries)): str(entries)}
         found = {}
         for name, entry in entries.items():
             settings = entry if isinstance(entry, DatasetSettings) else DatasetSettings(str(entry))
@@ -156,11 +173,13 @@ class PromptDataModule(LightningDataModule):
         """One whole data set. Without `max_bad_fraction`, its rows are not checked yet and any number may be bad."""
         datasets = self.datasets(split)
         entry = datasets[name]
-        option = f"data.{'train' if split == 'train' else 'val'}.{name}.columns" if entry.columns else "data.columns"
-        if not self.val and len(datasets) == 1 and not entry.path.startswith("builtin:"):
+        argument = "train" if split == "train" else "val"
+        option = f"data.{argument}.{name}.columns" if entry.columns else "data.columns"
+        if not self.val and len(datasets) == 1 and not is_generated(entry):
             entry = replace(entry, columns=self.columns | entry.columns)  # so that a column that it lacks is an error
         permissions = (self.media_roots, self.allow_media_urls)
-        return open_source(name, entry, split, *permissions, max_bad_fraction, self._commits, self.columns, option)
+        wording = (option, place_of(argument, name))
+        return open_source(name, entry, split, *permissions, max_bad_fraction, self._commits, self.columns, *wording)
 
     def division(self, train: Sequence[Source], val: Sequence[Source]) -> Division:
         """Divides whole data sets into the rows for training and those for validation."""
@@ -171,6 +190,12 @@ class PromptDataModule(LightningDataModule):
         fraction = 0 if self.val else self.val_fraction
         train = [source.surveyed() if fraction else source for source in train]
         return divide(train, val, fraction, self.max_val_prompts, self._past)
+
+    def remarks(self, division: Division, is_graded: bool = True) -> list[Remark]:
+        """What to say about validation sets that are too small for a steady figure."""
+        trained = {} if self.val else {source.name: len(source) for source in division.train}
+        found = (too_few(source, trained.get(source.name), self.max_val_prompts, is_graded) for source in division.val)
+        return [remark for remark in found if remark]
 
     def train_dataloader(self) -> "Steps":
         is_mixture = len(self.stream.sources) > 1
@@ -227,6 +252,8 @@ class PromptDataModule(LightningDataModule):
         for source in (*self._opened[0], *self._opened[1]) if with_warnings else ():
             for warning in summary.warnings(source):
                 log.warning("%s", warning)
+        for remark in self.remarks(division, is_graded):
+            log.log(logging.INFO if remark.is_as_asked else logging.WARNING, "%s", remark.text)
 
     def _return_to(self, stored: Commits) -> None:
         """Reopens data sets that have changed on the hub, since a checkpoint's position counts the rows that it saw."""
@@ -260,7 +287,8 @@ class PromptDataModule(LightningDataModule):
 
     def _open_all(self, split: Split) -> list[Source]:
         datasets = self.datasets(split)
-        on_hub = [name for name, settings in datasets.items() if could_be_hub_name(settings.path)]
+        paths = {name: settings.path for name, settings in datasets.items() if isinstance(settings.path, str)}
+        on_hub = [name for name, path in paths.items() if could_be_hub_name(path)]
         if on_hub and self.trainer is not None:
             fetch_in_turn(self.trainer, lambda: [self.open(split, name) for name in on_hub], self._commits)
         return [self.open(split, name, self.max_bad_fraction) for name in datasets]
@@ -280,7 +308,7 @@ class Steps:
         return map(self._make, range(self._length))
 
 
-def _check_weights(train: Datasets) -> None:
+def _check_weights(train: Entries) -> None:
     entries = train if isinstance(train, dict) else {}
     weights = {name: entry.weight if isinstance(entry, DatasetSettings) else None for name, entry in entries.items()}
     if all(weight is None for weight in weights.values()):

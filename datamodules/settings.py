@@ -1,14 +1,17 @@
 """The option groups under `data:`. Each field's docstring is its help text."""
 
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
 
-from omni.datamodules.grading.settings import RewardSettings
+from omni.datamodules.grading.settings import Reward, RewardSettings, as_rewards
 from omni.modules.errors import require
 
 
 @dataclass(frozen=True)
 class DatasetSettings:
-    """A data set with settings of its own."""
+    """A data set with settings of its own. In Python, `path` may also be the rows, and `processor` the function."""
 
     path: str
     """A file, a folder, a hub name, or a `builtin:` data set."""
@@ -30,7 +33,27 @@ class DatasetSettings:
     system_prompt: str | None = None
     """Replaces `data.system_prompt`."""
 
+    if TYPE_CHECKING:  # the command line reads the fields' annotations, and has only texts to give
+
+        def __init__(
+            self,
+            path: Any,
+            split: str | None = None,
+            prompt_template: str | None = None,
+            rewards: Reward | Sequence[Reward] | None = None,
+            subset: str | None = None,
+            weight: float | None = None,
+            processor: str | Callable[[dict[str, Any]], dict[str, Any] | None] | None = None,
+            columns: dict[str, str | list[str] | None] = ...,
+            system_prompt: str | None = None,
+        ) -> None: ...
+
     def __post_init__(self) -> None:
+        object.__setattr__(self, "rewards", as_rewards(self.rewards))
+        if isinstance(self.path, os.PathLike):
+            object.__setattr__(self, "path", os.fspath(self.path))
+        if not isinstance(self.path, str):  # the data module checks rows, since that takes their libraries
+            return
         # What the parser cannot read as a mapping on the command line, it passes on as a text.
         require(
             not self.path.startswith("{"),

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from omni.datamodules.bad_rows import MAX_BAD_FRACTION, BadRows
 from omni.datamodules.columns.additions import with_system
@@ -22,6 +23,8 @@ from omni.datamodules.settings import DatasetSettings
 from omni.datamodules.splits.census import Census, files_fingerprint
 from omni.datamodules.splits.kept_census import kept_census
 from omni.datamodules.tables.files import data_files
+from omni.datamodules.tables.objects.base import ObjectRows
+from omni.datamodules.tables.objects.opening import open_rows
 from omni.datamodules.tables.processing import ColumnMapping, ProcessedTable, load_processor
 from omni.datamodules.tables.repositories import Commits
 from omni.modules.errors import OmniError, require
@@ -47,7 +50,7 @@ class Source:
     rewards: Sequence[RewardSettings] | None = None  # None: what the layout asks for, row by row
     weight: float | None = None
     environments: dict[str, WeightedRewards] = field(default_factory=dict)  # one for each choice of rewards
-    path: str = ""
+    path: str = ""  # or what kind of object the rows are
     system_prompt: str | None = None
     reward_reads_row: bool = False  # one of the user's does, and may know what to do with any column
     census: Census = field(default_factory=Census)  # empty unless the source is `surveyed`
@@ -150,12 +153,14 @@ def open_source(
     commits: Commits | None = None,
     shared_columns: ColumnMapping | None = None,
     columns_option: str = "data.columns",
+    place: str | None = None,
 ) -> Source:
     """Opens a data set, downloading it if need be.
 
     With `max_bad_fraction` None, the rows are not checked yet and any number may be bad. A data set on the hub is read
     at its entry in `commits`; without one it is read at its latest commit, which is then entered. `shared_columns` are
     mapped where the data set has them, and `columns_option` is the option that messages name for its mapping.
+    `place` is what they call rows that are a Python object.
     """
     template = settings.prompt_template
     require(
@@ -166,15 +171,21 @@ def open_source(
     if settings.rewards is not None:  # a mistake in them shows before a download
         environments[repr(settings.rewards)] = WeightedRewards(settings.rewards)
     reward_reads_row = any(environment.reads_row for environment in environments.values())
-    if settings.path.startswith("builtin:"):
+    origin = settings.path
+    if is_generated(settings):
         layout = _generated_layout(settings, default_split)
     else:
         check_mapping([*(shared_columns or {}), *settings.columns])
         processor = load_processor(settings.processor) if settings.processor else None
-        files = data_files(settings.path, settings.subset, settings.split, default_split, commits)
-        table = ProcessedTable(files, processor, settings.columns, HEADERS, shared_columns or {}, columns_option)
-        in_one_folder = len({file.parent for file in files}) == 1
-        reader = MediaReader(files[0].parent, media_roots, allow_urls, in_one_folder)
+        rows: Sequence[Path] | ObjectRows
+        if isinstance(settings.path, str):
+            rows = data_files(settings.path, settings.subset, settings.split, default_split, commits)
+        else:
+            rows = open_rows(settings.path, place or name, settings.subset, settings.split, default_split)
+            origin = rows.title
+        table = ProcessedTable(rows, processor, settings.columns, HEADERS, shared_columns or {}, columns_option)
+        folders = [file.parent for file in table.files]
+        reader = MediaReader(next(iter(folders), None), media_roots, allow_urls, len(set(folders)) <= 1)
         layout = layout_of(table)(table, reader, reward_reads_row)
     source = Source(
         name,
@@ -185,7 +196,7 @@ def open_source(
         rewards=settings.rewards,
         weight=settings.weight,
         environments=environments,
-        path=settings.path,
+        path=origin,
         system_prompt=settings.system_prompt,
         reward_reads_row=reward_reads_row,
     )
@@ -196,6 +207,10 @@ def open_source(
         source.bad_rows.add_from_all(source.census.faults)
         log.warning("%s\nThey will be skipped.", source.bad_rows.summary(len(layout)))
     return source
+
+
+def is_generated(settings: DatasetSettings) -> bool:
+    return isinstance(settings.path, str) and settings.path.startswith("builtin:")
 
 
 def _generated_layout(settings: DatasetSettings, default_split: str) -> Layout:

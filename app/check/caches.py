@@ -12,14 +12,15 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 def check_weights(path: str, findings: Findings) -> None:
-    """Adds a finding if some of the model's weights are not on this machine."""
+    """Adds a finding if some of the model's weights are not on this machine, and a run could not download them."""
     if not (missing := missing_weights(path)):
         return
     if Path(path).is_dir():
         findings.add(Kind.UNAVAILABLE, path, f"it lacks {missing}. Download or export it again.")
+    elif constants.HF_HUB_OFFLINE:
+        findings.add(Kind.UNAVAILABLE, path, f"the cache lacks {missing}. First run `omni prepare` online.")
     else:
-        kind = Kind.UNAVAILABLE if constants.HF_HUB_OFFLINE else Kind.UNCACHED
-        findings.add(kind, path, f"the cache lacks {missing}. For a run offline, first run `omni prepare` online.")
+        print(f"The first run will download the weights of {path}.")
 
 
 def missing_weights(path: str) -> str | None:

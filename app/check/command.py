@@ -1,13 +1,11 @@
 """`omni check`: reads every row as a run would, and lists the faults that it finds."""
 
 import argparse
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from lightning.fabric.utilities.data import suggested_max_num_workers
 from lightning.pytorch.utilities import rank_zero_only
-from tqdm import tqdm
 
 from omni.app.check import caches, engine
 from omni.app.check.answers import AnswerCheck
@@ -22,6 +20,7 @@ from omni.datamodules import PromptDataModule
 from omni.datamodules.datamodule import Split
 from omni.datamodules.sources import Source
 from omni.datamodules.splits import summary
+from omni.datamodules.tables.progress import progress
 from omni.modules.encoding.measuring import MeasuringEncoder
 from omni.modules.errors import OmniError, require
 
@@ -76,6 +75,8 @@ def _check_data(options: Options, findings: Findings, workers: int) -> None:
     division = data.division(train, val)
     if train or val:
         show(*summary.summary(division.train, division.val, not data.val, options.generates))
+    for remark in data.remarks(division, options.generates):
+        show(remark.text)
     if not data.val:
         for warning in division.warnings:
             findings.add(Kind.DOUBTFUL, "data.val_fraction", warning)
@@ -98,14 +99,13 @@ def _check_data(options: Options, findings: Findings, workers: int) -> None:
     survey = Survey(findings, context, new_tokens, Kind.OVERLAP if data.val else Kind.HELD_OUT_TWICE)
     sources = [(source, "validation") for source in val] + [(source, "train") for source in train]
     total = sum(len(source) for source, _ in sources)
-    pause = 0.1 if sys.stderr.isatty() else 30  # seconds between redraws: a log file keeps each
-    with tqdm(total=total, desc="Checking", unit=" rows", mininterval=pause, maxinterval=30, leave=False) as bar:
+    with progress("Checking", total) as advance:
         for source, split in sources:
             answers = AnswerCheck(findings)
             for row in check_rows(checker, source, workers):
                 survey.add(row, f"{source.name} ({split})", is_training=split == "train")
                 answers.check(row)
-                bar.update()
+                advance(1)
             answers.finish(f"{source.name} ({split})")
     show(*survey.lines())
 

@@ -17,7 +17,6 @@ class Kind(Enum):
     OVERLAP = ("Training rows that are also in validation", True)
     UNREWARDED = ("Answers that their reward does not accept", True)
     ENGINE = ("Engine and trainer", True)
-    UNCACHED = ("Not in the cache", False)
     HELD_OUT_TWICE = ("Training rows that repeat a held-out row", False)
     UNUSED = ("Columns that may not be used as they were meant", False)
     DOUBTFUL = ("Rows that may not be as they were meant", False)

@@ -18,8 +18,10 @@ _SECRETS = re.compile("answer|solution|label|target|gold|truth|rationale|explana
 
 
 def columns_flag(table: ProcessedTable, **changes: Any) -> str:
-    """The flag that makes these changes to a table's mapping."""
+    """The flag that makes these changes to a table's mapping. For rows from Python, it is the argument."""
     mapping = {**table.mapping, **changes}
+    if not table.files:
+        return f"columns={mapping!r}"
     text = yaml.safe_dump(mapping, default_flow_style=True, allow_unicode=True, sort_keys=False, width=1 << 20)
     text = json.dumps(mapping, ensure_ascii=False) if "'" in text else text  # which a shell would need escaped
     return f"--{table.option} {shlex.quote(text.strip())}"

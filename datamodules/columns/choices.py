@@ -88,7 +88,7 @@ class Choices:
         column = self._table.source_of(self._columns.roles["answer"][0])
         require(
             has_zero != has_count,
-            f"In {self._table.files[0]}, `{column}` numbers the right one of `{self._columns.roles['options'][0]}`, "
+            f"In {self._table.origin}, `{column}` numbers the right one of `{self._columns.roles['options'][0]}`, "
             f"but its values do not show whether the first is 0 or 1. For 0, add "
             f"{columns_flag(self._table, answer_index=column)}. For 1, add "
             f"{columns_flag(self._table, answer_number=column)}.",

@@ -19,6 +19,7 @@ from omni.datamodules.columns.text_roles import TextRoles, Values
 from omni.datamodules.media.markers import marker_count
 from omni.datamodules.media.reader import USE_SOUND, MediaReader
 from omni.datamodules.tables.processing import ProcessedTable
+from omni.datamodules.tables.progress import with_progress
 from omni.datamodules.tables.values import Row, is_blank, nested, plain
 from omni.modules.errors import OmniError
 
@@ -147,7 +148,7 @@ def _sampled_rows(table: ProcessedTable) -> list[int]:
     counts: Counter[str] = Counter()
     wanted = list(table.columns)
     indices = []
-    for index in range(len(table)):
+    for index in with_progress(range(len(table)), "Finding the columns", on_any_rank=table.is_cached):
         try:
             row = table.row(index)
         except OmniError:  # a bad row is named later

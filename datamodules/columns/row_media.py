@@ -40,10 +40,8 @@ class RowMedia:
                     column not in NAMED and self._repeats(kind, item, held),
                     f"it has {kind}s both in its messages and in `{column}`. Use one of them.",
                 )
-            require(
-                len(held) == len(parts) or (listed and not held),
-                f"one of its {kind} parts has no source. Give a path or a URL as `{kind}_url`.",
-            )
+            if len(held) < len(parts) and (held or not listed):
+                raise OmniError(_without_source(kind, parts))
             media += held or [self._open(kind, column, item, use_sound) for column, item in listed]
         return media
 
@@ -67,3 +65,12 @@ class RowMedia:
                 raise
             flag = unused_flag(self._table, column.partition(".")[0])
             raise OmniError(f"{error} If the {kind}s in `{column}` are not for the model, add {flag}.") from error
+
+
+def _without_source(kind: str, parts: Sequence[Row]) -> str:
+    if any(isinstance(part.get(kind), dict) and {"mode", "size"} <= part[kind].keys() for part in parts):
+        return (
+            "`datasets` has stored a PIL image in its messages as JSON, without its pixels. Keep the image in a "
+            'column `image`, and mark its place with {"type": "image"}.'
+        )
+    return f"one of its {kind} parts has no source. Give a path or a URL as `{kind}_url`."

@@ -35,7 +35,7 @@ class Mmpr(Verl):
     def fits(cls, table: ProcessedTable) -> bool:
         if not super().fits(table) or "images" not in table.columns:
             return False
-        return (table.files[0].parent / ARCHIVE).exists() or _names_repository(table)
+        return any((file.parent / ARCHIVE).exists() for file in table.files[:1]) or _names_repository(table)
 
     def read(self, row: Row) -> Example:
         """Keeps the question alone: the rows' system turn is meant for the model that they were collected for."""

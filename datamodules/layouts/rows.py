@@ -42,7 +42,7 @@ class OwnRows(TableLayout):
         super().__init__(table, media, reward_reads_row)
         require(
             self.found.roles.keys() & {"question", "messages"},
-            f"{table.files[0]} has the columns {', '.join(table.columns)}, which fit no known layout. Say which is "
+            f"{table.origin} has the columns {', '.join(table.columns)}, which fit no known layout. Say which is "
             f"the question (or the conversation) and which the answer, as in {guessed_flag(table, self.found)}.",
         )
         self._check_pointers()
@@ -117,7 +117,7 @@ class OwnRows(TableLayout):
             name = next((name for name in self.found.unused if re.fullmatch(pattern, name)), None)
             if name and "messages" not in self.found.roles and kind not in self.found.media.values():
                 raise OmniError(
-                    f"{self.table.files[0]} has the column `{name}`, whose values name no {kind} files. Write their "
+                    f"{self.table.origin} has the column `{name}`, whose values name no {kind} files. Write their "
                     f"paths there. To train without them, add {unused_flag(self.table, name)}."
                 )
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from omni.datamodules.media.sketches import sketch
 from omni.datamodules.tables.paths import repair_backslashes
+from omni.datamodules.tables.written import OwnPath
 from omni.modules.errors import OmniError, require
 
 UNSETTLED = ""  # the state of a file that could not be read, or that changed meanwhile. No later look finds it so.
@@ -17,8 +18,9 @@ UNSETTLED = ""  # the state of a file that could not be read, or that changed me
 class FileFinder:
     """Looks for files below some folders, and asks the file system every time."""
 
-    def __init__(self, base: Path, roots: Sequence[Path]) -> None:
+    def __init__(self, base: Path, roots: Sequence[Path], base_title: str = "the data file") -> None:
         """Relative names start at `base`. `roots` are the folders that files may lie in, without links."""
+        self.base_title = base_title
         self.base = base
         self.roots = roots
 
@@ -26,14 +28,14 @@ class FileFinder:
         try:
             path = self._resolved(written)
             require(
-                self._is_allowed(path),
+                isinstance(written, OwnPath) or self._is_allowed(path),
                 f"{written} lies outside {self.base.absolute()}. To allow it, add its folder to data.media_roots.",
             )
             exists = path.is_file()
         except (OSError, RuntimeError, ValueError) as error:  # too long, a loop of links, a null character
             cause = getattr(error, "strerror", error)
             raise OmniError(f"{reprlib.repr(written)} cannot be used as a path ({cause}). Correct it.") from error
-        require(exists, f"{written} does not exist (looked for {path}). Paths are relative to the data file.")
+        require(exists, f"{written} does not exist (looked for {path}). Paths are relative to {self.base_title}.")
         return path
 
     def size(self, file: Path) -> int:
@@ -56,7 +58,7 @@ class RecordingFinder(FileFinder):
     """
 
     def __init__(self, plain: FileFinder) -> None:
-        super().__init__(plain.base, plain.roots)
+        super().__init__(plain.base, plain.roots, plain.base_title)
         self.states: dict[str, str] = {}
         self._files: dict[str, Path] = {}
         self._sizes: dict[Path, int] = {}
@@ -64,6 +66,8 @@ class RecordingFinder(FileFinder):
         self._folder = cache(self._allowed_folder)
 
     def find(self, written: str) -> Path:
+        if isinstance(written, OwnPath):  # whose rows are never cached
+            return super().find(written)
         if (file := self._files.get(written)) is not None:
             return file
         if found := self._plain_file(written):

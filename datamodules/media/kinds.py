@@ -14,6 +14,7 @@ import PIL.Image
 from omni.datamodules.media.containers import Container
 from omni.datamodules.media.markers import KINDS
 from omni.datamodules.media.reader import MediaReader, is_bare_base64, source_in
+from omni.datamodules.tables.written import OwnPath
 from omni.modules.errors import OmniError
 
 # Python's own table, and not the machine's, so that every node of a cluster agrees.
@@ -38,6 +39,8 @@ def kind_of(item: Any, reader: MediaReader) -> str | None:
         return named or kind_of(next(sources, None), reader)
     if isinstance(item, bytes):
         return _kind_of_content(item)
+    if isinstance(item, OwnPath):
+        return _kind_of_text(item, reader)
     return _kind_of_text(str(item).strip(), reader) if isinstance(item, str | Path) else None
 
 

@@ -21,6 +21,7 @@ from omni.datamodules.media.sketches import sketch
 from omni.datamodules.media.video import VideoFile, VideoFrames
 from omni.datamodules.tables.paths import repair_backslashes
 from omni.datamodules.tables.values import flag_of, is_blank
+from omni.datamodules.tables.written import OwnPath
 from omni.modules.errors import OmniError, require
 from omni.modules.types.prompts import Image, MediaPart, Video
 
@@ -41,8 +42,11 @@ class MediaReader:
     """
 
     def __init__(
-        self, base: Path, other_roots: Sequence[str] = (), allow_urls: bool = False, takes_relative: bool = True
+        self, base: Path | None, other_roots: Sequence[str] = (), allow_urls: bool = False, takes_relative: bool = True
     ) -> None:
+        """`base` is the data file's folder. Rows that have no file take the current folder."""
+        base_title = "the data file" if base else "the current folder"
+        base = base or Path.cwd()
         self._takes_relative = takes_relative
         self.base = base
         self.other_roots = other_roots
@@ -53,7 +57,7 @@ class MediaReader:
         for parent in roots[0].parents:
             if parent.name == "snapshots" and parent.parent.name.startswith("datasets--"):
                 roots += [parent.parent / "blobs", parent.parent.parent / "blobs"]
-        self._finder = FileFinder(base, roots)
+        self._finder = FileFinder(base, roots, base_title)
 
     def identity(self) -> object:
         """All that decides what a name stands for, but for the state of the files that a `recording` notes."""
@@ -129,6 +133,8 @@ class MediaReader:
             return str((isinstance(item, dict) and item.get("path")) or _STORED), lambda: source
         if isinstance(source, PIL.Image.Image):  # from a processor
             return _STORED, partial(_encoded, source)
+        if isinstance(source, OwnPath):
+            return str(source), self.file(source)
         if not isinstance(source, (str, Path)):
             raise OmniError(f"each {kind} must be a path, a URL or stored bytes, not {reprlib.repr(item)}.")
         written = str(source).strip()

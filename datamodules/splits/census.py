@@ -1,16 +1,13 @@
 """Reads every row of a data set once, before the model loads. Media files are looked for, but not decoded."""
 
 import hashlib
-import sys
 import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-
-from lightning.pytorch.utilities import rank_zero_only
-from tqdm import tqdm
 
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, Layout, LeftOut, TableLayout
@@ -20,12 +17,17 @@ from omni.datamodules.media.finding import UNSETTLED
 from omni.datamodules.media.markers import without_markers
 from omni.datamodules.media.sketches import sketch
 from omni.datamodules.rewards.references import accepted_answers
-from omni.datamodules.splits.workers import in_workers
+from omni.datamodules.splits.workers import in_workers, worker_count
+from omni.datamodules.tables.progress import progress
+from omni.datamodules.tables.values import plain
 from omni.modules.errors import OmniError
 
 KEY_RANGE = 1 << 64
 NO_KEY = KEY_RANGE - 1  # of a row that cannot be read. It lies above every share, so the row is never held out.
-ROWS_PER_PART = 2048
+ROWS_PER_PART = 2048  # that a worker takes at once
+
+_ROWS_PER_UPDATE = 128  # of the bar, where there are no workers
+_SPACED_ROWS = 256
 
 # Raises for a row that can be read, but cannot be trained on. Returns the rewards that the layout chose, if it did.
 Check = Callable[[Example], Sequence[RewardSettings]]
@@ -60,16 +62,17 @@ def take_census(name: str, layout: TableLayout, check: Check | None) -> tuple[Ce
     census = Census()
     content = hashlib.blake2b(digest_size=8)
     states: dict[str, str] = {}
-    rows = range(len(layout))
-    parts = [rows[start : start + ROWS_PER_PART] for start in rows[::ROWS_PER_PART]]
-    each = map if layout.table.has_processor else in_workers  # a user's code may not survive a fork
-    with _progress(len(rows), f"Reading {name}", layout.table.is_cached) as bar:
-        for found, text, seen in each(partial(_read_part, layout, check), parts):
+    read = partial(_read_part, layout, check)
+    parts = _parts(len(layout), ROWS_PER_PART)
+    is_shared = worker_count(parts) > 1 and not layout.table.has_processor  # a user's code may not survive a fork
+    results = in_workers(read, parts) if is_shared else map(read, _parts(len(layout), _ROWS_PER_UPDATE))
+    with progress(f"Reading {name}", len(layout), on_any_rank=layout.table.is_cached) as advance:
+        for found, text, seen in results:
             census.extend(found)
             content.update(text)
             for written, state in seen.items():
                 states[written] = state if states.get(written, state) == state else UNSETTLED
-            bar.update(len(found.keys))
+            advance(len(found.keys))
     census.fingerprint = content.hexdigest()
     return census, states
 
@@ -87,7 +90,7 @@ def _read_part(layout: TableLayout, check: Check | None, rows: range) -> tuple[C
                 for kind in {part.kind for part in example.media}:
                     census.with_media[kind] += 1
                 if check is not None:
-                    texts.append(repr((key, example.row)))
+                    texts.append(layout.table.as_text((key, example.row)))
                     census.several_answers += _accepts_several(example)
                     if doubt := doubt_about(example):
                         census.doubts.append((layout.where(row), doubt))
@@ -109,19 +112,8 @@ def _accepts_several(example: Example) -> bool:
     return is_list and len(accepted_answers(example.answer)) > 1
 
 
-def _progress(total: int, title: str, is_for_all_ranks: bool) -> tqdm:
-    """A bar on the first rank, or on the one that reads for all. It appears only if the reading takes a while."""
-    pause = 0.2 if sys.stderr.isatty() else 30  # seconds between redraws: a log file keeps each
-    return tqdm(
-        desc=title,
-        total=total,
-        unit=" rows",
-        leave=False,
-        delay=max(pause, 3),
-        mininterval=pause,
-        maxinterval=30,
-        disable=not is_for_all_ranks and getattr(rank_zero_only, "rank", 0) > 0,
-    )
+def _parts(total: int, size: int) -> list[range]:
+    return [range(start, min(start + size, total)) for start in range(0, total, size)]
 
 
 def content_key(example: Example) -> int:
@@ -142,5 +134,16 @@ def key_of(content: bytes) -> int:
 
 def files_fingerprint(layout: Layout) -> str:
     """For a data set that is too large to read at every start. A generated one has no files, and never changes."""
-    files = layout.table.files if isinstance(layout, TableLayout) else []
-    return hashlib.blake2b(b"".join(map(sketch, files)), digest_size=8).hexdigest()
+    pieces: list[bytes] = []
+    if isinstance(layout, TableLayout):
+        pieces = list(map(sketch, layout.table.files)) or _spaced_rows(layout)
+    return hashlib.blake2b(b"".join(pieces), digest_size=8).hexdigest()
+
+
+def _spaced_rows(layout: TableLayout) -> list[bytes]:
+    """Stands in for the sketch of a file where the rows are a Python object."""
+    texts = []
+    for row in range(0, len(layout), len(layout) // _SPACED_ROWS + 1):
+        with suppress(OmniError):  # a bad row is named when it is drawn
+            texts.append(layout.table.as_text(plain(layout.table.row(row))))
+    return [text.encode(errors="replace") for text in texts]

@@ -151,7 +151,7 @@ def _stored_keys(layout: TableLayout, rows: list[int]) -> list[int]:
 
 def _stored_key(layout: Layout, row: int) -> int:
     assert isinstance(layout, TableLayout)
-    return key_of(repr(layout.table.as_stored(row)).encode(errors="replace"))
+    return key_of(layout.table.as_text(layout.table.as_stored(row)).encode(errors="replace"))
 
 
 def _packed(keys: frozenset[int]) -> str:

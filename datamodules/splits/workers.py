@@ -23,12 +23,16 @@ _work: Callable[[range], Any]  # set once in each worker process, so that a task
 def in_workers(work: Callable[[range], Result], parts: Sequence[range]) -> Iterator[Result]:
     """Like `map`. The workers are forked, so they share the tables. If they fail, this process does the rest."""
     done = 0
-    if (count := min(_usable_cores(), len(parts) // _FEWEST_PARTS_EACH, _MAX_WORKERS)) > 1:
+    if (count := worker_count(parts)) > 1:
         with suppress(BrokenProcessPool, OSError):
             for result in _forked(work, parts, count):
                 yield result
                 done += 1
     yield from map(work, parts[done:])
+
+
+def worker_count(parts: Sequence[range]) -> int:
+    return min(_usable_cores(), len(parts) // _FEWEST_PARTS_EACH, _MAX_WORKERS)
 
 
 def _usable_cores() -> int:

@@ -27,8 +27,8 @@ from omni.modules.errors import OmniError, first_line, require
 log = logging.getLogger(__name__)
 
 ARCHIVE = "images.zip"
+SPLIT_ALIASES = {"valid": "validation", "val": "validation", "dev": "validation"}
 
-_SPLIT_ALIASES = {"valid": "validation", "val": "validation", "dev": "validation"}
 _NOT_DATA = ("dataset_info.json", "dataset_infos.json", STATE, SPLIT_LIST)
 _METADATA = "metadata.*"  # the rows of a folder of media, as `datasets` names them
 # A shard's own number, with the hash that older shards have after it. The group is a number that all shards share:
@@ -101,8 +101,8 @@ def _without_data(folder: Folder, directory: PurePosixPath) -> str:
 
 def _one_split(folder: Folder, by_split: _BySplit, split: str | None, default_split: str) -> list[PurePosixPath]:
     asked = split or default_split
-    meant = _SPLIT_ALIASES.get(asked, asked)
-    alike = (name for name in sorted(by_split, reverse=True) if _SPLIT_ALIASES.get(name, name) == meant)
+    meant = SPLIT_ALIASES.get(asked, asked)
+    alike = (name for name in sorted(by_split, reverse=True) if SPLIT_ALIASES.get(name, name) == meant)
     wanted = asked if asked in by_split else next(alike, meant)  # `val` before `dev`
     if split is None and len(by_split) == 1:  # CLEVR's validation sets call their only split `train`
         (wanted,) = by_split
@@ -152,7 +152,7 @@ def _declared(folder: Folder, directory: PurePosixPath, patterns: _Patterns, suf
     by_split: _BySplit = {}
     for split, paths in patterns:
         names = _matching(folder, [directory / str(path) for path in paths], suffixes)
-        by_split.setdefault(_SPLIT_ALIASES.get(split, split), []).extend(names)
+        by_split.setdefault(SPLIT_ALIASES.get(split, split), []).extend(names)
     return by_split
 
 
@@ -164,11 +164,11 @@ def _found(folder: Folder, directory: PurePosixPath, split: str | None, suffixes
     by_split: _BySplit = {}
     for name in names or _matching(folder, [directory / word / "*" for word in words], suffixes):
         found = pattern.search(str(name.relative_to(directory)).lower())
-        by_split.setdefault(_SPLIT_ALIASES.get(found[1], found[1]) if found else "unnamed", []).append(name)
+        by_split.setdefault(SPLIT_ALIASES.get(found[1], found[1]) if found else "unnamed", []).append(name)
     for name in [] if names else _matching(folder, [directory / "*" / _METADATA], suffixes):
         if name.parent.name not in words:  # a split of a folder of media may have any name
             word = name.parent.name.lower() if name.parent.name.lower() in words else name.parent.name
-            by_split.setdefault(_SPLIT_ALIASES.get(word, word), []).append(name)
+            by_split.setdefault(SPLIT_ALIASES.get(word, word), []).append(name)
     return by_split
 
 

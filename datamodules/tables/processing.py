@@ -4,16 +4,17 @@ import copy
 import hashlib
 import pickle
 from array import array
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from omni.datamodules.grading.calling import describe, resolve
+from omni.datamodules.tables.objects.base import ObjectRows, Processor
+from omni.datamodules.tables.progress import with_progress
 from omni.datamodules.tables.table import Table
 from omni.datamodules.tables.values import Row, column_name, is_blank, items_of, lower_case, nested, text_of
 from omni.modules.errors import OmniError, require
 
-Processor = Callable[[Row], Row | None]
 ColumnMapping = Mapping[str, str | list[str] | None]  # from Omni's names to the data set's
 
 UNUSED = "unused"  # the key under which a mapping lists columns that the model is not to see
@@ -32,7 +33,7 @@ class ProcessedTable(Table):
 
     def __init__(
         self,
-        files: Sequence[Path],
+        source: Sequence[Path] | ObjectRows,
         processor: Processor | None,
         mapping: ColumnMapping,
         header_names: Collection[str],
@@ -46,16 +47,19 @@ class ProcessedTable(Table):
         self.option = option
         self.mapping = {**shared_mapping, **mapping}
         wanted = [column_name(name) for ours in self.mapping for name in self.sources_of(ours)]
-        super().__init__(files, () if processor else {*header_names, *wanted})
+        self._code = "the processor" if processor else "the transform"  # whose fault a message names
+        if isinstance(source, ObjectRows):
+            processor = source.processor(processor)
+        super().__init__(source, () if processor is not None else {*header_names, *wanted})
         self._processor = processor
         self.has_processor = processor is not None
         self._kept: Sequence[int] = range(super().__len__())
-        if processor:
+        if self.has_processor:
             self._kept, self.columns = self._survey()
         for ours in list(self.mapping):
             if missing := [name for name in self.sources_of(ours) if not self._has(name)]:
                 columns = ", ".join(self.columns)
-                message = f"`columns` takes `{ours}` from `{missing[0]}`, but {files[0]} has only: {columns}."
+                message = f"`columns` takes `{ours}` from `{missing[0]}`, but {self.origin} has only: {columns}."
                 require(ours not in mapping, message)
                 present = [name for name in self.sources_of(ours) if name not in missing]
                 if ours == UNUSED and present:
@@ -127,10 +131,12 @@ class ProcessedTable(Table):
         if self._processor is None:
             return super().row(index)
         stored = self.stored(index)
+        if not self.files:  # a row that could not be copied is empty
+            self.check(index)
         try:
-            row = self._processor(copy.deepcopy(stored))
+            row = self._processor(copy.deepcopy(stored) if self.files else stored)  # for an object, it makes a copy
         except Exception as error:
-            raise OmniError(f"the processor raised {describe(error)}") from error
+            raise OmniError(f"{self._code} raised {describe(error)}") from error
         require(isinstance(row, Mapping | None), f"the processor returned a {type(row).__name__}, not a dict or None.")
         return None if row is None else lower_case(row)
 
@@ -140,7 +146,7 @@ class ProcessedTable(Table):
         kept = array("q")
         fault = None
         results = hashlib.blake2b(digest_size=16)
-        for index in self._kept:
+        for index in with_progress(self._kept, f"Processing {Path(self.origin).name}"):
             try:
                 row = self._processed(index)
                 results.update(self._pickled(row))
@@ -152,7 +158,7 @@ class ProcessedTable(Table):
                 results.update(self._pickled(str(error)))
             kept.append(index)
         self.identity += results.hexdigest()
-        require(columns, fault or f"The processor returns None for every row of {self.files[0]}. Return the row.")
+        require(columns, fault or f"The processor returns None for every row of {self.origin}. Return the row.")
         return kept, list(columns)
 
     def _pickled(self, result: Row | str | None) -> bytes:
@@ -164,7 +170,9 @@ class ProcessedTable(Table):
             return b""
 
 
-def load_processor(name: str) -> Processor:
+def load_processor(name: str | Processor) -> Processor:
+    if callable(name):
+        return name
     try:
         processor = resolve(name)
     except Exception as error:  # whatever the user's file raises as it is imported

@@ -1,4 +1,4 @@
-"""From data files to rows."""
+"""From data files, or a Python object, to rows."""
 
 import gc
 import pickle
@@ -19,6 +19,8 @@ from omni.datamodules.tables.formats.json_files import read_json
 from omni.datamodules.tables.formats.packed_rows import PackedRows, from_json, packed, to_json
 from omni.datamodules.tables.formats.text_files import ParsedFile
 from omni.datamodules.tables.formats.typed_files import TypedRows
+from omni.datamodules.tables.objects.base import ObjectRows
+from omni.datamodules.tables.progress import with_progress
 from omni.datamodules.tables.values import Row, column_name
 from omni.modules.errors import OmniError, require
 
@@ -32,32 +34,38 @@ CACHED_FROM_BYTES = 1 << 20
 CACHED_FROM_ROWS = 5000
 
 _ROWS_COMPARED = 16  # at the beginning of each shard
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")
 
 
 class Table:
-    """The rows of some data files by index, with column names in lower case. Media columns stay undecoded.
+    """The rows of a data set by index, with column names in lower case. Media columns stay undecoded.
 
-    Small text files are held in memory. All others are mapped from the disk.
+    Small text files are held in memory. All others are mapped from the disk. An object's rows never use the cache,
+    since nothing short of reading them tells whether they have changed.
     """
 
-    def __init__(self, files: Sequence[Path], header_names: Collection[str] = HEADER_NAMES) -> None:
+    def __init__(self, source: Sequence[Path] | ObjectRows, header_names: Collection[str] = HEADER_NAMES) -> None:
         """`header_names` are columns that will be read. They tell a header from a title, and a row from a wrapper."""
-        self.files = list(files)
+        files = [] if isinstance(source, ObjectRows) else list(source)
+        self.files = files
+        self.origin = source.place if isinstance(source, ObjectRows) else str(files[0])  # names it in messages
         self.doubts: list[tuple[str, str]] = []  # the place of each row that parses but looks unintended, and why
-        self._rows: TypedRows | PackedRows | list[Row] = []
+        self._rows: TypedRows | PackedRows | ObjectRows | list[Row] = []
         self._places: list[str] = []  # of small text files' rows, within their file
         self._faults: dict[int, str] = {}
         self._lower: dict[str, str] = {}  # from each spelling of a column to its name
         versions = _versions(files)
         self.identity = repr((self.files, versions, sorted(header_names)))  # changes whenever a row may have
         is_large = bool(versions) and sum(version.size for version in versions) >= CACHED_FROM_BYTES
-        if suffix(files[0]) in (".parquet", ARROW):
+        if isinstance(source, ObjectRows):
+            counts = self._open_object(source, header_names)
+        elif suffix(files[0]) in (".parquet", ARROW):
             counts = self._open_typed(header_names)
         else:
             counts = self._map_texts(header_names) if is_large else self._read_texts(header_names)
         self._starts = [0, *accumulate(counts)]
         self.is_cached = is_large or (bool(versions) and self._starts[-1] >= CACHED_FROM_ROWS)
-        require(self._starts[-1], f"{files[0]} has no rows.")
+        require(self._starts[-1], f"{self.origin} has no rows.")
         self.columns = list(dict.fromkeys(self._lower.values()))
         self.names = {name: spelling for spelling, name in reversed(self._lower.items())}  # as the file spells each
         self.doubts = [*self._doubts_about_files(), *self.doubts][:MAX_DOUBTS]
@@ -81,10 +89,16 @@ class Table:
 
     def where(self, index: int) -> str:
         """How a user finds the row."""
+        if isinstance(self._rows, ObjectRows):
+            return f"{self.origin} row {index + 1}"
         if isinstance(self._rows, TypedRows):
             return f"{self.files[0] if len(self.files) == 1 else self.files[0].parent} row {index + 1}"
         place = self._rows.place(index) if isinstance(self._rows, PackedRows) else self._places[index]
         return f"{self.files[bisect_right(self._starts, index) - 1]} {place}"
+
+    def as_text(self, value: object) -> str:
+        """A text to hash for some of a row's values. It is the same in every process, whatever objects they hold."""
+        return repr(value) if self.files else _ADDRESS.sub(">", repr(value))
 
     def remembered(self, question: object, compute: Callable[[], Facts]) -> Facts:
         """The result of a pass over the rows, which the cache keeps for a large table. JSON must be able to hold it.
@@ -97,12 +111,22 @@ class Table:
         """Returns the number of rows in each file."""
         self._rows = TypedRows(self.files, {*HEADER_NAMES, *header_names})
         for file, header in zip(self.files, self._rows.headers, strict=True):
-            for name in _repeated(header):
-                twice = f"has the same column twice (`{name}`)"
-                require(name not in header_names, f"{file} {twice}. Rename one.")
-                self.doubts.append((str(file), f"it {twice}, and the second hides the first. Rename one."))
-            self._lower |= {spelling: column_name(spelling) for spelling in header}
+            self._add_header(str(file), header, header_names)
         return self._rows.counts
+
+    def _open_object(self, rows: ObjectRows, header_names: Collection[str]) -> list[int]:
+        self._rows = rows
+        self._faults = dict(rows.faults)
+        for header in rows.headers:
+            self._add_header(rows.place, header, header_names)
+        return [len(rows)]
+
+    def _add_header(self, where: str, header: Sequence[str], header_names: Collection[str]) -> None:
+        for name in _repeated(header):
+            twice = f"has the same column twice (`{name}`)"
+            require(name not in header_names, f"{where} {twice}. Rename one.")
+            self.doubts.append((where, f"it {twice}, and the second hides the first. Rename one."))
+        self._lower |= {spelling: column_name(spelling) for spelling in header}
 
     def _read_texts(self, header_names: Collection[str]) -> list[int]:
         """Returns the number of rows in each file."""
@@ -153,7 +177,7 @@ class Table:
             yield from repeated_files(
                 {file: self._readable(range(start, end)[:_ROWS_COMPARED]) for file, start, end in spans}
             )
-        elif "file_name" in self.columns:
+        elif self.files and "file_name" in self.columns:
             rows = self._readable(range(self._starts[-1]))
             yield from map(tuple, self.remembered("splits", lambda: list(mixed_splits(self.files[0], rows))))
 
@@ -195,7 +219,8 @@ def _repeated(header: Iterable[str]) -> list[str]:
 def _checked_columns(file: Path, parsed: ParsedFile) -> Iterable[str]:
     """The columns of a text file's rows, as it spells them. Refuses the file if a row is malformed or too large."""
     headers: dict[tuple[str, ...], None] = {}
-    for place, row in zip(parsed.places, parsed.rows, strict=True):
+    rows = with_progress(parsed.rows, f"Checking {file.name}", of_a_file=True)
+    for place, row in zip(parsed.places, rows, strict=True):
         if not isinstance(row, dict):
             raise OmniError(f'{file} {place} is not an object. Write each row as {{"question": ...}}.')
         if (header := tuple(row)) not in headers:

@@ -1,4 +1,4 @@
-"""Numbers, labels and days that compute as what they are, but print as a person wrote them.
+"""Numbers, labels and days that compute as what they are, but print as a person wrote them; and the user's own paths.
 
 This file loads no library, since such values travel to the graders' processes.
 """
@@ -56,3 +56,9 @@ class Day(datetime):
 
     def __str__(self) -> str:
         return self.date().isoformat()
+
+
+class OwnPath(str):
+    """The name of a file that the user's program holds as a file, and not as a mere text. It may lie in any folder."""
+
+    __slots__ = ()

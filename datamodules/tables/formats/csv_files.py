@@ -13,6 +13,7 @@ from pathlib import Path
 
 from omni.datamodules.tables.doubts import spreadsheet_damage
 from omni.datamodules.tables.formats.text_files import ParsedFile, read_text
+from omni.datamodules.tables.progress import with_progress
 from omni.datamodules.tables.values import Row, column_name
 from omni.datamodules.tables.written import Written
 from omni.modules.errors import OmniError, require
@@ -91,7 +92,8 @@ class _Header:
 def _records(file: Path, lines: list[str], skipped: int, delimiter: str) -> Iterator[tuple[int, int, list[str]]]:
     """The first line, the last line and the cells of each record that is not empty."""
     csv.field_size_limit(max(csv.field_size_limit(), sum(map(len, lines))))
-    reader = csv.reader(lines[skipped:], delimiter=delimiter, strict=True)
+    shown = with_progress(lines[skipped:], f"Parsing {file.name}", "lines", of_a_file=True)
+    reader = csv.reader(shown, delimiter=delimiter, strict=True)
     last = skipped
     try:
         for cells in reader:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from omni.datamodules.tables.formats.text_files import ParsedFile, read_text
+from omni.datamodules.tables.progress import progress
 from omni.datamodules.tables.values import Row, column_name
 from omni.datamodules.tables.written import Written
 from omni.modules.errors import OmniError, require
@@ -23,7 +24,12 @@ def read_json(file: Path, expected: Collection[str]) -> ParsedFile:
     `expected` are names that a row's columns may have.
     """
     parsed = ParsedFile()
-    values = list(_values(file))
+    content = read_text(file)
+    values = []
+    with progress(f"Parsing {file.name}", len(content), "characters", of_a_file=True) as advance:
+        for found in _values(file, content):
+            values.append(found)
+            advance(len(found[2]))
     may_hold_all = len(values) == 1 and file.name.lower().removesuffix(".gz").endswith(".json")
     for line, value, text in values:
         if may_hold_all and isinstance(value, dict):
@@ -37,9 +43,8 @@ def read_json(file: Path, expected: Collection[str]) -> ParsedFile:
     return parsed
 
 
-def _values(file: Path) -> Iterator[tuple[int, Any, str]]:
+def _values(file: Path, text: str) -> Iterator[tuple[int, Any, str]]:
     """Each outermost value, between the line on which it starts and its text."""
-    text = read_text(file)
     start = 0
     end = 0
     line = 1

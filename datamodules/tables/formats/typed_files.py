@@ -5,6 +5,7 @@
 """
 
 import hashlib
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ import pyarrow.parquet
 
 from omni.datamodules.tables.cache import cache_folder
 from omni.datamodules.tables.formats.typed_values import Conversion, row_conversion
+from omni.datamodules.tables.progress import progress
 from omni.datamodules.tables.values import Row
 from omni.modules.common.files import remove_unfinished, writing
 from omni.modules.errors import OmniError, first_line
@@ -29,15 +31,48 @@ _BATCH_BYTES = 64 << 20
 _FEATHER = b"ARROW1"  # begins Arrow's file format; `datasets` writes its stream format
 
 
-class TypedRows:
-    """The rows of some Parquet or Arrow files by index. Each file keeps its own types.
+class ArrowRows(ABC):
+    """Rows that Arrow holds, by index.
 
     Arrow makes Python values much faster for many rows than for one. So while rows are asked for in order, they are
     made in ever larger blocks. A jump makes a single row.
     """
 
+    def __init__(self) -> None:
+        self._block: tuple[int, list[Row]] = (0, [])  # the index of its first row, and its rows
+
+    def __getitem__(self, index: int) -> Row:
+        start, rows = self._block
+        if not start <= index < start + len(rows):
+            goes_on = start <= index <= start + 2 * len(rows)
+            rows = self._read(index, min(2 * len(rows) + 1, _BATCH_ROWS) if goes_on else 1)
+            start = index
+            self._block = (start, rows)
+        return rows[index - start]
+
+    @abstractmethod
+    def _slice(self, index: int, count: int) -> tuple[pyarrow.RecordBatch | pyarrow.Table, Conversion | None]:
+        """At least one row, and up to `count`, from `index` on; and what to apply to each."""
+
+    def _read(self, index: int, count: int) -> list[Row]:
+        block, convert = self._slice(index, count)
+        while len(block) > 1 and block.nbytes > MAX_BLOCK_BYTES:
+            block = block.slice(0, len(block) // 2)
+        try:
+            rows = block.to_pylist()
+            return list(map(convert, rows)) if convert else rows
+        except (ValueError, OverflowError, RecursionError) as error:  # not UTF-8, or past the year 9999
+            if len(block) > 1:
+                return self._read(index, 1)
+            raise OmniError(f"one of its values is damaged ({first_line(error)}). Remove the row.") from error
+
+
+class TypedRows(ArrowRows):
+    """The rows of some Parquet or Arrow files. Each file keeps its own types."""
+
     def __init__(self, files: Sequence[Path], decoded: Collection[str]) -> None:
         """`decoded` are the columns in which values that are stored as JSON are parsed."""
+        super().__init__()
         self._files = files
         self._decoded = decoded
         self.headers: list[list[str]] = []  # each file's columns
@@ -46,20 +81,10 @@ class TypedRows:
         for file in files:
             self._add(file)
         self._starts = [0, *accumulate(len(batch) for batch, _ in self._batches)]
-        self._block: tuple[int, list[Row]] = (0, [])  # the index of its first row, and its rows
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process maps the files itself, and is not sent their content."""
         return TypedRows, (self._files, self._decoded)
-
-    def __getitem__(self, index: int) -> Row:
-        start, rows = self._block
-        if not start <= index < start + len(rows):
-            goes_on = start <= index <= start + 2 * len(rows)
-            rows = self._read(index, 2 * len(rows) + 1 if goes_on else 1)
-            start = index
-            self._block = (start, rows)
-        return rows[index - start]
 
     def _add(self, file: Path) -> None:
         is_parquet = file.suffix.lower() == ".parquet"
@@ -75,20 +100,10 @@ class TypedRows:
         self.counts.append(len(table))
         self._batches += [(batch, convert) for batch in table.to_batches(_BATCH_ROWS)]
 
-    def _read(self, index: int, count: int) -> list[Row]:
-        """At least one row, and up to `count`, from `index` on."""
+    def _slice(self, index: int, count: int) -> tuple[pyarrow.RecordBatch, Conversion | None]:
         which = bisect_right(self._starts, index) - 1
         batch, convert = self._batches[which]
-        block = batch.slice(index - self._starts[which], count)
-        while len(block) > 1 and block.nbytes > MAX_BLOCK_BYTES:
-            block = block.slice(0, len(block) // 2)
-        try:
-            rows = block.to_pylist()
-            return list(map(convert, rows)) if convert else rows
-        except (ValueError, OverflowError, RecursionError) as error:  # not UTF-8, or past the year 9999
-            if len(block) > 1:
-                return self._read(index, 1)
-            raise OmniError(f"one of its values is damaged ({first_line(error)}). Remove the row.") from error
+        return batch.slice(index - self._starts[which], count), convert
 
 
 def _mapped(file: Path) -> pyarrow.Table:
@@ -126,7 +141,7 @@ def _as_arrow(file: Path) -> Path:
             cache.mkdir(parents=True, exist_ok=True)
             with filelock.FileLock(copy.with_suffix(".lock")):
                 if not copy.exists():
-                    _unpack(parquet, copy)
+                    _unpack(parquet, copy, file.name)
         except OSError as error:
             if error.errno is None:  # Arrow's word for damaged content
                 raise OSError(error.strerror or error) from error
@@ -136,15 +151,17 @@ def _as_arrow(file: Path) -> Path:
     return copy
 
 
-def _unpack(parquet: pyarrow.parquet.ParquetFile, copy: Path) -> None:
+def _unpack(parquet: pyarrow.parquet.ParquetFile, copy: Path, name: str) -> None:
     remove_unfinished(copy)
     with (
         writing(copy) as unfinished,
         unfinished.open("wb") as sink,
         pyarrow.ipc.new_stream(sink, parquet.schema_arrow) as writer,
+        progress(f"Unpacking {name}", parquet.metadata.num_rows, on_any_rank=True, of_a_file=True) as advance,
     ):
         for number in range(parquet.num_row_groups):
             group = parquet.metadata.row_group(number)
             fitting = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
             for batch in parquet.iter_batches(min(fitting + 1, _BATCH_ROWS), [number], use_threads=False):
                 writer.write_batch(batch)
+                advance(len(batch))

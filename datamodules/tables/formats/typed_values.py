@@ -17,7 +17,8 @@ from omni.datamodules.tables.written import Day, Fixed, Label, Real, Written
 
 Conversion = Callable[[Any], Any]  # never given None
 
-_MAX_LIST_ITEMS = 256  # a longer list is an embedding or a waveform, which nobody reads as text
+MAX_LIST_ITEMS = 256  # a longer list is an embedding or a waveform, which nobody reads as text
+
 _LISTS = (pyarrow.ListType, pyarrow.LargeListType, pyarrow.FixedSizeListType)
 
 
@@ -52,10 +53,10 @@ def _conversion(kind: pyarrow.DataType, feature: Any, decodes: bool) -> Conversi
     if types.is_integer(kind) and isinstance(feature, datasets.ClassLabel):
         return partial(_label, {-1: ""} | dict(enumerate(feature.names)))
     if types.is_floating(kind):
-        return partial(_real, numpy.dtype(f"float{kind.bit_width}").type)
+        return partial(as_real, numpy.dtype(f"float{kind.bit_width}").type)
     if types.is_decimal(kind):
         return Fixed
-    return _day if types.is_timestamp(kind) and kind.tz is None else None
+    return as_day if types.is_timestamp(kind) and kind.tz is None else None
 
 
 def _for_fields(conversions: dict[str, Conversion | None]) -> Conversion | None:
@@ -71,17 +72,17 @@ def _fields(conversions: dict[str, Conversion], value: dict[str, Any]) -> dict[s
 
 
 def _items(convert: Conversion, items: list[Any]) -> list[Any]:
-    return items if len(items) > _MAX_LIST_ITEMS else [None if item is None else convert(item) for item in items]
+    return items if len(items) > MAX_LIST_ITEMS else [None if item is None else convert(item) for item in items]
 
 
 def _label(names: dict[int, str], number: int) -> int:
     return Label(number, names[number]) if number in names else number
 
 
-def _real(width: Callable[[float], object], number: float) -> float:
+def as_real(width: Callable[[Any], object], number: Any) -> float:
     """numpy prints the fewest digits that give the same number again at the column's own width."""
     return Real(str(width(number))) if math.isfinite(number) else float(number)
 
 
-def _day(moment: datetime) -> datetime:
+def as_day(moment: datetime) -> datetime:
     return Day(moment.year, moment.month, moment.day) if moment.time() == time() else moment

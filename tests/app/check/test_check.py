@@ -18,6 +18,7 @@ from omni.app.commands import run
 from omni.datamodules import RewardSettings, rewards
 from omni.datamodules.grading.grader import Task
 from omni.datamodules.media.images import ImageFile
+from omni.datamodules.tables import progress
 from omni.modules import OmniError, PolicySettings
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.encoding.measuring import MeasuringEncoder
@@ -199,11 +200,22 @@ def test_prepare_fills_what_an_offline_check_misses(capsys, monkeypatch, checkpo
     out, error = offline()
     assert error.startswith("The check found 2 errors")
     assert re.search("clevr.*omni prepare", out)
-    assert "WARNING: Not in the cache" in checked(capsys, options)[0]
+    out, error = checked(capsys, options)
+    assert "The first run will download the weights of someone/model." in out
+    assert (error, "offline" in out, "No errors, 0 warnings." in out) == (None, False, True)
     assert "model.safetensors" not in hub
     assert re.search("ERROR.*\n  someone/model: the cache lacks its weights.*omni prepare", offline()[0])
     assert run(["prepare", "--config", "tiny.yaml", *options.split()]) == 0
     assert offline()[1] is None
+
+
+def test_a_long_check_shows_progress_and_few_held_out_rows_get_a_remark(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
+    write_jsonl("rows.jsonl", [{"question": f"{n} + 1?", "answer": n + 1} for n in range(20)])
+    assert run(["check", "--config", "tiny.yaml", "--data.train", "rows.jsonl"]) == 0
+    shown = capsys.readouterr()
+    assert shown.err.count("Checking: 1 of 20 rows\n") == shown.err.count("Checking:") == 1
+    assert re.search("only . held-out rows?, too few.*data.val", shown.out)
 
 
 def test_a_missing_shard_is_named():
