@@ -5,24 +5,27 @@ import json
 import tempfile
 from pathlib import Path
 
+import async_rewards
 from floor import matmul_rate
 from measuring import HERE, Result, omni_fit, python, timed
 from workloads import LARGER_OMNI, WORKLOADS, Workload, write_rows
 
+ASYNC_REWARDS = "async-rewards"  # a measurement of Omni alone
 PHASES = ("encode", "generate", "grade", "score", "update")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"Of {', '.join(WORKLOADS)}. Default: all.")
+    names = [*WORKLOADS, ASYNC_REWARDS]
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"Of {', '.join(names)}. Default: all.")
     parser.add_argument("--steps", type=int, default=3, help="Timed steps, after one to warm up.")
     parser.add_argument("--json", type=Path, metavar="FILE", help="Write the ratios here too.")
     options = parser.parse_args()
-    if set(options.workloads) - set(WORKLOADS) or options.steps < 1:
-        parser.error(f"choose workloads from {', '.join(WORKLOADS)}, and at least one step")
+    if set(options.workloads) - set(names) or options.steps < 1:
+        parser.error(f"choose workloads from {', '.join(names)}, and at least one step")
     results = {}
-    for name in options.workloads or WORKLOADS:
-        results[name] = compare(name, options.steps)
+    for name in options.workloads or names:
+        results[name] = async_rewards.measure() if name == ASYNC_REWARDS else compare(name, options.steps)
         if options.json:
             options.json.write_text(json.dumps(results, indent=2) + "\n")
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from omni.datamodules.rewards.answers import BOX, accepted_answers, read_options
 from omni.datamodules.rewards.catalog import BUILT_IN
 from omni.datamodules.rewards.letters import right_picks
 from omni.modules.errors import OmniError
-from omni.modules.types.prompts import Score
+from omni.modules.types.prompts import NO_REWARD_APPLIES, Score
 
 _SAMPLED_ROWS = 50  # for the user's own rewards and Gym, each call of which may run a program or pay a judge
 _TRIED_ANSWERS = 3  # of a list of accepted ones
@@ -25,6 +25,8 @@ _LONG_WORDS = 12
 _LONG_CHARACTERS = 120
 _WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}")
 _FULL = 1 - 1e-9
+_GOOD_PARTIAL = 0.5  # a judge may never give full marks
+_ANY_ANSWER = "1"  # for rows without one, on which a reward can only be seen to run
 # What is tried on a reward whose form is not known.
 _GUESSES = ("{answer}", "<think>So.</think>\n<{tag}>{answer}</{tag}>", "<think>So.</think>\n{boxed}")
 
@@ -54,12 +56,10 @@ class AnswerCheck:
         for part in row.rewards:
             if part.name in BUILT_IN:
                 self._note_request(part, row.task)
-            if not row.task.answer:
-                continue
-            if part.name in BUILT_IN:
-                self._check_built_in(part, row.task, row.where)
-                self._check_length(part, row.task, row.where)
-            elif part.name != "reward_model" and self._tried[repr(part)] < _SAMPLED_ROWS:  # a model has no full marks
+                if row.task.answer:
+                    self._check_built_in(part, row.task, row.where)
+                    self._check_length(part, row.task, row.where)
+            elif self._is_to_be_tried(part, row.task):
                 self._check_unknown(part, row.task, row.where)
 
     def finish(self, dataset: str) -> None:
@@ -69,6 +69,12 @@ class AnswerCheck:
             remedy = "Ask for that in data.prompt_template or data.system_prompt, or choose another reward."
             text = f"reward `{part.name}` reads {reads}, and no prompt asks for that. {remedy}"
             self._findings.add(Kind.UNASKED, dataset, text)
+
+    def _is_to_be_tried(self, part: RewardSettings, task: Task) -> bool:
+        """A model has no full marks. Functions written for TRL or verl often do without an answer."""
+        if part.name == "reward_model" or self._tried[repr(part)] >= _SAMPLED_ROWS:
+            return False
+        return bool(task.answer) or any(form.kind != "omni" for form in self._environment(part).forms.values())
 
     def _note_request(self, part: RewardSettings, task: Task) -> None:
         if not BUILT_IN[part.name].request or (name := repr(part)) in self._asked:
@@ -121,22 +127,43 @@ class AnswerCheck:
             self._tried[name] = _SAMPLED_ROWS
 
     def _shortfall(self, part: RewardSettings, task: Task, forms: Sequence[str]) -> _Shortfall | None:
-        if (name := repr(part)) not in self._environments:
-            self._environments[name] = WeightedRewards([replace(part, weight=1.0)])
+        environment = self._environment(part)
+        # A function in TRL's form that never looks at the row, such as a length penalty, need only run.
+        is_blind = any(form.kind == "trl" and not form.sees_reference(task) for form in environment.forms.values())
         scores: dict[str, Score] = {}
-        for response in _responses(part, task, forms):
-            score = scores[response] = self._environments[name].grade(response, task.answer, task.row, task.messages)
+        for response, score in _graded(environment, task, _responses(part, task, forms)):
+            scores[response] = score
+            if score.error == NO_REWARD_APPLIES or (score.error is None and (is_blind or not task.answer)):
+                return None
             is_accepted = score.reward > 0 if score.correct is None else score.correct
+            is_accepted |= score.is_partial and score.reward >= _GOOD_PARTIAL
             if score.error is None and (score.reward >= _FULL if part.name in BUILT_IN else is_accepted):
                 return None
         response, best = max(scores.items(), key=lambda item: (item[1].error is None, item[1].reward))
         outcome = best.error or f"reward `{part.name}` gives {best.reward:g}"
         return _Shortfall(f"for the response {response!r:.120}, {outcome.rstrip('.')}", best.error is not None)
 
+    def _environment(self, part: RewardSettings) -> WeightedRewards:
+        if (name := repr(part)) not in self._environments:
+            self._environments[name] = WeightedRewards([replace(part, weight=1.0)])
+        return self._environments[name]
+
+
+def _graded(environment: WeightedRewards, task: Task, responses: Iterable[str]) -> Iterator[tuple[str, Score]]:
+    """One response at a time, since a call may cost. A batch function may compare them, so it gets all at once.
+
+    Nothing has sampled these responses, so each word stands in for a token.
+    """
+    is_batch = any(form.is_batch for form in environment.forms.values())
+    for group in [list(responses)] if is_batch else ([response] for response in responses):
+        token_ids = [list(range(len(response.split()))) for response in group]
+        yield from zip(group, environment.score_task(replace(task, token_ids=token_ids), group), strict=True)
+
 
 def _responses(part: RewardSettings, task: Task, forms: Sequence[str]) -> Iterator[str]:
     """The final answer in each of these forms, and then the answer as it is written, which a reward may want whole."""
-    for answer in dict.fromkeys([*accepted_answers(task.answer)[:_TRIED_ANSWERS], task.answer]):
+    written = task.answer or _ANY_ANSWER
+    for answer in dict.fromkeys([*accepted_answers(written)[:_TRIED_ANSWERS], written]):
         boxed = answer if answer.startswith(BOX) else f"{BOX}{answer}}}"
         bare = answer.replace("'", "").replace('"', "")
         letters = _letters(part, task) or answer.upper()

@@ -1,6 +1,5 @@
 """Grading stored responses anew, with other rewards and without the model that wrote them."""
 
-import inspect
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,14 +14,14 @@ from omni.app.run.records import Record, read_config
 from omni.app.run.rollout_log import score_record
 from omni.datamodules import PromptDataModule, RewardSettings
 from omni.datamodules.datamodule import Split
-from omni.datamodules.grading.calling import resolve
 from omni.datamodules.grading.environment import WeightedRewards
-from omni.datamodules.grading.grader import CONTEXT
+from omni.datamodules.grading.functions import FunctionGrader
+from omni.datamodules.grading.grader import Task
 from omni.datamodules.rewards.catalog import BUILT_IN
 from omni.modules.common.files import write_whole
 from omni.modules.errors import OmniError, require
 from omni.modules.rollout.grading import score_groups
-from omni.modules.types.prompts import Message, Prompt
+from omni.modules.types.prompts import Message, Prompt, SampledTexts
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +47,7 @@ class Regrading:
         incomplete = [row for row in answered if row.get("row") is None]
         if incomplete and (askers := [part.name for part in self._rewards if _reads_the_row(part)]):
             self._complete(incomplete, askers)
+        self._check_needs(answered)
         for start in range(0, len(answered), _PROMPTS_AT_ONCE):
             self._grade(answered[start : start + _PROMPTS_AT_ONCE])
         _check_graders(answered)
@@ -78,15 +78,28 @@ class Regrading:
             remedy = "Run this in the folder where the evaluation was made, with its data as it was, or evaluate again."
             raise OmniError(f"{problem}\n{remedy}") from error
 
+    def _check_needs(self, rows: Sequence[Record]) -> None:
+        """Refuse rewards that take what these results do not hold."""
+        for source in dict.fromkeys(row["source"] for row in rows):
+            tasks = (Task.of(self._prompt(row)) for row in rows if row["source"] == source)
+            self._environment.check_columns(dict.fromkeys(name for task in tasks for name in task.columns), source)
+        for name, form in self._environment.forms.items():
+            require(
+                not form.needs_token_ids or all(_responses(row).token_ids is not None for row in rows),
+                f"`{name}` reads `completion_ids`, which {self._path} does not hold. Evaluate the model again.",
+            )
+
     def _grade(self, rows: Sequence[Record]) -> None:
-        texts = [[rollout["text"] for rollout in row["rollouts"]] for row in rows]
+        texts = list(map(_responses, rows))
         for row, scores in zip(rows, score_groups([self._prompt(row) for row in rows], texts), strict=True):
             for rollout, score in zip(row["rollouts"], scores, strict=True):
+                rollout.pop("notes", None)  # those of the earlier rewards
                 rollout |= score_record(score)
 
     def _prompt(self, row: Record) -> Prompt:
         messages = tuple(Message(turn["role"], (turn["content"],)) for turn in row.get("messages") or ())
-        return Prompt(row["id"], row["source"], messages, row["answer"], self._environment, row=row.get("row") or {})
+        columns = {"row": row.get("row") or {}, "other_columns": row.get("other_columns") or {}}
+        return Prompt(row["id"], row["source"], messages, row["answer"], self._environment, **columns)
 
     @rank_zero_only
     def _write(self, out: Path) -> None:
@@ -100,9 +113,12 @@ def _reads_the_row(part: RewardSettings) -> bool:
     """Whether a reward asks for more than the response and the reference."""
     if part.name in ("gym", "reward_model"):
         return True
-    found = resolve(part.name if ".py:" not in part.name else str(Path(part.name).expanduser().absolute()))
-    parameters = inspect.signature(found.__call__ if inspect.isclass(found) else found).parameters
-    return any(name in parameters for name in CONTEXT)
+    return FunctionGrader(part).form.reads_prompt_or_row
+
+
+def _responses(row: Record) -> SampledTexts:
+    token_ids = [rollout.get("token_ids") for rollout in row["rollouts"]]
+    return SampledTexts((rollout["text"] for rollout in row["rollouts"]), None if None in token_ids else token_ids)
 
 
 def _fill_from_data(rows: Sequence[Record], data: PromptDataModule) -> None:

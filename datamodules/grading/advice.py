@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from omni.datamodules.grading.calling import build, call
+from omni.datamodules.rewards import final_answer
 from omni.datamodules.rewards.catalog import BUILT_IN
 
 _LENIENT = "final_answer"
@@ -17,9 +17,8 @@ def advice_on_form(rewards: Iterable[str], responses: Sequence[str], answers: Se
     readers = [name for name in names if name in BUILT_IN and BUILT_IN[name].right_responses]
     sentences = [f"The reward `{name}` reads {BUILT_IN[name].reads}." for name in readers]
     if _LENIENT not in names:
-        lenient = build(_LENIENT, {})
         pairs = [(response, answer) for response, answer in zip(responses, answers, strict=True) if answer]
-        if right := sum(call(lenient, (response, answer, {})).correct is True for response, answer in pairs):
+        if right := sum(final_answer(response, answer) >= 1 for response, answer in pairs):
             sentences.append(
                 f"`{_LENIENT}` reads more forms, and finds the right answer in {right} of {len(responses)} such "
                 f"responses. Choose it with --data.rewards {_LENIENT}, or in the data set's own `rewards`."

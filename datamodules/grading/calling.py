@@ -12,55 +12,65 @@ from types import ModuleType
 from typing import Any
 
 from omni import datamodules
-from omni.datamodules.grading.results import as_score, failure
+from omni.datamodules.grading.names import CallableName
+from omni.datamodules.grading.results import Outcome, Unavailable, as_outcome, failure
 from omni.datamodules.rewards.catalog import BUILT_IN, MATHS
 from omni.datamodules.rewards.maths import same_math
-from omni.modules.types.prompts import Score
 
-Call = tuple[str, str, Mapping[str, Any]]  # the response, the answer, and `row` and `messages` if asked for
+Call = tuple[tuple[Any, ...], Mapping[str, Any]]  # the arguments by position, and those by keyword
 
 _LIBRARY_CODE = (*datamodules.__path__, str(Path(pkgutil.__file__).parent), "<frozen")
 
 
 def resolve(name: str) -> Any:
-    """What a built-in reward's name, `file.py:name` or `module.name` stands for."""
+    """What a built-in reward's name, `file.py:name`, `module.name` or a callable's name stands for."""
+    if isinstance(name, CallableName):
+        return name.function
     if name in BUILT_IN:
         return BUILT_IN[name].function
     file, _, attribute = name.rpartition(":")
     return getattr(_import_file(Path(file)), attribute) if file.endswith(".py") else pkgutil.resolve_name(name)
 
 
-def build(target: Any, options: Mapping[str, Any]) -> Callable[..., Any]:
+def build(target: Any, options: Mapping[str, Any], is_factory: bool = False) -> Callable[..., Any]:
     """The reward, ready to be called. `target` is a name, or what it resolves to.
 
     Whatever is slow only once happens here, outside the time limit.
     """
-    if target in MATHS:
+    if isinstance(target, str) and target in MATHS:
         same_math("\\frac{1}{2}", "0.5")
     found: Any = resolve(target) if isinstance(target, str) else target
-    return found(**options) if isinstance(found, type) else partial(found, **options)
+    return found(**options) if is_factory or isinstance(found, type) else partial(found, **options)
 
 
-def call(function: Callable[..., Any], arguments: Call) -> Score:
-    """Scores one response."""
-    response, answer, extras = arguments
+def begin(function: Callable[..., Any], arguments: Call) -> Outcome | Awaitable[Any]:
+    """Calls the reward. That of an `async` one still has to be `awaited`."""
+    positional, keywords = arguments
     try:
-        result = function(response, answer, **extras)
+        result = function(*positional, **keywords)
+    except Unavailable as error:
+        return failure(str(error))
     except (Exception, SystemExit) as error:  # the run counts and reports these
         return failure(f"raised {describe(error)}")
-    if not inspect.iscoroutine(result):
-        return as_score(result)
+    return result if inspect.isawaitable(result) else as_outcome(result)
+
+
+def call(function: Callable[..., Any], arguments: Call) -> Outcome:
+    """Calls the reward, and waits for it."""
+    begun = begin(function, arguments)
+    if not inspect.isawaitable(begun):
+        return begun
     from omni.datamodules.grading import loop  # asyncio would double a worker's start-up
 
-    return loop.foreground().run(awaited(result))
+    return loop.foreground().run(awaited(begun))
 
 
-async def awaited(result: Awaitable[Any]) -> Score:
-    """The score that an `async` reward comes to."""
+async def awaited(begun: Outcome | Awaitable[Any]) -> Outcome:
+    """What a call of an `async` reward comes to."""
     import asyncio
 
     try:
-        return as_score(await result)
+        return as_outcome(await begun) if inspect.isawaitable(begun) else begun
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if (task := asyncio.current_task()) and task.cancelling() and isinstance(error, asyncio.CancelledError):
             raise  # this call is being cancelled, and not merely a task that the reward has awaited

@@ -2,14 +2,13 @@
 
 import asyncio
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import cache, partial
+from typing import TypeVar
 
 from omni.datamodules.grading import loop
-from omni.datamodules.grading.grader import PendingScores, Task
 from omni.datamodules.grading.results import failure
 from omni.datamodules.grading.settings import RewardSettings
 from omni.modules.types.prompts import Score
@@ -17,13 +16,15 @@ from omni.modules.types.prompts import Score
 _STALLED_PROMPTS = 5
 _REST_SECONDS = 60
 
+Result = TypeVar("Result")
+
 
 class Stalled(Exception):
     """The grader gave no answer: it timed out or is unavailable. The message becomes the response's error."""
 
 
-class ConcurrentGrader(ABC):
-    """Grades up to `at_once` responses at a time, whichever prompts they belong to.
+class ConcurrentGrader:
+    """Makes up to `at_once` calls at a time, whichever prompts they belong to.
 
     It rests for a while once several prompts in a row have stalled. Waiting out each rollout of a step would delay
     the report by hours.
@@ -36,39 +37,38 @@ class ConcurrentGrader(ABC):
         self._resting_until = 0.0
         self._reason_to_rest = ""
 
-    @abstractmethod
-    async def grade(self, task: Task, response: str) -> Score:
-        """Scores one response, or raises `Stalled`."""
-
     def event_loop(self) -> loop.Loop:
-        """Where `grade` runs."""
+        """Where the calls run."""
         return loop.background()
 
-    def start(self, task: Task, responses: Sequence[str], cleanup: ExitStack) -> PendingScores:
-        calls = [self.event_loop().submit(self._grade_in_turn(task, response)) for response in responses]
+    def start_calls(
+        self, works: Sequence[Callable[[], Awaitable[Result]]], cleanup: ExitStack
+    ) -> Callable[[], list[Result | Score]]:
+        """Begins the calls for one prompt, and returns what waits for them. One that raises `Stalled` has failed."""
+        calls = [self.event_loop().submit(self._in_turn(work)) for work in works]
         for call in calls:
             cleanup.callback(call.cancel)
         return partial(self._collect, calls)
 
-    async def _grade_in_turn(self, task: Task, response: str) -> Score:
+    async def _in_turn(self, work: Callable[[], Awaitable[Result]]) -> Result | Score:
         async with _turns(self._reward, self._at_once, self.event_loop()):
-            return self._skipped() or await self.grade(task, response)
+            return self._skipped() or await work()
 
-    def _collect(self, calls: Sequence[Future[Score]]) -> list[Score]:
+    def _collect(self, calls: Sequence[Future[Result | Score]]) -> list[Result | Score]:
         """Stalls are counted here, in the order of the prompts. By the order of their ends, they would all be last."""
         if skipped := self._skipped():
             return [skipped] * len(calls)
-        scores = []
-        stalls = 0
+        scores: list[Result | Score] = []
+        stalls = []
         for call in calls:
             try:
                 scores.append(self.event_loop().result(call))
             except Stalled as stall:
                 scores.append(failure(str(stall)))
-                stalls += 1
-        self._stalled_prompts = self._stalled_prompts + 1 if 0 < stalls == len(calls) else 0
+                stalls.append(stall)
+        self._stalled_prompts = self._stalled_prompts + 1 if 0 < len(stalls) == len(calls) else 0
         if self._stalled_prompts >= _STALLED_PROMPTS:
-            self._reason_to_rest = f"was skipped after {self._stalled_prompts} stalled prompts: {scores[0].error}"
+            self._reason_to_rest = f"was skipped after {self._stalled_prompts} stalled prompts: {stalls[0]}"
             self._resting_until = time.monotonic() + _REST_SECONDS
         return scores
 

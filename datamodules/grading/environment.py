@@ -1,22 +1,23 @@
 """Grading responses with a weighted mean of rewards."""
 
 import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from omni.datamodules.grading.advice import advice_on_form
+from omni.datamodules.grading.forms.form import Form
 from omni.datamodules.grading.functions import FunctionGrader
-from omni.datamodules.grading.grader import Grader, PendingScores, Task, check_options
+from omni.datamodules.grading.grader import Grader, PendingPart, PendingScores, Task, check_options
 from omni.datamodules.grading.gym import GymGrader
+from omni.datamodules.grading.names import metric_name
 from omni.datamodules.grading.results import failure
 from omni.datamodules.grading.reward_model import RewardModel
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.rewards.catalog import BUILT_IN
 from omni.datamodules.rewards.markup import with_usual_thinking
-from omni.modules.errors import require
-from omni.modules.types.prompts import Prompt, Score
+from omni.modules.errors import OmniError, require
+from omni.modules.types.prompts import NO_REWARD_APPLIES, Prompt, Score
 
 
 class WeightedRewards:
@@ -34,13 +35,17 @@ class WeightedRewards:
         self.parts = parts
         self._graders: dict[str, Grader] = {}
         self._shares: dict[str, float] = {}
+        self.forms: dict[str, Form] = {}  # of the user's functions, by the name of their metric
         # What `format` pays for as thinking is thinking to the other built-in rewards too.
         self._think_tag = next((part.options.get("think_tag") for part in parts if part.name == "format"), None)
         self._readers_of_replies: set[str] = set()
         for number, part in enumerate(parts, 1):
-            name = re.split("[.:]", part.name)[-1]  # it names a metric
-            name = f"{name}_{number}" if name in self._graders else name
-            self._graders[name] = _grader(part)
+            name = metric_name(part.name)
+            while name in self._graders:
+                name = f"{name}_{number}"
+            grader = self._graders[name] = _grader(part)
+            if isinstance(grader, FunctionGrader) and part.name not in BUILT_IN:
+                self.forms[name] = grader.form
             self._shares[name] = part.weight / total
             if part.name in BUILT_IN and part.name != "format":
                 self._readers_of_replies.add(name)
@@ -48,7 +53,18 @@ class WeightedRewards:
     @property
     def reads_row(self) -> bool:
         """Whether a reward that is not built in gets the row's columns."""
-        return any(getattr(grader, "reads_row", isinstance(grader, GymGrader)) for grader in self._graders.values())
+        has_gym = any(isinstance(grader, GymGrader) for grader in self._graders.values())
+        return has_gym or any(form.reads_columns for form in self.forms.values())
+
+    def check_columns(self, columns: Collection[str], dataset: str) -> None:
+        """Refuses a data set that lacks a column which a reward takes."""
+        for name, form in self.forms.items():
+            if missing := form.missing_columns(columns):
+                raise OmniError(
+                    f"data.rewards: `{name}` takes `{missing[0]}`, which is not a column of `{dataset}` "
+                    f"({', '.join(columns)}). Name the parameter after one of those, add the column, or give the "
+                    "parameter a value in the reward's `options`."
+                )
 
     def score(self, prompt: Prompt, responses: Sequence[str]) -> list[Score]:
         with ExitStack() as cleanup:
@@ -56,50 +72,78 @@ class WeightedRewards:
 
     def start_scoring(self, prompt: Prompt, responses: Sequence[str], cleanup: ExitStack) -> PendingScores:
         """Like `score`, but it returns at once, so that the groups of a step overlap."""
-        return self._start(Task.of(prompt), responses, cleanup)
+        return self._start(Task.of(prompt, responses), responses, cleanup)
 
     def grade(self, response: str, answer: str, row: Mapping[str, Any] = {}, messages: Sequence[Any] = ()) -> Score:
         """Scores one response without a `Prompt`."""
+        return self.score_task(Task(answer, dict(row), list(messages)), [response])[0]
+
+    def score_task(self, task: Task, responses: Sequence[str]) -> list[Score]:
+        """Scores a group of responses without a `Prompt`."""
         with ExitStack() as cleanup:
-            return self._start(Task(answer, dict(row), list(messages)), [response], cleanup)()[0]
+            return self._start(task, responses, cleanup)()
 
     def advice_on_form(self, responses: Sequence[str], answers: Sequence[str]) -> str:
         """What these rewards read, for the warning of a run whose responses earn nothing."""
-        return advice_on_form(self._graders, responses, answers)
+        return advice_on_form(dict.fromkeys(part.name for part in self.parts), responses, answers)
 
     def _start(self, task: Task, responses: Sequence[str], cleanup: ExitStack) -> PendingScores:
-        distinct = list(dict.fromkeys(responses))  # equal ones are graded once
-        usual = [with_usual_thinking(text, self._think_tag) for text in distinct] if self._think_tag else distinct
-        pending = {
-            name: grader.start(task, usual if name in self._readers_of_replies else distinct, cleanup)
-            for name, grader in self._graders.items()
-        }
+        pending = {name: self._start_part(name, task, responses, cleanup) for name in self._graders}
+        blind = {name for name, form in self.forms.items() if not form.sees_reference(task)}
 
         def finish() -> list[Score]:
-            by_part = {name: dict(zip(distinct, wait(), strict=True)) for name, wait in pending.items()}
-            return [self._combine({name: by_part[name][response] for name in by_part}) for response in responses]
+            by_part = {name: wait() for name, wait in pending.items()}
+            by_response = (zip(by_part, scores, strict=True) for scores in zip(*by_part.values(), strict=True))
+            return [self._combine({name: score for name, score in pairs if score}, blind) for pairs in by_response]
 
         return finish
 
-    def _combine(self, scores: Mapping[str, Score]) -> Score:
-        """One response's score from those of the parts. It is correct if every part that judges that says so.
+    def _start_part(self, name: str, task: Task, responses: Sequence[str], cleanup: ExitStack) -> PendingPart:
+        """Equal responses are graded once, except by a function that sees them as a group and may compare them."""
+        if name in self.forms and self.forms[name].is_batch:
+            return self._graders[name].start(task, responses, cleanup)
+        distinct = list(dict.fromkeys(responses))
+        tag = self._think_tag if name in self._readers_of_replies else None
+        texts = [with_usual_thinking(text, tag) for text in distinct] if tag else distinct
+        wait = self._graders[name].start(task, texts, cleanup)
+        return lambda: list(map(dict(zip(distinct, wait(), strict=True)).__getitem__, responses))
+
+    def _combine(self, scores: Mapping[str, Score], blind: Collection[str]) -> Score:
+        """One response's score from those of the parts that apply to it.
 
         The extracted answer is that of the weightiest part that looked for one.
         """
         parts: dict[str, float] = {}
+        notes: dict[str, Any] = {}
         for name, score in scores.items():
             if score.error is not None:
                 return failure(f"reward `{name}` {score.error}")
             parts[name] = score.reward
             parts |= {f"{name}/{detail}": value for detail, value in score.parts.items()}
+            notes |= {f"{name}/{detail}": value for detail, value in score.notes.items()}
         for name, value in parts.items():
             if not math.isfinite(value):
                 return failure(f"reward `{name}` returned {value}")
-        verdicts = [score.correct for score in scores.values() if score.correct is not None]
-        reward = sum(share * parts[name] for name, share in self._shares.items())
+        total = 1 if len(scores) == len(self._shares) else sum(self._shares[name] for name in scores)
+        if not total:
+            return failure(NO_REWARD_APPLIES)
+        reward = sum(self._shares[name] * parts[name] for name in scores) / total
         readers = [name for name, score in scores.items() if score.extracted is not None]
         extracted = scores[max(readers, key=self._shares.__getitem__)].extracted if readers else None
-        return Score(reward, all(verdicts) if verdicts else None, parts, extracted=extracted)
+        correct, is_partial = _verdict(scores, blind)
+        return Score(reward, correct, parts, extracted=extracted, is_partial=is_partial, notes=notes)
+
+
+def _verdict(scores: Mapping[str, Score], blind: Collection[str]) -> tuple[bool | None, bool]:
+    """Whether a response is correct, and whether only partial scores speak against it.
+
+    Every part that judges must say yes. But a partial score, such as a judge's 0.7, has no say beside a plain verdict
+    from a part that is not `blind` to the reference.
+    """
+    judges = {name: score for name, score in scores.items() if score.correct is not None}
+    has_plain_verdict = any(not score.is_partial and name not in blind for name, score in judges.items())
+    against = [score for score in judges.values() if not (score.correct or (score.is_partial and has_plain_verdict))]
+    return (not against if judges else None), bool(against) and all(score.is_partial for score in against)
 
 
 def _grader(part: RewardSettings) -> Grader:

@@ -1,11 +1,10 @@
 """A function or class as a reward: a built-in one, or the user's own."""
 
-import copy
 import inspect
 import os
-import pickle
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,14 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 
 from omni.datamodules.grading import loop
-from omni.datamodules.grading.calling import Call, awaited, build, call, describe, resolve
-from omni.datamodules.grading.concurrency import ConcurrentGrader
-from omni.datamodules.grading.grader import CONTEXT, SLOW_SECONDS, PendingScores, Task, check_options
+from omni.datamodules.grading.calling import Call, awaited, begin, build, describe, resolve
+from omni.datamodules.grading.concurrency import ConcurrentGrader, Stalled
+from omni.datamodules.grading.forms.batches import build_for_batches
+from omni.datamodules.grading.forms.recognition import is_factory, recognise
+from omni.datamodules.grading.grader import SLOW_SECONDS, PendingPart, Task, check_options
+from omni.datamodules.grading.names import USUAL_FUNCTION, CallableName
 from omni.datamodules.grading.pool import USUAL_WORKERS, Pool, StartError
+from omni.datamodules.grading.results import GroupScores, Outcome, Unavailable, failure
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.rewards.catalog import BUILT_IN, MATHS
 from omni.modules.errors import OmniError, require
@@ -27,59 +30,133 @@ _ASYNC_CALLS_AT_ONCE = 32
 
 
 class FunctionGrader(ConcurrentGrader):
-    """Calls a reward function where its settings and its kind say:
+    """Calls a reward function, for each response or for each group, where its settings and its kind say:
 
-                 with workers                        with `workers: 0`
+                 in workers                          in the trainer's process
     plain        one call at a time in each worker   one call after another, in the thread that waits
     `async`      together, on one worker's loop      together, in the thread that waits
+
+    One that is named runs in workers. One that is given as an object stays with its owner, and with what it refers to.
     """
 
     def __init__(self, part: RewardSettings) -> None:
         self._part = part
         self._name = _absolute(part.name)
         found = _find(self._name)
-        self._context = _check_signature(part, found)
-        self.reads_row = "row" in self._context and part.name not in BUILT_IN
-        self._is_async = inspect.iscoroutinefunction(found) or inspect.iscoroutinefunction(found.__call__)
-        self._timeout = part.timeout or (_MATHS_SECONDS if part.name in MATHS else SLOW_SECONDS)
-        can_hang = part.name in MATHS or part.name not in BUILT_IN or part.timeout is not None
-        uses_workers = can_hang if part.workers is None else part.workers > 0
-        self._builder = _builder(part, self._name, found) if uses_workers else None
         self._module = getattr(found, "__module__", "")
-        super().__init__(part, part.workers or (_ASYNC_CALLS_AT_ONCE if self._is_async else USUAL_WORKERS))
+        self._is_factory = is_factory(part, found)
+        if self._is_factory or inspect.isclass(found):
+            check_options(part, found)
+        called = self._made(found) if self._is_factory else found
+        self.form = recognise(part, called, {} if self._is_factory or inspect.isclass(found) else part.options)
+        self._is_async = _is_async(called)
+        self._timeout = part.timeout or (_MATHS_SECONDS if part.name in MATHS else SLOW_SECONDS)
+        self._builder = self._pickled(found) if self._uses_workers() else None
+        # What a factory has made may hold a model, so this process does not make it again.
+        is_made = self._is_factory and self._builder is None
+        self._build = partial(build, called, {}) if is_made else partial(build, self._name, part.options)
+        is_parallel = self._builder is not None and not self._is_async
+        super().__init__(part, part.workers or (USUAL_WORKERS if is_parallel else _ASYNC_CALLS_AT_ONCE))
 
-    def start(self, task: Task, responses: Sequence[str], cleanup: ExitStack) -> PendingScores:
-        if self._builder is None:
+    def start(self, task: Task, responses: Sequence[str], cleanup: ExitStack) -> PendingPart:
+        try:
+            calls = self._calls(task, responses)
+        except Unavailable as error:
+            return partial(list, [failure(str(error))] * len(responses))
+        size = len(responses) if self.form.is_batch else 1
+        seconds = size * self._timeout
+        wait: Callable[[], Sequence[Outcome]]
+        if self._builder is not None:
+            wait = self.start_calls([partial(self._in_worker, self._builder, each, seconds) for each in calls], cleanup)
+        else:
             function = self._function  # built now, so that a failure to start is not taken for a failed call
-            if not self._is_async:
-                return lambda: [call(function, self._call_for(task, response)) for response in responses]
-        return super().start(task, responses, cleanup)
+            works = [partial(begin, function, each) for each in calls]
+            wait = self._start_here(works, seconds, cleanup) if self._is_async else partial(self._now, works, seconds)
+        return lambda: [score for outcome in wait() for score in _scores(outcome, size)]
 
     def event_loop(self) -> loop.Loop:
         return loop.foreground() if self._builder is None else loop.background()
 
-    async def grade(self, task: Task, response: str) -> Score:
-        arguments = self._call_for(task, response)
-        if self._builder is None:
-            return await awaited(self._function(response, task.answer, **arguments[2]))
-        pool = _pool(self._builder, self._module, self._at_once if self._is_async else 1, os.getpid())
+    def _calls(self, task: Task, responses: Sequence[str]) -> list[Call]:
+        if self.form.is_batch:
+            return [((task, list(responses)), {})] if responses else []
+        if self._name in BUILT_IN:  # they read only this column
+            task = replace(task, row={"options": task.row.get("options")})
+        return [self.form.call_for(task, response) for response in responses]
+
+    async def _in_worker(self, builder: bytes, arguments: Call, seconds: float) -> Outcome:
+        pool = _pool(builder, self._module, self._at_once if self._is_async else 1, os.getpid())
         try:
-            return await pool.call(arguments, self._timeout)
+            return await pool.call(arguments, seconds)
         except StartError as error:
             raise OmniError(f"data.rewards: `{self._part.name}` cannot start in a worker: it {error}.") from error
 
-    def _call_for(self, task: Task, response: str) -> Call:
-        """A user's function gets a copy of the row and the messages, which it may change."""
-        if self._name in BUILT_IN:  # they change nothing, and read only this column
-            return response, task.answer, {name: {"options": task.row.get("options")} for name in self._context}
-        return response, task.answer, {name: copy.deepcopy(getattr(task, name)) for name in self._context}
+    def _start_here(
+        self, works: Sequence[Callable[[], Any]], seconds: float, cleanup: ExitStack
+    ) -> Callable[[], Sequence[Outcome]]:
+        async def limited(work: Callable[[], Any]) -> Outcome:
+            if self._part.workers == 0:
+                return await awaited(work())
+            if (outcome := await loop.within(seconds, awaited(work()))) is None:
+                raise Stalled(f"timed out after {seconds:g} s")
+            return outcome
+
+        return self.start_calls([partial(limited, work) for work in works], cleanup)
+
+    def _now(self, works: Sequence[Callable[[], Any]], seconds: float) -> Sequence[Outcome]:
+        """Calls a plain function. One that only passes on to an `async` one, as a lambda may, shows that here."""
+        outcomes: list[Outcome] = []
+        for index, work in enumerate(works):
+            if inspect.isawaitable(begun := work()):
+                self._is_async = True
+                with ExitStack() as cleanup:
+                    rest = [partial(awaited, begun), *works[index + 1 :]]
+                    return [*outcomes, *self._start_here(rest, seconds, cleanup)()]
+            outcomes.append(begun)
+        return outcomes
+
+    def _uses_workers(self) -> bool:
+        part = self._part
+        is_object = isinstance(part.name, CallableName)
+        if is_object and self._is_async:  # its limits need no other process
+            return False
+        if part.workers is not None:
+            return part.workers > 0
+        return part.name in MATHS or part.timeout is not None or not (is_object or part.name in BUILT_IN)
+
+    def _for_its_form(self, build: Callable[[], Callable[..., Any]]) -> Callable[[], Callable[..., Any]]:
+        return partial(build_for_batches, build, self.form) if self.form.is_batch else build
 
     @cached_property
     def _function(self) -> Callable[..., Any]:
+        return self._started(self._for_its_form(self._build))
+
+    def _made(self, factory: Callable[..., Any]) -> Callable[..., Any]:
+        made = self._started(partial(factory, **self._part.options))
+        require(
+            callable(made),
+            f"data.rewards: `{self._part.name}` takes no response, and returns {made!r:.80} in place of a reward "
+            "function. It must take `response` and `answer`.",
+        )
+        return made
+
+    def _started(self, start: Callable[[], Any]) -> Any:
         try:
-            return build(self._name, self._part.options)
+            return start()
         except Exception as error:
             raise OmniError(f"data.rewards: `{self._part.name}` cannot start: it raised {describe(error)}.") from error
+
+    def _pickled(self, found: Any) -> bytes:
+        """What a worker builds the reward from: its name, or its code if no other process could look that up."""
+        is_local = isinstance(self._name, CallableName) or self._name.startswith("__main__")
+        builder = partial(build, found if is_local else self._name, self._part.options, self._is_factory)
+        try:
+            return cloudpickle.dumps(self._for_its_form(builder))
+        except Exception as error:  # whatever an object that it refers to raises
+            raise OmniError(
+                f"data.rewards: `{self._part.name}` cannot be sent to a worker process ({error}). Put it in a file of "
+                "its own, or set its `workers` to 0, without a `timeout`."
+            ) from error
 
 
 @lru_cache(maxsize=32)
@@ -88,13 +165,27 @@ def _pool(builder: bytes, module: str, lanes: int, process: int) -> Pool:
     return Pool(builder, lanes)
 
 
+def _scores(outcome: Outcome, size: int) -> Sequence[Score | None]:
+    return outcome if isinstance(outcome, GroupScores) else [outcome] * size
+
+
+def _is_async(found: Any) -> bool:
+    if isinstance(found, partial):
+        return _is_async(found.func)
+    return inspect.iscoroutinefunction(found) or inspect.iscoroutinefunction(found.__call__)
+
+
 def _absolute(name: str) -> str:
-    require(not name.endswith(".py"), f"data.rewards: `{name}` names only a file. Write `{name}:FUNCTION`.")
-    file, _, attribute = name.rpartition(":")
+    is_only_a_file = name.endswith(".py")
+    file, _, attribute = (f"{name}:{USUAL_FUNCTION}" if is_only_a_file else name).rpartition(":")
     if not file.endswith(".py"):
         return name
     path = Path(file).expanduser().absolute()
     require(path.is_file(), f"data.rewards: there is no file {path}. Relative paths start at the current folder.")
+    require(
+        not is_only_a_file or USUAL_FUNCTION.encode() in path.read_bytes(),
+        f"data.rewards: `{name}` names only a file, which has no `{USUAL_FUNCTION}`. Write `{name}:FUNCTION`.",
+    )
     return f"{path}:{attribute}"
 
 
@@ -114,37 +205,3 @@ def _find(name: str) -> Any:
         "a function or class of yours, written as `path/to/file.py:name` or `module.name`.",
     )
     return found
-
-
-def _check_signature(part: RewardSettings, found: Any) -> list[str]:
-    """Refuses a reward that cannot be called, and returns the parts of the task that it asks for."""
-    is_class = inspect.isclass(found)
-    try:
-        signature = inspect.signature(partial(found.__call__, None) if is_class else found)
-        context = dict.fromkeys(name for name in CONTEXT if name in signature.parameters)
-        (signature.bind if is_class else signature.bind_partial)("response", "answer", **context)
-        is_callable = not is_class or any("__call__" in vars(base) for base in found.__mro__)
-    except (TypeError, ValueError):
-        is_callable = False
-    require(
-        is_callable,
-        f"data.rewards: {'the `__call__` method of ' if is_class else ''}`{part.name}` must take `response` and "
-        "`answer`, and after those `row` and `messages` if it needs them.",
-    )
-    if is_class:
-        check_options(part, found)
-    else:
-        require(not context.keys() & part.options.keys(), "data.rewards: `row` and `messages` cannot be options.")
-        check_options(part, found, "response", "answer", **context)
-    return list(context)
-
-
-def _builder(part: RewardSettings, name: str, found: Any) -> bytes:
-    """What a worker builds the reward from: its name, or, if a notebook or the main script defines it, its code."""
-    try:
-        return cloudpickle.dumps(partial(build, found if name.startswith("__main__") else name, part.options))
-    except (pickle.PicklingError, TypeError) as error:
-        raise OmniError(
-            f"data.rewards: `{part.name}` cannot be sent to a worker process ({error}). Put it in a file of its own, "
-            "or set its `workers` to 0."
-        ) from error

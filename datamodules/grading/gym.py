@@ -5,7 +5,8 @@ import json
 import random
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,7 +14,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from omni.datamodules.grading.concurrency import ConcurrentGrader, Stalled
-from omni.datamodules.grading.grader import SLOW_SECONDS, Task, is_count
+from omni.datamodules.grading.grader import SLOW_SECONDS, PendingScores, Task, is_count
 from omni.datamodules.grading.results import failure
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.rewards.answers import split_reasoning
@@ -39,6 +40,9 @@ class GymGrader(ConcurrentGrader):
         self._where = address.netloc.rpartition("@")[2]  # for messages, so without a password
         self._timeout = aiohttp.ClientTimeout(total=part.timeout or SLOW_SECONDS)
         self._retries = retries
+
+    def start(self, task: Task, responses: Sequence[str], cleanup: ExitStack) -> PendingScores:
+        return self.start_calls([partial(self.grade, task, response) for response in responses], cleanup)
 
     async def grade(self, task: Task, response: str) -> Score:
         body = json.dumps(verify_request(task, response), default=str)
@@ -80,8 +84,7 @@ def verify_request(task: Task, response: str) -> dict[str, Any]:
         parameters["metadata"] = {
             key: value if isinstance(value, str) else json.dumps(value) for key, value in metadata.items()
         }
-    question = next((turn["content"] for turn in reversed(task.messages) if turn["role"] == "user"), "")
-    usual = {"question": question, "expected_answer": task.answer}
+    usual = {"question": task.question, "expected_answer": task.answer}
     return usual | row | {"responses_create_params": parameters, "response": _response(response)}
 
 

@@ -91,12 +91,14 @@ async def within(seconds: float, work: Coroutine[Any, Any, Result]) -> Result | 
     The time is counted in ticks, so a stretch in which other work blocks the loop costs this work one tick at most.
     """
     task = asyncio.create_task(work)
-    for _ in range(_TICKS):
-        await asyncio.wait([task], timeout=seconds / _TICKS)
-        if task.done():
-            return task.result()
-    task.cancel()
-    return None
+    try:
+        for _ in range(_TICKS):
+            await asyncio.wait([task], timeout=seconds / _TICKS)
+            if task.done():
+                return task.result()
+        return None
+    finally:
+        task.cancel()
 
 
 def _only(kind: type[Loop]) -> Loop:

@@ -4,9 +4,10 @@ import itertools
 import re
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
+
+USUAL_FUNCTION = "compute_score"  # what `file.py` alone stands for, as in verl
 
 _BUILT_IN_MODULE = "omni.datamodules.rewards.builtin"
 
@@ -46,7 +47,7 @@ def metric_name(name: str) -> str:
     """The PART of `train/reward/PART`."""
     if isinstance(name, CallableName):
         return _label(name.function)
-    return Path(name).stem if name.endswith(".py") else re.split("[.:]", name)[-1]
+    return USUAL_FUNCTION if name.endswith(".py") else re.split("[.:]", name)[-1]
 
 
 def _label(function: Any) -> str:

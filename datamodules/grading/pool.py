@@ -22,8 +22,7 @@ from omni.datamodules.grading import loop
 from omni.datamodules.grading import worker as program
 from omni.datamodules.grading.calling import Call
 from omni.datamodules.grading.concurrency import Stalled
-from omni.datamodules.grading.results import failure
-from omni.modules.types.prompts import Score
+from omni.datamodules.grading.results import Outcome, failure
 
 USUAL_WORKERS = min(max((os.cpu_count() or 1) // 2, 1), 4)
 
@@ -51,8 +50,8 @@ class Pool:
         self._unshared = Pool(builder, lanes=1) if lanes > 1 else None
         self._retries = asyncio.Semaphore(min(lanes, USUAL_WORKERS))
 
-    async def call(self, arguments: Call, timeout: float) -> Score:
-        """Scores one response, or raises `Stalled` at the limit."""
+    async def call(self, arguments: Call, timeout: float) -> Outcome:
+        """Makes one call, or raises `Stalled` at the limit."""
         async with self._starting:
             lane = self._take_idle() or await self._start_worker()
         try:
@@ -66,7 +65,7 @@ class Pool:
             raise Stalled(f"timed out after {timeout:g} s")
         return score
 
-    async def _ask(self, lane: "_Lane", arguments: Call, timeout: float) -> Score | None:
+    async def _ask(self, lane: "_Lane", arguments: Call, timeout: float) -> Outcome | None:
         """A cancelled call may leave threads and processes behind. So its worker ends, once its other calls have.
 
         So does one that leaks memory.

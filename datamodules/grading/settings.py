@@ -14,7 +14,8 @@ class RewardSettings:
     """One part of a weighted reward. In Python, `name` may also be the function, class or callable object itself."""
 
     name: str
-    """A built-in reward, `reward_model`, `gym`, or your own function or class: `file.py:name` or `module.name`."""
+    """A built-in reward, `reward_model`, `gym`, or your own function or class: `file.py:name` or `module.name`.
+    It may be written for Omni, TRL or verl. `file.py` alone means its `compute_score`."""
     weight: float = 1.0
     """Its share; the weights are divided by their sum."""
     # `str` first: as `Any` alone, the parser would read the pattern "[A-D]" a second time, as a list.
@@ -23,9 +24,9 @@ class RewardSettings:
     timeout: float | None = None
     """Seconds to grade one response. Unset: 10 for mathematics, 60 for your own rewards and `gym`."""
     workers: int | None = None
-    """Responses that each rank grades at once. 0 calls a function in the trainer's process, without a time limit.
+    """Calls that each rank makes at once. 0 calls a function in the trainer's process, without a time limit.
     Unset: up to 4 processes for mathematics and your own rewards, 32 calls in one process if yours is `async`,
-    16 requests for `gym`, 0 for the rest."""
+    16 requests for `gym`, 0 for the rest and for a plain function that is given in Python."""
 
     if TYPE_CHECKING:  # the command line reads the fields' annotations, and must take a name for a text
 

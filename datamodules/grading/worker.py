@@ -10,7 +10,7 @@ import signal
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from omni.datamodules.grading.calling import awaited, call, describe
+from omni.datamodules.grading.calling import awaited, begin, call, describe
 from omni.modules.common.console import outlast_console
 
 # On these the trainer finishes its step, for which it needs its workers. SLURM sends them to every process.
@@ -72,8 +72,8 @@ def _serve(first: Connection, *others: Connection) -> None:
         with suppress(EOFError, ConnectionError):
             while True:
                 await loop.readable(connection)
-                (response, expected, extras), seconds = connection.recv()
-                connection.send(await loop.within(seconds, awaited(function(response, expected, **extras))))
+                arguments, seconds = connection.recv()
+                connection.send(await loop.within(seconds, awaited(begin(function, arguments))))
 
     for lane in [loop.foreground().submit(answer(connection)) for connection in (first, *others)]:
         loop.foreground().result(lane)

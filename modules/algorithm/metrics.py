@@ -17,6 +17,9 @@ from omni.modules.types.prompts import Score
 from omni.modules.types.rollouts import Group
 from omni.modules.types.samples import Sample
 
+# Beside an accuracy, the mean of this suffix holds the share of its responses that had only a partial score.
+_PARTIAL = " (partial)"
+
 
 class Means:
     """Running means by name. One that saw no value is left out, never reported as 0."""
@@ -56,7 +59,12 @@ class Means:
             self.add(name, [value])
 
     def compute(self) -> Metrics:
-        return {name: float(metric.compute()) for name, metric in self._metrics.items()}
+        """An accuracy of 0 is left out if most responses had partial scores: that reward does not speak of right."""
+        means = {name: float(metric.compute()) for name, metric in self._metrics.items()}
+        for name in [name for name in means if f"{name}{_PARTIAL}" in means]:
+            if means.pop(f"{name}{_PARTIAL}") > 0.5 and not means[name]:
+                del means[name]
+        return means
 
     def _metric(self, name: str, kind: Callable[..., Metric]) -> Metric:
         if name not in self._metrics:  # torchmetrics' own synchronisation needs every rank to have every name
@@ -88,6 +96,7 @@ def _score_values(scores: Sequence[Score]) -> dict[str, list[float]]:
     values: dict[str, list[float]] = {
         "reward": rewards,
         "accuracy": [score.correct for score in scores if score.correct is not None],
+        f"accuracy{_PARTIAL}": [score.is_partial for score in scores if score.correct is not None],
         "no_answer_fraction": [score.has_no_answer for score in scores if score.extracted is not None],
         "reward_std": [float(numpy.std(rewards, ddof=1))] if len(rewards) > 1 else [],
     }

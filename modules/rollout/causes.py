@@ -48,7 +48,9 @@ def mostly_unanswered(groups: Groups) -> bool:
 
 
 def all_wrong(groups: Groups) -> bool:
-    return {response.score.correct for response in chain(*groups)} == {False}
+    """Partial scores do not say so: a judge may never give full marks."""
+    scores = [response.score for response in chain(*groups)]
+    return {score.correct for score in scores} == {False} and not _most([score.is_partial for score in scores])
 
 
 def shortfall(groups: Groups) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     import PIL.Image
 
 MediaKind = Literal["image", "video", "audio"]
+
+# The `error` of a response for which every reward returned None. It has no score, though no grader is at fault.
+NO_REWARD_APPLIES = "no reward applies, since each one that has a weight returned None"
 
 
 class _MediaPart(ABC):
@@ -105,6 +108,9 @@ class Score:
     error: str | None = None  # why the grader failed
     # The answer that was read from the response. Empty: there is none. None: nobody looked.
     extracted: str | None = field(default=None, compare=False)
+    # Whether it counts as wrong only because a bare number, such as 0.5, fell short of full marks.
+    is_partial: bool = field(default=False, compare=False)
+    notes: Mapping[str, Any] = field(default_factory=dict, compare=False)  # for people; JSON can hold them
 
     @property
     def has_no_answer(self) -> bool:
@@ -112,8 +118,29 @@ class Score:
         return self.extracted == ""
 
 
+@dataclass(frozen=True)
+class TrainerState:
+    """How far training has come, for a reward that changes over a run. The names are those that TRL's rewards read."""
+
+    global_step: int = 0  # steps finished
+    max_steps: int = 1
+    epoch: float = 0.0  # passes over the training rows
+    is_world_process_zero: bool = True
+
+
+class SampledTexts(list[str]):
+    """The responses to one prompt. To an environment it is a list of texts, which also knows how they came about."""
+
+    def __init__(
+        self, texts: Iterable[str], token_ids: Sequence[Sequence[int]] | None, trainer_state: TrainerState | None = None
+    ) -> None:
+        super().__init__(texts)
+        self.token_ids = token_ids  # of each response, with its stop token
+        self.trainer_state = trainer_state or TrainerState()
+
+
 class Environment(Protocol):
-    """Grades responses. It sees texts, never tokens, and each prompt brings its own. For example:
+    """Grades responses. It sees texts, and each prompt brings its own. For example:
 
     class Brevity:
         def score(self, prompt, responses):
@@ -140,6 +167,8 @@ class Prompt:
     response: str | None = None  # what supervised training teaches, where that is not the bare answer
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # the row's own, for the chat template
     fault: str | None = None  # why the row could not be read. It then has no messages, and is skipped.
+    # The data set's columns that `row` does not hold under that very name: renamed ones, and None for absent ones.
+    other_columns: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def images(self) -> list[Image]:

@@ -39,7 +39,7 @@ class Counter:
 class NotCallable:
     pass
 
-def lonely(response):
+def lonely(text):
     return 1
 
 def meet(own, other):
@@ -117,7 +117,7 @@ def test_a_failure_is_not_a_silent_zero(workers):
         "math.nan": "returned nan",
         "{'reward': -math.inf}": "returned -inf",
         "None": "returned None, not a number",
-        "{'score': 1}": "not a number or a dict with `reward`",
+        "{'points': 1}": "not a number or a dict with `reward`",
         "{'error': 'no judge'}": "reported: no judge",
         "{'reward': 0, 'correct': 'no'}": "returned 'no' as `correct`. Give True or False",
         "{'reward': 0, 'correct': math.nan}": "returned nan as `correct`",

@@ -1,0 +1,135 @@
+"""What a reward function is called with."""
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from omni.datamodules.grading.calling import Call
+from omni.datamodules.grading.grader import Task
+from omni.datamodules.grading.results import Unavailable
+
+# In the forms of TRL and verl's batches, a function gets a group's responses at once, and a list for each column.
+Kind = Literal["omni", "verl", "trl", "verl batch"]
+
+RESPONSE = "response"
+ANSWER = "answer"
+_OF_THE_ROW = {"row", "messages", "prompt", "prompts", "data_source", "extra_info", "ground_truth"}
+_KEPT_FROM_TRL = {"prompt", "completion", "completion_ids"}  # columns that its trainer does not pass either
+
+
+@dataclass(frozen=True)
+class Form:
+    """Which parameter of a reward function gets what. `recognise` reads it from the signature."""
+
+    kind: Kind
+    values: Mapping[str, str]  # for each parameter that Omni fills, the name of its value, such as `gold`: `answer`
+    by_position: Sequence[str] = ()  # the leading parameters that are not passed by keyword
+    required: Collection[str] = ()  # the parameters without a default
+    columns: Sequence[str] = ()  # the parameters that get the column of their name
+    takes_all_columns: bool = False
+    options: Collection[str] = ()  # no column takes their place
+    reads: Collection[str] = field(default_factory=frozenset)  # the parameters that its code may use
+    keys: Collection[str] | None = None  # if it uses its `**kwargs`, the texts in its code, which may be keys of them
+    wants_conversations: bool | None = None  # what the annotation of `completions` says
+
+    @property
+    def is_batch(self) -> bool:
+        return self.kind in ("trl", "verl batch")
+
+    @property
+    def reads_columns(self) -> bool:
+        read = {value for name, value in self.values.items() if name in self.reads}
+        is_open = self.takes_all_columns and self.keys is not None
+        return is_open or bool(self.columns) or "row" in self.values.values() or bool(read & _VERL_COLUMNS)
+
+    @property
+    def reads_prompt_or_row(self) -> bool:
+        """Whether it depends on more than the response and the reference answer."""
+        read = {value for name, value in self.values.items() if name in self.reads}
+        return self.reads_columns or self.kind == "trl" or bool(read & _OF_THE_ROW)
+
+    @property
+    def needs_token_ids(self) -> bool:
+        return "completion_ids" in self.required or "completion_ids" in (self.keys or ())
+
+    def missing_columns(self, present: Collection[str]) -> list[str]:
+        """The parameters that need a column, and that none of these names fits."""
+        names = {name.lower() for name in present}
+        return [name for name in self.columns if name in self.required and name.lower() not in names]
+
+    def sees_reference(self, task: Task) -> bool:
+        """Whether it looks at the answer or a column. If not, it cannot know which responses are right."""
+        read = {value for name, value in self.values.items() if name in self.reads}
+        asked = {name.lower() for name in (*self.columns, *(self.keys or ()))}
+        return bool(read & {ANSWER, "ground_truth", "row", "extra_info"} or asked & set(map(str.lower, task.columns)))
+
+    def call_for(self, task: Task, response: str) -> Call:
+        """The arguments for one response."""
+        return self._arranged(self._of_response(task, response))
+
+    def call_for_group(self, task: Task, responses: Sequence[str], as_conversations: bool, hooks: Any) -> Call:
+        """The arguments for all responses to a prompt. `hooks` has the methods `log_metric` and `log_extra`."""
+        each = [self._of_response(task, response) for response in responses]
+        arguments: dict[str, Any] = {name: [single[name] for single in each] for name in each[0]}
+        for name, value in self.values.items():
+            if value == "trainer_state":
+                arguments[name] = task.trainer_state
+            elif value in ("log_metric", "log_extra"):
+                arguments[name] = getattr(hooks, value)
+            elif value == "completion_ids" and task.token_ids is not None:
+                arguments[name] = [list(ids) for ids in task.token_ids]
+            elif value == "completion_ids" and self.needs_token_ids:
+                raise Unavailable("reads `completion_ids`, and these responses came without their tokens")
+            elif value == "prompts":
+                arguments[name] = [copy.deepcopy(task.messages) if as_conversations else task.question for _ in each]
+            elif value == RESPONSE and as_conversations:
+                arguments[name] = [[{"role": "assistant", "content": response}] for response in responses]
+        return self._arranged(arguments)
+
+    def _of_response(self, task: Task, response: str) -> dict[str, Any]:
+        """The function gets a copy, which it may change."""
+        arguments = self._columns(task) if self.columns or self.takes_all_columns else {}
+        for name, value in self.values.items():
+            if value == RESPONSE:
+                arguments[name] = response
+            elif value in _FROM_TASK:
+                arguments[name] = _FROM_TASK[value](task)
+        return copy.deepcopy(arguments)
+
+    def _columns(self, task: Task) -> dict[str, Any]:
+        columns = task.columns
+        if missing := self.missing_columns(columns):
+            raise Unavailable(f"takes `{missing[0]}`, which is neither a column of this row nor one of its options")
+        taken = {*self.values, *self.options, *(_KEPT_FROM_TRL if self.kind == "trl" else ())}
+        found = {name: cell for name, cell in columns.items() if self.takes_all_columns and name not in taken}
+        lower = {name.lower(): cell for name, cell in columns.items()}
+        return found | {name: columns.get(name, lower[name.lower()]) for name in self.columns if name.lower() in lower}
+
+    def _arranged(self, arguments: dict[str, Any]) -> Call:
+        return tuple(arguments.pop(name) for name in self.by_position), arguments
+
+
+def _ground_truth(task: Task) -> Any:
+    """As verl passes it: a number, a list or an object stays what it is."""
+    verl = task.row.get("reward_model")
+    written = verl.get("ground_truth") if isinstance(verl, dict) else task.columns.get("ground_truth")
+    return task.answer if written is None or isinstance(written, str) else written
+
+
+def _extra_info(task: Task) -> Any:
+    """Rows that were not written for verl have no such column. Their own columns take its place."""
+    return (task.row["extra_info"] or {}) if "extra_info" in task.row else task.columns
+
+
+_VERL_COLUMNS = {"data_source", "extra_info"}
+_FROM_TASK = {
+    ANSWER: lambda task: task.answer,
+    "row": lambda task: task.row,
+    "messages": lambda task: task.messages,
+    "prompt": lambda task: task.question,
+    "trainer_state": lambda task: task.trainer_state,
+    "ground_truth": _ground_truth,
+    "data_source": lambda task: task.row.get("data_source") or task.source,
+    "extra_info": _extra_info,
+}

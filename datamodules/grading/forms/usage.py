@@ -1,0 +1,47 @@
+"""Which of its arguments a reward function uses. Most take more than they read, because their trainer passes all."""
+
+import dis
+import inspect
+from collections.abc import Iterator, Sequence
+from functools import partial
+from types import CodeType
+from typing import Any
+
+
+def used_by(function: Any, passed: Sequence[str], kwargs: str | None) -> tuple[set[str], set[str] | None]:
+    """Those of the `passed` arguments that its code may read, and the keys that it may look up in `kwargs`.
+
+    The keys are None if it never touches `kwargs`.
+    """
+    code = _code_of(function)
+    if code is None:
+        return set(passed), set() if kwargs else None
+    variables = set(_loaded(code))
+    if kwargs not in variables:
+        return {name for name in passed if name in variables or name.startswith("*")}, None
+    keys = set(_texts(code))
+    return {name for name in passed if name in variables | keys or name.startswith("*")}, keys
+
+
+def _code_of(function: Any) -> CodeType | None:
+    function = inspect.unwrap(function)
+    if isinstance(function, partial):
+        return _code_of(function.func)
+    if not inspect.isroutine(function):
+        function = inspect.unwrap(function.__call__)
+    return getattr(function, "__code__", None)
+
+
+def _loaded(code: CodeType) -> Iterator[str]:
+    yield from code.co_cellvars  # an inner function or a comprehension reads these
+    for instruction in dis.get_instructions(code):
+        if "LOAD_FAST" in instruction.opname:
+            yield from instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+
+
+def _texts(code: CodeType) -> Iterator[str]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _texts(constant)
+        elif isinstance(constant, str):
+            yield constant
