@@ -16,14 +16,14 @@ FOLDERS = ("app", "configs", "datamodules", "modules")
 # From the bottom up. A module may import from its own layer and those before it. The longest match counts.
 LAYERS = [
     *("modules.common", "modules.errors"),
-    *(f"modules.common.{name}" for name in ("files", "tensor_files", "cache")),
+    *(f"modules.common.{name}" for name in ("files", "tensor_files", "cache", "export_record")),
     *("modules.types", "modules.settings", "modules.distributed"),
     *(f"modules.{name}" for name in ("algorithm", "families", "policy", "encoding", "training")),
     *(f"modules.{name}" for name in ("engines", "rollout", "sharding", "methods")),
     *(f"datamodules.{name}" for name in ("rewards", "grading", "tables", "media", "columns", "layouts", "generated")),
     *("modules", "datamodules", "configs"),
     *(f"app.{name}" for name in ("run", "options", "memory", "export", "evaluation", "report", "serve", "slurm")),
-    *("app.check", "app.doctor", "app"),
+    *("app.chat", "app.check", "app.doctor", "app"),
 ]
 FIRST_WITH_LIGHTNING = "modules.engines"
 SOURCES = {

@@ -7,6 +7,7 @@ import torch
 from omni.app.options import precision
 from omni.app.options.options import Options
 from omni.modules.engines.choice import resolve_engine
+from omni.modules.families.loading.peft_folder import find_adapter, lora_settings
 from omni.modules.settings.lora import LoRASettings
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.rollout import EngineName, VLLMSettings
@@ -89,7 +90,7 @@ def read_setup(options: Options, devices: int, gpu_memory: float) -> Setup:
         engine = "vllm"  # what a login node has installed says nothing about the job
     return Setup(
         policy=model.policy,
-        lora=model.lora,
+        lora=lora_settings(find_adapter(model.name_or_path), model.lora),
         sharding=model.sharding,
         vllm=model.vllm,
         engine=engine if options.generates else None,

@@ -10,7 +10,6 @@ from importlib import resources
 from pathlib import Path
 
 from omni.app.export.command import step_numbers
-from omni.app.export.target import check_target
 from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
 from omni.app.run.saving.checkpoints import CheckpointSettings
@@ -19,6 +18,7 @@ from omni.app.slurm.cluster import read_cluster
 from omni.app.slurm.mounts import cache_folders, local_paths
 from omni.modules.common.files import write_whole, writes_to
 from omni.modules.errors import CannotWrite, OmniError, require
+from omni.modules.methods.export.target import check_target
 
 log = logging.getLogger(__name__)
 

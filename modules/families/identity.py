@@ -10,16 +10,18 @@ from typing import Any
 import xxhash
 from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
-from transformers.utils import cached_file
 
 from omni.modules.common.tensor_files import checksum
 from omni.modules.distributed.ranks import ALONE, Ranks
 from omni.modules.errors import OmniError, first_line, require
-from omni.modules.families.loading import model_folder
+from omni.modules.families.loading import at_revision
+from omni.modules.families.loading.peft_folder import PeftFolder, find_adapter
+from omni.modules.settings.lora import LoRASettings
 
 log = logging.getLogger(__name__)
 
 BASE_MODEL = "base_model"  # a checkpoint's key. Those of the first release lack it.
+ADAPTER = "adapter"  # the key of an identity, if the run began from a peft folder
 UNCONFIRMED = "The run is of the first release, so Omni cannot confirm that %s is the model from which it began."
 _BUILT_IN = "builtin:"
 
@@ -30,6 +32,8 @@ Identity = Mapping[str, Any]  # `name`, `fingerprint`, `commit`, and under `file
 
 def identify(name: str, path: str, ranks: Ranks = ALONE) -> Identity:
     """The identity of a model whose weights are on this machine. All `ranks` must ask, and each reads its share.
+
+    If `name` is a peft folder, `path` is its base model.
 
     The fingerprint covers each tensor's name, dtype, shape and values. It is the same for a copy, also for one that is
     cut into other files. This is a stored format.
@@ -48,7 +52,9 @@ def identify(name: str, path: str, ranks: Ranks = ALONE) -> Identity:
     commit = folder.name if folder.parent.name == "snapshots" else None
     settings = (file for pattern in _SETTINGS_FILES for file in sorted(folder.glob(pattern)))
     files = {file.name: xxhash.xxh3_64_hexdigest(file.read_bytes()) for file in settings}
-    return {"name": name, "fingerprint": fingerprint, "commit": commit, "files": files}
+    identity = {"name": name, "fingerprint": fingerprint, "commit": commit, "files": files}
+    adapter = find_adapter(name)
+    return identity if adapter is None else identity | {ADAPTER: _identify_adapter(adapter)}
 
 
 def check_same_model(stored: Identity | None, found: Identity, warn: Callable[[str], None] = log.warning) -> None:
@@ -58,6 +64,18 @@ def check_same_model(stored: Identity | None, found: Identity, warn: Callable[[s
     if stored["name"] == found["name"] and found["name"].startswith(_BUILT_IN):
         return  # each machine builds it for itself, and may round otherwise
     commit = f" at commit {stored['commit']}" if stored["commit"] else ""
+    began_from = stored.get(ADAPTER) or {}
+    require(
+        began_from.get("fingerprint") == (found.get(ADAPTER) or {}).get("fingerprint"),
+        f"The checkpoint is of another model: its run began from {stored['name']}, and {found['name']} does not hold "
+        "the same adapter as that did. Give a copy of it as --model.name_or_path, or start a run in a new folder.",
+    )
+    require(
+        not began_from or stored["fingerprint"] == found["fingerprint"],
+        f"The checkpoint is of another model: the base model of {found['name']} does not hold the weights that "
+        f"{began_from.get('base')}{commit} held when the run began. Name those in the adapter's adapter_config.json, "
+        "as base_model_name_or_path and revision.",
+    )
     require(
         stored["fingerprint"] == found["fingerprint"],
         f"The checkpoint is of another model: {found['name']} does not hold the weights that {stored['name']}{commit} "
@@ -73,16 +91,34 @@ def is_on_hub(name: str) -> bool:
 
 def at_stored_commit(name: str, stored: Identity | None) -> str:
     """What to load for a model of the hub: its name, or, if it has changed there, the folder of the run's commit."""
-    if stored is None or not stored["commit"] or not is_on_hub(name):
+    if stored is None or not is_on_hub(name):
         return name
     try:
-        if Path(cached_file(name, "config.json") or "").parent.name == stored["commit"]:
-            return name
-        folder = model_folder(name, stored["commit"])
-    except (OSError, ValueError, OmniError):  # the fingerprint decides whether today's weights will do
+        adapter = find_adapter(name) if stored.get(ADAPTER) else None
+        commit = stored[ADAPTER]["commit"] if adapter else stored["commit"]
+        found = adapter.at_commit(commit) if adapter else at_revision(name, commit)
+    except OmniError:  # the fingerprint decides whether today's weights will do
         return name
-    log.info("%s has changed on the hub. The run keeps commit %s, with which it began.", name, stored["commit"])
-    return str(folder)
+    if found != name:
+        log.info("%s has changed on the hub. The run keeps commit %s, with which it began.", name, commit)
+    return found
+
+
+def hub_origin(folder: Path) -> tuple[str, str] | None:
+    """The repository and the commit of a folder in the hub's cache. None for any other folder."""
+    repository = folder.parent.parent.name
+    if folder.parent.name != "snapshots" or not repository.startswith("models--"):
+        return None
+    return repository.removeprefix("models--").replace("--", "/"), folder.name
+
+
+def _identify_adapter(adapter: PeftFolder) -> Identity:
+    """The fingerprint covers its values and its scale, and not the place of its base model."""
+    entries = [f"{name} {checksum(first)} {checksum(second)}" for name, (first, second) in adapter.factors.items()]
+    scale = adapter.settings(LoRASettings()).alpha
+    fingerprint = xxhash.xxh3_128_hexdigest("\n".join([*sorted(entries), str(scale)]).encode())
+    _, commit = hub_origin(adapter.folder) or (None, None)
+    return {"base": adapter.base, "fingerprint": fingerprint, "commit": commit}
 
 
 def _checksums(folder: Path, ranks: Ranks) -> Iterator[str]:

@@ -2,35 +2,59 @@
 
 import logging
 import math
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import length_hint
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor
 
 from omni.modules.algorithm.metrics import Means, prefixed
 from omni.modules.algorithm.schedule import learning_rate
 from omni.modules.distributed.gathering import full_shape, outer_weights_gathered
-from omni.modules.distributed.ranks import Ranks
+from omni.modules.distributed.ranks import ALONE, Ranks
+from omni.modules.distributed.seeds import derived_seed, training_seed
 from omni.modules.distributed.threads import set_up_threads
 from omni.modules.encoding.prompts import SKIPPED, too_long_message
 from omni.modules.errors import OmniError, require
 from omni.modules.families.family import Family
 from omni.modules.families.identity import BASE_MODEL, Identity, check_same_model, identify
-from omni.modules.families.loading import load_family
+from omni.modules.families.loading import load_family, load_model, starting_adapter
+from omni.modules.families.loading.peft_folder import lora_settings, unused_settings
 from omni.modules.methods import display, generation, optimizers
+from omni.modules.methods.checkpoints import (
+    ARGUMENTS,
+    CHECKPOINT_FORMAT,
+    DATA_STATE,
+    POLICY_PREFIX,
+    WORKING_DIR,
+    as_plain,
+    check_checkpoint_format,
+    constructor_arguments,
+    open_checkpoint,
+)
+from omni.modules.methods.checkpoints import warn_of_failure as warn_of_failure  # programs import it from here
+from omni.modules.methods.export.in_memory import readable_weights
+from omni.modules.methods.export.result import TrainingResult
+from omni.modules.methods.export.target import check_target
+from omni.modules.methods.export.writing import write_export
+from omni.modules.methods.history import HISTORY, History
+from omni.modules.methods.standalone import best_device
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.lora import LoRASettings
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import OptimizerSettings, ShardingSettings
 from omni.modules.sharding.parallel import Parallel, parallel_for
+from omni.modules.sharding.store import verify
 from omni.modules.training.passes import Losses
 from omni.modules.training.skipping import SkippedUpdates, spoiling_the_gradient
 from omni.modules.training.startup.choice import drop_faulty_kernels, prepare_mamba_kernels
@@ -40,13 +64,15 @@ from omni.modules.types.rollouts import Step
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_FORMAT = 1
+_LOWEST_LORA_RATE = 5e-6  # the shipped recipes train whole weights at 3e-7 to 3e-6
+_HELD_OUT = ("held_out", "fingerprints")  # of the data module's state: what `omni eval` needs, without any path
 
 
 @dataclass
 class _ValidationTotals:
     """What the batches of one validation add up to, besides the means."""
 
+    prompts: int = 0
     seconds: float = 0.0
     skipped: float = 0.0
     dropped: list[str] = field(default_factory=list)
@@ -69,15 +95,16 @@ class PolicyModule(LightningModule):
         optimizer: OptimizerSettings,
     ) -> None:
         super().__init__()
-        self.name_or_path = name_or_path
+        self.name_or_path = str(name_or_path)
+        # Those of GRPO or SFT, which call this. Lightning's `save_hyperparameters` would pickle them into checkpoints.
+        own, *of_subclasses = collect_init_args(sys._getframe(), [], classes=(PolicyModule,))
+        self._arguments = own | next(iter(of_subclasses), {})
+        self._working_dir = str(Path.cwd())
         self.policy_settings = policy
-        self.lora_settings = lora
+        self._given_lora = lora
         self.sharding_settings = sharding
         self.optimizer_settings = optimizer
-        require(
-            not lora.rank or not (policy.train_vision or policy.train_audio),
-            "With model.lora only the adapters are trained. Set model.policy.train_vision and train_audio to false.",
-        )
+        self._check_only_adapters_train(lora)
         self.automatic_optimization = False
         self.strict_loading = False  # checkpoints hold the trained weights only
         self.latest_metrics: Metrics = {}
@@ -90,6 +117,8 @@ class PolicyModule(LightningModule):
         self._updating_step = 0  # the number of the step that has made the latest update
         self._updates_before_step = 0
         self._parallel: Parallel | None = None
+        self._history = History()
+        self._data_state: dict[str, Any] = {}  # of the data module that it was last trained with
 
     @cached_property
     def family(self) -> Family:
@@ -97,9 +126,14 @@ class PolicyModule(LightningModule):
         return load_family(self.name_or_path, self.policy_settings)
 
     @cached_property
+    def lora_settings(self) -> LoRASettings:
+        """The adapters that it trains. If `name_or_path` is a peft folder, they have that one's rank and layers."""
+        return lora_settings(starting_adapter(self.family), self._given_lora)
+
+    @cached_property
     def base_model(self) -> Identity:
         """What checkpoints note of the model that they build on. All ranks must ask, once it is loaded."""
-        return identify(self.name_or_path, self.family.path, self.ranks)
+        return identify(self.name_or_path, self.family.path, self.ranks if self._trainer else ALONE)
 
     @property
     def policy(self) -> Policy:
@@ -128,6 +162,78 @@ class PolicyModule(LightningModule):
         """The model's reply to a text or a conversation, or a list of replies to a list of them."""
         return generation.generate(self, prompt, **sampling)
 
+    @torch.inference_mode(False)  # a callback may save during a validation
+    def save_pretrained(self, folder: str | Path, adapter: bool = False, *, float32: bool | None = None) -> None:
+        """Write the model as a Hugging Face folder, as `omni export` does. All ranks must call this.
+
+        Args:
+            folder: A new or empty folder, or an earlier export, which is replaced.
+            adapter: Write only the LoRA adapter, as a peft folder.
+            float32: Write float32, and not the base model's dtypes. Unset, it does so if the model computes in float32.
+        """
+        require(
+            self.policies,
+            "This module has no trained model to save. Call `trainer.fit` first. If that ran in other processes, as "
+            "ddp_spawn and ddp_notebook start them, save in a callback, or `omni export` its checkpoint.",
+        )
+        out = Path(folder).expanduser()
+        ranks = self.ranks if self._trainer and torch.distributed.is_initialized() else ALONE
+        ranks.from_first(lambda: check_target(out, overwrite=True))
+        trained = {name.removeprefix(POLICY_PREFIX): weight for name, weight in self._trained().items()}
+        with readable_weights(trained, self._history.steps, out, ranks) as weights:
+            result = TrainingResult(
+                family=self.family,
+                source=self.name_or_path,
+                protected=[],
+                weights=[weights],
+                lora=self.lora_settings,
+                arguments=self._plain_arguments(),
+                history=self._history,
+                held_out={key: self._data_state[key] for key in _HELD_OUT if key in self._data_state},
+            )
+            in_float32 = self.policy.compute_dtype == torch.float32 if float32 is None else float32
+            ranks.from_first(lambda: write_export(result, out, adapter, in_float32))
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | Path,
+        map_location: str | torch.device | None = None,
+        weights_only: bool | None = None,
+        **arguments: Any,
+    ) -> Self:
+        """The module of a checkpoint, with its trained weights, on one device. It can generate, save and train on.
+
+        Args:
+            checkpoint_path: A `.ckpt` file or folder of any strategy.
+            map_location: The device. Unset, a GPU if there is one.
+            weights_only: Lightning's argument. Pickled code never runs, whatever it says.
+            arguments: Those of the constructor that are to differ from the stored ones, such as a `name_or_path` that
+                has moved.
+        """
+        path = Path(checkpoint_path).expanduser()
+        require(path.exists(), f"{path} does not exist. Give a .ckpt file or folder.")
+        verify(path, weights_only=True)
+        checkpoint = open_checkpoint(path)
+        arguments = constructor_arguments(cls, checkpoint.outline, path) | arguments
+        require(
+            ARGUMENTS in checkpoint.outline or "name_or_path" in arguments,
+            f"{path} is of the first release, which did not store the model's settings. Give them, as in "
+            "load_from_checkpoint(path, name_or_path=...).",
+        )
+        module = cls(**arguments)
+        module._modules["policy"] = Policy(module.family, load_model(module.family))
+        if module.lora_settings.rank:
+            module.policy.freeze(torch.float32)
+            module.policy.add_adapters(module.lora_settings)
+        module._take_over(checkpoint.outline)
+        with torch.no_grad():
+            for name, weight in module._trained().items():
+                weight.copy_(checkpoint.weight(name))
+        module.to(map_location or best_device())
+        check_against_own_forward(module.policy)
+        return module
+
     def configure_callbacks(self) -> Sequence[Callback] | Callback:
         display.adopt(self.trainer)
         return []
@@ -151,6 +257,13 @@ class PolicyModule(LightningModule):
         warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
         warnings.filterwarnings("ignore", message="You're resuming from a checkpoint that ended before the epoch")
         warnings.filterwarnings("ignore", message=r"It is recommended to use `self.log\(.*sync_dist=True")
+        if stage == "fit":
+            self._check_lora()
+        require(
+            not self.policies or self.policy.lockstep.is_sharded or not self.parallel.shards_weights,
+            "This module already holds its model whole, and sharding begins as a model is read. Make a new module, "
+            "and give the checkpoint to the Trainer as `ckpt_path`.",
+        )
         prepare_mamba_kernels(self.family, self.trainer.strategy.root_device, self.parallel.compute_dtype, self.warn)
 
     def configure_model(self) -> None:
@@ -175,6 +288,12 @@ class PolicyModule(LightningModule):
         return optimizers.build(self.optimizer_settings, self._trained())
 
     def on_train_start(self) -> None:
+        uses_rewards = getattr(self, "uses_rewards", True)
+        self._history.method = "grpo" if uses_rewards else "sft"
+        self._history.precision = self.trainer.precision
+        if data := self._data_module():
+            self._history.add_training_data(data, uses_rewards)
+            self._data_state = data.state_dict()
         self._stop_after(self.global_step)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -207,7 +326,11 @@ class PolicyModule(LightningModule):
                 yield spoiling_the_gradient(loss)
 
         # The policy applies autocast to its forward passes itself; backward passes must run without.
-        with torch.autocast(self.policy.device.type, enabled=False), self.policy.attention_kernels():
+        with (
+            torch.autocast(self.policy.device.type, enabled=False),
+            self.policy.attention_kernels(),
+            self.policy.dropping_out(self._dropout_seed()),
+        ):
             self.parallel.accumulate_gradients(self, Losses(length_hint(losses), recorded()))
         settings = self.optimizer_settings
         loss = sum(self.ranks.gather(lambda: float(sum(values))))
@@ -220,6 +343,7 @@ class PolicyModule(LightningModule):
             self._skip(number, f"a loss of {loss:g} and a gradient norm of {norm:g}")
             if ends_step and self.global_step < number:  # DeepSpeed has counted it already
                 step()  # which, without gradients, only counts the step
+        self._history.steps += ends_step
         return {"loss": loss, "grad_norm": norm, "learning_rate": rate}
 
     def report(self, metrics: Metrics) -> None:
@@ -236,6 +360,7 @@ class PolicyModule(LightningModule):
         self._val_totals = _ValidationTotals()
 
     def on_validation_batch_end(self, outputs: Any, batch: Step, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._val_totals.prompts += len(batch.taken) - len(batch.dropped) - int(batch.metrics.get(SKIPPED, 0.0))
         self._val_totals.dropped += batch.dropped
         self._val_totals.skipped += batch.metrics.get(SKIPPED, 0.0)
         self._val_totals.seconds += batch.elapsed()
@@ -249,6 +374,7 @@ class PolicyModule(LightningModule):
         # The sanity check serves as the validation before training, but only if it saw every prompt.
         if not self.trainer.sanity_checking or self.trainer.num_sanity_val_batches == self.trainer.num_val_batches:
             metrics |= {"dropped_prompts": float(len(self._val_totals.dropped)), SKIPPED: self._val_totals.skipped}
+            self._note_validation(metrics)
             self.report(prefixed("val", metrics) | {"time/validation": self._val_totals.seconds})
 
     def report_step(self, step: Step, metrics: Metrics) -> None:
@@ -259,12 +385,15 @@ class PolicyModule(LightningModule):
 
     def warn(self, message: str) -> None:
         """Log a warning once, although every rank calls this."""
-        if self.trainer.is_global_zero:
+        if self._trainer is None or self.trainer.is_global_zero:
             log.warning(message)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["format_version"] = CHECKPOINT_FORMAT
         checkpoint[BASE_MODEL] = dict(self.base_model)
+        checkpoint[ARGUMENTS] = self._plain_arguments()
+        checkpoint[WORKING_DIR] = self._working_dir
+        checkpoint[HISTORY] = as_plain(self._history)
         checkpoint |= optimizers.note(self.optimizer_settings)
         checkpoint["skipped_steps"] = self._skipped.latest(self.global_step)
         if self.failure is not None:
@@ -281,7 +410,7 @@ class PolicyModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_checkpoint_format(checkpoint)
-        check_same_model(checkpoint.get(BASE_MODEL), self.base_model, self.warn)
+        self._take_over(checkpoint)
         self._skipped.by_step.update(checkpoint.get("skipped_steps", []))
         require(
             "optimizer_states" in checkpoint or self.trainer.state.fn != "fit",
@@ -290,6 +419,10 @@ class PolicyModule(LightningModule):
         )
         if self.trainer.state.fn == "fit":
             optimizers.check_same(checkpoint, self.optimizer_settings)
+
+    def _take_over(self, checkpoint: dict[str, Any]) -> None:
+        """Refuse a checkpoint of another model, and go on with the history of its weights."""
+        check_same_model(checkpoint.get(BASE_MODEL), self.base_model, self.warn)
         stored = {name: tensor.shape for name, tensor in checkpoint["state_dict"].items()}
         trained = {name: full_shape(tensor) for name, tensor in self._trained().items()}
         differing = sorted(name for name in stored | trained if stored.get(name) != trained.get(name))
@@ -302,6 +435,49 @@ class PolicyModule(LightningModule):
             checkpoint.get("lora_alpha", self.lora_settings.alpha) == self.lora_settings.alpha,
             f"The checkpoint's adapters were trained with model.lora.alpha {checkpoint.get('lora_alpha')}. Set that.",
         )
+        self._history = History.of_checkpoint(checkpoint)
+        self._data_state = checkpoint.get(DATA_STATE, {})
+
+    def _plain_arguments(self) -> dict[str, Any]:
+        """Those of the constructor, with what it has taken from the adapter that it began from."""
+        used = {"name_or_path": self.name_or_path, "policy": self.family.settings, "lora": self.lora_settings}
+        return as_plain(self._arguments | used)
+
+    def _data_module(self) -> Any:
+        """The Trainer's `PromptDataModule`, if it has one."""
+        data = getattr(self.trainer, "datamodule", None)
+        return data if hasattr(data, "val_rows") else None
+
+    def _note_validation(self, metrics: Metrics) -> None:
+        data = self._data_module()
+        names = [source.name for source in data.val_rows.sources] if data else []
+        self._history.add_validation(self._history.steps, metrics, prompts=self._val_totals.prompts, data=names)
+
+    def _check_only_adapters_train(self, lora: LoRASettings) -> None:
+        require(
+            not lora.rank or not (self.policy_settings.train_vision or self.policy_settings.train_audio),
+            "With model.lora, or an adapter as the model, only the adapters are trained. Set model.policy.train_vision "
+            "and train_audio to false.",
+        )
+
+    def _check_lora(self) -> None:
+        """Before a fit, once it is known whether the model is an adapter."""
+        lora = self.lora_settings
+        self._check_only_adapters_train(lora)
+        require(lora.rank or not lora.dropout, "model.lora.dropout needs adapters. Set model.lora.rank, or remove it.")
+        adapter = starting_adapter(self.family)
+        for remark in unused_settings(adapter, self._given_lora) if adapter else ():
+            self.warn(remark)
+        if lora.rank and 0 < (rate := self.optimizer_settings.learning_rate) < _LOWEST_LORA_RATE:
+            self.warn(
+                f"model.optimizer.learning_rate is {rate:g}, a rate for whole weights, at which LoRA adapters hardly "
+                "move. They need about ten times as much: try 1e-5."
+            )
+
+    def _dropout_seed(self) -> int:
+        """Another for each update and rank, and the same in a resumed run."""
+        update = self.updates_begun - self._updates_before_step
+        return derived_seed(training_seed(self.global_step), update, self.ranks.index)
 
     def _trained(self) -> dict[str, torch.nn.Parameter]:
         return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
@@ -334,19 +510,3 @@ class PolicyModule(LightningModule):
         """The loader holds the whole run, every epoch of it. Asking to stop also makes Lightning validate."""
         if finished_steps >= self.trainer.num_training_batches:
             self.trainer.should_stop = True
-
-
-def check_checkpoint_format(checkpoint: dict[str, Any]) -> None:
-    """Refuse a checkpoint that a newer Omni wrote."""
-    version = checkpoint.get("format_version")
-    require(
-        version in range(1, CHECKPOINT_FORMAT + 1),
-        f"The checkpoint has format version {version}, and this Omni reads up to version {CHECKPOINT_FORMAT}. "
-        "Upgrade Omni, or choose a checkpoint that it wrote.",
-    )
-
-
-def warn_of_failure(checkpoint: dict[str, Any]) -> None:
-    """Tell whoever takes a checkpoint for a result if a guard has stopped its run there."""
-    if failure := checkpoint.get("failure"):
-        log.warning("The run failed at step %s: %s", checkpoint.get("global_step"), failure)

@@ -1,4 +1,4 @@
-"""LoRA, through peft: where the adapters go, and what they add to each weight."""
+"""LoRA, through peft: the adapters of a policy, and what they add to each weight."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,14 +9,16 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 
-from omni.modules.distributed.gathering import full_shape, partitions_gathered
+from omni.modules.distributed.gathering import partitions_gathered
 from omni.modules.distributed.seeds import run_seed
-from omni.modules.errors import require
+from omni.modules.errors import OmniError
 from omni.modules.families.layers import Experts, Layers
-from omni.modules.families.transformers_compat import decoder_blocks
+from omni.modules.families.loading.adapter_targets import chosen_targets
+from omni.modules.families.loading.peft_folder import MERGE, Factors, PeftFolder
 from omni.modules.settings.lora import LoRASettings
 
 _NAME = "default"
+_INITIAL = "initial"  # peft's name for the adapter from which the run began, while the reference runs
 
 
 class Adapters:
@@ -26,27 +28,53 @@ class Adapters:
         self, model: nn.Module, decoder: nn.Module, layers: Layers, settings: LoRASettings, device: torch.device
     ) -> None:
         """Puts adapters into `decoder`, a part of `model`."""
-        linears, stacks = _targets(decoder, layers, settings.targets)
+        self.settings = settings
+        self.targets = chosen_targets(model, decoder, layers, settings.targets)
+        self._device = device
+        prefix = next(f"{name}." for name, module in model.named_modules() if module is decoder).lstrip(".")
         config = LoraConfig(
-            r=settings.rank, lora_alpha=settings.alpha, target_modules=linears, target_parameters=stacks or None
+            r=settings.rank,
+            lora_alpha=settings.alpha,
+            target_modules=[target.name.removeprefix(prefix) for target in self.targets if not target.is_stack],
+            target_parameters=[target.name.removeprefix(prefix) for target in self.targets if target.is_stack] or None,
         )
         with torch.random.fork_rng(devices=[]):  # all ranks must start alike
             torch.default_generator.manual_seed(run_seed())
             inject_adapter_in_model(config, decoder, _NAME)
         self.layers: dict[str, Any] = {}  # by the name of the weight that they adapt
-        for name, layer in model.named_modules():
+        self.paths: dict[str, str] = {}  # by the same name: where the layer stands in the model, and in a peft folder
+        self._initial: dict[str, Factors] = {}  # in host memory, if the run began from an adapter
+        for path, layer in model.named_modules():
             if isinstance(layer, LoraLayer):
-                self.layers[f"{base_name(name)}.{getattr(layer, 'parameter_name', 'weight')}"] = layer
-                for factor in (layer.lora_A, layer.lora_B):
-                    if factor[_NAME].weight.is_meta:  # for a plan or an export
-                        factor.to_empty(device=device)
-                    factor.to(device, torch.float32).requires_grad_(True)
-                if isinstance(layer.get_base_layer(), Experts):
-                    layer.__class__ = _ExpertsWrapper
+                name = f"{base_name(path)}.{getattr(layer, 'parameter_name', 'weight')}"
+                self.layers[name] = layer
+                self.paths[name] = path
+        for layer in self.layers.values():
+            for factor in (layer.lora_A, layer.lora_B):
+                if factor[_NAME].weight.is_meta:  # for a plan or an export
+                    factor.to_empty(device=device)
+                factor.to(device, torch.float32).requires_grad_(True)
+            layer.lora_dropout[_NAME] = _Dropout()
+            if isinstance(layer, ParamWrapper):
+                layer.__class__ = _ExpertsWrapper if isinstance(layer.get_base_layer(), Experts) else _StackWrapper
 
     def factors(self, name: str) -> list[nn.Parameter]:
         """The two trained matrices that adapt that weight."""
         return [self.layers[name].lora_A[_NAME].weight, self.layers[name].lora_B[_NAME].weight]
+
+    @torch.no_grad()
+    def start_from(self, adapter: PeftFolder) -> None:
+        """Take the values of a saved adapter, whose settings these are. Call it before the adapters are sharded."""
+        stored_names = {target.name: target.stored_name for target in self.targets}
+        for name, path in self.paths.items():
+            saved = adapter.factors.get(path) or adapter.factors.get(stored_names.get(path, ""))
+            if saved is None or [values.shape for values in saved] != [factor.shape for factor in self.factors(name)]:
+                raise OmniError(
+                    f"The adapter of {name} in {adapter.name} is missing, or does not fit {adapter.base}. {MERGE}"
+                )
+            for factor, values in zip(self.factors(name), saved, strict=True):
+                factor.copy_(values)
+            self._initial[name] = saved
 
     @torch.no_grad()
     def delta(self, name: str) -> Tensor:
@@ -59,8 +87,22 @@ class Adapters:
             return (left @ right).mul_(scale)
 
     @contextmanager
+    def dropping_out(self, seed: int) -> Iterator[None]:
+        """Within this block, passes with gradients have dropout. Its masks depend on `seed` and on nothing before."""
+        gpus = [self._device] if self._device.type == "cuda" else []
+        with torch.random.fork_rng(gpus):
+            torch.default_generator.manual_seed(seed)
+            if gpus:
+                torch.cuda.manual_seed(seed)
+            self._set_dropout(self.settings.dropout)
+            try:
+                yield
+            finally:
+                self._set_dropout(0.0)
+
+    @contextmanager
     def switched_off(self) -> Iterator[None]:
-        """Within this block the policy is the model that the run started from."""
+        """Within this block the policy is its base model."""
         # Not `enable_adapters`, which also changes what requires a gradient.
         for layer in self.layers.values():
             layer._disable_adapters = True
@@ -69,6 +111,33 @@ class Adapters:
         finally:
             for layer in self.layers.values():
                 layer._disable_adapters = False
+
+    @contextmanager
+    def as_at_the_start(self) -> Iterator[None]:
+        """Within this block the policy is the model that the run started from, for passes without gradients."""
+        if not self._initial:
+            with self.switched_off():
+                yield
+            return
+        try:
+            for name, layer in self.layers.items():
+                first, second = (_FixedFactor(values.to(self._device, torch.float32)) for values in self._initial[name])
+                layer.lora_A[_INITIAL] = first
+                layer.lora_B[_INITIAL] = second
+                layer.lora_dropout[_INITIAL] = nn.Identity()
+                layer.scaling[_INITIAL] = layer.scaling[_NAME]
+                layer._active_adapter = [_INITIAL]
+            yield
+        finally:
+            for layer in self.layers.values():
+                layer._active_adapter = [_NAME]
+                for by_adapter in (layer.lora_A, layer.lora_B, layer.lora_dropout, layer.scaling):
+                    if _INITIAL in by_adapter:
+                        del by_adapter[_INITIAL]
+
+    def _set_dropout(self, share: float) -> None:
+        for layer in self.layers.values():
+            layer.lora_dropout[_NAME].share = share
 
 
 def base_name(name: str) -> str:
@@ -80,42 +149,49 @@ def is_adapter(name: str) -> bool:
     return ".lora_" in name
 
 
-class _ExpertsWrapper(ParamWrapper):
+class _Dropout(nn.Module):
+    """In place of torch's, which goes by the training mode. The policy is in that mode for all its passes."""
+
+    share = 0.0
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return nn.functional.dropout(inputs, self.share) if self.share and torch.is_grad_enabled() else inputs
+
+
+class _FixedFactor(nn.Module):
+    """A factor whose weight is no parameter, so that no optimizer, checkpoint or sharding sees it."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return nn.functional.linear(inputs, self.weight)
+
+
+class _StackWrapper(ParamWrapper):
+    """Gives dropout to experts. Their adapters are added to the weights, so a pass's tokens share one mask."""
+
+    def get_delta_factors(self, adapter_name: str) -> tuple[Tensor, Tensor, float]:
+        left, right, scale = super().get_delta_factors(adapter_name)
+        dropout = self.lora_dropout[adapter_name]
+        if not getattr(dropout, "share", 0.0):
+            return left, right, scale
+        if self._did_swap_in_out_features:  # the stack is [experts, outputs, inputs]
+            return left, right * dropout(torch.ones_like(right[:, :1])), scale
+        return left * dropout(torch.ones_like(left[:, :, :1])), right, scale
+
+
+class _ExpertsWrapper(_StackWrapper):
     """Leaves the adapting to the `Experts`. peft would do it before the call, when they are not gathered yet."""
 
     @contextmanager
     def _activate_lora(self, active_adapters: list[str]) -> Iterator[None]:
         experts = self.get_base_layer()
         others = experts.low_rank_changes
-        experts.low_rank_changes = {**others, self.parameter_name: lambda: self.get_delta_factors(_NAME)}
+        (active,) = active_adapters
+        experts.low_rank_changes = {**others, self.parameter_name: lambda: self.get_delta_factors(active)}
         try:
             yield
         finally:
             experts.low_rank_changes = others
-
-
-def _targets(decoder: nn.Module, layers: Layers, wanted: list[str] | None) -> tuple[list[str], list[str]]:
-    """The linear layers, and the weights that stack several experts."""
-    in_blocks = {module for block in decoder_blocks(decoder) for module in block.modules()}
-    linears: dict[str, str] = {}
-    stacks: dict[str, str] = {}
-    refused = set()
-    for name, module in decoder.named_modules():
-        parent, _, kind = name.rpartition(".")
-        if layers.bypasses_adapter(decoder.get_submodule(parent), kind):
-            refused.add(kind)
-        elif module in in_blocks and isinstance(module, nn.Linear):
-            linears[name] = kind
-        elif kind == "experts":
-            own = module.named_parameters(name, recurse=False)
-            stacks |= {path: kind for path, weight in own if len(full_shape(weight)) == 3}
-    known = {*linears.values(), *stacks.values()}
-    for kind in wanted or ():
-        require(
-            kind not in refused,
-            f"model.lora.targets has `{kind}`, but Mamba's fused kernel reads that weight directly and would skip "
-            "the adapter. Remove it; `in_proj` can be adapted.",
-        )
-        require(kind in known, f"model.lora.targets has `{kind}`, but this model has: {', '.join(sorted(known))}.")
-    chosen = wanted or known
-    return [name for name in linears if linears[name] in chosen], [name for name in stacks if stacks[name] in chosen]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -19,6 +19,8 @@ from omni.modules.distributed.ranks import Lockstep
 from omni.modules.errors import require
 from omni.modules.families.family import Family, as_ids
 from omni.modules.families.layers import Experts, layers_of
+from omni.modules.families.loading import starting_adapter
+from omni.modules.families.loading.peft_folder import lora_settings
 from omni.modules.families.support import check_parts
 from omni.modules.families.transformers_compat import checkpoint_name, checkpoint_tensors, match_engine_numerics
 from omni.modules.policy.adapters import Adapters, base_name, is_adapter
@@ -126,6 +128,14 @@ class Policy(nn.Module):
     def fuses_attention(self) -> bool:
         return self.can_fuse_attention and self.kernels.fused_attention
 
+    @property
+    def has_dropout(self) -> bool:
+        return self.adapters is not None and self.adapters.settings.dropout > 0
+
+    def dropping_out(self, seed: int) -> AbstractContextManager[None]:
+        """Turn on the adapters' dropout, if they have any. An update needs this for its backward passes too."""
+        return self.adapters.dropping_out(seed) if self.adapters and self.has_dropout else nullcontext()
+
     def stop_sharing_prompts(self) -> None:
         """Give each sample a row with its own copy of the prompt, because a start-up comparison has found a fault."""
         self.can_share_prompts = False
@@ -230,8 +240,15 @@ class Policy(nn.Module):
         self.requires_grad_(False)
 
     def add_adapters(self, settings: LoRASettings) -> Adapters:
-        """Give a frozen policy adapters, which are then all that it trains."""
+        """Give a frozen policy adapters, which are then all that it trains.
+
+        If its family was loaded from a peft folder, they are that folder's, with its rank, scale and layers.
+        """
+        saved = starting_adapter(self.family)
+        settings = lora_settings(saved, settings)
         self.adapters = Adapters(self.model, self.decoder, self.family.layers, settings, self.device)
+        if saved is not None:
+            self.adapters.start_from(saved)
         self.train()
         return self.adapters
 

@@ -53,6 +53,7 @@ class Parallel:
     """One device or DDP: every rank holds everything."""
 
     can_park = True  # whether weights and Adam's state are tensors of their own, which can move by phase
+    shards_weights = False
 
     def __init__(self, strategy: Strategy, compute_dtype: torch.dtype) -> None:
         self.strategy = strategy
@@ -109,6 +110,8 @@ class Parallel:
 class _FullySharded(Parallel):
     """FSDP2: each rank holds some rows of every weight. Adapters are small, so they stay whole and outside FSDP."""
 
+    shards_weights = True
+
     def __init__(self, strategy: FSDP2Strategy, compute_dtype: torch.dtype, settings: ShardingSettings) -> None:
         super().__init__(strategy, compute_dtype)
         self._sharder = Sharder(settings, strategy.root_device, compute_dtype, strategy.timeout)
@@ -155,6 +158,10 @@ class _ZeRO(Parallel):
 
     strategy: ZeROStrategy
     can_park = False
+
+    def __init__(self, strategy: ZeROStrategy, compute_dtype: torch.dtype) -> None:
+        super().__init__(strategy, compute_dtype)
+        self.shards_weights = strategy.stage == 3
 
     def load_policy(self, family: Family, frozen: bool) -> Policy:
         if self.strategy.stage < 3:

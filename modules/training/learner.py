@@ -7,9 +7,13 @@
                          a gradient
     reference            all that have a gradient               `kl_coefficient` in the loss
     probe                two                                    a step whose first update has no gradient
+    without dropout      all that have a gradient               `lora.dropout`
     training             all that have a gradient               every step
 
 The first update needs no old pass: its own training pass is made with the old weights.
+
+Dropout must not pass for a change of the policy, which would be clipped, or for a fault of the engine. So the loss
+takes the values of its log-probs from the pass without dropout, and only their gradient from the training pass.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -107,7 +111,8 @@ class Learner:
             share = self.passes.share(contributing)
             trained_on: dict[Sample, Tensor] = {}
             observe = None if self._expert_load is None else self._count_experts
-            losses = self.passes.losses(share, partial(self._loss, update, trained_on), observe)
+            undropped = self.passes.own_logprobs(share) if self.passes.policy.has_dropout else None
+            losses = self.passes.losses(share, partial(self._loss, update, trained_on, undropped), observe)
             means.add_each(optimize(losses, update is updates[-1]))
             self.objective.add_loss_metrics(own_means, {sample: values.cpu() for sample, values in trained_on.items()})
             if update is updates[0]:
@@ -126,8 +131,12 @@ class Learner:
         size = self.update_size
         return [samples[start : start + size] for start in range(0, len(samples), size)] or [[]]
 
-    def _loss(self, update: list[Sample], trained_on: dict[Sample, Tensor], current: LogProbs) -> Tensor:
+    def _loss(
+        self, update: list[Sample], trained_on: dict[Sample, Tensor], undropped: LogProbs | None, current: LogProbs
+    ) -> Tensor:
         """That of one micro-batch, whose log-probs are kept in `trained_on`."""
+        if undropped is not None:
+            current = {sample: undropped[sample] + (values - values.detach()) for sample, values in current.items()}
         trained_on.update({sample: values.detach() for sample, values in current.items()})
         return self.objective.loss(current, update)
 

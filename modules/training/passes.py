@@ -79,6 +79,11 @@ class Passes:
         return Losses(len(share.loads), values)
 
     @torch.no_grad()
+    def own_logprobs(self, share: Share) -> LogProbs:
+        """Those of the samples that this rank runs, without gradients and so without dropout."""
+        return self._score(share, None)
+
+    @torch.no_grad()
     def logprobs(self, samples: Sequence[Sample]) -> LogProbs:
         """The log-probs of all `samples`, without gradients. Each one's home gets them, and other ranks an outline."""
         share = self.share(samples)

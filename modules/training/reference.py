@@ -30,12 +30,12 @@ class FrozenCopy:
 
 @dataclass(frozen=True)
 class WithoutAdapters:
-    """The initial model of a LoRA run needs no copy: it is the policy with its adapters switched off."""
+    """The initial model of a LoRA run needs no copy: it is the policy with its adapters as they began."""
 
     passes: Passes
 
     def logprobs(self, samples: Sequence[Sample]) -> LogProbs:
         adapters = self.passes.policy.adapters
         assert adapters is not None
-        with adapters.switched_off():
+        with adapters.as_at_the_start():
             return self.passes.logprobs(samples)

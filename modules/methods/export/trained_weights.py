@@ -9,25 +9,19 @@ from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.families.loading import empty_model
 from omni.modules.families.transformers_compat import checkpoint_tensors, layer_of
-from omni.modules.methods.base import check_checkpoint_format, warn_of_failure
-from omni.modules.policy.adapters import base_name
+from omni.modules.methods.export.result import StepWeights
+from omni.modules.policy.adapters import base_name, is_adapter
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.lora import LoRASettings
-from omni.modules.sharding.store import StoredCheckpoint
-
-_PREFIX = "policy.model."
 
 
 class TrainedWeights:
-    """The mean of the checkpoints' weights, for `omni export` to put in the place of the source model's tensors."""
+    """The mean of the checkpoints' weights, for an export to put in the place of the source model's tensors."""
 
-    def __init__(self, family: Family, checkpoints: Sequence[StoredCheckpoint], model: Any = None) -> None:
+    def __init__(self, family: Family, checkpoints: Sequence[StepWeights], model: Any = None) -> None:
         """`model` is an empty model of that family, if the caller has built one."""
         self._model = model or Policy(family, empty_model(family)).model
         self._checkpoints = checkpoints
-        for checkpoint in checkpoints:
-            check_checkpoint_format(checkpoint.outline)
-            warn_of_failure(checkpoint.outline)
         weights = {base_name(name): weight for name, weight in self._model.named_parameters()}
         # A source may store a tied weight under both names. Left stale, the second would come untied on loading.
         tied = self._model.all_tied_weights_keys
@@ -55,10 +49,10 @@ class TrainedWeights:
         return self._current.get(stored)
 
     def _changed(self) -> list[str]:
-        return [name.removeprefix(_PREFIX) for name in self._checkpoints[0].outline["state_dict"]]
+        return list(self._checkpoints[0].names)
 
-    def _read(self, checkpoint: StoredCheckpoint, name: str) -> Tensor:
-        return checkpoint.weight(_PREFIX + name)
+    def _read(self, checkpoint: StepWeights, name: str) -> Tensor:
+        return checkpoint.read(name)
 
     def _mean(self, name: str) -> Tensor:
         first, *others = (self._read(checkpoint, name) for checkpoint in self._checkpoints)
@@ -71,9 +65,11 @@ class TrainedWeights:
 class MergedAdapters(TrainedWeights):
     """The source's weights plus the mean of the adapters' products, which is not the product of their means."""
 
-    def __init__(self, family: Family, checkpoints: Sequence[StoredCheckpoint], settings: LoRASettings) -> None:
+    def __init__(self, family: Family, checkpoints: Sequence[StepWeights], settings: LoRASettings) -> None:
         policy = Policy(family, empty_model(family))
         self._adapters = policy.add_adapters(settings)
+        for checkpoint in checkpoints:
+            check_same_adapters(policy.model, checkpoint)
         super().__init__(family, checkpoints, policy.model)
 
     def replace(self, stored: str, original: Tensor) -> Tensor | None:
@@ -83,9 +79,26 @@ class MergedAdapters(TrainedWeights):
     def _changed(self) -> list[str]:
         return list(self._adapters.layers)
 
-    def _read(self, checkpoint: StoredCheckpoint, name: str) -> Tensor:
+    def _read(self, checkpoint: StepWeights, name: str) -> Tensor:
         factors = set(self._adapters.factors(name))
         for path, parameter in self._model.named_parameters():
             if parameter in factors:
-                parameter.data = checkpoint.weight(_PREFIX + path)
+                parameter.data = checkpoint.read(path)
         return self._adapters.delta(name)
+
+
+def check_same_adapters(model: Any, weights: StepWeights) -> None:
+    """Refuse settings that give `model` other adapters than those that were trained."""
+    shapes = {name: weight.shape for name, weight in model.named_parameters() if is_adapter(name)}
+    require(
+        shapes.keys() == set(weights.names) and all(weights.read(name).shape == shapes[name] for name in shapes),
+        "The checkpoint has other adapters than model.lora describes. Give the rank and targets of its run.",
+    )
+
+
+def check_finite(name: str, tensor: Tensor) -> None:
+    require(
+        tensor.isfinite().all(),
+        f"{name} is not finite in {tensor.dtype}: the run has diverged, or its checkpoint is damaged. Nothing was "
+        "exported. Choose an earlier step.",
+    )
