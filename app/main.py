@@ -18,22 +18,12 @@ Reinforcement learning for multimodal models.
 commands:
 {commands}
 
-common options:
-  --config FILE                    A recipe: a file on disk, else a shipped one. Later ones overlay earlier ones.
-  --model.name_or_path NAME        A Hugging Face model name or folder.
-  --model.engine NAME              What generates the rollouts: auto, vllm, torch or server.
-  --data.train PATH                Training data: a file, a folder or a hub name.
-  --data.val PATH                  Validation data.
-  --trainer.default_root_dir DIR   The run folder. A run that is already there is resumed.
-  --trainer.max_steps N            How many steps to train; each is one round of rollouts and its updates.
-  --trainer.devices N              Devices per node.
-  --trainer.strategy NAME          How they share the work.
-  --print_config                   Print the resolved configuration and exit.
+{options}
 
 shipped recipes:
 {recipes}
 
-`omni COMMAND --help` explains every option."""
+`omni COMMAND --help` explains a command, and `omni fit --help-all` every option."""
 
 
 def main() -> int:
@@ -50,12 +40,10 @@ def _dispatch() -> int:
     from importlib import metadata
 
     from omni.app.commands import COMMANDS, run
-    from omni.app.options.recipes import describe_recipes
 
     first = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if first in ("-h", "--help"):
-        summaries = {name: command.summary for name, command in COMMANDS.items()}
-        print(HELP.format(commands=_table(summaries), recipes=_table(describe_recipes())))
+        print(_overview())
         return 0
     if first == "--version":
         print(metadata.version("omni-grpo"))
@@ -63,11 +51,20 @@ def _dispatch() -> int:
     if first not in COMMANDS:
         print(f"error: `{first}` is not a command. Start with one of: {', '.join(COMMANDS)}.", file=sys.stderr)
         return 2
-    return run(sys.argv[1:])
+    return run(sys.argv[1:], checks_first=True)
 
 
-def _table(rows: dict[str, str]) -> str:
-    return "\n".join(f"  {name:<{max(map(len, rows))}}  {text}" for name, text in rows.items())
+def _overview() -> str:
+    from omni.app.commands import COMMANDS
+    from omni.app.options.advice.help import main_options, table
+    from omni.app.options.flags import make_parser
+    from omni.app.options.recipes import describe_recipes
+
+    return HELP.format(
+        commands=table([(name, command.summary) for name, command in COMMANDS.items()]),
+        options=main_options(make_parser()),
+        recipes=table(list(describe_recipes().items())),
+    )
 
 
 if __name__ == "__main__":

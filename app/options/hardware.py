@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-import torch
 
 from omni.modules.errors import require
 
@@ -40,6 +39,8 @@ class Hardware:
 
 def gpu_memories() -> list[int]:
     """The bytes of each visible GPU."""
+    import torch  # only here, so that options are read without it
+
     return [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
 
 

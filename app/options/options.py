@@ -11,49 +11,26 @@ from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import Logger
 
+from omni.app.options.advice.packages import failed_import
+from omni.app.options.groups.model import ModelOptions
 from omni.app.options.hardware import Hardware
 from omni.app.options.strategies import as_list, strategy_arguments
 from omni.app.run.folder import RunFolder
+from omni.app.run.logs.settings import LogSettings
 from omni.app.run.progress import Progress
-from omni.app.run.rollout_log import LogSettings
-from omni.app.run.saving.checkpoints import CheckpointSettings
 from omni.app.run.saving.owed_validation import ResumingTrainer
+from omni.app.run.saving.settings import CheckpointSettings
 from omni.app.run.stops.failures import AnnounceFailures
 from omni.datamodules import PromptDataModule
-from omni.modules.engines.choice import EngineName
 from omni.modules.errors import OmniError, require
 from omni.modules.families.family import Family
 from omni.modules.families.loading import load_family
 from omni.modules.methods.base import PolicyModule
 from omni.modules.methods.grpo import GRPO
 from omni.modules.methods.sft import SFT
-from omni.modules.settings.lora import LoRASettings
-from omni.modules.settings.objective import AdvantageSettings, LossSettings, ShapingSettings
-from omni.modules.settings.policy import PolicySettings
-from omni.modules.settings.rollout import GuardSettings, RolloutSettings, ServerSettings, VLLMSettings
-from omni.modules.settings.training import OptimizerSettings, ShardingSettings
 
 # The options of `model.policy` that decide which weights a checkpoint holds.
 TRAINED_PARTS = ("train_vision", "train_audio", "freeze_router")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelOptions:
-    """The options under `model`, which are the arguments of `GRPO`. SFT reads some of them, so overlays serve both."""
-
-    name_or_path: str
-    engine: EngineName
-    policy: PolicySettings
-    lora: LoRASettings
-    sharding: ShardingSettings
-    rollout: RolloutSettings
-    vllm: VLLMSettings
-    server: ServerSettings
-    shaping: ShapingSettings
-    advantage: AdvantageSettings
-    loss: LossSettings
-    optimizer: OptimizerSettings
-    guard: GuardSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,10 +82,7 @@ class Options:
         if self.generates:
             return self.build_grpo()
         model = self.model
-        require(
-            (model.shaping, model.advantage, model.loss) == (ShapingSettings(), AdvantageSettings(), LossSettings()),
-            "model.shaping, model.advantage and model.loss have no effect with method sft. Remove them, or use grpo.",
-        )
+        model.check(self.method)
         return SFT(
             model.name_or_path, policy=model.policy, lora=model.lora, sharding=model.sharding, optimizer=model.optimizer
         )
@@ -133,7 +107,7 @@ class Options:
         arguments = dict(self.trainer.arguments)
         given = as_list(arguments["callbacks"])
         if arguments["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in given):
-            given.append(Progress())
+            given.append(Progress(completions=self.log.completions))
         arguments["callbacks"] = [AnnounceFailures(), *first, *given, *callbacks]
         arguments["logger"] = [*loggers, *as_list(arguments["logger"])] or False
         arguments["enable_checkpointing"] = False  # Lightning's own
@@ -142,5 +116,7 @@ class Options:
         arguments |= strategy_arguments(arguments)
         try:
             return ResumingTrainer(**arguments)
+        except ImportError as error:  # of a profiler, strategy or precision that is given by its name
+            raise failed_import("The trainer", error) from error
         except ValueError as error:
             raise OmniError(f"trainer: {error}") from error

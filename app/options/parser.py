@@ -1,6 +1,5 @@
 """From a command's arguments to its `Options`: parse, check, and settle what the user has left open."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,26 +8,16 @@ from lightning.pytorch import seed_everything
 
 from omni.app.options import precision
 from omni.app.options.default_folder import DefaultFolder
-from omni.app.options.diagnostics import PATH_OPTIONS
-from omni.app.options.flags import Parser, TrainerCommand, make_parser
-from omni.app.options.options import ModelOptions, Options, TrainerOptions
-from omni.app.options.recipes import resolve_recipes
-from omni.app.options.stored_runs import model_to_load, with_found_paths
+from omni.app.options.flags import Parser, TrainerCommand
+from omni.app.options.groups.model import ModelOptions
+from omni.app.options.options import Options, TrainerOptions
+from omni.app.options.reading import read_options
+from omni.app.options.stored_runs import model_to_load
 from omni.app.options.strategies import strategy_name
-from omni.app.run import formats
 from omni.app.run.folder import RunFolder
 from omni.app.run.records import Record, flatten
-from omni.datamodules.tables.paths import repair_backslashes
-from omni.modules.errors import OmniError, require
+from omni.datamodules import PromptDataModule
 from omni.modules.sharding.store import StoredCheckpoint
-
-log = logging.getLogger(__name__)
-
-# Lightning refuses these under manual optimization, without saying what to use instead.
-_REPLACED_TRAINER_KEYS = {
-    "gradient_clip_val": (None, "model.optimizer.max_grad_norm"),
-    "accumulate_grad_batches": (1, "model.optimizer.rollouts_per_update"),
-}
 
 
 def parse_options(
@@ -46,14 +35,12 @@ def parse_options(
         base: Configurations that lie under the arguments, in this order. The first must name a model.
         overrides: A configuration that lies over them.
     """
-    arguments, recipes = resolve_recipes(arguments)
-    arguments = list(with_found_paths(arguments))
-    parser = make_parser(command)
-    config = parser.read(arguments, base, overrides)
-    _normalize(config)
-    _check(config)
-    if command == "validate":
-        _leave_servers_alone(config.model)
+    config, parser, arguments, recipes = read_options(arguments, command, base, overrides)
+    if (seed := config.seed_everything) is not False:  # a random one is drawn here
+        config.seed_everything = seed_everything(None if seed is True else seed, workers=True)
+    checkpoint = Path(config.ckpt_path) if config.get("ckpt_path") else None
+    if checkpoint:
+        StoredCheckpoint(checkpoint)  # which refuses what is none
 
     related: list[Path] = []
     if config.trainer.default_root_dir is None:
@@ -63,13 +50,12 @@ def parse_options(
     if config.trainer.precision == precision.AUTO:
         config.trainer.precision = _continued_precision(config, folder) or _default_precision(config)
 
-    built = parser.instantiate(config)  # each group of settings checks its own values
-    checkpoint = Path(config.ckpt_path) if config.get("ckpt_path") else None
+    built = parser.build(config)
     built.model.name_or_path = model_to_load(config.model.name_or_path, folder, checkpoint)
     options = Options(
         method=config.method,
         model=ModelOptions(**built.model),
-        data=built.data,
+        data=PromptDataModule(**vars(built.data)),
         trainer=_trainer_options(config.trainer, built.trainer),
         checkpoint=built.checkpoint,
         log=built.log,
@@ -83,37 +69,6 @@ def parse_options(
     )
     options.build_module()  # which checks the groups against each other
     return options
-
-
-def _normalize(config: Namespace) -> None:
-    """Bring values into the form in which they are used and stored. A random seed is drawn here."""
-    if fault := formats.CONFIG.fault(config.format_version):
-        raise OmniError(f"The configuration {fault}")
-    config.format_version = formats.CONFIG.version
-    for key in PATH_OPTIONS:
-        if isinstance(path := config.get(key), str):
-            config[key] = repair_backslashes(path)
-    if str(config.trainer.devices).isdigit():  # a flag's value arrives as text
-        config.trainer.devices = int(config.trainer.devices)
-    if (seed := config.seed_everything) is not False:
-        config.seed_everything = seed_everything(None if seed is True else seed, workers=True)
-
-
-def _check(config: Namespace) -> None:
-    for key, (default, replacement) in _REPLACED_TRAINER_KEYS.items():
-        require(config.trainer[key] == default, f"trainer.{key} has no effect here. Set {replacement} instead.")
-    if checkpoint := config.get("ckpt_path"):
-        require(Path(checkpoint).exists(), f"--ckpt_path {checkpoint} does not exist.")
-        StoredCheckpoint(Path(checkpoint))
-
-
-def _leave_servers_alone(model: Namespace) -> None:
-    """Keep a validation from sending its weights to servers that a run may still be using."""
-    if model.engine == "server":
-        log.info("Generating with model.engine auto, since a run may be using the servers.")
-        model.engine = "auto"
-    model.rollout.max_age = 0
-    model.server.in_flight_updates = False
 
 
 def _default_folder(

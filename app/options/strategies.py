@@ -8,7 +8,6 @@ from jsonargparse import Namespace
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 
-from omni.modules.errors import require
 from omni.modules.sharding.strategy import COLLECTIVE_TIMEOUT, FSDP2Strategy, PlainCheckpointIO, RowCheckpoints
 from omni.modules.sharding.zero import ZeROStrategy
 
@@ -19,16 +18,11 @@ SHARDING_STRATEGIES: dict[str, Callable[[], RowCheckpoints]] = {
 
 
 def strategy_name(strategy: str | Namespace) -> str:
-    """The name of the strategy that the options give by name or by class. Refuses Lightning's own sharding ones."""
+    """The name of the strategy that the options give by name or by class."""
     if isinstance(strategy, Namespace):
         if strategy.class_path.endswith(ZeROStrategy.__name__):
             return f"deepspeed_stage_{strategy.init_args.stage}"
         return "fsdp" if strategy.class_path.endswith(FSDP2Strategy.__name__) else strategy.class_path
-    require(
-        strategy in SHARDING_STRATEGIES or not strategy.startswith(("deepspeed", "fsdp")),
-        f"trainer.strategy {strategy} is not supported. Use {', '.join(SHARDING_STRATEGIES)}; to offload, use fsdp "
-        "with model.sharding.cpu_offload.",
-    )
     return strategy
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from omni.app.options.diagnostics import invalid_yaml
+from omni.app.options.advice.diagnostics import invalid_yaml
 from omni.app.run import formats
 from omni.app.run.stops.stopping import parse_duration
 from omni.modules.errors import OmniError, require

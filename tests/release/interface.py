@@ -13,10 +13,11 @@ from omni.datamodules import rewards
 
 
 def flags(command):
-    """Every flag that the command's `--help` lists. For `fit` and `validate` those are all the options."""
+    """Every flag that the command's help lists. For `fit`, `validate` and `plan` those are all the options."""
+    asking = "--help-all" if command in ("fit", "validate", "plan") else "--help"
     text = io.StringIO()
     with (
-        mock.patch("sys.argv", ["omni", command, "--help"]),
+        mock.patch("sys.argv", ["omni", command, asking]),
         contextlib.redirect_stdout(text),
         contextlib.suppress(SystemExit),
     ):

@@ -45,10 +45,10 @@ def test_a_mistyped_key_suggests_the_right_one(complaint, key, value, meant):
 
 
 def test_a_key_like_no_other_gets_those_of_its_group(capsys):
-    assert run(["fit", "--config", "tiny.yaml", "--model.lora.dropout=0.1"]) == 1
-    assert capsys.readouterr().err == (
-        "error: `--model.lora.dropout` is not an option. `model.lora` has: rank, alpha, targets.\n"
-    )
+    assert run(["fit", "--config", "tiny.yaml", "--model.lora.colour=red"]) == 1
+    error = capsys.readouterr().err
+    assert error.startswith("error: `--model.lora.colour` is not an option. `model.lora` has: rank, alpha, targets")
+    assert error.count("\n") == 1
 
 
 def test_a_wrong_value_is_not_taken_for_a_wrong_key(complaint):

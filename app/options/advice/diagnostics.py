@@ -7,10 +7,11 @@ from contextlib import suppress
 from dataclasses import fields
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
+from omni.app.options.advice import other_tools
 from omni.app.run.records import Record, leaves
 from omni.datamodules import DatasetSettings, RewardSettings
 from omni.modules.errors import OmniError, require
@@ -21,7 +22,21 @@ _PATH_KEYS = ("train", "val", "path", "media_roots", *(option.rpartition(".")[2]
 _DATASETS = ("data.train", "data.val")
 _QUOTES = "In double quotes a backslash starts an escape. Write a path with / or in single quotes."
 
+_PARSERS_WORDS = {"class_path", "init_args", "dict_kwargs", "help"}  # which it takes below several groups
+_MOST_LISTED = 40  # of wrong keys. A whole recipe of another tool has hundreds
+_FLAG = re.compile(r"(--?)([A-Za-z_][^\s=]*)(?:=(.*))?", re.DOTALL)
+_ASSIGNMENT = re.compile(r"(\+{0,2})([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)  # as Hydra takes an option
+
 _Key = tuple[str, ...]
+
+
+class Given(NamedTuple):
+    """A value that a stored configuration, a recipe or an argument gives."""
+
+    key: _Key  # split at its dots, and without positions in lists
+    value: Any
+    place: str = ""  # the file, as the start of a message
+    dashes: str | None = None  # what an argument has before its key
 
 
 def check_recipes(arguments: Sequence[str]) -> None:
@@ -40,18 +55,30 @@ def check_recipes(arguments: Sequence[str]) -> None:
 
 
 def check_keys(arguments: Sequence[str], options: Collection[str], stored: Sequence[Record] = ()) -> None:
-    """Raise for the first key, in a `stored` configuration, a recipe or a flag, that the parser's `options` lack."""
-    given: list[tuple[str, str, Any]] = [("The run's config.yaml: ", "", config) for config in stored]
-    given += [(f"{path}: ", "", _loaded(path.read_text(encoding="utf-8"))) for path in _recipes(arguments)]
-    for argument, following in pairwise([*arguments, ""]):
-        if argument.startswith("--"):
-            name, equals, value = argument[2:].partition("=")
-            given.append(("", "--", {name: _loaded(value if equals else following)}))
-    for place, dashes, content in given:
-        for key in _keys(content):
-            if unknown := _unknown(key, options):
-                wrong, candidates = unknown
-                raise OmniError(f"{place}`{dashes}{wrong}` is not an option. {_advice(wrong, candidates, dashes)}")
+    """Raise for all keys, in a `stored` configuration, a recipe or a flag, that the parser's `options` lack."""
+    groups = {option.rpartition(".")[0] for option in options}
+    faults = (_fault(given, options, groups) for given in given_values(arguments, stored))
+    if lines := list(dict.fromkeys(filter(None, faults))):
+        more = [f"And {len(lines) - _MOST_LISTED} more. See {other_tools.PAGE}."] if lines[_MOST_LISTED:] else []
+        raise OmniError("\n".join([*lines[:_MOST_LISTED], *more]))
+
+
+def given_values(arguments: Sequence[str], stored: Sequence[Record] = ()) -> Iterator[Given]:
+    """Yield each value of the `stored` configurations, the recipes and the flags, without knowing the options."""
+    for config in stored:
+        yield from (Given(key, value, "The run's config.yaml: ") for key, value in _values(config))
+    for path in _recipes(arguments):
+        yield from (Given(key, value, f"{path}: ") for key, value in _values(_loaded(path.read_text(encoding="utf-8"))))
+    remaining = list(arguments)
+    while remaining:
+        argument = remaining.pop(0)
+        if not (match := _FLAG.fullmatch(argument) or _ASSIGNMENT.fullmatch(argument)):
+            continue
+        dashes, name, text = match.groups()
+        if text is None and name != "print_config" and remaining and not _FLAG.fullmatch(remaining[0]):
+            text = remaining.pop(0)
+        if f"{dashes}{name}" not in ("--config", "-c", "-h"):
+            yield from (Given(key, value, dashes=dashes) for key, value in _values({name: _loaded(text or "")}))
 
 
 def _recipes(arguments: Sequence[str]) -> list[Path]:
@@ -104,21 +131,38 @@ def _check_node(node: Any, name: str, path: Path, text: str, seen: set[int]) -> 
 def _loaded(text: str) -> Any:
     with suppress(yaml.YAMLError, ValueError):
         return yaml.safe_load(text)
-    return None
+    return text
 
 
-def _keys(content: Any) -> Iterator[_Key]:
-    """The key of each value, split at its dots and without positions in lists."""
-    for way, _ in leaves(content, is_leaf=lambda key, _: len(key) > 8):  # an alias may lead in a circle
+def _values(content: Any) -> Iterator[tuple[_Key, Any]]:
+    for way, value in leaves(content, is_leaf=lambda key, _: len(key) > 8):  # an alias may lead in a circle
         key: _Key = ()
         for name in (name.rstrip("+") for name in way if isinstance(name, str)):
             key += (name,) if ".".join(key) in _DATASETS else tuple(name.split("."))  # a data set's name may hold a dot
-        yield key
+        yield key, value
 
 
-def _unknown(key: _Key, options: Collection[str]) -> tuple[str, list[str]] | None:
+def _fault(given: Given, options: Collection[str], groups: Collection[str]) -> str | None:
+    """What is wrong with a key, if anything is."""
+    unknown = _unknown(given.key, options, groups)
+    dashes = "" if given.dashes is None else "--"
+    if unknown:
+        wrong, candidates = unknown
+        is_entry = candidates is not options
+        foreign = None if is_entry else other_tools.find(wrong, options)
+        wrong, advice = (foreign.name, foreign.advice(dashes)) if foreign else (wrong, _advice(*unknown, dashes))
+        return f"{given.place}`{given.dashes or ''}{wrong}` is not an option. {advice}"
+    if given.dashes not in (None, "--"):
+        name = ".".join(given.key)
+        return f"`{given.dashes}{name}` needs two dashes. Write `--{name} VALUE`."
+    return None
+
+
+def _unknown(key: _Key, options: Collection[str], groups: Collection[str]) -> tuple[str, Collection[str]] | None:
     """If the key is no option: the key up to its wrong part, and all that could stand in its place."""
-    name = ".".join(key)
+    name = ".".join(key).partition(":")[0]  # as in `--trainer.logger:discard`
+    if _PARSERS_WORDS & set(key) and key[0] in groups and key[:2] != ("model", "optimizer"):
+        return None
     # The parser does not list the keys of a data set or a reward. For a position in the key, the class that has them:
     entries: dict[int, Any] = {2: RewardSettings} if key[:2] == ("data", "rewards") else {}
     if ".".join(key[:2]) in _DATASETS:
@@ -127,13 +171,12 @@ def _unknown(key: _Key, options: Collection[str]) -> tuple[str, list[str]] | Non
         known = [".".join((*key[:position], field.name)) for field in fields(entry)]
         if len(key) > position and (start := ".".join(key[: position + 1])) not in known:
             return start, known
-    groups = {option.rpartition(".")[0] for option in options}
     if name in groups or any(f"{name}.".startswith(f"{option}.") for option in options if option not in groups):
         return None
-    return name, list(options)
+    return name, options
 
 
-def _advice(wrong: str, candidates: Sequence[str], dashes: str) -> str:
+def _advice(wrong: str, candidates: Collection[str], dashes: str) -> str:
     """Suggest the option that was meant.
 
     The keys' last parts are compared first, because the groups before them are alike for many options, or are the
@@ -149,4 +192,6 @@ def _advice(wrong: str, candidates: Sequence[str], dashes: str) -> str:
         return f"Did you mean `{dashes}{best[0]}`?"
     if group and 0 < len(siblings) <= 16:
         return f"`{group}` has: {', '.join(ends[name] for name in siblings)}."
-    return "`omni fit --help` explains every option."
+    if siblings and group:
+        return f"`omni fit --help {group}` lists those of its group."
+    return "`omni fit --help-all` lists every option."

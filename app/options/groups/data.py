@@ -1,0 +1,57 @@
+"""The options under `data`."""
+
+from dataclasses import dataclass
+
+from omni.datamodules.bad_rows import MAX_BAD_FRACTION
+from omni.datamodules.grading.settings import RewardSettings
+from omni.datamodules.settings import DatasetSettings
+from omni.modules.errors import require
+
+Datasets = str | dict[str, str | DatasetSettings]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """The prompts, and how their responses are graded.
+
+    These are the arguments of `PromptDataModule`, as far as a text can give them: it also takes objects.
+    """
+
+    train: Datasets = "builtin:colors"
+    """A file, a folder, a hub name or a `builtin:` data set; or a mapping from names to those, or to a `path` with
+    settings of its own."""
+    val: Datasets | None = None
+    """The same, for validation. Unset, `val_fraction` of the training rows is held out."""
+    prompts_per_step: int = 8
+    """Prompts drawn in each step, over all ranks."""
+    prompt_template: str | None = None
+    """Text around `{question}`; other braces are kept. Unset, each layout has its own."""
+    rewards: list[RewardSettings] | None = None
+    """The parts of the reward, each a `name`, a `weight` and `options`. Unset, each layout has its own."""
+    val_fraction: float = 0.05
+    """Share of the training rows to hold out if `val` is unset. A row's content decides its side. 0 turns validation
+    off."""
+    max_val_prompts: int | None = 256
+    """Limit on each validation set. The same random rows are used every time."""
+    max_bad_fraction: float = MAX_BAD_FRACTION
+    """Share of a data set's rows that may be unusable, and are skipped. More stop the run."""
+    shuffle: bool = True
+    """Draw the training rows in a new random order in each epoch."""
+    media_roots: list[str] | None = None
+    """Folders that rows may take media from, besides the data file's own."""
+    allow_media_urls: bool = False
+    """Download media that rows name by http or https. Rows then choose which hosts are asked."""
+    system_prompt: str | None = None
+    """The system turn of every prompt. A row's own system turn follows it."""
+    columns: dict[str, str | list[str] | None] | None = None
+    """Your names for Omni's columns, such as `{question: problem, answer: label}`. A list joins several columns, null
+    leaves a role empty, and `unused` lists those that the model is not to see."""
+
+    def __post_init__(self) -> None:
+        count = self.prompts_per_step
+        require(count >= 1, f"data.prompts_per_step is {count}; it must be at least 1.")
+        fraction = self.val_fraction
+        require(0 <= fraction < 1, f"data.val_fraction is {fraction}; it must be at least 0 and below 1.")
+        limit = self.max_val_prompts
+        require(limit is None or limit >= 1, "data.max_val_prompts must be at least 1, or null.")
+        require(0 <= self.max_bad_fraction < 1, "data.max_bad_fraction must be at least 0 and below 1.")

@@ -1,0 +1,118 @@
+"""Reads and checks a command's options, as far as that goes without torch. So a mistake is answered at once."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from jsonargparse import Namespace
+
+from omni.app.options.advice import diagnostics
+from omni.app.options.advice.values import check_name
+from omni.app.options.flags import Parser, TrainerCommand, make_parser
+from omni.app.options.groups.classes import NAMES, names_a_class
+from omni.app.options.groups.model import ModelOptions
+from omni.app.options.groups.trainer import REPLACED, TrainerArguments
+from omni.app.options.recipes import resolve_recipes, with_found_paths
+from omni.app.run import formats
+from omni.app.run.records import Record
+from omni.datamodules.tables.paths import repair_backslashes
+from omni.modules.errors import OmniError, require
+from omni.modules.settings.chat_template import template_text
+from omni.modules.settings.rollout import filters_to_validation
+
+log = logging.getLogger(__name__)
+
+_LARGEST_SEED = 2**32 - 1
+
+
+class Reading(NamedTuple):
+    """The values that a command's arguments give, and where they came from."""
+
+    config: Namespace
+    parser: Parser
+    arguments: list[str]  # with the path of each recipe
+    recipes: list[Path]
+
+
+def read_options(
+    arguments: Sequence[str], command: TrainerCommand | None, base: Sequence[Record], overrides: Record | None
+) -> Reading:
+    """Read the arguments over `base` and under `overrides`, into the form in which values are used and stored."""
+    arguments, recipes = resolve_recipes(arguments)
+    arguments = list(with_found_paths(arguments))
+    parser = make_parser(command, _needs_classes(arguments, recipes, [*base, overrides or {}]))
+    config = parser.read(arguments, base, overrides)
+    _normalize(config)
+    _check(config)
+    if command == "validate":
+        _leave_servers_alone(config.model)
+        filters_to_validation(config.model.rollout)
+    return Reading(config, parser, arguments, recipes)
+
+
+def check_options(arguments: Sequence[str], command: TrainerCommand | None) -> None:
+    """Raise for a mistake in the options, or print them and exit if they ask for that.
+
+    Where that would take Lightning's classes, or use up a pipe, only the keys are checked.
+    """
+    if _needs_classes(*resolve_recipes(arguments)):
+        check_keys(arguments, command)
+        return
+    config, parser, _, _ = read_options(arguments, command, (), None)
+    for option in NAMES:
+        check_name(option, config[option])
+    ModelOptions(**parser.build(config).model).check(config.method)
+
+
+def check_keys(arguments: Sequence[str], command: TrainerCommand | None) -> None:
+    """Raise for a recipe that cannot be read, and for a key that is no option."""
+    arguments, _ = resolve_recipes(arguments)
+    diagnostics.check_recipes(arguments)
+    diagnostics.check_keys(arguments, make_parser(command).keys())
+
+
+def _needs_classes(arguments: Sequence[str], recipes: Sequence[Path], layers: Sequence[Record] = ()) -> bool:
+    """A pipe can be read only once, so the parser must be ready for all that it may hold."""
+    diagnostics.check_recipes(arguments)
+    given = ((entry.key, entry.value) for entry in diagnostics.given_values(arguments, layers))
+    return not all(recipe.is_file() for recipe in recipes) or names_a_class(given)
+
+
+def _normalize(config: Namespace) -> None:
+    if fault := formats.CONFIG.fault(config.format_version):
+        raise OmniError(f"The configuration {fault}")
+    config.format_version = formats.CONFIG.version
+    config.model.policy.chat_template = template_text(config.model.policy.chat_template)  # a run keeps the text
+    for key in diagnostics.PATH_OPTIONS:
+        if isinstance(path := config.get(key), str):
+            config[key] = repair_backslashes(path)
+    if str(config.trainer.devices).isdigit():  # a flag's value arrives as text
+        config.trainer.devices = int(config.trainer.devices)
+
+
+def _check(config: Namespace) -> None:
+    seed = config.seed_everything
+    require(0 <= seed <= _LARGEST_SEED, f"seed_everything is {seed}; it must lie between 0 and {_LARGEST_SEED}.")
+    for key, replacement in REPLACED.items():
+        is_default = config.trainer[key] == getattr(TrainerArguments, key)
+        require(is_default, f"trainer.{key} has no effect here. Set {replacement} instead.")
+    strategy = config.trainer.strategy
+    if isinstance(strategy, str) and strategy.startswith(("deepspeed", "fsdp")):  # Lightning's own sharding ones
+        sharding = [name for name in NAMES["trainer.strategy"] if name.startswith(("deepspeed", "fsdp"))]
+        require(
+            strategy in sharding,
+            f"trainer.strategy {strategy} is not supported. Use {', '.join(sharding)}; to offload, use fsdp with "
+            "model.sharding.cpu_offload.",
+        )
+    if checkpoint := config.get("ckpt_path"):
+        require(Path(checkpoint).exists(), f"--ckpt_path {checkpoint} does not exist.")
+
+
+def _leave_servers_alone(model: Namespace) -> None:
+    """Keep a validation from sending its weights to servers that a run may still be using."""
+    if model.engine == "server":
+        log.info("Generating with model.engine auto, since a run may be using the servers.")
+        model.engine = "auto"
+    model.rollout.max_age = 0
+    model.server.in_flight_updates = False
