@@ -12,6 +12,7 @@ from omni.datamodules.columns.names import HEADERS, check_mapping
 from omni.datamodules.generated.clips import Beeps, Blinks
 from omni.datamodules.generated.scenes import Colors, Counting
 from omni.datamodules.grading.environment import WeightedRewards
+from omni.datamodules.grading.grader import Task
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, Layout, TableLayout
 from omni.datamodules.layouts.recognition import layout_of
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _GENERATED = {layout.name: layout for layout in (Counting, Colors, Blinks, Beeps)}
 _NEED_ANSWERS = {name for name, reward in BUILT_IN.items() if reward.right_responses}
+_ROWS_FOR_COLUMNS = 20  # each has all columns, but some may be bad or have no answer
 QUESTION = "{question}"
 MAX_PROMPT_CHARACTERS = 8_000_000  # about two million tokens; more would only keep the tokenizer busy
 
@@ -74,7 +76,7 @@ class Source:
         """
         where = self.layout.where(self.rows[index])
         try:
-            return self._prompt(self.layout.example(self.rows[index]), where)
+            return self._prompt(self.rows[index], where)
         except MissingDecoder:
             raise
         except OmniError as error:
@@ -101,7 +103,17 @@ class Source:
         require(rows, f"All rows of `{self.name}` are left out, since {next(iter(census.left_out.values()), '')}.")
         return replace(self, census=census, rows=rows)
 
-    def _prompt(self, example: Example, where: str) -> Prompt:
+    def check_columns(self) -> None:
+        """Refuses a reward that takes a column which the data set lacks."""
+        environment = self._environment(self.rewards) if self.rewards else None
+        if environment is None or not environment.reads_row:
+            return
+        prompts = map(self.draw, range(min(len(self), _ROWS_FOR_COLUMNS)))
+        if columns := [name for prompt in prompts if prompt.fault is None for name in Task.of(prompt).columns]:
+            environment.check_columns(dict.fromkeys(columns), self.name)
+
+    def _prompt(self, row: int, where: str) -> Prompt:
+        example = self.layout.example(row)
         parts, answer = self._grading(example)
         return Prompt(
             where,
@@ -112,6 +124,7 @@ class Source:
             row=example.row,
             response=example.response,
             template_kwargs=example.template_kwargs,
+            other_columns=self.layout.other_columns(row, example),
         )
 
     def _check(self, example: Example) -> Sequence[RewardSettings]:
@@ -200,6 +213,7 @@ def open_source(
         system_prompt=settings.system_prompt,
         reward_reads_row=reward_reads_row,
     )
+    source.check_columns()
     if not layout.check_at_start or max_bad_fraction is None:
         return source
     source = source.surveyed()  # which finds bad rows now, and not at step 400

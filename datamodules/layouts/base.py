@@ -59,6 +59,10 @@ class Layout(ABC):
         """The row's rewards if the recipe names none. Raises if the usual ones would not suit it."""
         return self.rewards
 
+    def other_columns(self, index: int, example: Example) -> Row:
+        """The row's columns that `example.row` does not hold under the data set's own names."""
+        return {}
+
     def answer_advice(self) -> str:
         """What to do about a row without an answer."""
         return "Fill it in or remove the row."
@@ -116,6 +120,9 @@ class TableLayout(Layout):
             row=plain(for_graders),
             reference=letter or example.reference,
         )
+
+    def other_columns(self, index: int, example: Example) -> Row:
+        return plain(self.table.other_columns(index, dict(example.row)))
 
     def where(self, index: int) -> str:
         name = None

@@ -55,6 +55,7 @@ class ProcessedTable(Table):
         self.has_processor = processor is not None
         self._kept: Sequence[int] = range(super().__len__())
         if self.has_processor:
+            self.names = {}
             self._kept, self.columns = self._survey()
         for ours in list(self.mapping):
             if missing := [name for name in self.sources_of(ours) if not self._has(name)]:
@@ -70,6 +71,7 @@ class ProcessedTable(Table):
         self._renamed = [ours for ours in self.mapping if ours != UNUSED and self.sources_of(ours)]
         self._hidden = {column_name(name) for ours in self._renamed for name in self.sources_of(ours)}
         self._hidden |= {_RIVALS[ours] for ours in self._renamed if ours in _RIVALS}
+        self._spellings = {str(self.names[name]): name for name in self.columns}  # of the columns before the mapping
         self.columns = list(self._mapped(dict.fromkeys(self.columns)))
         self.identity += repr(self.mapping)
 
@@ -85,6 +87,12 @@ class ProcessedTable(Table):
 
     def where(self, index: int) -> str:
         return super().where(self._kept[index])
+
+    def other_columns(self, index: int, row: Row) -> Row:
+        """The columns that `row` lacks under the data set's own names: renamed ones, and None for absent ones."""
+        lacking = {spelling: name for spelling, name in self._spellings.items() if spelling not in row}
+        whole = (self._processed(self._kept[index]) or {}) if lacking else {}
+        return {spelling: whole.get(name) for spelling, name in lacking.items()}
 
     def unmapped_example(self) -> Row:
         """The first row, before the mapping applies. Empty if it is bad."""
@@ -138,7 +146,11 @@ class ProcessedTable(Table):
         except Exception as error:
             raise OmniError(f"{self._code} raised {describe(error)}") from error
         require(isinstance(row, Mapping | None), f"the processor returned a {type(row).__name__}, not a dict or None.")
-        return None if row is None else lower_case(row)
+        if row is None:
+            return None
+        for spelling in row:
+            self.names.setdefault(column_name(spelling), spelling)
+        return lower_case(row)
 
     def _survey(self) -> tuple[Sequence[int], list[str]]:
         """The rows that the processor keeps, and the columns that it makes. Rows it fails on are reported later."""

@@ -96,6 +96,26 @@ def test_prompts_alone_are_graded_by_a_function(given):
         assert reward(prompts[0], "abc") == 0.3
 
 
+@pytest.mark.parametrize("form", ["list", "Dataset", "DataFrame", "Path", "processed"])
+def test_a_reward_gets_the_columns_under_the_data_sets_own_names(form):
+    def graded(completions, target, **columns):
+        return [100 * target[0] + 10 * columns["Level"][0] + (columns["bonus"][0] or 0)] * len(completions)
+
+    rows = [{"text": "a", "target": 1, "Level": 2, "bonus": 3}, {"text": "b", "target": 4, "Level": 5}]
+    given = DatasetSettings(rows, processor=dict) if form == "processed" else FORMS[form](rows)
+    options = {"columns": {"question": "text", "answer": "target"}, "rewards": RewardSettings(graded, workers=0)}
+    assert [reward(prompt, "") for prompt in everything(given, **options)] == [123, 450]
+
+
+def test_a_reward_that_takes_a_column_which_the_rows_lack_is_refused_at_the_start():
+    def graded(completions, solution, **others):
+        return [0] * len(completions)
+
+    ready([{"prompt": "a"}, {"prompt": "b", "solution": "1"}], rewards=graded)
+    with pytest.raises(OmniError, match=r"takes `solution`, which is not a column of `val` \(prompt\)"):
+        ready([{"prompt": "a", "solution": "1"}], [{"prompt": "b"}], rewards=graded)
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -175,6 +195,16 @@ def test_images_arrive_and_decide_what_is_held_out_as_their_files_do(form, in_co
     data = ready(FORMS[form]([row(image(n), image(n + 1)) for n in range(20)]), val_fraction=0.3)
     assert shades(validation(data)) == shades(validation(of_file)) != []
     assert shades(data.prompts()) == shades(of_file.prompts())
+
+
+@pytest.mark.parametrize("form", ["list", "Dataset", "folder"])
+def test_a_prompt_that_was_added_to_a_published_data_set_is_the_one_asked(form):
+    row = {"image": image(9), "problem": "How many?", "solution": "<answer>3</answer>"}
+    (published,) = everything(FORMS[form]([row]))
+    assert "Reason step by step" in published.messages[0].parts[-1]
+    (prompt,) = everything(FORMS[form]([row | {"prompt": [turn("system", "Count."), turn("user", "How many?")]}]))
+    assert contents(prompt) == [("system", "Count."), ("user", type(prompt.images[0]), "How many?")]
+    assert reward(prompt, "3") == 1
 
 
 def test_an_image_that_datasets_has_stored_without_its_pixels_is_explained():
