@@ -89,7 +89,7 @@ def with_paths(config: Record, change: Change) -> Record:
         return change(value) if isinstance(value, str) and value else value
 
     def code(value: Any) -> Any:
-        file, colon, name = str(value).rpartition(":")
+        file, colon, name = (value, "", "") if str(value).endswith(".py") else str(value).rpartition(":")
         return f"{change(file)}{colon}{name}" if file.endswith(".py") else value
 
     def option(value: Any) -> Any:
@@ -106,7 +106,7 @@ def with_paths(config: Record, change: Change) -> Record:
         return _changed(path(entries), dataset)
 
     def model(section: Any) -> Any:
-        return _changed(section, name_or_path=path, policy=lambda policy: _changed(policy, family=code))
+        return _changed(section, name_or_path=path, policy=lambda own: _changed(own, family=code, chat_template=path))
 
     def data(section: Any) -> Any:
         return _changed(section, train=datasets, val=datasets, rewards=_each(reward), media_roots=_each(path))
