@@ -93,7 +93,8 @@ class Regrading:
         texts = list(map(_responses, rows))
         for row, scores in zip(rows, score_groups([self._prompt(row) for row in rows], texts), strict=True):
             for rollout, score in zip(row["rollouts"], scores, strict=True):
-                rollout.pop("notes", None)  # those of the earlier rewards
+                for key in ("notes", "partial"):  # which only some scores have
+                    rollout.pop(key, None)
                 rollout |= score_record(score)
 
     def _prompt(self, row: Record) -> Prompt:

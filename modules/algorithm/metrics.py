@@ -17,8 +17,7 @@ from omni.modules.types.prompts import Score
 from omni.modules.types.rollouts import Group
 from omni.modules.types.samples import Sample
 
-# Beside an accuracy, the mean of this suffix holds the share of its responses that had only a partial score.
-_PARTIAL = " (partial)"
+PARTIAL_SCORES = "partial_score_fraction"  # reported in place of an accuracy that would mean nothing
 
 
 class Means:
@@ -59,11 +58,12 @@ class Means:
             self.add(name, [value])
 
     def compute(self) -> Metrics:
-        """An accuracy of 0 is left out if most responses had partial scores: that reward does not speak of right."""
+        """An accuracy of 0 is left out if most responses had partial scores: a judge may never give full marks."""
         means = {name: float(metric.compute()) for name, metric in self._metrics.items()}
-        for name in [name for name in means if f"{name}{_PARTIAL}" in means]:
-            if means.pop(f"{name}{_PARTIAL}") > 0.5 and not means[name]:
-                del means[name]
+        for share in [name for name in means if name.endswith(PARTIAL_SCORES)]:
+            accuracy = share.removesuffix(PARTIAL_SCORES) + "accuracy"
+            if accuracy in means:
+                del means[accuracy if means[share] > 0.5 and not means[accuracy] else share]
         return means
 
     def _metric(self, name: str, kind: Callable[..., Metric]) -> Metric:
@@ -96,7 +96,7 @@ def _score_values(scores: Sequence[Score]) -> dict[str, list[float]]:
     values: dict[str, list[float]] = {
         "reward": rewards,
         "accuracy": [score.correct for score in scores if score.correct is not None],
-        f"accuracy{_PARTIAL}": [score.is_partial for score in scores if score.correct is not None],
+        PARTIAL_SCORES: [score.is_partial for score in scores if score.correct is not None],
         "no_answer_fraction": [score.has_no_answer for score in scores if score.extracted is not None],
         "reward_std": [float(numpy.std(rewards, ddof=1))] if len(rewards) > 1 else [],
     }

@@ -59,3 +59,22 @@ def test_some_prompt_must_ask_for_the_form(name, options, asking, named):
 @pytest.mark.parametrize("name", ["final_answer", "math_verify", "first_match"])
 def test_a_reward_that_reads_a_plain_reply_needs_no_request(name):
     assert found(name, "3", ["How many?"]) == ""
+
+
+@pytest.mark.parametrize(
+    ("reward", "answer", "said"),
+    [
+        (lambda completions, gold: [each[0]["content"] == gold[0] for each in completions], "7", ""),
+        (lambda completions, gold: [0 for _ in completions], "7", "gives 0"),
+        (lambda completions, gold: [None for _ in completions], "7", ""),
+        (lambda completion_ids, **kwargs: [-len(ids) for ids in completion_ids], "7", ""),
+        (lambda completions, **kwargs: [0 for _ in completions], "", ""),
+        (lambda completions, **kwargs: [0], "", "returned a list of 1 for 3 completions"),
+        (lambda data_source, solution_str, ground_truth: {"score": 0.3, "acc": solution_str == ground_truth}, "7", ""),
+        (lambda response, answer: 0.5, "7", ""),
+        (lambda response, answer: 0.1, "7", "gives 0.1"),
+    ],
+)
+def test_rewards_for_trl_and_verl_are_tried_too(reward, answer, said):
+    lines = found(reward, answer, row={"gold": "7"})
+    assert said in lines if said else not lines

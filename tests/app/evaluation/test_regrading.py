@@ -17,6 +17,17 @@ REPLIES = ["The answer is 70.", "#### 71", "\\boxed{5}", "<answer>73</answer>"]
 BY_LEVEL = (
     "def by_level(response, answer, row, messages):\n    return row['level'] + ('70?' in messages[-1]['content'])\n"
 )
+THEIRS = """
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    return {"score": extra_info["level"], "acc": ground_truth in solution_str}
+
+def by_level(completions, level, **kwargs):
+    return [level[0] + len(completion) for completion in completions]
+
+def by_topic(completions, topic): ...
+
+def by_tokens(completion_ids): ...
+"""
 
 
 @pytest.fixture
@@ -80,6 +91,19 @@ def test_rows_that_were_not_stored_come_from_the_data_and_are_then_kept(released
     shutil.copy("first/predictions.jsonl", "alone.jsonl")
     assert omni(f"eval alone.jsonl {reward} --out again") == 0
     assert rollouts("again", "reward") == [1, 2, 3, 4]
+
+
+def test_rewards_for_trl_and_verl_regrade(released, capsys):
+    Path("theirs.py").write_text(THEIRS)
+    regrade = "eval {} --data.rewards '[{{name: theirs.py:{}, workers: 0}}]' --out {}".format
+    assert omni(regrade("old", "compute_score", "verl")) == 0
+    assert rollouts("verl", "reward") == [0, 1, 2, 3]
+    assert rollouts("verl", "correct") == [True, True, False, True]
+    assert omni(regrade("verl", "by_level", "trl")) == 0
+    assert rollouts("trl", "reward") == [level + len(reply) for level, reply in enumerate(REPLIES)]
+    for name, complaint in (("by_topic", "`topic`, which is not a column of `sums`"), ("by_tokens", "Evaluate the")):
+        assert omni(regrade("old", name, name)) == 1
+        assert complaint in capsys.readouterr().err
 
 
 def test_both_sides_of_a_released_comparison_are_regraded():

@@ -60,6 +60,28 @@ def test_each_figure_is_a_mean_over_the_responses_that_have_it():
 
 
 @pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([0.5, 0.7, 0, 0.2], {"partial_score_fraction": 0.75}),
+        ([0.1, 0.1, 0.1, 1], {"accuracy": 0.25}),
+        ([0, -1, 0, 0.1], {"accuracy": 0}),
+    ],
+)
+def test_a_reward_of_partial_scores_alone_has_no_accuracy(values, expected):
+    judge = WeightedRewards([RewardSettings(lambda response, answer: float(response))])
+    groups = [scored([judge.grade(str(value), "72")]) for value in values]
+    means = Means()
+    for group in groups:  # as the batches of a validation come
+        add_rollouts(means, [group], True)
+    found = {name: value for name, value in means.compute().items() if "accuracy" in name or "partial" in name}
+    assert found == expected | {f"sums/{name}": value for name, value in expected.items()}
+    warnings, watch = warnings_of([])
+    watch.add_validation(2 * groups)
+    watch.after_validation()
+    assert bool(warnings) == (expected == {"accuracy": 0})
+
+
+@pytest.mark.parametrize(
     ("group", "said"),
     [
         (

@@ -1,0 +1,81 @@
+"""Rewards of every form in a real run of a tiny model."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+
+from omni.app.commands import run
+from omni.datamodules import RewardSettings
+from omni.datamodules.grading.environment import WeightedRewards
+from tests.datamodules.samples import serving
+from tests.helpers import ROOT, read_jsonl, write_jsonl
+
+REWARDS = """
+def only_completions(completions, **kwargs):
+    return [len(completion[0]["content"]) for completion in completions]
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+    return len(solution_str) + int(ground_truth)
+
+def with_prompts(prompts, completions, **kwargs):
+    return [len(reply["content"]) + int(turn["content"][-1]) for (turn,), (reply,) in zip(prompts, completions)]
+
+def with_column(completions, solution, **kwargs):
+    return [len(completion[-1]["content"]) + int(gold) for completion, gold in zip(completions, solution)]
+
+def with_dict(response, answer):
+    return {"score": len(response) + int(answer), "acc": True}
+
+def with_kwargs(response, answer, **kwargs):
+    return len(response) + int(kwargs["solution"])
+"""
+
+
+def fit(model, rewards, *more):
+    options = "--config tiny.yaml --data.train rows.jsonl --data.val rows.jsonl --trainer.default_root_dir run"
+    options += " --data.prompts_per_step 2 --model.rollout.group_size 4 --model.rollout.max_new_tokens 4"
+    return run(["fit", *options.split(), "--model.name_or_path", model, "--data.rewards", rewards, *more])
+
+
+def test_functions_of_every_form_train_unchanged(checkpoint):
+    Path("rw.py").write_text(REWARDS)
+    write_jsonl("rows.jsonl", [{"prompt": [{"role": "user", "content": f"Say {n}"}], "solution": n} for n in "123"])
+    names = re.findall(r"def (\w+)", REWARDS)
+    rewards = json.dumps([{"name": f"rw.py:{name}", "workers": 0} for name in names])
+    assert fit(checkpoint("llama"), rewards, "--trainer.max_steps", "1") == 0
+    (log,) = Path("run/rollouts").glob("train*")
+    rollouts = [(int(group["answer"]), rollout) for group in read_jsonl(log) for rollout in group["rollouts"]]
+    for gold, rollout in rollouts:
+        length = len(rollout["text"])
+        assert rollout["reward_parts"] == dict.fromkeys(names, length + gold) | {"only_completions": length}
+    (metrics,) = (line for line in read_jsonl("run/metrics.jsonl") if "train/reward" in line)
+    assert metrics["train/reward/with_column"] == pytest.approx(fmean(len(r["text"]) + gold for gold, r in rollouts))
+    assert metrics["train/grad_norm"] > 0
+
+
+def test_the_manuals_judge_grades():
+    code = re.search(r"### An LLM judge.*?```python\n(.*?)```", (ROOT / "docs/rewards.md").read_text(), re.DOTALL)[1]
+    Path("judge.py").write_text(code)
+
+    def respond(request):
+        body = json.loads(request.rfile.read(int(request.headers["Content-Length"])))
+        verdict = "Yes." if "Reference: 7\nResponse: seven" in body["messages"][0]["content"] else "No."
+        reply = json.dumps({"choices": [{"message": {"content": verdict}}]})
+        request.reply(reply.encode(), headers={"Content-Type": "application/json"})
+
+    with serving(respond) as address:
+        judge = WeightedRewards([RewardSettings("judge.py:judge", options={"url": address, "model": "m"}, workers=0)])
+        scores = [judge.grade(response, "7") for response in ("seven", "six")]
+    assert [score.error or score.correct for score in scores] == [True, False]
+
+
+def test_a_missing_column_is_refused_before_the_model_loads(checkpoint, capsys):
+    Path("rw.py").write_text(REWARDS)
+    write_jsonl("rows.jsonl", [{"question": "Say 1", "answer": "1"}])
+    shutil.copytree(checkpoint("llama"), "no-weights", ignore=shutil.ignore_patterns("*.safetensors"))
+    assert fit("no-weights", "rw.py:with_column") == 1
+    assert "`with_column` takes `solution`, which is not a column of `rows`" in capsys.readouterr().err
