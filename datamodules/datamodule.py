@@ -15,6 +15,7 @@ from omni.datamodules.layouts.base import TableLayout
 from omni.datamodules.settings import DatasetSettings
 from omni.datamodules.sources import Source, is_generated, open_source
 from omni.datamodules.splits import summary
+from omni.datamodules.splits.agreement import check_same_rows
 from omni.datamodules.splits.division import Division, Past, divide
 from omni.datamodules.splits.entries import Entries, as_entries, name_of_path, own_validation, place_of
 from omni.datamodules.splits.sizes import Remark, too_few
@@ -229,6 +230,8 @@ class PromptDataModule(LightningDataModule):
         train = self._open_all("train") if self._stage == "fit" or not self.val else []
         holds_out = not self.val and self.val_fraction > 0
         self._opened = ([source.surveyed() if holds_out else source for source in train], self._open_all("validation"))
+        if self.trainer is not None:
+            check_same_rows(self.trainer, [*self._opened[0], *self._opened[1]])
 
     def _divide(self, is_first: bool = True) -> None:
         self._return_to(self._stored_commits)

@@ -9,6 +9,7 @@ from typing import Any
 
 import datasets
 
+from omni.datamodules.columns.names import NAMES
 from omni.datamodules.settings import DatasetSettings
 from omni.datamodules.tables.doubts import SPLITS
 from omni.datamodules.tables.objects.opening import check_object, split_named
@@ -58,7 +59,7 @@ def own_validation(train: Entries) -> dict[str, str | DatasetSettings]:
 
 
 def _check_names(given: Mapping[Any, Any], argument: str) -> None:
-    """A dict of columns and a dict of splits both look like a dict of data sets."""
+    """A dict of columns, a single row and a dict of splits all look like a dict of data sets."""
     values = list(given.values())
     if all(map(_is_list, values)) and any(
         not isinstance(cell, Mapping) for cells in values for cell in islice(cells, 1)
@@ -67,12 +68,21 @@ def _check_names(given: Mapping[Any, Any], argument: str) -> None:
             f"data.{argument} is a dict of lists that are not all rows, but its keys are to name data sets. "
             "If they are columns, give `datasets.Dataset.from_dict(columns)`."
         )
+    names_files = any(isinstance(value, DatasetSettings) or _is_file(value) for value in values)
+    require(
+        names_files or given.keys().isdisjoint(NAMES["question"]) or given.keys().isdisjoint(NAMES["answer"]),
+        f"data.{argument} looks like a single row, but the keys of a dict are to name data sets. Give `[row]`.",
+    )
     are_objects = not any(isinstance(value, str | os.PathLike | DatasetSettings) for value in values)
     require(
         not (are_objects and len(given) > 1 and "train" in given and given.keys() <= set(SPLITS)),
         f"data.{argument} has the keys {', '.join(map(str, given))}, which look like splits, and all would be used "
         'alike. Give them apart, as in `PromptDataModule(rows["train"], rows["validation"])`.',
     )
+
+
+def _is_file(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and os.path.exists(value)  # noqa: PTH110 (it never raises)
 
 
 def _is_list(value: Any) -> bool:

@@ -51,7 +51,7 @@ def split_named(splits: Iterable[str], wanted: str) -> str | None:
     return wanted if wanted in names else next((n for n in names if SPLIT_ALIASES.get(n, n) == meant), None)
 
 
-def _one_split(splits: datasets.DatasetDict, place: str, split: str | None, default_split: str) -> DatasetRows:
+def _one_split(splits: datasets.DatasetDict, place: str, split: str | None, default_split: str) -> ObjectRows:
     name = split_named(splits, split or default_split)
     if split is None and len(splits) == 1:
         (name,) = splits
@@ -60,7 +60,7 @@ def _one_split(splits: datasets.DatasetDict, place: str, split: str | None, defa
         f"{place} has no split `{split or default_split}`, only: {', '.join(map(str, splits))}. "
         f'Give one of them, as in `rows["{list(splits)[-1]}"]`.',
     )
-    rows = DatasetRows(splits[name], place)
+    rows = open_rows(splits[name], place, None, None, default_split)
     rows.title = f"the split `{name}` of a DatasetDict"
     return rows
 

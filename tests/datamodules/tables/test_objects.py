@@ -2,10 +2,12 @@
 
 import copy
 import io
+import os
 import pickle
 import threading
 from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import numpy
@@ -356,12 +358,20 @@ def test_a_run_resumes_exactly_on_rows_that_were_built_again(caplog):
 
 
 def compare_on_a_rank(expected):
-    data = ready(rows_with_objects(), val_fraction=0.3)
-    assert ([prompt.id for prompt in data.stream.take(9)], data.state_dict()) == expected
+    rank = int(os.environ["LOCAL_RANK"])
+    torch.distributed.init_process_group("gloo", rank=rank, world_size=2)
+    same = PromptDataModule(rows_with_objects(), val_fraction=0.3)
+    shuffled = PromptDataModule(Dataset.from_list(sums(9)).shuffle(seed=rank))
+    for data in (same, shuffled):
+        data.trainer = SimpleNamespace(world_size=2, is_global_zero=rank == 0, lightning_module=None)
+    same.setup("fit")
+    assert ([prompt.id for prompt in same.stream.take(9)], same.state_dict()) == expected
+    with pytest.raises(OmniError, match="The ranks have different rows for `train`"):
+        shuffled.setup("fit")
 
 
 @pytest.mark.slow
-def test_ranks_that_build_the_same_rows_agree():
+def test_ranks_that_build_the_same_rows_agree_and_others_are_refused():
     data = ready(rows_with_objects(), val_fraction=0.3)
     expected = ([prompt.id for prompt in data.stream.take(9)], data.state_dict())
     assert processes.finish(processes.start(compare_on_a_rank, expected, ranks=2)) == 0
@@ -427,7 +437,8 @@ SECRET = [{"question": "SECRET", "answer": "SECRET"}] * 3
         (lambda: [Dataset.from_list(SECRET)], "For several data sets, name each"),
         (lambda: [*SECRET, "SECRET"], "data.val row 4 is of type str, not a dict"),
         (lambda: {"question": ["SECRET"], "answer": numpy.ones(1)}, r"Dataset.from_dict\(columns\)"),
-        (lambda: {"question": "SECRET", "answer": 4}, "data.val.answer is of type int"),
+        (lambda: SECRET[0], "looks like a single row"),
+        (lambda: {"a": 4}, "data.val.a is of type int"),
         (lambda: {"a": {"path": "SECRET"}}, "data.val.a is a dict, and not rows"),
         (lambda: {"train": SECRET, "test": SECRET}, "look like splits"),
         (lambda: [], "data.val has no rows"),
