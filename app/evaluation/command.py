@@ -14,6 +14,7 @@ from pathlib import Path
 import yaml
 from lightning.pytorch.utilities import rank_zero_only
 
+from omni.app.evaluation import sampling
 from omni.app.evaluation.explanations import explain_shortfalls
 from omni.app.evaluation.predictions import PREDICTIONS, predict, read_predictions
 from omni.app.evaluation.regrading import Regrading
@@ -24,7 +25,7 @@ from omni.app.options.parser import parse_options
 from omni.app.options.stored_runs import base_model_of
 from omni.app.run import formats
 from omni.app.run.folder import RunFolder
-from omni.app.run.origin import as_seen_from_here, one_spelling, with_paths
+from omni.app.run.origin import as_seen_from_here, is_same_place, one_spelling, with_paths
 from omni.app.run.records import Record
 from omni.app.run.terminal import show
 from omni.modules.common.console import outlast_console
@@ -32,6 +33,7 @@ from omni.modules.common.files import write_whole
 from omni.modules.errors import OmniError, require
 from omni.modules.families.identity import UNCONFIRMED, Identity, at_stored_commit, check_same_model, identify
 from omni.modules.families.loading import model_folder
+from omni.modules.settings.chat_template import template_of_model
 from omni.modules.sharding.store import StoredCheckpoint, verify
 
 log = logging.getLogger(__name__)
@@ -55,6 +57,7 @@ def main(arguments: Sequence[str]) -> None:
     # Only in first place can the model be told from the value of an option that this parser does not know.
     model = arguments[0] if arguments and not arguments[0].startswith("-") else None
     options, rest = _parser().parse_known_args(arguments if model is None else arguments[1:])
+    rest = sampling.with_flags(rest, options)
     require(options.samples >= 1, "--samples must be at least 1.")
     targets = [_target(model, options.step, "--step")]
     if options.against is not None or options.against_step is not None:
@@ -90,6 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--against", metavar="MODEL", help="A second model, to compare with on the same rows.")
     parser.add_argument("--against-step", type=int, metavar="N", help="Its step. Without --against: of the same run.")
     parser.add_argument("--out", type=Path, metavar="DIR", help="For the results. Default: a new folder in evals/.")
+    sampling.add_flags(parser)
     return parser
 
 
@@ -138,6 +142,9 @@ def _predictions(targets: Sequence[_Target], arguments: Sequence[str], samples: 
     # A model that has held out no rows of its own gets those of the other.
     state = next((target.data_state for target in targets if target.data_state is not None), None)
     targets = [replace(target, data_state=state) if target.data_state is None else target for target in targets]
+    saved = [target.predictions for target in targets if target.predictions]
+    if 0 < len(saved) < len(targets) and (record := read_predictions(saved[0])[0].get("sampling")):
+        arguments = sampling.like_saved(arguments, record)  # for the model that is compared with them
     pending = [
         _saved(target.predictions, arguments)
         if target.predictions
@@ -181,7 +188,7 @@ def _options(target: _Target, run_config: Record | None, arguments: Sequence[str
     if is_given("--data.val") and not is_given("--data.max_val_prompts"):  # a benchmark means all of its rows
         overrides["data"] = {"max_val_prompts": None}
     if model := target.config.get("model"):
-        base.append({"model": {"policy": model["policy"]}})
+        base.append({"model": {"policy": {"chat_template": None} | model["policy"]}})
         policy = {key: model["policy"][key] for key in TRAINED_PARTS}
         overrides["model"] = {"lora": model["lora"], "policy": policy}
         # The flag says where the first run's model is now.
@@ -191,11 +198,13 @@ def _options(target: _Target, run_config: Record | None, arguments: Sequence[str
     elif target.name:
         base.append({"model": {"name_or_path": target.name}})
         overrides["model"] = {"name_or_path": target.name, "lora": {"rank": 0}}
+        if run_config and _keeps_own_template(target.name, run_config):
+            base.append({"model": {"policy": {"chat_template": None}}})
     options = parse_options(arguments, "validate", base=base, overrides=overrides)
     require(
         samples == 1 or options.model.rollout.val_temperature != 0,
         f"model.rollout.val_temperature is 0, so all {samples} samples of a prompt would be the same. "
-        "Add --model.rollout.val_temperature 1, or drop --samples.",
+        "Add --temperature 1, or drop --samples.",
     )
     if model and "name_or_path" not in overrides["model"] and not target.base_model:
         log.warning(UNCONFIRMED, options.model.name_or_path)
@@ -206,6 +215,16 @@ def _options(target: _Target, run_config: Record | None, arguments: Sequence[str
     if state is not None:
         options.data.follow(state)
     return options
+
+
+def _keeps_own_template(name: str, run_config: Record) -> bool:
+    """The template that a run was given goes to its own base model, and to another only if that has none."""
+    if not run_config["model"]["policy"].get("chat_template") or is_same_place(name, Path(_model_of(run_config))):
+        return False
+    try:
+        return template_of_model(name) is not None
+    except OmniError:  # no model of the hub, which loading it will explain
+        return False
 
 
 def _model_of(config: Record) -> str:
@@ -243,6 +262,8 @@ def _present(rows: list[Record], others: list[Record] | None, out: Path | None) 
         show("", summary_text(summary["against"]), *explain_shortfalls(others))
         summary["comparison"] = compare(rows, others)
         show("", comparison_text(summary["comparison"]))
+        if (ours := summary["sampling"]) and (theirs := summary["against"]["sampling"]) and ours != theirs:
+            show("The two were sampled differently, which may be part of this difference.")
     if out is not None:
         write_whole(out / "summary.json", json.dumps(summary, indent=2) + "\n")
         print(f"\nThe results are in {out}")

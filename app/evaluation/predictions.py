@@ -11,6 +11,7 @@ from pathlib import Path
 
 from lightning.pytorch import Callback, Trainer
 
+from omni.app.evaluation.sampling import sampling_record
 from omni.app.memory.start import plan_start
 from omni.app.options.options import Options
 from omni.app.run import formats
@@ -22,7 +23,7 @@ from omni.modules.errors import require
 from omni.modules.methods.grpo import GRPO
 from omni.modules.rollout.collector import Sampling
 from omni.modules.types.prompts import Prompt
-from omni.modules.types.rollouts import Group, Step
+from omni.modules.types.rollouts import Group, Rollout, Step
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +32,14 @@ PREDICTIONS = "predictions.jsonl"
 
 def predict(options: Options, samples: int, model: str, out: Path) -> list[Record]:
     """Sample responses to every validation prompt. Every rank gets the rows, and the first writes them to `out`."""
-    recorder = _Recorder(model)
+    sampling = replace(Sampling.for_validation(options.model.rollout), count=samples)
+    recorder = _Recorder(model, sampling)
     trainer = options.build_trainer([recorder])
     if trainer.is_global_zero:
         log.info("Evaluating %s.", model)
         write_whole(out / "config.yaml", options.config_text)
     module = plan_start(options, trainer, trains=False).build_grpo()
-    module.val_sampling = replace(Sampling.for_validation(options.model.rollout), count=samples)
+    module.val_sampling = sampling
     trainer.validate(module, datamodule=options.data, ckpt_path=options.ckpt_path, weights_only=True, verbose=False)
     if trainer.is_global_zero:
         write_predictions(out, recorder.rows)
@@ -47,8 +49,9 @@ def predict(options: Options, samples: int, model: str, out: Path) -> list[Recor
 class _Recorder(Callback):
     """Makes a row of every prompt that a validation takes, also of those that get no rollouts."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, sampling: Sampling) -> None:
         self._model = model
+        self._sampling = sampling_record(sampling.temperature, sampling.filters, sampling.max_new_tokens, sampling.stop)
         self.rows: list[Record] = []
 
     def on_validation_batch_end(
@@ -64,25 +67,36 @@ class _Recorder(Callback):
         return {
             "format_version": formats.PREDICTIONS.version,
             "model": self._model,
+            "sampling": self._sampling,
             "source": prompt.source,
             "id": prompt.id,
             "prompt": group and group.encoded.text,
             "answer": prompt.answer,
             "dropped": None if group else why_dropped,
-            "rollouts": [rollout_record(rollout) for rollout in group.rollouts] if group else [],
+            "rollouts": [_with_token_ids(rollout) for rollout in group.rollouts] if group else [],
             **(task_record(prompt) if group else {}),
         }
+
+
+def _with_token_ids(rollout: Rollout) -> Record:
+    """A reward that regrades the response may ask for them."""
+    return rollout_record(rollout) | {"token_ids": rollout.ids.tolist()}
 
 
 def task_record(prompt: Prompt) -> Record:
     """What a reward may ask for besides the answer, so that responses can be regraded without the data."""
     task = Task.of(prompt)
-    return {"messages": task.messages, "row": task.row}
+    return {"messages": task.messages, "row": task.row, "other_columns": task.other_columns}
 
 
 def write_predictions(out: Path, rows: Sequence[Record]) -> None:
     """A `row` that JSON would not give back as it is, such as one with a date, is stored as null."""
-    stored = (row if _survives_json(row.get("row")) else row | {"row": None} for row in rows)
+    stored = (
+        row
+        if _survives_json([row.get("row"), row.get("other_columns")])
+        else row | {"row": None, "other_columns": None}
+        for row in rows
+    )
     write_whole(out / PREDICTIONS, "".join(json.dumps(row) + "\n" for row in stored))
 
 

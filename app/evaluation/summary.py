@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
 from omni.app.evaluation.estimates import Estimate, pass_at, share, share_difference, sign_test, unbounded_mean
+from omni.app.evaluation.sampling import sampling_text
 from omni.app.run.records import Record
 from omni.modules.errors import require
 
 
 def summarize(rows: Sequence[Record]) -> Record:
     """The figures of one model's predictions, for each data set and for all together."""
-    return {"model": rows[0]["model"], **_by_data_set(rows, _figures)}
+    return {"model": rows[0]["model"], "sampling": rows[0].get("sampling"), **_by_data_set(rows, _figures)}
 
 
 def compare(rows: Sequence[Record], others: Sequence[Record]) -> Record:
@@ -53,7 +54,9 @@ def summary_text(summary: Record) -> str:
         ]
         for name, figures in parts.items()
     ]
-    text = [summary["model"], *_table([*head, "dropped", "grader errors", "cut off", "no answer"], lines)]
+    sampled = [f"Sampling: {sampling_text(summary['sampling'])}."] if summary.get("sampling") else []
+    text = [summary["model"], *sampled]
+    text += _table([*head, "dropped", "grader errors", "cut off", "no answer"], lines)
     total = summary["all"]
     if total["dropped"]:
         text.append(

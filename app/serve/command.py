@@ -35,7 +35,7 @@ from omni.modules.types import Arguments
 # What `vllm serve` runs. That command itself fails where vLLM is installed under another name, as CPU builds are.
 _VLLM_SERVE = "vllm.entrypoints.launchers.api_server.entry"
 _REFIT_ROUTES = {"VLLM_SERVER_DEV_MODE": "1"}  # without it, vLLM has no route that takes weights
-_STOP_STRINGS = 4  # in one request, unless vLLM is told to take more
+_MANY_STOP_STRINGS = {"VLLM_MAX_STOP_STRINGS": "1024"}  # without it, vLLM refuses a request with more than four
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -53,16 +53,12 @@ def main(arguments: Sequence[str]) -> None:
         "and for the trainer.",
     )
     on_gpu = torch.cuda.is_available()
-    options = parse_options(fit_arguments)
-    model, flags = _server_arguments(options, on_gpu)
-    variables = dict(_REFIT_ROUTES)
-    if stop := options.model.rollout.stop_strings:
-        variables["VLLM_MAX_STOP_STRINGS"] = str(max(len(stop), _STOP_STRINGS))
+    model, flags = _server_arguments(parse_options(fit_arguments), on_gpu)
     flags |= {"host": own.host, "port": own.port}
     middleware = [ShutdownLimit, TokenGuard] if has_token else [ShutdownLimit]
     words = [*_flags(flags), *(f"--middleware={kind.__module__}.{kind.__name__}" for kind in middleware)]
     if own.dry_run:
-        variables |= vllm_compat.GPU_ENVIRONMENT if on_gpu else {}
+        variables = _MANY_STOP_STRINGS | _REFIT_ROUTES | (vllm_compat.GPU_ENVIRONMENT if on_gpu else {})
         settings = [f"{name}={value}" for name, value in variables.items()]
         print(*settings, shlex.join(["vllm", "serve", model, *words]))
         return
@@ -72,7 +68,7 @@ def main(arguments: Sequence[str]) -> None:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # SLURM's warning is for the trainer, which still needs its servers
     print(f"Starting vLLM at http://{own.host}:{own.port}", flush=True)
     command = [sys.executable, "-m", _VLLM_SERVE, f"--model={model}", *words]
-    os.execve(sys.executable, command, os.environ | variables)
+    os.execve(sys.executable, command, os.environ | _REFIT_ROUTES | _MANY_STOP_STRINGS)
 
 
 def _server_arguments(options: Options, on_gpu: bool) -> tuple[str, Arguments]:

@@ -4,7 +4,7 @@ import torch
 
 from omni.modules.errors import require
 from omni.modules.families.family import Family
-from omni.modules.families.loading import load_model
+from omni.modules.families.loading import load_model, starting_adapter
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.lora import LoRASettings
 from omni.modules.sharding.store import StoredCheckpoint
@@ -25,7 +25,7 @@ def load_for_replies(
     dtype = torch.bfloat16 if has_bf16 else torch.float32
     policy = Policy(family, load_model(family), dtype)
     policy.freeze(dtype)
-    if lora.rank:
+    if lora.rank or starting_adapter(family):
         policy.add_adapters(lora)
     if checkpoint is not None:
         _restore(policy, checkpoint)

@@ -1,6 +1,7 @@
 """The Lightning hooks that put rollouts into each step."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -21,6 +22,7 @@ from omni.modules.rollout.lookahead import Lookahead
 from omni.modules.rollout.residency import Residency
 from omni.modules.settings.rollout import RolloutSettings
 from omni.modules.settings.sampling import NO_FILTERS
+from omni.modules.types.prompts import TrainerState
 from omni.modules.types.rollouts import Group, Rollout, Step
 
 _TRIAL_TOKENS = 64  # of each rollout that is sampled only to compare the engine with the trainer
@@ -70,6 +72,7 @@ class RolloutCallback(Callback):
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Step, batch_idx: int) -> None:
         version = trainer.global_step
         self._lookahead.begin(batch.source)
+        self._tell_rewards(trainer, epoch=version * batch.size / len(batch.source))
         add_groups = partial(self._add_training_groups, batch, version, int(trainer.num_training_batches) - version)
         self._fill(batch, version, add_groups, self.settings.temperature, may_stay_awake=False)
         self._lookahead.finish()
@@ -82,6 +85,8 @@ class RolloutCallback(Callback):
     ) -> None:
         version = trainer.global_step
         seed = validation_seed(version, batch_idx)
+        if trainer.state.fn == "fit":
+            self._tell_rewards(trainer, epoch=self._started().trainer_state.epoch)
 
         def fill(sampling: Sampling) -> None:
             def add_groups(collector: Collector) -> None:
@@ -143,6 +148,12 @@ class RolloutCallback(Callback):
             self._carry_over = carry_over
             with self._module.residency.generating(engine, None, step.timed, may_stay_awake):
                 add(collector)
+
+    def _tell_rewards(self, trainer: Trainer, epoch: float) -> None:
+        """How far training has come. Before its first step, the trainer may not know how many it will make."""
+        steps = trainer.num_training_batches if trainer.num_training_batches < math.inf else trainer.max_steps
+        state = TrainerState(trainer.global_step, max(int(steps), 1), epoch, trainer.is_global_zero)
+        self._started().trainer_state = state
 
     def _is_trial_due(self) -> bool:
         """Whether the engine has a fast path that has not been compared with the trainer yet."""

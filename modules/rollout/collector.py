@@ -24,7 +24,7 @@ from omni.modules.families.tags import opened_tag as opened_tag  # programs impo
 from omni.modules.rollout.grading import start_scoring
 from omni.modules.rollout.progress import Progress, Quota
 from omni.modules.rollout.progress import Sampling as Sampling  # likewise
-from omni.modules.types.prompts import Prompt
+from omni.modules.types.prompts import Prompt, SampledTexts, TrainerState
 from omni.modules.types.rollouts import Encoded, Group, Rollout, Step
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,7 @@ class Collector:
         self.encoder = encoder
         self.engine = engine
         self.ranks = ranks
+        self.trainer_state = TrainerState(is_world_process_zero=ranks.index == 0)  # for rewards; the callback keeps it
         self._latest_failed: dict[str, deque[bool]] = defaultdict(lambda: deque(maxlen=_JUDGED_ROLLOUTS))
         self._draw_sizes: dict[object, int] = {}
 
@@ -220,7 +221,8 @@ class Collector:
 
     def _start_grading(self, group: Group, sampling: Sampling, cleanup: ExitStack) -> Callable[[], Rollouts]:
         texts = [self._text(group, rollout, sampling) for rollout in group.rollouts]
-        scores = start_scoring(group.prompt, texts, cleanup)
+        token_ids = [rollout.ids.tolist() for rollout in group.rollouts]
+        scores = start_scoring(group.prompt, SampledTexts(texts, token_ids, self.trainer_state), cleanup)
         graded = partial(zip, group.rollouts, texts, strict=True)
         return lambda: tuple(replace(rollout, text=text, score=score) for rollout, text, score in graded(scores()))
 

@@ -15,14 +15,14 @@ _FORMS = "Give a Jinja text, a file, or the name or folder of a model that has a
 _FILE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".json", ".txt")
 
 
-def template_text(given: str) -> str:
+def template_text(given: str | None) -> str | None:
     """The Jinja text itself, that of a file, or that of a model in a folder or on the hub."""
-    if _is_jinja(given):
+    if given is None or _is_jinja(given):
         return given
     require(given.strip(), f"{OPTION} is empty. {_FORMS} For the model's own, give null.")
     text = _in_file(Path(given).expanduser()) if _is_file(given) else template_of_model(given)
     require(text and _is_jinja(text), f"{OPTION}: {given} has no chat template. {_FORMS}")
-    return str(text)
+    return text
 
 
 def template_of_model(name_or_path: str) -> str | None:

@@ -1,5 +1,6 @@
 """How rollouts are made."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -67,7 +68,11 @@ class RolloutSettings:
             f"model.rollout.carry_over is {self.carry_over}, and so many groups cannot be trained on within the "
             f"{self.max_carried_steps} steps of max_carried_steps. Lower the first, or raise the second.",
         )
-        stop_strings(self.stop, "model.rollout.stop")
+        require(
+            not (isinstance(self.stop, str) and re.fullmatch(r"\[.*[:,].*\]", self.stop, re.DOTALL)),
+            f"""model.rollout.stop is {self.stop}, which is no list of texts. Quote each, as in '["Q:", "42"]'.""",
+        )
+        _ = self.stop_strings  # which checks them
         for name, value in Filters(self.top_p, self.top_k, self.min_p).in_use.items():
             raise OmniError(
                 f"model.rollout.{name} is {value}, but the engine would then sample from another distribution than "
@@ -84,7 +89,8 @@ class RolloutSettings:
     @property
     def stop_strings(self) -> tuple[str, ...]:
         """`stop`, as the engines take it."""
-        return stop_strings(self.stop, "model.rollout.stop")
+        is_cleared = self.stop in (None, "null")  # a flag's `null` arrives as text
+        return () if is_cleared else stop_strings(self.stop, "model.rollout.stop")
 
     @property
     def val_filters(self) -> Filters:

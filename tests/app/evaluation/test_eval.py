@@ -125,3 +125,36 @@ def test_the_printed_configuration_is_the_one_that_would_be_evaluated(trained_ru
     printed = yaml.safe_load(capsys.readouterr().out)
     assert printed["data"]["max_val_prompts"] is None
     assert printed["ckpt_path"].endswith("step-000001.ckpt")
+
+
+def test_an_evaluation_takes_filters_stores_them_and_gives_them_to_the_other_model(trained_run, capsys):
+    """The run's validation is greedy, and so is the narrowest filter at any temperature."""
+    assert omni(f"eval {trained_run} --model.rollout.top_p 0.95") == 1
+    assert "val_temperature is 0" in capsys.readouterr().err
+    assert omni(f"eval {trained_run} --model.rollout.temperature 2 --model.rollout.top_k 1 --min-p 0.1 --out out") == 0
+    assert texts("out/predictions.jsonl") == texts(trained_run / "rollouts/val-000001.jsonl")
+    expected = {"temperature": 2, "top_p": 1, "top_k": 1, "min_p": 0.1, "max_new_tokens": 16, "stop": []}
+    assert summary("out")["sampling"] == expected
+    assert "Sampling: temperature 2, top_k 1, min_p 0.1, at most 16 tokens." in capsys.readouterr().out
+
+    assert omni(rf"eval out --against {trained_run} --against-step 0 --stop '\n' --stop Q: --out both") == 0
+    assert summary("both")["against"]["sampling"] == expected | {"stop": ["\n", "Q:"]}
+    assert "sampled differently" in capsys.readouterr().out
+    assert omni("eval out --top-p 0.5") == 1
+    assert "has no effect on saved predictions" in capsys.readouterr().err
+
+    rows = read_jsonl("out/predictions.jsonl")
+    write_jsonl("earlier.jsonl", [{key: value for key, value in row.items() if key != "sampling"} for row in rows])
+    assert omni("eval earlier.jsonl --against out") == 0
+    assert capsys.readouterr().out.count("Sampling:") == 1
+
+
+def test_validate_takes_the_filters_that_fit_refuses(capsys):
+    options = "--config tiny.yaml --data.max_val_prompts 4"
+    assert omni(f"validate {options} --model.rollout.top_k 1") == 0
+    narrowest = capsys.readouterr().out
+    assert omni(f"validate {options} --model.rollout.val_temperature 0") == 0
+    lengths = [[line for line in out.splitlines() if "val/" in line] for out in (narrowest, capsys.readouterr().out)]
+    assert lengths[0] == lengths[1] != []
+    assert omni(f"fit {options} --model.rollout.top_k 1") == 1
+    assert "set model.rollout.val_top_k" in capsys.readouterr().err

@@ -23,6 +23,7 @@ from omni.modules.engines.server.engine import ServerEngine
 from omni.modules.settings.rollout import ServerSettings
 from tests import processes
 from tests.helpers import disagreement, encode, load_policy, perturb, question, read_jsonl, wait_until
+from tests.modules.engines.sampling_checks import assert_filters_as_in_torch, assert_stop_strings_end_rollouts
 from tests.modules.engines.test_vllm_engine import assert_rollouts_follow_their_own_seeds
 
 pytestmark = pytest.mark.vllm
@@ -143,6 +144,16 @@ def test_a_server_seeds_each_rollout(server):
     with closing(ServerEngine(policy, settings, Ranks(), Path("weights"), lambda: False)) as engine:
         engine.refit()
         assert_rollouts_follow_their_own_seeds(policy, engine)
+
+
+@pytest.mark.slow
+def test_a_server_applies_filters_and_stop_strings(server):
+    policy = load_policy("builtin:tiny-omni", context_length=2048)
+    settings = ServerSettings(urls=[server.url], start_timeout=400)
+    with closing(ServerEngine(policy, settings, Ranks(), Path("weights"), lambda: False)) as engine:
+        engine.refit()
+        assert_filters_as_in_torch(policy, engine)
+        assert_stop_strings_end_rollouts(policy, engine, continues=False)
 
 
 @pytest.mark.slow

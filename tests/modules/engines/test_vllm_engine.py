@@ -22,6 +22,7 @@ from omni.modules.types.prompts import Audio, Message, Video
 from omni.modules.types.samples import Sample
 from tests import processes
 from tests.helpers import disagreement, encode, load_policy, perturb, picture, question
+from tests.modules.engines.sampling_checks import assert_filters_as_in_torch, assert_stop_strings_end_rollouts
 from tests.recordings import as_vllm_takes, everything, sound, video
 
 pytestmark = pytest.mark.vllm
@@ -202,6 +203,14 @@ def test_rollouts_end_at_a_stop_token_or_the_limit_and_follow_the_seed(running):
     assert all(len(r.ids) == 12 if r.truncated else r.ids[-1] in policy.stop_ids for r in first)
     tokens = [[rollout.ids.tolist() for rollout in rollouts] for rollouts in (first, again, other)]
     assert tokens[0] == tokens[1] != tokens[2]
+
+
+def test_filters_cut_what_they_cut_in_the_torch_engine(running):
+    assert_filters_as_in_torch(*running("omni"))
+
+
+def test_stop_strings_end_rollouts_where_they_do_in_the_torch_engine(running):
+    assert_stop_strings_end_rollouts(*running("omni"), continues=True)
 
 
 def assert_rollouts_follow_their_own_seeds(policy, engine):

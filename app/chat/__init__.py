@@ -1,0 +1,1 @@
+"""`omni chat`: talking to a model or a run in the terminal."""
