@@ -17,7 +17,7 @@ from omni.modules.types.prompts import Score
 from omni.modules.types.rollouts import Group
 from omni.modules.types.samples import Sample
 
-PARTIAL_SCORES = "partial_score_fraction"  # reported in place of an accuracy that would mean nothing
+PARTIAL_SCORES = "partial_score_fraction"  # reported only beside an accuracy of 0 that means nothing
 
 
 class Means:
@@ -58,12 +58,12 @@ class Means:
             self.add(name, [value])
 
     def compute(self) -> Metrics:
-        """An accuracy of 0 is left out if most responses had partial scores: a judge may never give full marks."""
+        """The share of partial scores is kept only where it explains an accuracy of 0, as with a judge's marks."""
         means = {name: float(metric.compute()) for name, metric in self._metrics.items()}
         for share in [name for name in means if name.endswith(PARTIAL_SCORES)]:
             accuracy = share.removesuffix(PARTIAL_SCORES) + "accuracy"
-            if accuracy in means:
-                del means[accuracy if means[share] > 0.5 and not means[accuracy] else share]
+            if accuracy in means and (means[accuracy] or means[share] <= 0.5):
+                del means[share]
         return means
 
     def _metric(self, name: str, kind: Callable[..., Metric]) -> Metric:

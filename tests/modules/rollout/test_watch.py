@@ -62,12 +62,12 @@ def test_each_figure_is_a_mean_over_the_responses_that_have_it():
 @pytest.mark.parametrize(
     ("values", "expected"),
     [
-        ([0.5, 0.7, 0, 0.2], {"partial_score_fraction": 0.75}),
+        ([0.5, 0.7, 0, 0.2], {"accuracy": 0, "partial_score_fraction": 0.75}),
         ([0.1, 0.1, 0.1, 1], {"accuracy": 0.25}),
         ([0, -1, 0, 0.1], {"accuracy": 0}),
     ],
 )
-def test_a_reward_of_partial_scores_alone_has_no_accuracy(values, expected):
+def test_an_accuracy_of_zero_from_partial_scores_is_marked_and_raises_no_alarm(values, expected):
     judge = WeightedRewards([RewardSettings(lambda response, answer: float(response))])
     groups = [scored([judge.grade(str(value), "72")]) for value in values]
     means = Means()
