@@ -15,6 +15,7 @@ from omni.app.options import held_out, precision
 from omni.app.options.options import TRAINED_PARTS, Options
 from omni.app.options.parser import parse_options
 from omni.app.options.stored_runs import base_model_of
+from omni.app.options.strategies import as_list
 from omni.app.run.folder import RunFolder
 from omni.app.run.logs.metrics_log import MetricsLog, TensorBoardLog
 from omni.app.run.origin import as_seen_from_here, one_spelling, save_origin, with_paths
@@ -24,6 +25,7 @@ from omni.app.run.rollout_log import RolloutLog
 from omni.app.run.saving.checkpoints import Checkpoints
 from omni.app.run.saving.owed_validation import ResumingTrainer, owes_validation
 from omni.app.run.start import Start
+from omni.app.run.stops.early import early_stop, explaining_monitors
 from omni.app.run.stops.failures import on_failure_of_a_rank
 from omni.app.run.stops.stopping import Stopped
 from omni.app.run.summary import Summary
@@ -80,9 +82,11 @@ def fit(options: Options) -> Trainer:
             options.data.follow(state)
         if trainer.is_global_zero:
             _prepare_folder(options, start, resumed_step, changes)
+            start.note_logger_folders(_logger_folders(options))
         stop = None
         try:
-            trainer.fit(module, datamodule=options.data, ckpt_path=checkpoint, weights_only=True)
+            with explaining_monitors():
+                trainer.fit(module, datamodule=options.data, ckpt_path=checkpoint, weights_only=True)
         except Stopped as stopped:
             stop = stopped
         except ServerLost as error:
@@ -97,8 +101,13 @@ def fit(options: Options) -> Trainer:
     if stop is not None:
         print(f"{stop}. The same command resumes the run in {folder}", flush=True)
         raise stop
+    if ended := early_stop(trainer, as_list(options.trainer.arguments["callbacks"])):
+        show(ended)
+        if folder.config_file.exists():
+            print(f"The run is in {folder}")
+            _say_outcome(folder)
     # How long an epoch is shows only once the data is open.
-    if trainer.global_step == resumed_step and not only_validated:
+    elif trainer.global_step == resumed_step and not only_validated:
         _say_finished_already(options, trainer.global_step, changes)
     elif folder.config_file.exists():
         print(f"Finished at step {trainer.global_step}. The run is in {folder}")
@@ -135,6 +144,12 @@ def _build_trainer(options: Options, checkpoints: Checkpoints, start: Start) -> 
     if given["enable_checkpointing"] is False:
         return options.build_trainer([summary, rollout_log], loggers)
     return options.build_trainer([summary, rollout_log, checkpoints], loggers, first=[checkpoints.rescue])
+
+
+def _logger_folders(options: Options) -> list[Path]:
+    """The folders on this machine that the user's loggers will write for this run alone."""
+    folders = (logger.log_dir for logger in as_list(options.trainer.arguments["logger"]))
+    return [Path(folder) for folder in folders if folder]
 
 
 def _is_finished(options: Options, step: int | None) -> bool:

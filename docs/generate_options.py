@@ -1,4 +1,7 @@
-"""Writes options.md from the parser of `omni fit`. Run it after changing an option: python docs/generate_options.py"""
+"""Writes options.md from the parser of `omni fit`, and migration-options.md from the table of other tools' options.
+
+Run it after changing either: python docs/generate_options.py
+"""
 
 import inspect
 import json
@@ -12,11 +15,13 @@ from typing import Any, Literal, Union, get_args, get_origin
 from jsonargparse import ArgumentParser
 from lightning.pytorch import Trainer
 
+from omni.app.options.advice import other_tools
 from omni.app.options.flags import make_parser
 from omni.app.run.acceptance import Threshold
 from omni.datamodules import DatasetSettings, RewardSettings
 
 PAGE = Path(__file__).with_name("options.md")
+MIGRATION_PAGE = Path(__file__).with_name("migration-options.md")
 
 _INTRODUCTION = """\
 # Options
@@ -25,14 +30,35 @@ _INTRODUCTION = """\
 
 These are the options of `omni fit`, with the defaults that apply where no [recipe](configuration.md#recipes) sets them.
 The option `group_size` under `model.rollout` is the flag `--model.rollout.group_size`, or the same keys nested in YAML.
-For the other commands' own flags, run `omni COMMAND --help`."""
+`omni fit --help-all` prints them too. For the other commands' own flags, run `omni COMMAND --help`."""
+
+_MIGRATION = """\
+# The options of TRL, verl and NeMo RL
+
+<!-- Generated from app/options/advice/other_tools.yaml. Change that, then run: python docs/generate_options.py -->
+
+These tables give Omni's option for each of theirs. [Coming from TRL, verl or NeMo RL](migration.md) covers losses,
+rewards and data, and [Options](options.md) has Omni's defaults, which may differ from theirs.
+
+You need not look them up. Give `omni fit` their names, as flags, as `key=value` or in a recipe, and it answers with the
+rows below:
+
+```text
+$ omni fit --config gsm8k.yaml --num_generations 16 actor_rollout_ref.actor.optim.lr=1e-5
+error: `--num_generations` is not an option. It is TRL's. Did you mean `--model.rollout.group_size`?
+`actor_rollout_ref.actor.optim.lr` is not an option. It is verl's. Did you mean `--model.optimizer.learning_rate`?
+```
+
+TRL's names are those of `GRPOConfig`, `ModelConfig` and its GRPO script in version 1.20, and a few of earlier versions.
+A name of verl or NeMo RL also stands for the keys below it, unless they have a row of their own."""
 
 _TRAINER = """\
 ## trainer
 
 These are the arguments of [Lightning's Trainer](https://lightning.ai/docs/pytorch/stable/common/trainer.html). Omni
 changes the defaults below, and adds [strategies](clusters.md#strategies). In place of `gradient_clip_val` and
-`accumulate_grad_batches`, use `max_grad_norm` and `rollouts_per_update` under `model.optimizer`."""
+`accumulate_grad_batches`, use `max_grad_norm` and `rollouts_per_update` under `model.optimizer`.
+`omni fit --help trainer` says what each argument does in a run of Omni."""
 
 # Options that hold a list or a mapping of these classes. The parser does not list their keys.
 _ENTRIES: dict[type, tuple[str, str]] = {
@@ -58,6 +84,23 @@ def page() -> str:
         parser.add_class_arguments(entry)
         sections += [f"## A {name}", place, _table(_options(parser))]
     return "\n\n".join(sections) + "\n"
+
+
+def migration_page() -> str:
+    """The whole text of migration-options.md."""
+    sections = [_MIGRATION]
+    for heading, rows in other_tools.sections().items():
+        lines = [f"| {' | '.join(other_tools.TOOLS.values())} | Omni | Note |", "|---|---|---|---|---|"]
+        for row in rows:
+            theirs = [_names(row.names.get(tool, [])) for tool in other_tools.TOOLS]
+            note = row.note.replace("docs/migration.md", "[migration.md](migration.md)")
+            lines.append(f"| {' | '.join([*theirs, _names(row.omni) or row.verdict.capitalize(), note])} |")
+        sections += [f"## {heading}", "\n".join(lines)]
+    return "\n\n".join(sections) + "\n"
+
+
+def _names(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def fit_options() -> list[Any]:
@@ -118,3 +161,4 @@ def _type(hint: Any) -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(page(), encoding="utf-8")
+    MIGRATION_PAGE.write_text(migration_page(), encoding="utf-8")

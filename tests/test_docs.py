@@ -196,6 +196,8 @@ def test_the_options_that_the_pages_name_exist(generator):
     options = {option.dest for option in generator["fit_options"]()}
     groups = {option.rpartition(".")[0] for option in options}
     for name, page in PAGES.items():
+        if name == "migration-options.md":  # it names other tools' options, and has a test of its own
+            continue
         named = re.findall(r"(?:`|--)((?:model|data|trainer|checkpoint|log|hardware)\.[a-z_.]*\w)", page.read_text())
         # Below data.train come the names of a user's data sets, and trainer.pt is a file.
         keys = {re.sub(r"^data\.train\..*", "data.train", key) for key in named} - {"trainer.pt"}

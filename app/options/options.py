@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
 
 from omni.app.options.advice.packages import failed_import
@@ -106,6 +106,11 @@ class Options:
         )
         arguments = dict(self.trainer.arguments)
         given = as_list(arguments["callbacks"])
+        require(
+            not any(isinstance(callback, Checkpoint) for callback in given),
+            "Omni writes its own checkpoints. In place of ModelCheckpoint, set checkpoint.every_n_steps, "
+            "checkpoint.keep and checkpoint.monitor.",
+        )
         if arguments["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in given):
             given.append(Progress(completions=self.log.completions))
         arguments["callbacks"] = [AnnounceFailures(), *first, *given, *callbacks]

@@ -1,6 +1,8 @@
 """Reads and checks a command's options, as far as that goes without torch. So a mistake is answered at once."""
 
+import importlib
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +10,7 @@ from typing import NamedTuple
 from jsonargparse import Namespace
 
 from omni.app.options.advice import diagnostics
+from omni.app.options.advice.packages import failed_import
 from omni.app.options.advice.values import check_name
 from omni.app.options.flags import Parser, TrainerCommand, make_parser
 from omni.app.options.groups.classes import NAMES, names_a_class
@@ -94,6 +97,14 @@ def _normalize(config: Namespace) -> None:
 def _check(config: Namespace) -> None:
     seed = config.seed_everything
     require(0 <= seed <= _LARGEST_SEED, f"seed_everything is {seed}; it must lie between 0 and {_LARGEST_SEED}.")
+    devices = config.trainer.devices
+    require(
+        devices != 0 and (not isinstance(devices, str) or re.fullmatch(r"auto|-1|[\d, ]+", devices)),
+        f"trainer.devices takes a count above 0, a list of numbers or `auto`, not `{devices}`.",
+    )
+    require(config.trainer.num_nodes >= 1, "trainer.num_nodes must be at least 1.")
+    for key in ("trainer.max_steps", "trainer.max_epochs"):
+        require((config[key] or 0) >= -1, f"{key} is {config[key]}; it must be at least 0, or -1 for no limit.")
     for key, replacement in REPLACED.items():
         is_default = config.trainer[key] == getattr(TrainerArguments, key)
         require(is_default, f"trainer.{key} has no effect here. Set {replacement} instead.")
@@ -105,8 +116,19 @@ def _check(config: Namespace) -> None:
             f"trainer.strategy {strategy} is not supported. Use {', '.join(sharding)}; to offload, use fsdp with "
             "model.sharding.cpu_offload.",
         )
+    for option in NAMES:
+        _check_package(option, config[option])
     if checkpoint := config.get("ckpt_path"):
         require(Path(checkpoint).exists(), f"--ckpt_path {checkpoint} does not exist.")
+
+
+def _check_package(option: str, value: object) -> None:
+    """Where a word will do too, the parser takes a class that it cannot import for a word."""
+    if isinstance(value, str) and re.fullmatch(r"\w+(\.\w+)+", value):
+        try:
+            importlib.import_module(value.rpartition(".")[0])
+        except ImportError as error:
+            raise failed_import(option, error) from error
 
 
 def _leave_servers_alone(model: Namespace) -> None:

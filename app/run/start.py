@@ -1,8 +1,9 @@
 """What one start of `omni fit` may write into its folder, and when. A start that trains nothing changes nothing."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from omni.app.run.folder import RunFolder
 from omni.app.run.records import remove
@@ -26,6 +27,8 @@ class Start:
         self._waiting: list[Callable[[], object]] = []
         self._is_new = False
         self._has_trained = False
+        self._logger_folders: list[Path] = []
+        self._created: list[Path] = []  # folders that did not exist before, and go again if they are empty
 
     @classmethod
     def under_way(cls, folder: RunFolder) -> "Start":
@@ -51,11 +54,19 @@ class Start:
         while self._waiting:
             self._waiting.pop(0)()
 
+    def note_logger_folders(self, folders: Iterable[Path]) -> None:
+        """The user's loggers are about to write these. If the start fails, those that are new are removed."""
+        run_folder = self.folder.path.resolve()
+        for folder in map(Path.resolve, folders):
+            if not folder.exists() and not run_folder.is_relative_to(folder):
+                self._logger_folders.append(folder)
+                self._created += _missing(folder)
+
     @contextmanager
     def in_charge(self) -> Iterator[None]:
         """Hold the folder while the block trains. Only the first rank enters this."""
         path = self.folder.path
-        created = [folder for folder in (path, *path.parents) if not folder.exists()]
+        self._created += _missing(path.absolute())
         had_lock = self.folder.lock_file.exists()
 
         def clean_up(has_failed: bool = True) -> None:
@@ -63,13 +74,16 @@ class Start:
                 return
             if self._is_new and not has_failed and self.folder.metrics_file.exists():  # 0 steps, for the validation
                 return
-            with suppress(OSError):  # such as for a folder that holds something of the user's by now
+            with suppress(OSError):
                 if self._is_new:
                     for name in _LOGS:
                         remove(path / name)
                 if not had_lock:
                     self.folder.lock_file.unlink(missing_ok=True)
-                for folder in created:
+                for folder in self._logger_folders:
+                    remove(folder)
+            for folder in sorted(self._created, reverse=True):
+                with suppress(OSError):  # it holds something of the user's by now, or another run
                     folder.rmdir()
             if has_failed:
                 outcome = "No run is left in %s." if self._is_new else "The run in %s is as it was."
@@ -87,3 +101,8 @@ class Start:
     def _holds_steps(self) -> bool:
         """Whether the folder shows a finished step. A strategy that spawns its ranks tells this process nothing."""
         return any("time/step" in record for record in self.folder.read_metrics()[0])
+
+
+def _missing(folder: Path) -> list[Path]:
+    """Those that creating this folder will create."""
+    return [path for path in (folder, *folder.parents) if not path.exists()]

@@ -22,6 +22,17 @@ _PATH_KEYS = ("train", "val", "path", "media_roots", *(option.rpartition(".")[2]
 _DATASETS = ("data.train", "data.val")
 _QUOTES = "In double quotes a backslash starts an escape. Write a path with / or in single quotes."
 
+# Words that people try, and that resemble a wrong option or none.
+_GUESSES = {
+    "batch_size": "data.prompts_per_step",
+    "dataset": "data.train",
+    "epochs": "trainer.max_epochs",
+    "gpus": "trainer.devices",
+    "model_name": "model.name_or_path",
+    "num_gpus": "trainer.devices",
+    "optimizer": "model.optimizer.class_path",
+    "steps": "trainer.max_steps",
+}
 _PARSERS_WORDS = {"class_path", "init_args", "dict_kwargs", "help"}  # which it takes below several groups
 _MOST_LISTED = 40  # of wrong keys. A whole recipe of another tool has hundreds
 _FLAG = re.compile(r"(--?)([A-Za-z_][^\s=]*)(?:=(.*))?", re.DOTALL)
@@ -154,7 +165,9 @@ def _fault(given: Given, options: Collection[str], groups: Collection[str]) -> s
         return f"{given.place}`{given.dashes or ''}{wrong}` is not an option. {advice}"
     if given.dashes not in (None, "--"):
         name = ".".join(given.key)
-        return f"`{given.dashes}{name}` needs two dashes. Write `--{name} VALUE`."
+        foreign = other_tools.find(name, options)
+        note = f" {foreign.row.note}" if foreign and foreign.row.omni == [name] else ""
+        return f"`{given.dashes}{name}` needs two dashes. Write `--{name} VALUE`.{note}".rstrip()
     return None
 
 
@@ -183,6 +196,8 @@ def _advice(wrong: str, candidates: Collection[str], dashes: str) -> str:
     very mistake. An option of another group must be more similar than one of the same.
     """
     group, _, last = re.sub(r"[\s-]", "_", wrong.lower()).rpartition(".")
+    if _GUESSES.get(last) in candidates:
+        return f"Did you mean `{dashes}{_GUESSES[last]}`?"
     ends = {candidate: candidate.rpartition(".")[2] for candidate in candidates}
     siblings = [candidate for candidate in candidates if candidate.rpartition(".")[0] == group]
     near, nearer = (difflib.get_close_matches(last, set(ends.values()), cutoff=cutoff) for cutoff in (0.7, 0.8))
@@ -190,6 +205,8 @@ def _advice(wrong: str, candidates: Collection[str], dashes: str) -> str:
     found = found or [name for name in siblings if last in ends[name]]
     if best := difflib.get_close_matches(wrong, found, n=1, cutoff=0):
         return f"Did you mean `{dashes}{best[0]}`?"
+    if (foreign := other_tools.find_similar(wrong)) and foreign.row.omni and foreign.row.omni[0] in candidates:
+        return foreign.row.suggestion(dashes)
     if group and 0 < len(siblings) <= 16:
         return f"`{group}` has: {', '.join(ends[name] for name in siblings)}."
     if siblings and group:

@@ -11,7 +11,6 @@ _DISTRIBUTIONS = {
     "cv2": "opencv-python",
     "PIL": "pillow",
     "pynvml": "nvidia-ml-py",
-    "pytorch_lightning": None,  # its classes would not be Lightning's, so installing it does not help
     "sklearn": "scikit-learn",
     "torch_xla": "torch-xla",
     "transformer_engine": "transformer-engine",
@@ -32,8 +31,6 @@ def missing_package(user: str, complaint: str) -> OmniError | None:
         return None
     name = found[1]
     distribution = _DISTRIBUTIONS.get(name, name)
-    if distribution is None:
-        return OmniError(f"{user} names `{name}`. Write `lightning.pytorch` in its place.")
     command = f"pip install {shlex.quote(distribution)}"
     own = " If that is a file of yours, add its folder to PYTHONPATH." if "No module named" in found[0] else ""
     return OmniError(f"{user} needs `{re.split('[<>=]', name)[0]}`, which is not installed: `{command}`.{own}")

@@ -23,6 +23,7 @@ _WORDS = {
     timedelta: "a duration",
     Any: "anything",
 }
+_BY_NAME = {kind.__name__: _WORDS[kind] for kind in (int, float, str)}
 _PLURALS = {int: "whole numbers", float: "numbers", str: "texts"}
 # The option that people mean when they give a value to its whole group.
 _MAIN_OPTIONS = {
@@ -61,10 +62,12 @@ def explain(complaint: str, types: Mapping[str, Any]) -> OmniError:
     if "model.name_or_path" in complaint and "required" in complaint:
         return OmniError("No model is named. Add --model.name_or_path NAME, or a recipe such as --config demo.yaml.")
     keys = re.findall(r'Parser key "([\w.]+)"', complaint)
-    values = re.findall(r'(?:(?:Got|Given) value: |Unable to load config ")(.*?)"?$', complaint, re.MULTILINE)
+    values = re.findall(r'(?:(?:Got|Given) value: ?|Unable to load config ")(.*?)"?$', complaint, re.MULTILINE)
     key = next((key for key in keys if key in types), None)
     if key is None and keys and values and any(option.startswith(f"{keys[-1]}.") for option in types):
         return _value_for_a_group(keys[-1], values[0])
+    if key is None and keys:  # of a list's entry
+        return OmniError(f"`{keys[0]}`: {_essentials(complaint, keys[0])}")
     if key is None:
         return OmniError(f"{complaint}\n`omni fit --help-all` explains every option.")
     if key in CLASS_OPTIONS:
@@ -72,7 +75,10 @@ def explain(complaint: str, types: Mapping[str, Any]) -> OmniError:
     if _holds_entries(types[key]) or not values:
         return OmniError(f"{key}: {_essentials(complaint, key)}")
     choices = [word.strip("`") for word in _alternatives(types[key]) if word.startswith("`")]
-    return OmniError(f"{key} takes {in_words(types[key])}, not `{values[-1]}`.{_similar(values[-1], choices)}")
+    words = in_words(types[key])
+    lacks_brackets = words.startswith("a list") and not values[-1].startswith("[")
+    advice = " Write a list in brackets, as `[a, b]`." if lacks_brackets else _similar(values[-1], choices)
+    return OmniError(f"{key} takes {words}, not `{values[-1]}`.{advice}")
 
 
 def check_name(option: str, value: Any) -> None:
@@ -107,10 +113,17 @@ def _value_for_a_group(group: str, value: str) -> OmniError:
 def _wrong_class(option: str, complaint: str) -> OmniError:
     if found := re.search(r"(?:Expected a dot import path string: |has no attribute ')(\w+)", complaint):
         known = lightning_classes(option)
+        if found[1] in known:
+            path = f"lightning.pytorch.{CLASS_OPTIONS[option]}.{found[1]}"
+            return OmniError(f"{option}: give `{found[1]}` by its whole path, `{path}`.")
         meant = [name for name in known if name.lower().startswith(found[1].lower())]
         advice = f" Did you mean `{meant[0]}`?" if meant else _similar(found[1], known)
-        advice = advice or " Give its whole path, as `module.Name`."
+        advice = advice or f" Give a class's whole path, or one of Lightning's: {', '.join(known)}."
         return OmniError(f"{option}: there is no class `{found[1]}`.{advice}")
+    if base := re.search(r"does not correspond to a subclass of (\w+)", complaint):
+        return OmniError(f"{option} takes a subclass of the `{base[1]}` in `lightning.pytorch`, and this is none.")
+    if wrong := re.match(r"Option '(\w+)' is not accepted", _essentials(complaint, option)):
+        return OmniError(f"{option}: its class has no argument `{wrong[1]}`. `--{option}.help CLASS` lists them.")
     if "is abstract" in complaint:
         return OmniError(f"{option} has arguments, but no class. Name the class first, as `--{option} NAME`.")
     return OmniError(f"{option}: {_essentials(complaint, option)}")
@@ -118,8 +131,10 @@ def _wrong_class(option: str, complaint: str) -> OmniError:
 
 def _essentials(complaint: str, key: str) -> str:
     lines = (line.strip().removeprefix("- ") for line in complaint.partition(f'Parser key "{key}"')[2].splitlines()[1:])
-    text = " ".join(dict.fromkeys(line for line in lines if line and not _NOISE.match(line)))
-    text = re.sub(r"<class '(\w+)'>", r"\1", re.sub(r'Parser key "([\w.]+)"', r"`\1`", text))
+    kept = list(dict.fromkeys(line for line in lines if line and not _NOISE.match(line)))
+    text = " ".join(kept[:1] + [line for line in kept[1:] if not line.endswith("is not accepted")])
+    text = re.sub(r'Parser key "([\w.]+)"', r"`\1`", text)
+    text = re.sub(r"an? <class '(\w+)'>", lambda match: _BY_NAME.get(match[1], match[0]), text)
     return text or f"this is no value that it takes. `omni fit --help {key}` explains it."
 
 

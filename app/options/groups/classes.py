@@ -3,6 +3,7 @@
 import importlib
 import re
 from collections.abc import Iterable
+from inspect import isabstract
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,7 @@ def names_a_class(given: Iterable[tuple[Key, Any]]) -> bool:
 def lightning_classes(option: str) -> list[str]:
     """The names of the classes that Lightning has for one of these options."""
     package = importlib.import_module(f"lightning.pytorch.{CLASS_OPTIONS[option]}")
-    return [name for name, value in vars(package).items() if isinstance(value, type)]
+    return [name for name, value in vars(package).items() if isinstance(value, type) and not isabstract(value)]
 
 
 def _is_plain(value: Any) -> bool:

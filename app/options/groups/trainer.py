@@ -57,7 +57,7 @@ class TrainerArguments(Generic[Accelerator, Strategy, Logger, Callback, Profiler
     max_time: str | timedelta | dict[str, int] | None = None
     """End the run after this much training, as `DD:HH:MM:SS`. For a job's time limit, see `checkpoint.must_save_by`."""
     limit_train_batches: int | float | None = None
-    """Cut the run to this many steps, or to this share of them. Use `max_steps`."""
+    """Leave it null, since to Lightning the whole run is one epoch. Use `max_steps`."""
     limit_val_batches: int | float | None = None
     """0 turns validation off. To make it smaller, use `data.max_val_prompts`."""
     limit_test_batches: int | float | None = None
@@ -65,7 +65,7 @@ class TrainerArguments(Generic[Accelerator, Strategy, Logger, Callback, Profiler
     limit_predict_batches: int | float | None = None
     """Unused: Omni has no prediction stage."""
     overfit_batches: int | float = 0.0
-    """Limits the steps and the validation batches, and repeats no prompt. To overfit, train on a short file."""
+    """Leave it 0, since it would repeat no prompt. To overfit, train on a short file."""
     val_check_interval: int | float | str | timedelta | dict[str, int] | None = 10
     """Steps between validations. The last step is validated too."""
     check_val_every_n_epoch: int | None = None

@@ -97,3 +97,26 @@ def test_a_locale_that_cannot_read_the_recipe_is_named(complaint, monkeypatch):
     monkeypatch.setattr("jsonargparse._paths.open", partial(open, encoding="ascii"), raising=False)
     write("mine.yaml", "seed_everything: 1  # Größe\n")
     assert "Set PYTHONUTF8=1" in complaint("--config", "mine.yaml")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["--data.shuffle", "maybe"], "data.shuffle takes true or false, not `maybe`."),
+        (["--model.optimizer.schedule", "cosin"], "`constant` or `cosine`, not `cosin`. Did you mean `cosine`?"),
+        (["--model.lora.targets", "q_proj"], "not `q_proj`. Write a list in brackets"),
+        (["--model.rollout", "{group_size: x}"], "model.rollout.group_size takes a whole number, not `x`."),
+        (["--model", "some/model"], "Did you mean `--model.name_or_path`?"),
+        (["--data.rewards", "[{name: a, weight: x}]"], "data.rewards: `weight`: Expected a number"),
+        (["--acceptance", "[{metric: a, above: x}]"], "`above`: Expected a number"),
+        (["--trainer.logger", "wandb"], "Did you mean `WandbLogger`?"),
+        (["--trainer.logger.project", "a"], "Name the class first"),
+        (["--trainer.logger", "WandbLogger", "--trainer.logger.projct", "a"], "no argument `projct`"),
+        (["--trainer.callbacks", "lightning.pytorch.loggers.CSVLogger"], "takes a subclass of the `Callback`"),
+    ],
+)
+def test_a_wrong_value_is_one_line(arguments, expected):
+    with pytest.raises(OmniError) as caught:
+        parse_options(["--model.name_or_path", "some/model", *arguments])
+    (line,) = str(caught.value).splitlines()
+    assert expected in line
