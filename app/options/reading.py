@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -76,7 +77,9 @@ def check_keys(arguments: Sequence[str], command: TrainerCommand | None) -> None
 
 
 def _needs_classes(arguments: Sequence[str], recipes: Sequence[Path], layers: Sequence[Record] = ()) -> bool:
-    """A pipe can be read only once, so the parser must be ready for all that it may hold."""
+    """The parser must also be ready for a class in a pipe, which can be read only once, and in its own variables."""
+    if any(name.startswith(("PL_TRAINER", "PL_CONFIG")) for name in os.environ):
+        return True
     diagnostics.check_recipes(arguments)
     given = ((entry.key, entry.value) for entry in diagnostics.given_values(arguments, layers))
     return not all(recipe.is_file() for recipe in recipes) or names_a_class(given)

@@ -174,6 +174,8 @@ def _fault(given: Given, options: Collection[str], groups: Collection[str]) -> s
 def _unknown(key: _Key, options: Collection[str], groups: Collection[str]) -> tuple[str, Collection[str]] | None:
     """If the key is no option: the key up to its wrong part, and all that could stand in its place."""
     name = ".".join(key).partition(":")[0]  # as in `--trainer.logger:discard`
+    if key[-1] == "$schema":  # for editors
+        return None
     if _PARSERS_WORDS & set(key) and key[0] in groups and key[:2] != ("model", "optimizer"):
         return None
     # The parser does not list the keys of a data set or a reward. For a position in the key, the class that has them:
