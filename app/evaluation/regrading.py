@@ -99,8 +99,11 @@ class Regrading:
 
     def _prompt(self, row: Record) -> Prompt:
         messages = tuple(Message(turn["role"], (turn["content"],)) for turn in row.get("messages") or ())
-        columns = {"row": row.get("row") or {}, "other_columns": row.get("other_columns") or {}}
-        return Prompt(row["id"], row["source"], messages, row["answer"], self._environment, **columns)
+        columns = row.get("row") or {}
+        others = row.get("other_columns") or {}
+        return Prompt(
+            row["id"], row["source"], messages, row["answer"], self._environment, row=columns, other_columns=others
+        )
 
     @rank_zero_only
     def _write(self, out: Path) -> None:

@@ -110,7 +110,7 @@ class FunctionGrader(ConcurrentGrader):
             if inspect.isawaitable(begun := work()):
                 self._is_async = True
                 with ExitStack() as cleanup:
-                    rest = [partial(awaited, begun), *works[index + 1 :]]
+                    rest: list[Callable[[], Any]] = [partial(awaited, begun), *works[index + 1 :]]
                     return [*outcomes, *self._start_here(rest, seconds, cleanup)()]
             outcomes.append(begun)
         return outcomes

@@ -79,3 +79,23 @@ def test_a_missing_column_is_refused_before_the_model_loads(checkpoint, capsys):
     shutil.copytree(checkpoint("llama"), "no-weights", ignore=shutil.ignore_patterns("*.safetensors"))
     assert fit("no-weights", "rw.py:with_column") == 1
     assert "`with_column` takes `solution`, which is not a column of `rows`" in capsys.readouterr().err
+
+
+def test_a_run_gives_tokens_and_progress_and_an_evaluation_keeps_them_for_regrading(checkpoint):
+    Path("rw.py").write_text(
+        "def late(completion_ids, Level, trainer_state, log_metric, **kwargs):\n"
+        "    log_metric('progress', trainer_state.global_step / trainer_state.max_steps)\n"
+        "    return [len(ids) + level for ids, level in zip(completion_ids, Level)]\n"
+    )
+    write_jsonl("rows.jsonl", [{"question": f"Say {n}", "Level": 10} for n in range(2)])
+    rewards = "[{name: rw.py:late, workers: 0}]"
+    assert fit(checkpoint("llama"), rewards, "--trainer.max_steps", "2") == 0
+    steps = [line for line in read_jsonl("run/metrics.jsonl") if "train/reward" in line]
+    assert [step["train/reward/late/progress"] for step in steps] == [0, 0.5]
+    assert [step["train/reward"] - step["train/response_length"] for step in steps] == [10, 10]
+
+    assert run(["eval", "run", "--out", "first"]) == 0
+    Path("rows.jsonl").unlink()
+    assert run(["eval", "first", "--data.rewards", rewards, "--out", "again"]) == 0
+    rollouts = [rollout for row in read_jsonl("again/predictions.jsonl") for rollout in row["rollouts"]]
+    assert {rollout["reward"] - rollout["tokens"] for rollout in rollouts} == {10}
