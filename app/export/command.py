@@ -26,7 +26,7 @@ from omni.modules.families.identity import (
     identify,
 )
 from omni.modules.families.loading import model_folder, read_family, weight_files
-from omni.modules.methods.checkpoints import DATA_STATE, as_settings
+from omni.modules.methods.checkpoints import ARGUMENTS, DATA_STATE, as_settings
 from omni.modules.methods.export.result import StepWeights, TrainingResult
 from omni.modules.methods.export.target import check_target
 from omni.modules.methods.export.writing import write_export
@@ -112,7 +112,7 @@ def export(
         log.warning(UNCONFIRMED, source)
     result = TrainingResult(
         family=family,
-        source=source or (saved.run.read_config()["model"]["name_or_path"] if saved.run else name),
+        source=source or _as_typed(saved, checkpoints[-1].outline),
         protected=[saved.model.get("name_or_path", name)],
         weights=[StepWeights.of_checkpoint(checkpoint) for checkpoint in checkpoints],
         lora=_lora(saved, lora or {}, checkpoints[0].outline, where),
@@ -140,6 +140,11 @@ def _mapping(text: str) -> Record:
         raise argparse.ArgumentTypeError(f"write '{{name: value, ...}}', not {text!r}") from None
 
 
+def _as_typed(saved: SavedModel, outline: Record) -> str:
+    """The name of the run's model as the user gave it, and not the path at which it has been found."""
+    return (saved.run.read_config()["model"] if saved.run else outline[ARGUMENTS])["name_or_path"]
+
+
 def _lora(saved: SavedModel, given: Record, outline: Record, where: Path) -> LoRASettings:
     settings = as_settings(LoRASettings, saved.model["lora"] | given, where)
     if "lora_alpha" not in outline:
@@ -163,7 +168,8 @@ def _source_family(name: str, settings: PolicySettings, checkpoints: Sequence[St
         ) from error
     if identities:
         folder = model_folder(family.path)
-        weight_files(folder)  # a file that is missing does not make another model
+        if not any(folder.glob("pytorch_model*.bin")):
+            weight_files(folder)  # a file that is missing does not make another model
         found = identify(name, str(folder))
         for identity in identities:  # a checkpoint holds all of the adapter from which its run began
             check_same_model({**identity, ADAPTER: found.get(ADAPTER)}, found)

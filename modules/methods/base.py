@@ -27,8 +27,8 @@ from omni.modules.distributed.threads import set_up_threads
 from omni.modules.encoding.prompts import SKIPPED, too_long_message
 from omni.modules.errors import OmniError, require
 from omni.modules.families.family import Family
-from omni.modules.families.identity import BASE_MODEL, Identity, check_same_model, identify
-from omni.modules.families.loading import load_family, load_model, starting_adapter
+from omni.modules.families.identity import ADAPTER, BASE_MODEL, Identity, check_same_model, identify
+from omni.modules.families.loading import load_family, load_model, model_folder, starting_adapter
 from omni.modules.families.loading.peft_folder import lora_settings, unused_settings
 from omni.modules.methods import display, generation, optimizers
 from omni.modules.methods.checkpoints import (
@@ -169,7 +169,7 @@ class PolicyModule(LightningModule):
         Args:
             folder: A new or empty folder, or an earlier export, which is replaced.
             adapter: Write only the LoRA adapter, as a peft folder.
-            float32: Write float32, and not the base model's dtypes. Unset, it does so if the model computes in float32.
+            float32: Write float32, and not the base model's dtypes. Unset, it does so unless the run computed in bf16.
         """
         require(
             self.policies,
@@ -179,6 +179,7 @@ class PolicyModule(LightningModule):
         out = Path(folder).expanduser()
         ranks = self.ranks if self._trainer and torch.distributed.is_initialized() else ALONE
         ranks.from_first(lambda: check_target(out, overwrite=True))
+        ranks.from_first(self._check_base_is_unchanged)
         trained = {name.removeprefix(POLICY_PREFIX): weight for name, weight in self._trained().items()}
         with readable_weights(trained, self._history.steps, out, ranks) as weights:
             result = TrainingResult(
@@ -191,7 +192,7 @@ class PolicyModule(LightningModule):
                 history=self._history,
                 held_out={key: self._data_state[key] for key in _HELD_OUT if key in self._data_state},
             )
-            in_float32 = self.policy.compute_dtype == torch.float32 if float32 is None else float32
+            in_float32 = self._history.precision != "bf16-mixed" if float32 is None else float32
             ranks.from_first(lambda: write_export(result, out, adapter, in_float32))
 
     @classmethod
@@ -199,6 +200,8 @@ class PolicyModule(LightningModule):
         cls,
         checkpoint_path: str | Path,
         map_location: str | torch.device | None = None,
+        *,
+        strict: bool | None = None,
         weights_only: bool | None = None,
         **arguments: Any,
     ) -> Self:
@@ -207,6 +210,7 @@ class PolicyModule(LightningModule):
         Args:
             checkpoint_path: A `.ckpt` file or folder of any strategy.
             map_location: The device. Unset, a GPU if there is one.
+            strict: Lightning's argument. A checkpoint of another model is refused, whatever it says.
             weights_only: Lightning's argument. Pickled code never runs, whatever it says.
             arguments: Those of the constructor that are to differ from the stored ones, such as a `name_or_path` that
                 has moved.
@@ -230,6 +234,7 @@ class PolicyModule(LightningModule):
         with torch.no_grad():
             for name, weight in module._trained().items():
                 weight.copy_(checkpoint.weight(name))
+        module.policy.is_restored = True
         module.to(map_location or best_device())
         check_against_own_forward(module.policy)
         return module
@@ -437,6 +442,12 @@ class PolicyModule(LightningModule):
         )
         self._history = History.of_checkpoint(checkpoint)
         self._data_state = checkpoint.get(DATA_STATE, {})
+
+    def _check_base_is_unchanged(self) -> None:
+        """An export reads the frozen weights from the base model's files, or names those."""
+        if stored := vars(self).get("base_model"):
+            found = identify(self.family.path, str(model_folder(self.family.path)))
+            check_same_model({**stored, ADAPTER: None}, found)
 
     def _plain_arguments(self) -> dict[str, Any]:
         """Those of the constructor, with what it has taken from the adapter that it began from."""

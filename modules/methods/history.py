@@ -33,7 +33,7 @@ class History:
         datasets = data.datasets("train")
         commits = data.state_dict().get("hub_commits", {})
         paths = [dataset.path for dataset in datasets.values() if isinstance(dataset.path, str)]
-        on_hub = [name for name in commits if any(f"{path}/".startswith((f"{name}/", f"{name}:")) for path in paths)]
+        on_hub = [name for name in commits if any(name in path for path in paths)]
         rewards = [Path(part.name).name for dataset in datasets.values() for part in dataset.rewards or ()]
         self.datasets = list(dict.fromkeys([*self.datasets, *datasets]))
         self.hub_datasets = list(dict.fromkeys([*self.hub_datasets, *on_hub]))

@@ -102,6 +102,7 @@ class Policy(nn.Module):
         self._trained_tower_names = [name for name, weight in towers if weight.requires_grad]
         self.frozen_tower_names = [name for name, weight in towers if not weight.requires_grad]
         self.adapters: Adapters | None = None
+        self.is_restored = False  # whether it had a checkpoint's weights before any Trainer saw it
         self.trains_towers = bool(self._trained_tower_names)
         if self.settings.activation_checkpointing:
             self.decoder.gradient_checkpointing_enable({"use_reentrant": False})

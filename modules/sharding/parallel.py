@@ -70,7 +70,7 @@ class Parallel:
 
     def load_reference(self, policy: Policy) -> Policy:
         """A frozen copy of the initial model. Call this before a checkpoint is restored."""
-        return policy.frozen_copy()
+        return self.load_policy(policy.family, frozen=True) if policy.is_restored else policy.frozen_copy()
 
     def accumulate_gradients(self, module: LightningModule, losses: Iterable[Tensor]) -> None:
         """Leave in every trained parameter the gradient of the sum of all ranks' `losses`, even if there are none."""
@@ -170,7 +170,7 @@ class _ZeRO(Parallel):
 
     def load_reference(self, policy: Policy) -> Policy:
         if self.strategy.stage < 3:
-            return policy.frozen_copy()
+            return super().load_reference(policy)
         return load_partitioned(policy.family, policy.device, self.compute_dtype, frozen=True, towers_of=policy)
 
     def accumulate_gradients(self, module: LightningModule, losses: Iterable[Tensor]) -> None:

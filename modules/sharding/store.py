@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from omni.modules.common.tensor_files import write_safetensors, write_torch_file
+from omni.modules.distributed.gathering import full_shape, partitions_gathered
 from omni.modules.distributed.ranks import ALONE, Ranks
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.sharding import damage
@@ -42,6 +43,16 @@ class Gatherable:
 
     shape: torch.Size
     gather: Callable[[], Tensor]
+
+    @classmethod
+    def of_weight(cls, weight: Tensor) -> "Gatherable":
+        """For a weight that ZeRO may hold in pieces."""
+
+        def whole() -> Tensor:
+            with partitions_gathered([weight]):
+                return weight.detach().clone()
+
+        return cls(full_shape(weight), whole)
 
 
 def write_shards(checkpoint: dict[str, Any], folder: Path, ranks: Ranks) -> None:

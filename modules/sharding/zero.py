@@ -93,7 +93,7 @@ class ZeROStrategy(RowCheckpoints, DDPStrategy):
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module is not None
         weights = self.lightning_module.named_parameters()
-        return {name: Gatherable(full_shape(weight), partial(_whole, weight)) for name, weight in weights}
+        return {name: Gatherable.of_weight(weight) for name, weight in weights}
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """The optimizer's state in the form that AdamW's own `state_dict` would have without ZeRO."""
@@ -128,8 +128,3 @@ class ZeROStrategy(RowCheckpoints, DDPStrategy):
         for index, weight in enumerate(self._trained):
             for name in deepspeed_compat.MOMENTS:
                 deepspeed_compat.set_moment(weight, name, checkpoint[STORED].moment(index, name))
-
-
-def _whole(weight: nn.Parameter) -> Tensor:
-    with partitions_gathered([weight]):
-        return weight.detach().clone()

@@ -1,7 +1,6 @@
 """The model card of an export: what it was trained from, on what and how, and what was measured."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ _ALWAYS_STATED = (("optimizer", "learning_rate"), ("rollout", "group_size"), ("r
 _STATED_IF_CHANGED = {"shaping": ShapingSettings(), "advantage": AdvantageSettings(), "loss": LossSettings()}
 
 
-def model_card(result: TrainingResult, title: str, is_adapter: bool, remarks: Sequence[str]) -> str:
+def model_card(result: TrainingResult, is_adapter: bool, remarks: Sequence[str]) -> str:
     """The text of `README.md`, with the hub's header. Models and data are named without their paths."""
     folder = model_folder(result.family.path)
     origin = hub_origin(folder)
@@ -35,31 +34,33 @@ def model_card(result: TrainingResult, title: str, is_adapter: bool, remarks: Se
         "datasets": history.hub_datasets,
         "tags": [tag for tag in ("omni-grpo", history.method, result.lora.rank and "lora") if tag],
     }
-    base = f"`{origin[0]}` at commit `{origin[1]}`" if origin else f"`{folder.absolute().name}`, a local model"
     auto_class = "AutoModelForImageTextToText" if has_images else "AutoModelForCausalLM"
     sections = [
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False)}---",
-        f"# {title}",
-        f"{'A LoRA adapter' if is_adapter else 'A model'} that was trained with Omni.",
-        "\n".join(f"- **{name}:** {text}" for name, text in _facts(result, base, is_adapter).items() if text),
+        f"# {'A LoRA adapter for ' if is_adapter else ''}{_model_name(str(folder))}, trained with Omni",
+        "\n".join(f"- **{name}:** {text}" for name, text in _facts(result, folder, is_adapter).items() if text),
         "## Results",
         _results(history, result.steps),
         "## Use",
-        f'```python\nfrom transformers import {auto_class}\n\nmodel = {auto_class}.from_pretrained("{title}")\n```',
+        f'```python\nfrom transformers import {auto_class}\n\nmodel = {auto_class}.from_pretrained("THIS_MODEL")\n```',
+        "THIS_MODEL is this folder, or its name on the hub.",
         *(["That needs peft, and the base model that `adapter_config.json` names.", *remarks] if is_adapter else []),
     ]
     return "\n\n".join(sections) + "\n"
 
 
-def _facts(result: TrainingResult, base: str, is_adapter: bool) -> dict[str, str]:
+def _facts(result: TrainingResult, folder: Path, is_adapter: bool) -> dict[str, str]:
     history = result.history
     lora = result.lora
+    origin = hub_origin(folder)
+    base = _model_name(str(folder))
+    source = _model_name(result.source)
     steps = ", ".join(map(str, result.steps))
     method = _METHODS.get(history.method, "not recorded")
     trained = f"LoRA adapters of rank {lora.rank} and alpha {lora.alpha:g}" if lora.rank else "whole weights"
     return {
-        "Base model": base,
-        "Began from": _listed([_model_name(result.source)] if _model_name(result.source) not in base else []),
+        "Base model": f"`{base}` at commit `{origin[1]}`" if origin else f"`{base}`, a local model",
+        "Began from": "" if source == base else f"`{source}`",
         "Method": f"{method}, on {trained}{', which are merged here' if lora.rank and not is_adapter else ''}",
         "Steps": steps if len(result.steps) == 1 else f"the mean of the weights at {steps}",
         "Data": _listed(history.datasets) or "not recorded",
@@ -76,7 +77,7 @@ def _settings(result: TrainingResult) -> dict[str, Any]:
     )
     stated = {f"{group}.{key}": (arguments.get(group) or {}).get(key) for group, key in _ALWAYS_STATED}
     for group, default in _STATED_IF_CHANGED.items():
-        defaults = as_plain(asdict(default))  # type: ignore[call-overload]
+        defaults = as_plain(default)
         given = arguments.get(group) or {}
         stated |= {f"{group}.{key}": value for key, value in given.items() if value != defaults.get(key)}
     stated["lora.dropout"] = result.lora.dropout or None
@@ -92,7 +93,7 @@ def _results(history: History, steps: Sequence[int]) -> str:
     if not measured:
         return "Nothing was measured on held-out data, neither before training nor for these weights."
     names = [name for name in HEADLINE_METRICS if any(name in row["metrics"] for row in measured.values())]
-    table = [["", "Held-out data", "Prompts", *map(str.capitalize, names)], ["---"] * (3 + len(names))]
+    table = [["", "Validation data", "Prompts", *map(str.capitalize, names)], ["---"] * (3 + len(names))]
     table += [[label, *_cells(row, names)] for label, row in measured.items()]
     notes = [f"Nothing was measured {label.lower()}." for label in rows if label not in measured]
     if len(steps) > 1:
@@ -114,5 +115,5 @@ def _model_name(name: str) -> str:
     return path.absolute().name if path.is_absolute() or path.exists() else name
 
 
-def _listed(names: Any) -> str:
+def _listed(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)

@@ -4,14 +4,12 @@ import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor import DTensor
 
-from omni.modules.distributed.gathering import full_shape, is_partitioned, partitions_gathered
+from omni.modules.distributed.gathering import is_partitioned
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.errors import CannotWrite, OmniError
 from omni.modules.methods.export.result import StepWeights
@@ -27,9 +25,11 @@ def readable_weights(trained: Mapping[str, nn.Parameter], step: int, out: Path, 
     if not any(isinstance(weight, DTensor) or is_partitioned(weight) for weight in trained.values()):
         yield StepWeights(step, list(trained), lambda name: trained[name].detach().cpu())
         return
-    name = ranks.from_first(lambda: f".{out.resolve().name}.{uuid.uuid4().hex[:8]}.shards")
-    scratch = (out if ranks.from_first(out.is_dir) else out.parent) / name
-    pieces = {name: _in_pieces(weight) for name, weight in trained.items()}
+    unique = ranks.from_first(lambda: f".{out.resolve().name}.{uuid.uuid4().hex[:8]}.shards")
+    scratch = (out if ranks.from_first(out.is_dir) else out.parent) / unique
+    pieces = {
+        name: Gatherable.of_weight(weight) if is_partitioned(weight) else weight for name, weight in trained.items()
+    }
 
     def write() -> None:
         try:
@@ -45,13 +45,3 @@ def readable_weights(trained: Mapping[str, nn.Parameter], step: int, out: Path, 
     finally:
         if ranks.index == 0:
             shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _in_pieces(weight: nn.Parameter) -> Tensor | Gatherable:
-    return Gatherable(full_shape(weight), partial(_whole, weight)) if is_partitioned(weight) else weight.detach()
-
-
-@torch.no_grad()
-def _whole(weight: nn.Parameter) -> Tensor:
-    with partitions_gathered([weight]):
-        return weight.detach().clone()

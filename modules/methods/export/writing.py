@@ -29,7 +29,7 @@ def write_export(result: TrainingResult, out: Path, adapter: bool, float32: bool
     with exporting(out, base / CARD) as folder:
         write_side_files(result.family, folder)
         weights.write(folder)
-        write_whole(folder / CARD, model_card(result, out.resolve().name, adapter, remarks))
+        write_whole(folder / CARD, model_card(result, adapter, remarks))
         record = {
             "format_version": EXPORT_FORMAT,
             "source": result.source,

@@ -60,6 +60,7 @@ def test_an_export_has_the_sources_layout_and_the_trained_weights(source_in_shar
     assert run(["export", "run", "out"]) == 0
     assert {file.name for file in Path("out").iterdir()} == {
         "omni_export.json",
+        "README.md",
         *(f.name for f in source_in_shards.iterdir()),
     }
     before, after = tensors(source_in_shards), tensors("out")

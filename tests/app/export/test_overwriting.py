@@ -15,6 +15,7 @@ from omni.app.commands import run
 from omni.modules.distributed.ranks import ALONE
 from omni.modules.sharding.store import write_shards
 from tests.app.run.accidents import fit, write_inputs
+from tests.helpers import read_jsonl
 
 OWN_FILES = {"README.md": "my model card", ".git/HEAD": "main", "evals/a.json": "{}", "model.gguf": "converted"}
 
@@ -54,6 +55,20 @@ def test_the_users_files_stay(has_list):
         assert name == "README.md" or Path("out", name).read_bytes() == content
     others = {path.name for path in Path("out").iterdir()} - {*contents("fresh"), ".git", "evals", "model.gguf"}
     assert others == (set() if has_list else {"notes.txt"})
+
+
+@pytest.mark.parametrize("is_of_the_first_release", [False, True])
+@pytest.mark.usefixtures("_exported")
+def test_a_card_that_nobody_has_edited_follows_the_weights(is_of_the_first_release):
+    assert "the card of the base model" not in Path("out/README.md").read_text()
+    if is_of_the_first_release:
+        Path("out/omni_export.json").write_text("{}")
+        shutil.copy("model/README.md", "out")
+    assert fit("--trainer.max_steps 2") == 0
+    assert export("run out --overwrite") == 0
+    measured = read_jsonl("run/metrics.jsonl")[-1]
+    row = f"| After step 2 | `rows` | 6 | {measured['val/reward']:.3f} | {measured['val/accuracy']:.3f} |"
+    assert row in Path("out/README.md").read_text()
 
 
 @pytest.mark.parametrize("record", [None, "{}", "damaged"])

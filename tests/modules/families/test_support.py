@@ -67,15 +67,14 @@ def test_the_docs_dequantize_a_checkpoint(checkpoint):
     torch.testing.assert_close({name: loaded[name] for name in expected}, expected)
 
 
-def test_an_adapter_is_refused_and_the_docs_merge_it(checkpoint):
+def test_an_adapter_beside_its_base_is_refused_and_the_docs_merge_it(checkpoint):
     shutil.copytree(checkpoint("llama"), "base")
     lora = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
     adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained("base"), lora)
     adapted.save_pretrained("adapter")
     shutil.copytree("adapter", shutil.copytree("base", "both"), dirs_exist_ok=True)
-    for folder in ("adapter", "both"):
-        with pytest.raises(OmniError, match=f"{folder} holds a PEFT adapter"):
-            load_family(folder, PolicySettings())
+    with pytest.raises(OmniError, match="both holds a PEFT adapter"):
+        load_family("both", PolicySettings())
     exec(MERGE, {})
     ids = torch.arange(20)[None]
     torch.testing.assert_close(load_policy("whole").model(ids).logits, adapted(ids).logits, atol=1e-4, rtol=0)

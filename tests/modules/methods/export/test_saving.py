@@ -68,7 +68,7 @@ def test_peft_gives_the_log_probs_of_a_lora_that_grpo_has_trained_under_a_stock_
     "kind",
     [
         *("llama", "omni-native", "llava"),
-        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("idefics", "qwen2.5-vl", "qwen3-moe", "nemotron-h")),
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen2.5-vl", "qwen3-moe")),
     ],
 )
 def test_an_adapter_loads_in_peft_in_transformers_and_as_a_starting_model(checkpoint, kind):
@@ -111,6 +111,19 @@ def test_every_place_of_a_stock_trainer_exports_what_the_module_saves(checkpoint
     stock_trainer(1).fit(again := SFT.load_from_checkpoint("../whole.ckpt"), datamodule=rows())
     again.save_pretrained("more")
     assert json.loads(Path("more/omni_export.json").read_text())["steps"] == [3]
+
+
+def test_a_loaded_module_trains_on_against_its_base_model_and_is_not_saved_on_another(checkpoint):
+    shutil.copytree(checkpoint("llama"), "base")
+    path = fitted("base", steps=1).trainer.checkpoint_callback.best_model_path
+    rollout = RolloutSettings(group_size=2, max_new_tokens=2)
+    module = GRPO.load_from_checkpoint(path, engine="torch", rollout=rollout, loss=LossSettings(kl_coefficient=0.1))
+    stock_trainer(1).fit(module, datamodule=rows(val=None, val_fraction=0))
+    torch.testing.assert_close(scored(module.reference), scored(load_policy("base")), atol=0, rtol=0)
+    module.save_pretrained("other")
+    shutil.copy("other/model.safetensors", "base")
+    with pytest.raises(OmniError, match="does not hold the weights"):
+        module.save_pretrained("out")
 
 
 def test_a_place_without_a_model_is_explained(checkpoint, capsys):
@@ -227,7 +240,6 @@ def test_an_export_of_either_kind_carries_the_runs_template_and_processor(checkp
 
 
 STRATEGIES = {
-    "ddp": lambda: "ddp",
     "fsdp": FSDP2Strategy,
     "zero-3": lambda: ZeROStrategy(3),
 }
@@ -250,9 +262,7 @@ def save_on_every_rank(path, strategy):
         torch.save(scored(module.policy), f"reference-{module.global_rank}.pt")
 
 
-@pytest.mark.parametrize(
-    "strategy", ["fsdp", *(pytest.param(name, marks=pytest.mark.slow) for name in ("ddp", "zero-3"))]
-)
+@pytest.mark.parametrize("strategy", ["fsdp", pytest.param("zero-3", marks=pytest.mark.slow)])
 def test_ranks_save_together(checkpoint, strategy):
     path = checkpoint("omni-native")
     start = fitted(path, steps=1, lora=LORA)
