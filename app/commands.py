@@ -36,7 +36,10 @@ COMMANDS = {
     "fit": Command("fit:main", "Train a model with GRPO, or by supervised fine-tuning.", options="whole"),
     "validate": Command("fit:validate", "Measure reward and accuracy on the validation data.", options="whole"),
     "eval": Command(
-        "evaluation.command:main", "Evaluate a model or a run, with confidence intervals and pass@k, or compare two."
+        "evaluation.command:main",
+        "Evaluate a model or a run, with confidence intervals and pass@k, or compare two.",
+        flags="evaluation.flags:make_parser",
+        options="partial",
     ),
     "chat": Command("chat.command:main", "Talk to a model or a run, with text and media."),
     "report": Command("report.page:main", "Write one HTML page about runs: curves, warnings and rollouts."),
@@ -44,7 +47,9 @@ COMMANDS = {
     "export": Command("export.command:main", "Write a run's checkpoint as a Hugging Face folder."),
     "average": Command("export.command:average", "Write the mean of several checkpoints as a Hugging Face folder."),
     "plan": Command("memory.command:main", "Work out the memory and disk that `omni fit` would need.", options="whole"),
-    "serve": Command("serve.command:main", "Start a vLLM server for `--model.engine server`."),
+    "serve": Command(
+        "serve.command:main", "Start a vLLM server for `--model.engine server`.", "serve.flags:make_parser", "whole"
+    ),
     "slurm": Command("slurm.command:main", "Submit `omni fit` as a SLURM job that requeues itself."),
 }
 _WITHOUT_TORCH = ("doctor", "chat", "report", "accept")

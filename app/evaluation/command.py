@@ -1,6 +1,5 @@
 """`omni eval`: which models, on which rows, and where the results go."""
 
-import argparse
 import gc
 import json
 import logging
@@ -16,6 +15,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from omni.app.evaluation import sampling
 from omni.app.evaluation.explanations import explain_shortfalls
+from omni.app.evaluation.flags import make_parser
 from omni.app.evaluation.predictions import PREDICTIONS, predict, read_predictions
 from omni.app.evaluation.regrading import Regrading
 from omni.app.evaluation.summary import compare, comparison_text, summarize, summary_text
@@ -38,8 +38,6 @@ from omni.modules.sharding.store import StoredCheckpoint, verify
 
 log = logging.getLogger(__name__)
 
-_MODEL = "A hub name, a model folder such as an export, a run folder, or the results of an earlier `omni eval`."
-
 
 @dataclass(frozen=True)
 class _Target:
@@ -56,7 +54,7 @@ class _Target:
 def main(arguments: Sequence[str]) -> None:
     # Only in first place can the model be told from the value of an option that this parser does not know.
     model = arguments[0] if arguments and not arguments[0].startswith("-") else None
-    options, rest = _parser().parse_known_args(arguments if model is None else arguments[1:])
+    options, rest = make_parser().parse_known_args(arguments if model is None else arguments[1:])
     rest = sampling.with_flags(rest, options)
     require(options.samples >= 1, "--samples must be at least 1.")
     targets = [_target(model, options.step, "--step")]
@@ -78,23 +76,6 @@ def main(arguments: Sequence[str]) -> None:
     outlast_console()
     first, *others = _predictions(targets, rest, options.samples, out)
     _present(first, others[0] if others else None, out if options.out or rest or not is_saved else None)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "omni eval",
-        usage="omni eval [MODEL] [--step N] [--samples N] [--against MODEL] [--against-step N] [--out DIR] ...",
-        description=f"MODEL comes first. {_MODEL} Without it, the recipe's model. All other arguments, such as "
-        "--config and --data.val, are those of `omni fit`. With --data.rewards, earlier results are graded anew.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--step", type=int, metavar="N", help="Of a run. 0 is its initial model. Default: the latest.")
-    parser.add_argument("--samples", type=int, default=1, metavar="N", help="Per prompt, for pass@k. Default: 1.")
-    parser.add_argument("--against", metavar="MODEL", help="A second model, to compare with on the same rows.")
-    parser.add_argument("--against-step", type=int, metavar="N", help="Its step. Without --against: of the same run.")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="For the results. Default: a new folder in evals/.")
-    sampling.add_flags(parser)
-    return parser
 
 
 def _new_folder(model: str | None) -> Path:

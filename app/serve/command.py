@@ -1,6 +1,5 @@
 """`omni serve`: becomes `vllm serve`, with the options that a recipe's rollouts need."""
 
-import argparse
 import hashlib
 import ipaddress
 import json
@@ -18,6 +17,7 @@ import torch
 
 from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
+from omni.app.serve.flags import make_parser
 from omni.app.serve.shutdown_limit import ShutdownLimit
 from omni.app.serve.token_guard import TokenGuard
 from omni.modules.common.cache import cached_folder
@@ -39,13 +39,7 @@ _MANY_STOP_STRINGS = {"VLLM_MAX_STOP_STRINGS": "1024"}  # without it, vLLM refus
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "omni serve", description="All other arguments, such as --config, are those of `omni fit`.", allow_abbrev=False
-    )
-    parser.add_argument("--host", default="127.0.0.1", help=f"Any but loopback needs {TOKEN_VARIABLE} to be set.")
-    parser.add_argument("--port", type=int, default=8000, help="Default: 8000.")
-    parser.add_argument("--dry-run", action="store_true", help="Print the vLLM command instead.")
-    own, fit_arguments = parser.parse_known_args(arguments)
+    own, fit_arguments = make_parser().parse_known_args(arguments)
     has_token = bool(os.environ.get(TOKEN_VARIABLE))
     require(
         has_token or _is_loopback(own.host),
