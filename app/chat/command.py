@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from functools import partial
 
 from omni.app.evaluation import sampling
 from omni.modules.errors import require
@@ -24,6 +25,11 @@ def main(arguments: Sequence[str]) -> int:
         return chat(flags)
 
 
+def _with_kind(kind: str, path: str) -> tuple[str, str]:
+    """Media of all kinds share one list, which keeps their order."""
+    return kind, path
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "omni chat",
@@ -41,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
             dest="media",
             action="append",
             default=[],
-            type=lambda path, kind=kind: (kind, path),
+            type=partial(_with_kind, kind),
             metavar="PATH",
             help="Goes with the first question. Repeatable.",
         )

@@ -18,7 +18,7 @@ from omni.datamodules.layouts.geometry3k import Geometry3k
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families.family import Family
 from omni.modules.families.identity import BASE_MODEL, Identity, at_stored_commit, check_same_model, identify
-from omni.modules.families.loading import load_family
+from omni.modules.families.loading import load_family, read_family
 from omni.modules.methods.checkpoints import as_settings, warn_of_failure
 from omni.modules.methods.generation import Framing
 from omni.modules.methods.standalone import best_device, load_for_replies
@@ -46,10 +46,16 @@ class Partner:
     framing: Framing = field(default_factory=Framing)
     checkpoint: StoredCheckpoint | None = None
     base_model: Identity | None = None  # of its run
+    fits_context: bool = False  # whether to lower the context length to what the model knows
 
     def load_family(self) -> Family:
+        settings = self.policy
+        if self.fits_context:
+            config = read_family(self.name_or_path, replace(settings, context_length=2)).config.get_text_config()
+            known = getattr(config, "max_position_embeddings", None) or settings.context_length
+            settings = replace(settings, context_length=min(settings.context_length, known))
         try:
-            return load_family(self.name_or_path, self.policy)
+            return load_family(self.name_or_path, settings)
         except OmniError as error:
             if self.checkpoint is None or Path(self.name_or_path).expanduser().exists():
                 raise
@@ -72,7 +78,7 @@ def find_partner(flags: argparse.Namespace) -> Partner:
     else:
         require(flags.step is None, f"--step needs a run folder, which {flags.model} is not.")
         require(flags.base is None, f"--model.name_or_path is for a run's base model, and {flags.model} is no run.")
-        partner = Partner(flags.model, flags.model)
+        partner = Partner(flags.model, flags.model, fits_context=flags.context_length is None)
     trusts = flags.trust_remote_code and flags.trust_remote_code == "true"
     policy = _given(chat_template=flags.chat_template, context_length=flags.context_length, trust_remote_code=trusts)
     framing = _given(system_prompt=flags.system, prompt_template=flags.prompt_template)

@@ -17,6 +17,7 @@ from omni.app.chat.streaming import Stream
 from omni.app.evaluation import sampling
 from omni.app.run.terminal import show, show_error
 from omni.modules.distributed.seeds import request_seed
+from omni.modules.distributed.threads import take_core_share
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.engines.replies import ReplySettings, reply_text, sample_replies
 from omni.modules.errors import OmniError, require
@@ -46,6 +47,7 @@ def chat(flags: argparse.Namespace) -> int:
     settings = ReplySettings.choose(partner.rollout, **choices)
     media = [open_attachment(kind, path) for kind, path in flags.media]
     device = find_device(flags.device)
+    take_core_share(ranks_on_node=1)
     family = partner.load_family()
     log.info("%s", "\n".join(_description(partner, family.settings, settings, device)))
     session = Session(partner.load_policy(family, device), partner.framing, settings)

@@ -46,7 +46,9 @@ def ended_at_stop(request: Request, rollout: Rollout, family: Family) -> Rollout
     if not has_stop(len(ids) - 1):  # the usual case, which two decodings settle
         return replace(rollout, truncated=False) if rollout.truncated and has_stop(len(ids)) else rollout
     finder = StopFinder(request, family)
-    length = next((count for count, token in enumerate(ids, 1) if finder.ends_with(token)), len(ids))
+    length = next((count for count, token in enumerate(ids, 1) if finder.ends_with(token)), None)
+    if length is None:  # it lies in the part that was carried over, from before a run was given this string
+        return rollout
     routes = rollout.routes and replace(rollout.routes, response=rollout.routes.response[: length - 1])
     return replace(
         rollout, ids=rollout.ids[:length], logprobs=rollout.logprobs[:length], truncated=False, routes=routes

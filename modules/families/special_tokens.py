@@ -1,6 +1,7 @@
 """Which of a tokenizer's own tokens control a conversation, and which belong to what is said in it."""
 
 from collections.abc import Collection, Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 from omni.modules.families import tags
@@ -46,9 +47,6 @@ class SpecialTokens:
         self._has_channels = has_harmony or "<|channel>" in ids
         delimiters = {ids[text] for text in tags.HARMONY_TOKENS if has_harmony and text in ids}
         self._hidden = self.control - delimiters
-        # Some tokenizers drop the space that a text begins with. After this word they keep it.
-        self._lead = tokenizer.encode("a", add_special_tokens=False)
-        self._lead_length = len(tokenizer.decode(self._lead))
 
     def is_known(self, token: int) -> bool:
         """Whether the tokenizer has this row of the model's head."""
@@ -56,8 +54,9 @@ class SpecialTokens:
 
     def written_text(self, ids: Iterable[int]) -> str:
         """A stretch of a response as the model wrote it, with all its special tokens. Stop strings are found in it."""
-        known = [*self._lead, *filter(self._vocabulary.__contains__, ids)]
-        return self._tokenizer.decode(known, clean_up_tokenization_spaces=False)[self._lead_length :]
+        lead, length = self._lead
+        known = [*lead, *filter(self._vocabulary.__contains__, ids)]
+        return self._tokenizer.decode(known, clean_up_tokenization_spaces=False)[length:]
 
     def response_text(self, ids: Sequence[int], prompt: str = "") -> str:
         """A response as graders read it. A model's head may have more rows than its tokenizer has tokens."""
@@ -66,6 +65,12 @@ class SpecialTokens:
         )
         text = tags.opened_tag(prompt, text) + text
         return tags.channels_as_thinking(text) if self._has_channels else text
+
+    @cached_property
+    def _lead(self) -> tuple[list[int], int]:
+        """A word's tokens and length. Some tokenizers drop the space that a text begins with, but not after this."""
+        ids = self._tokenizer.encode("a", add_special_tokens=False)
+        return ids, len(self._tokenizer.decode(ids))
 
 
 def special_ids(tokenizer: Any) -> set[int]:

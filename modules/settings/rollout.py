@@ -32,7 +32,7 @@ class RolloutSettings:
     """Must be 0 in training. `omni eval` and `omni validate` take it as `val_top_k`."""
     min_p: float = 0.0
     """Must be 0 in training. `omni eval` and `omni validate` take it as `val_min_p`."""
-    stop: list[str] | str = field(default_factory=list)
+    stop: list[str] | str = field(default_factory=list, hash=False)
     r"""Texts that end a response, such as `</answer>`. They stay part of it. `\n` stands for a newline."""
     val_temperature: float | None = None
     """Temperature for validation; 0 is greedy. Unset, it equals `temperature`."""

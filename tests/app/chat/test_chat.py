@@ -165,6 +165,14 @@ def test_a_reply_is_written_in_whole_characters_and_without_escapes(capsys):
     assert capsys.readouterr().out == "\ufffd\n"
 
 
+def test_a_model_with_few_positions_gets_a_shorter_context(chat, checkpoint):
+    config = shutil.copytree(checkpoint("llama"), Path("short")) / "config.json"
+    config.write_text(config.read_text().replace("4096", "24"))
+    status, _, err = chat("short Why? --temperature 0")
+    assert status == 0
+    assert "within 24 tokens" in err and "--context-length allows more" in err
+
+
 def test_a_seed_repeats_a_reply_to_all_of_stdin(chat):
     first, again, other = (chat(f"builtin:tiny-omni - --max-new-tokens 8 --seed {n}", "a\nb\n")[1] for n in (1, 1, 2))
     assert first == again != other
