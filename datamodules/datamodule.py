@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from lightning.pytorch import LightningDataModule
 
@@ -36,10 +36,10 @@ if TYPE_CHECKING:
     from datasets import Dataset
     from pandas import DataFrame
 
-    Rows = str | PathLike[str] | Dataset | DataFrame | Sequence[Mapping[str, Any]] | DatasetSettings
-    Datasets = Rows | Mapping[str, Rows]
-    Rewards = Reward | Sequence[Reward]
-else:  # what a parser of command lines can give
+    Rows: TypeAlias = str | PathLike[str] | Dataset | DataFrame | Sequence[Mapping[str, Any]] | DatasetSettings
+    Datasets: TypeAlias = Rows | Mapping[str, Rows]
+    Rewards: TypeAlias = Reward | Sequence[Reward]
+else:  # a `LightningCLI` reads the annotations, and has only texts to give
     Datasets = Entries
     Rewards = list[RewardSettings]
 Split = Literal["train", "validation"]
