@@ -113,7 +113,7 @@ def export(
     result = TrainingResult(
         family=family,
         source=source or _as_typed(saved, checkpoints[-1].outline),
-        protected=[saved.model.get("name_or_path", name)],
+        protected=[saved.model.get("name_or_path") or name],
         weights=[StepWeights.of_checkpoint(checkpoint) for checkpoint in checkpoints],
         lora=_lora(saved, lora or {}, checkpoints[0].outline, where),
         arguments=saved.model,

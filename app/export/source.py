@@ -80,8 +80,8 @@ def _choose(folder: Path, step: int | None) -> Path:
         hint = f"Name one inside it, such as {latest.parent}" if latest else "Give a run folder or a .ckpt file"
         raise OmniError(f"{folder} is not a run folder: it has no config.yaml, and no checkpoint. {hint}.")
     steps = {path: open_checkpoint(path).outline["global_step"] for path in paths}
-    if step is None:  # the folder may hold those of several fits, so the last one written counts
-        return paths[-1] if any("-v" in path.stem for path in paths) else max(reversed(paths), key=steps.__getitem__)
+    if step is None:  # of several at one step, as a second fit leaves them, the one that was written last
+        return max(reversed(paths), key=steps.__getitem__)
     known = ", ".join(map(str, sorted(set(steps.values()))))
     require(step in steps.values(), f"{folder} has no checkpoint of step {step}. It has: {known}.")
     return next(path for path in reversed(paths) if steps[path] == step)

@@ -106,6 +106,7 @@ class PolicyModule(LightningModule):
         self.optimizer_settings = optimizer
         self._check_only_adapters_train(lora)
         self.automatic_optimization = False
+        self.register_load_state_dict_pre_hook(generation.note_weights)
         self.strict_loading = False  # checkpoints hold the trained weights only
         self.latest_metrics: Metrics = {}
         self.stop_requested = False  # a signal handler sets it, which ends a wait for servers

@@ -74,7 +74,7 @@ class AdapterOnly:
         lora = self._result.lora
         base = model_folder(family.path)
         name, commit = hub_origin(base) or (str(base.absolute()), None)
-        config = {
+        config: dict[str, Any] = {
             "peft_type": "LORA",
             "base_model_name_or_path": name,
             "revision": commit,

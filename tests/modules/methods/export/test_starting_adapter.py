@@ -17,6 +17,7 @@ from omni.modules import SFT, LoRASettings, LossSettings, OmniError, PolicySetti
 from omni.modules.families.loading import load_family
 from tests import processes
 from tests.app.run.accidents import OPTIONS, assert_same_state, fit, state, write_inputs
+from tests.datamodules.conftest import hub  # noqa: F401 (a fixture)
 from tests.helpers import fit_given_rollouts, question, read_jsonl
 from tests.modules.methods.export.saving import (
     assert_same_logprobs,
@@ -166,29 +167,31 @@ def test_a_run_from_an_adapter_resumes_evaluates_and_exports(checkpoint, capsys)
     assert_same_logprobs(plain_model("out"), trained.policy)
 
 
-def test_an_adapter_of_the_hub_is_planned_checked_and_prepared(checkpoint, monkeypatch, tmp_path, capsys):
-    """From a cache, offline."""
+def test_an_adapter_of_the_hub_is_prepared_planned_and_kept_at_its_commit(checkpoint, hub, monkeypatch, capsys):  # noqa: F811
     write_inputs(checkpoint("llama"))
-    by_peft("model", target_modules=["q_proj"])
-    edit(base_model_name_or_path="some/model")
-    for name in ("model", "adapter"):
-        repository = tmp_path / "hub" / f"models--some--{name}"
-        shutil.copytree(name, repository / "snapshots" / ("a" * 40))
-        (repository / "refs").mkdir()
-        (repository / "refs/main").write_text("a" * 40)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    options = [*OPTIONS.split(), "--model.name_or_path", "some/adapter"]
-    same = [*OPTIONS.split(), "--model.lora.rank", "2", "--model.lora.targets", "[q_proj]"]
-    assert make_plan(parse_options(options), 80e9).peak == make_plan(parse_options(same), 80e9).peak
-    assert [run([command, *options, "--method", "sft", "--data.val", "null"]) for command in ("prepare", "check")] == [
-        0,
-        0,
-    ]
-    assert "some/model: ready" in capsys.readouterr().out
-    assert [fit(f"--model.name_or_path some/adapter --trainer.max_steps {steps}") for steps in (1, 2)] == [0, 0]
+    shutil.copytree("model", "hub/some/model")
+    by_peft("model", "hub/some/adapter", target_modules=["q_proj"])
+    edit("hub/some/adapter", base_model_name_or_path="some/model")
+    Path("hub/some/rows").mkdir()
+    shutil.copy("rows.csv", "hub/some/rows/train.csv")
+    given = "--model.name_or_path some/adapter --data.train some/rows --data.val null --data.val_fraction 0"
+    options = f"{OPTIONS} {given}".split()
+    assert run(["prepare", *options]) == 0
+    assert {"adapter_model.safetensors", "model.safetensors"} <= set(hub)
+    with monkeypatch.context() as offline:
+        offline.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        assert run(["check", *options, "--method", "sft"]) == 0
+        same = f"{OPTIONS} --model.lora.rank 2 --model.lora.targets [q_proj]".split()
+        assert make_plan(parse_options(options), 80e9).peak == make_plan(parse_options(same), 80e9).peak
+        assert fit(f"{given} --trainer.max_steps 1") == 0
     assert run(["export", "run", "out", "--adapter"]) == 0
-    assert card("out")[0]["base_model"] == "some/model"
+    header, _ = card("out")
+    assert (header["base_model"], header["datasets"]) == ("some/model", ["some/rows"])
+
+    edit("hub/some/adapter", lora_alpha=5)
+    hub.commit = "f" * 40
+    assert fit(f"{given} --trainer.max_steps 2") == 0
+    assert "some/adapter has changed on the hub" in capsys.readouterr().err
     assert run(["average", "run", "mean", "--steps", "1,2", "--adapter"]) == 1
     assert "cannot be averaged" in capsys.readouterr().err
 
