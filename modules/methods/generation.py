@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -36,6 +36,7 @@ _SAVE_AND_LOAD = "`module.save_pretrained(folder)` or `omni export` the model, a
 
 # What was loaded for a module that had no model yet. It is no child of the module, so a fit loads its own as ever.
 _before_fit: WeakKeyDictionary[PolicyModule, Policy] = WeakKeyDictionary()
+_trained_elsewhere: WeakSet[PolicyModule] = WeakSet()
 
 
 class Framing(NamedTuple):
@@ -111,6 +112,12 @@ def release(module: PolicyModule) -> None:
     _before_fit.pop(module, None)
 
 
+def note_weights(module: PolicyModule, *_: object) -> None:
+    """A hook for `load_state_dict`. After ranks that it has spawned, Lightning gives weights to an empty module."""
+    if not module.policies:
+        _trained_elsewhere.add(module)
+
+
 class _Asked(NamedTuple):
     name: str  # in messages
     messages: Sequence[Message]
@@ -164,9 +171,9 @@ def _policy(module: PolicyModule) -> Policy:
     trainer = module._trainer
     if not module.policies:
         require(
-            trainer is None or not trainer.state.finished,
+            module not in _trained_elsewhere,
             "The model was trained in other processes, as ddp_spawn and ddp_notebook start them, and this one does not "
-            "have it. Generate in a callback, or `omni export` the checkpoint and ask a new module of that folder.",
+            "have it. Generate in a callback, or in the module that `load_from_checkpoint` makes of its checkpoint.",
         )
         if module not in _before_fit:
             device = best_device() if trainer is None else trainer.strategy.root_device

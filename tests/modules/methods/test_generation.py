@@ -175,6 +175,18 @@ def test_a_callback_that_generates_leaves_training_as_it_was(checkpoint):
     assert all(map(torch.equal, asked, plain))
 
 
+def after_forked_ranks(path):
+    module = SFT(path)
+    quiet_trainer(max_steps=1, devices=2, strategy="ddp_fork").fit(module, datamodule=sums())
+    with pytest.raises(OmniError, match="trained in other processes"):
+        module.generate("Why?")
+
+
+@pytest.mark.slow
+def test_the_initial_model_does_not_pass_for_one_that_other_processes_have_trained(checkpoint):
+    assert processes.finish(processes.start(after_forked_ranks, checkpoint("llama"))) == 0
+
+
 def on_two_ranks(path, strategy):
     expected = GRPO(path).generate(turn(picture(), "Which?"), **GREEDY)
     replies = []
