@@ -41,7 +41,7 @@ COMMANDS = {
         flags="evaluation.flags:make_parser",
         options="partial",
     ),
-    "chat": Command("chat.command:main", "Talk to a model or a run, with text and media."),
+    "chat": Command("evaluation.chat.command:main", "Talk to a model or a run, with text and media."),
     "report": Command("report.page:main", "Write one HTML page about runs: curves, warnings and rollouts."),
     "accept": Command("evaluation.accept:main", "Check a run against its recipe's acceptance thresholds."),
     "export": Command("export.command:main", "Write a run's checkpoint as a Hugging Face folder."),

@@ -23,7 +23,7 @@ LAYERS = [
     *(f"datamodules.{name}" for name in ("rewards", "grading", "tables", "media", "columns", "layouts", "generated")),
     *("modules", "datamodules", "configs"),
     *(f"app.{name}" for name in ("run", "options", "memory", "export", "evaluation", "report", "serve", "slurm")),
-    *("app.chat", "app.check", "app.doctor", "app"),
+    *("app.check", "app.doctor", "app"),
 ]
 FIRST_WITH_LIGHTNING = "modules.engines"
 SOURCES = {

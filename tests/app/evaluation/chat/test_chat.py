@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from omni.app.chat import session
-from omni.app.chat.streaming import Stream
 from omni.app.commands import run
+from omni.app.evaluation.chat import session
+from omni.app.evaluation.chat.streaming import Stream
 from omni.app.run.terminal import printable
 from omni.datamodules.layouts.clevr import Clevr
 from omni.datamodules.samples import write_samples

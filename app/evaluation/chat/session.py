@@ -11,10 +11,10 @@ from dataclasses import replace
 
 import torch
 
-from omni.app.chat.attachments import open_attachment
-from omni.app.chat.partner import Partner, find_device, find_partner
-from omni.app.chat.streaming import Stream
 from omni.app.evaluation import sampling
+from omni.app.evaluation.chat.attachments import open_attachment
+from omni.app.evaluation.chat.partner import Partner, find_device, find_partner
+from omni.app.evaluation.chat.streaming import Stream
 from omni.app.run.terminal import show, show_error
 from omni.modules.distributed.seeds import request_seed
 from omni.modules.distributed.threads import take_core_share

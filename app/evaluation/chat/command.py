@@ -18,7 +18,7 @@ def main(arguments: Sequence[str]) -> int:
     )
     require(flags.question is None or flags.question.strip(), "The question is empty. Write one, or leave it out.")
     # Only here, because they import torch.
-    from omni.app.chat.session import chat
+    from omni.app.evaluation.chat.session import chat
     from omni.app.run.libraries import using_libraries
 
     with using_libraries(on_several_ranks=False):
