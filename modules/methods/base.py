@@ -180,7 +180,8 @@ class PolicyModule(LightningModule):
         out = Path(folder).expanduser()
         ranks = self.ranks if self._trainer and torch.distributed.is_initialized() else ALONE
         ranks.from_first(lambda: check_target(out, overwrite=True))
-        ranks.from_first(self._check_base_is_unchanged)
+        if not adapter:
+            ranks.from_first(self._check_base_is_unchanged)
         trained = {name.removeprefix(POLICY_PREFIX): weight for name, weight in self._trained().items()}
         with readable_weights(trained, self._history.steps, out, ranks) as weights:
             result = TrainingResult(
@@ -445,7 +446,7 @@ class PolicyModule(LightningModule):
         self._data_state = checkpoint.get(DATA_STATE, {})
 
     def _check_base_is_unchanged(self) -> None:
-        """An export reads the frozen weights from the base model's files, or names those."""
+        """A whole export reads the frozen weights from the base model's files."""
         if stored := vars(self).get("base_model"):
             found = identify(self.family.path, str(model_folder(self.family.path)))
             check_same_model({**stored, ADAPTER: None}, found)
