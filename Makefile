@@ -15,7 +15,7 @@ PATH="$(CURDIR)/$(BIN):$$PATH" MAMBA_FORCE_BUILD=TRUE CAUSAL_CONV1D_FORCE_BUILD=
 $(BIN)/python -c 'import causal_conv1d, mamba_ssm'
 endef
 
-.PHONY: setup kernels demo test test-slow test-all test-gpu test-full-size test-cluster bench lint
+.PHONY: setup kernels demo test test-slow test-all test-gpu test-full-size test-installation test-cluster bench lint
 
 setup: .venv/installed
 
@@ -55,7 +55,7 @@ test-slow: setup
 	$(PYTEST) -m slow $(ARGS)
 
 # All but test-cluster, which needs root.
-test-all: test test-slow test-full-size test-gpu
+test-all: test test-slow test-full-size test-installation test-gpu
 
 # Without a GPU, all of these are skipped.
 test-gpu: setup
@@ -63,6 +63,10 @@ test-gpu: setup
 
 test-full-size: setup
 	$(BIN)/pytest --numprocesses 2 tests/full_size $(ARGS)
+
+# Builds two new environments, from a wheel and from a git URL.
+test-installation: setup
+	$(BIN)/pytest tests/installation/test_new_environment.py $(ARGS)
 
 # Needs root and Debian's slurmctld, slurmd, slurm-client, munge and iproute2. Its network has loopback only.
 test-cluster: setup

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from omni.modules.settings.objective import AdvantageSettings
 
-STD_EPSILON = 1e-6
 MIN_DEVIATION = 1e-6  # a smaller one counts as none
 MIN_VARIANCE = 1e-8
 
@@ -32,7 +31,7 @@ def group_advantages(rewards: Sequence[float], settings: AdvantageSettings) -> l
         peers = [*rewards[:index], *rewards[index + 1 :]] if settings.leave_one_out else rewards
         advantage = reward - statistics.fmean(peers)
         if settings.estimator == "grpo" and settings.normalize_by_std and not is_flat(peers):
-            advantage /= statistics.stdev(peers) + STD_EPSILON
+            advantage /= statistics.stdev(peers) + settings.std_epsilon
         advantages.append(advantage)
     return advantages
 

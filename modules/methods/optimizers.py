@@ -71,6 +71,10 @@ def check_servable(settings: OptimizerSettings, trainer: Trainer) -> None:
         )
     if isinstance(trainer.strategy, FSDP2Strategy):
         require(
+            len(optimizer.param_groups) == 1,
+            f"{name} divides the weights into several groups, and a sharded checkpoint holds one. {_UNSHARDED}",
+        )
+        require(
             all(value.shape in ((), values.shape) for value in state if isinstance(value, Tensor)),
             f"{name} keeps a state of another shape than its weight, which FSDP cannot shard or save. {_UNSHARDED}",
         )
@@ -138,7 +142,7 @@ def _find(class_path: str) -> Callable[..., Any]:
             "Install its package, and write package.module.Class, as in torch.optim.SGD, or file.py:Class."
         ) from error
     require(callable(found), f"model.optimizer.class_path: {class_path} is no class. Name one, as in torch.optim.SGD.")
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def _after_one_update(settings: OptimizerSettings, values: Tensor, remedy: str) -> Optimizer:

@@ -24,7 +24,7 @@ from omni.modules.families.tags import opened_tag as opened_tag  # programs impo
 from omni.modules.rollout.grading import start_scoring
 from omni.modules.rollout.progress import Progress, Quota
 from omni.modules.rollout.progress import Sampling as Sampling  # likewise
-from omni.modules.types.prompts import Prompt, SampledTexts, TrainerState
+from omni.modules.types.prompts import NO_REWARD_APPLIES, Prompt, SampledTexts, TrainerState
 from omni.modules.types.rollouts import Encoded, Group, Rollout, Step
 
 log = logging.getLogger(__name__)
@@ -246,7 +246,8 @@ class Collector:
             return
         summary = f"Grading failed for {len(failures)} of {len(scores)} rollouts, first at {failures[0]}"
         remedy = "Mend the reward function or the rows' answers."
-        require(2 * len(failures) <= size, f"{summary}\n{remedy}")
+        unscored = sum(score.error == NO_REWARD_APPLIES for _, score in scores)  # by chance, these may fill a draw
+        require(2 * (len(failures) - unscored) <= size, f"{summary}\n{remedy}")
         for name, failed in self._latest_failed.items():  # in a mixture, the others would hide a broken one
             require(
                 2 * sum(failed) <= _JUDGED_ROLLOUTS,

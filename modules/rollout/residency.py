@@ -109,4 +109,5 @@ class Residency:
 
     def _moments(self) -> list[Tensor]:
         states = (state for optimizer in self._optimizers() for state in optimizer.state.values())
-        return [moment for state in states for moment in state.values() if moment.ndim] if self._offloads else []
+        values = (value for state in states for value in state.values()) if self._offloads else ()
+        return [value for value in values if isinstance(value, Tensor) and value.ndim]

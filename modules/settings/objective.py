@@ -55,6 +55,8 @@ class AdvantageSettings:
     but one among nearly equal peers is scaled up without limit, so set the bounds too."""
     normalize_by_std: bool = True
     """GRPO: divide by the standard deviation of those rewards."""
+    std_epsilon: float = 1e-6
+    """GRPO: what is added to that deviation. TRL adds 1e-4."""
     subtract_group_mean: bool = True
     """REINFORCE++: subtract the group's mean reward first."""
     kl_in_reward: bool = False
@@ -76,7 +78,7 @@ class AdvantageSettings:
                 f"Set it to {str(not getattr(self, name)).lower()}, or choose the other estimator.",
             )
         require(self.lower_bound is None or self.lower_bound <= 0, "model.advantage.lower_bound must be 0 or less.")
-        at_least(0, "advantage", upper_bound=self.upper_bound)
+        at_least(0, "advantage", upper_bound=self.upper_bound, std_epsilon=self.std_epsilon)
         require(
             (self.lower_bound, self.upper_bound) != (0, 0),
             "model.advantage.lower_bound and upper_bound are both 0, which leaves nothing to learn. Widen them.",

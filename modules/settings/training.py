@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from omni.modules.errors import OmniError, require
 from omni.modules.settings.bounds import at_least
+from omni.modules.settings.lora import LoRASettings as LoRASettings  # programs import it from here
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +63,7 @@ class OptimizerSettings:
     """Where the cosine schedule ends."""
     class_path: str | None = None
     """Another optimizer than AdamW, such as `torch.optim.SGD`, `bitsandbytes.optim.AdamW8bit` or `file.py:Class`."""
-    init_args: dict[str, Any] = field(default_factory=dict)
+    init_args: dict[str, Any] = field(default_factory=dict, hash=False)
     """Its arguments, besides the weights and the rate. It also gets `betas`, `eps` and `weight_decay`, if set."""
 
     def __post_init__(self) -> None:

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
@@ -32,9 +33,11 @@ class Screen:
         self.is_live = self._is_terminal or type(sys.stdout).__module__.startswith("ipykernel")
         self._printed_at = time.monotonic()
         self._cleanup = ExitStack()
-        self._lines: list[tqdm[None]] = []
+        self._lines: list[tqdm[Any]] = []
         for position in range(self.is_live + self._is_terminal):
-            line = tqdm(bar_format="{desc}", file=sys.stdout, position=position, leave=False, **self._width())
+            line = tqdm(
+                bar_format="{desc}", file=sys.stdout, position=position, leave=False, dynamic_ncols=self._is_terminal
+            )
             self._lines.append(self._cleanup.enter_context(line))
         if self._is_terminal and logging.getLogger("omni").handlers:  # so that a warning goes above the bar
             self._cleanup.enter_context(logging_redirect_tqdm([logging.getLogger("omni")]))
@@ -62,9 +65,6 @@ class Screen:
         self._closing.set()
         self._thread.join()
         self._cleanup.close()
-
-    def _width(self) -> dict[str, bool]:
-        return {"dynamic_ncols": self._is_terminal}
 
     def _keep_drawing(self) -> None:
         while not self._closing.wait(_REDRAW_SECONDS):

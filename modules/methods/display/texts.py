@@ -31,6 +31,8 @@ def figures(metrics: Mapping[str, float], prefix: str) -> str:
 
 def headline(metrics: Mapping[str, float], prefix: str) -> tuple[str, ...]:
     """The names of the metrics by which a run is judged. Supervised fine-tuning has no reward."""
+    if f"{prefix}/partial_score_fraction" in metrics:  # its accuracy of 0 says nothing
+        return ("reward",)
     return ("reward", "accuracy") if f"{prefix}/reward" in metrics else ("loss",)
 
 

@@ -1,0 +1,66 @@
+"""Omni as users install it: without the checkout, and with only the packages that it asks for."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+from tests.helpers import ROOT
+
+# The tests have a cache folder of their own, in which uv would download torch again.
+UV_CACHE = os.environ.get("UV_CACHE_DIR", Path.home() / ".cache/uv")
+UV = Path(sys.executable).with_name("uv")
+SOURCES = ("app", "configs", "datamodules", "modules", "setup.cfg", "pyproject.toml", "README.md", ".gitignore")
+CHECK = """
+import importlib.util, omni.modules, sys
+assert omni.modules.__file__.startswith(sys.prefix)
+assert not importlib.util.find_spec("vllm") and not importlib.util.find_spec("trl")
+"""
+
+
+def run(*command):
+    result = subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert result.returncode == 0, result.stdout
+    return result.stdout
+
+
+def repository():
+    """A repository of the working tree, so that changes count before they are committed."""
+    folder = Path("repository").absolute()
+    folder.mkdir()
+    for name in SOURCES:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
+    git = ("git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com")
+    for command in (["init"], ["add", "."], ["commit", "--message=Everything"]):
+        run(*git, *command)
+    return folder
+
+
+def wheel():
+    run(UV, "build", "--python", sys.executable, "--out-dir", "dist", repository())  # by way of a source archive
+    (file,) = Path("dist").glob("*.whl")
+    return file
+
+
+def git_url():
+    return f"git+{repository().as_uri()}"
+
+
+@pytest.mark.parametrize("package", [wheel, git_url])
+def test_the_first_notebook_runs(package, monkeypatch):
+    monkeypatch.setenv("UV_CACHE_DIR", str(UV_CACHE))
+    run(UV, "venv", "--python", sys.executable, "new")
+    run(UV, "pip", "install", "--python", "new/bin/python", "--constraint", ROOT / "constraints.txt", package())
+    cells = nbformat.read(ROOT / "notebooks/0-train-and-save.ipynb", 4).cells
+    script = "\n\n".join(cell.source for cell in cells if cell.cell_type == "code")
+    assert "max_steps=10" in script
+    Path("script.py").write_text(script.replace("max_steps=10", "max_steps=1, limit_val_batches=0") + CHECK)
+
+    assert "step 1/1" in run("new/bin/python", "script.py")
+    assert Path("sums-adapter/adapter_model.safetensors").is_file()
+    assert "gsm8k" in run("new/bin/omni", "fit", "--config", "gsm8k.yaml", "--print_config")
+    shutil.rmtree("new")
