@@ -1,6 +1,7 @@
 """Explains stored responses as a run explains its own. It imports no torch, since `omni report` uses it too."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from omni.app.run.records import Record
@@ -36,4 +37,5 @@ def advice_for(groups: Groups) -> Advice:
 def _response(record: Record, rollout: Record) -> Response:
     parts = rollout.get("reward_parts") or {}
     score = Score(rollout["reward"] or 0.0, rollout["correct"], parts, extracted=rollout.get("extracted"))
+    score = replace(score, is_partial=bool(rollout.get("partial")))
     return Response(record["id"], record["answer"], rollout["text"], rollout.get("truncated", False), score)

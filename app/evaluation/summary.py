@@ -141,11 +141,15 @@ def _judged(rows: Sequence[Record]) -> list[Record]:
     """The rows whose correctness was judged.
 
     A failed grader says "wrong" even in a data set where it never judges correctness. Such a set has no accuracy.
+    Nor has one in which no response is right and most have partial scores.
     """
+    judged: dict[str, list[Record]] = {row["source"]: [] for row in rows}
+    for row in rows:
+        judged[row["source"]] += [r for r in row["rollouts"] if r["correct"] is not None and not r["grader_error"]]
     judging = {
-        row["source"]
-        for row in rows
-        if any(rollout["correct"] is not None and not rollout["grader_error"] for rollout in row["rollouts"])
+        source
+        for source, found in judged.items()
+        if found and (any(r["correct"] for r in found) or fmean(bool(r.get("partial")) for r in found) <= 0.5)
     }
     return [row for row in rows if row["source"] in judging and any(r["correct"] is not None for r in row["rollouts"])]
 

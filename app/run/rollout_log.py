@@ -93,6 +93,8 @@ def score_record(score: Score) -> Record:
         "extracted": score.extracted,
         "correct": score.correct,
         "grader_error": score.error,
+        **({"partial": True} if score.is_partial else {}),
+        **({"notes": dict(score.notes)} if score.notes else {}),
     }
 
 

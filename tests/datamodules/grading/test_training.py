@@ -11,6 +11,7 @@ import pytest
 from omni.app.commands import run
 from omni.datamodules import RewardSettings
 from omni.datamodules.grading.environment import WeightedRewards
+from omni.modules.types.prompts import NO_REWARD_APPLIES
 from tests.datamodules.samples import serving
 from tests.helpers import ROOT, read_jsonl, write_jsonl
 
@@ -99,3 +100,20 @@ def test_a_run_gives_tokens_and_progress_and_an_evaluation_keeps_them_for_regrad
     assert run(["eval", "first", "--data.rewards", rewards, "--out", "again"]) == 0
     rollouts = [rollout for row in read_jsonl("again/predictions.jsonl") for rollout in row["rollouts"]]
     assert {rollout["reward"] - rollout["tokens"] for rollout in rollouts} == {10}
+
+
+def test_notes_are_stored_and_neither_none_nor_partial_scores_count_as_wrong(checkpoint, capsys):
+    Path("rw.py").write_text(
+        "def judge(completions, level, log_extra):\n"
+        "    log_extra('why', ['so'] * len(level))\n"
+        "    return [each or None for each in level]\n"
+    )
+    write_jsonl("rows.jsonl", [{"question": f"Say {n}", "level": 0.5 * (n > 1)} for n in range(4)])
+    more = "--trainer.max_steps 2 --data.shuffle false --data.max_val_prompts 4"
+    assert fit(checkpoint("llama"), "[{name: rw.py:judge, workers: 0}]", *more.split()) == 0
+    first, last = (read_jsonl(log)[0]["rollouts"] for log in sorted(Path("run/rollouts").glob("train*")))
+    assert {rollout["grader_error"] for rollout in first} == {NO_REWARD_APPLIES}
+    assert [rollout["notes"] for rollout in last] == [{"judge/why": "so"}] * 4
+    assert run(["eval", "run", "--out", "results"]) == 0
+    assert json.loads(Path("results/summary.json").read_text())["all"]["accuracy"] is None
+    assert not re.search(r"accuracy \d|responses is right", capsys.readouterr().out)
