@@ -53,6 +53,7 @@ class Family:
         self.path = path
         self.config = config
         self.settings = settings
+        self.adapter: Any = None  # the `PeftFolder` that `load_family` was given in place of this model, if any
         self.layers = self.layers_class(config.get_text_config())
         limit = getattr(config.get_text_config(), "max_position_embeddings", None)
         require(

@@ -7,54 +7,42 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from operator import length_hint
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule
+from lightning.pytorch import Callback
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor
 
 from omni.modules.algorithm.metrics import Means, prefixed
 from omni.modules.algorithm.schedule import learning_rate
-from omni.modules.distributed.gathering import full_shape, outer_weights_gathered
-from omni.modules.distributed.ranks import ALONE, Ranks
+from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.distributed.seeds import derived_seed, training_seed
 from omni.modules.distributed.threads import set_up_threads
 from omni.modules.encoding.prompts import SKIPPED, too_long_message
 from omni.modules.errors import OmniError, require
-from omni.modules.families.family import Family
-from omni.modules.families.identity import ADAPTER, BASE_MODEL, Identity, check_same_model, identify
-from omni.modules.families.loading import load_family, load_model, model_folder, starting_adapter
-from omni.modules.families.loading.peft_folder import lora_settings, unused_settings
+from omni.modules.families.identity import BASE_MODEL
+from omni.modules.families.loading import starting_adapter
+from omni.modules.families.loading.peft_folder import unused_settings
 from omni.modules.methods import display, generation, optimizers
 from omni.modules.methods.checkpoints import (
     ARGUMENTS,
     CHECKPOINT_FORMAT,
-    DATA_STATE,
-    POLICY_PREFIX,
     WORKING_DIR,
     as_plain,
     check_checkpoint_format,
-    constructor_arguments,
-    open_checkpoint,
 )
 from omni.modules.methods.checkpoints import warn_of_failure as warn_of_failure  # programs import it from here
-from omni.modules.methods.export.in_memory import readable_weights
-from omni.modules.methods.export.result import TrainingResult
-from omni.modules.methods.export.target import check_target
-from omni.modules.methods.export.writing import write_export
-from omni.modules.methods.history import HISTORY, History
-from omni.modules.methods.standalone import best_device
-from omni.modules.policy.policy import Policy
+from omni.modules.methods.history import HISTORY
+from omni.modules.methods.holder import PolicyHolder
 from omni.modules.settings.lora import LoRASettings
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import OptimizerSettings, ShardingSettings
 from omni.modules.sharding.parallel import Parallel, parallel_for
-from omni.modules.sharding.store import verify
 from omni.modules.training.passes import Losses
 from omni.modules.training.skipping import SkippedUpdates, spoiling_the_gradient
 from omni.modules.training.startup.choice import drop_faulty_kernels, prepare_mamba_kernels
@@ -64,8 +52,8 @@ from omni.modules.types.rollouts import Step
 
 log = logging.getLogger(__name__)
 
+_ON_LIGHTNINGS_BAR = ("train/reward", "train/loss", "val/reward", "val/loss")  # if the user has chosen such a bar
 _LOWEST_LORA_RATE = 5e-6  # the shipped recipes train whole weights at 3e-7 to 3e-6
-_HELD_OUT = ("held_out", "fingerprints")  # of the data module's state: what `omni eval` needs, without any path
 
 
 @dataclass
@@ -78,8 +66,8 @@ class _ValidationTotals:
     dropped: list[str] = field(default_factory=list)
 
 
-class PolicyModule(LightningModule):
-    """The base of GRPO and SFT. It holds the policy, and owns the optimizer, since a step may make several updates.
+class PolicyModule(PolicyHolder):
+    """The base of GRPO and SFT. It owns the optimizer, since a step may make several updates.
 
     `global_step` counts steps, however many updates each makes, so all of Lightning runs on one clock.
     """
@@ -94,19 +82,14 @@ class PolicyModule(LightningModule):
         sharding: ShardingSettings,
         optimizer: OptimizerSettings,
     ) -> None:
-        super().__init__()
-        self.name_or_path = str(name_or_path)
         # Those of GRPO or SFT, which call this. Lightning's `save_hyperparameters` would pickle them into checkpoints.
         own, *of_subclasses = collect_init_args(sys._getframe(), [], classes=(PolicyModule,))
-        self._arguments = own | next(iter(of_subclasses), {})
+        super().__init__(name_or_path, policy, lora, own | next(iter(of_subclasses), {}))
         self._working_dir = str(Path.cwd())
-        self.policy_settings = policy
-        self._given_lora = lora
         self.sharding_settings = sharding
         self.optimizer_settings = optimizer
         self._check_only_adapters_train(lora)
         self.automatic_optimization = False
-        self.register_load_state_dict_pre_hook(generation.note_weights)
         self.strict_loading = False  # checkpoints hold the trained weights only
         self.latest_metrics: Metrics = {}
         self.stop_requested = False  # a signal handler sets it, which ends a wait for servers
@@ -118,128 +101,12 @@ class PolicyModule(LightningModule):
         self._updating_step = 0  # the number of the step that has made the latest update
         self._updates_before_step = 0
         self._parallel: Parallel | None = None
-        self._history = History()
-        self._data_state: dict[str, Any] = {}  # of the data module that it was last trained with
-
-    @cached_property
-    def family(self) -> Family:
-        """The model's config and tokenizer, read on first use."""
-        return load_family(self.name_or_path, self.policy_settings)
-
-    @cached_property
-    def lora_settings(self) -> LoRASettings:
-        """The adapters that it trains. If `name_or_path` is a peft folder, they have that one's rank and layers."""
-        return lora_settings(starting_adapter(self.family), self._given_lora)
-
-    @cached_property
-    def base_model(self) -> Identity:
-        """What checkpoints note of the model that they build on. All ranks must ask, once it is loaded."""
-        return identify(self.name_or_path, self.family.path, self.ranks if self._trainer else ALONE)
-
-    @property
-    def policy(self) -> Policy:
-        """The model being trained. It is loaded by `configure_model`, once Lightning has started the ranks."""
-        policy = self._modules.get("policy")
-        if not isinstance(policy, Policy):
-            raise AttributeError("policy")
-        return policy
-
-    @property
-    def policies(self) -> list[Policy]:
-        """The policy, then any frozen copies of it."""
-        return [child for child in self.children() if isinstance(child, Policy)]
 
     @property
     def parallel(self) -> Parallel:
         """What the trainer's strategy means for loading and for gradients."""
         assert self._parallel is not None, "Lightning calls `setup` first"
         return self._parallel
-
-    @property
-    def ranks(self) -> Ranks:
-        return Ranks(self.trainer.global_rank, self.trainer.world_size, self.trainer.num_nodes)
-
-    def generate(self, prompt: Any, **sampling: Any) -> Any:
-        """The model's reply to a text or a conversation, or a list of replies to a list of them."""
-        return generation.generate(self, prompt, **sampling)
-
-    @torch.inference_mode(False)  # a callback may save during a validation
-    def save_pretrained(self, folder: str | Path, adapter: bool = False, *, float32: bool | None = None) -> None:
-        """Write the model as a Hugging Face folder, as `omni export` does. All ranks must call this.
-
-        Args:
-            folder: A new or empty folder, or an earlier export, which is replaced.
-            adapter: Write only the LoRA adapter, as a peft folder.
-            float32: Write float32, and not the base model's dtypes. Unset, it does so unless the run computed in bf16.
-        """
-        require(
-            self.policies,
-            "This module has no trained model to save. Call `trainer.fit` first. If that ran in other processes, as "
-            "ddp_spawn and ddp_notebook start them, save in a callback, or `omni export` its checkpoint.",
-        )
-        out = Path(folder).expanduser()
-        ranks = self.ranks if self._trainer and torch.distributed.is_initialized() else ALONE
-        ranks.from_first(lambda: check_target(out, overwrite=True))
-        if not adapter:
-            ranks.from_first(self._check_base_is_unchanged)
-        trained = {name.removeprefix(POLICY_PREFIX): weight for name, weight in self._trained().items()}
-        with readable_weights(trained, self._history.steps, out, ranks) as weights:
-            result = TrainingResult(
-                family=self.family,
-                source=self.name_or_path,
-                protected=[],
-                weights=[weights],
-                lora=self.lora_settings,
-                arguments=self._plain_arguments(),
-                history=self._history,
-                held_out={key: self._data_state[key] for key in _HELD_OUT if key in self._data_state},
-            )
-            in_float32 = self._history.precision != "bf16-mixed" if float32 is None else float32
-            ranks.from_first(lambda: write_export(result, out, adapter, in_float32))
-
-    @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
-        cls,
-        checkpoint_path: str | Path,
-        map_location: str | torch.device | None = None,
-        *,
-        strict: bool | None = None,
-        weights_only: bool | None = None,
-        **arguments: Any,
-    ) -> Self:
-        """The module of a checkpoint, with its trained weights, on one device. It can generate, save and train on.
-
-        Args:
-            checkpoint_path: A `.ckpt` file or folder of any strategy.
-            map_location: The device. Unset, a GPU if there is one.
-            strict: Lightning's argument. A checkpoint of another model is refused, whatever it says.
-            weights_only: Lightning's argument. Pickled code never runs, whatever it says.
-            arguments: Those of the constructor that are to differ from the stored ones, such as a `name_or_path` that
-                has moved.
-        """
-        path = Path(checkpoint_path).expanduser()
-        require(path.exists(), f"{path} does not exist. Give a .ckpt file or folder.")
-        verify(path, weights_only=True)
-        checkpoint = open_checkpoint(path)
-        arguments = constructor_arguments(cls, checkpoint.outline, path) | arguments
-        require(
-            ARGUMENTS in checkpoint.outline or "name_or_path" in arguments,
-            f"{path} is of the first release, which did not store the model's settings. Give them, as in "
-            "load_from_checkpoint(path, name_or_path=...).",
-        )
-        module = cls(**arguments)
-        module._modules["policy"] = Policy(module.family, load_model(module.family))
-        if module.lora_settings.rank:
-            module.policy.freeze(torch.float32)
-            module.policy.add_adapters(module.lora_settings)
-        module._take_over(checkpoint.outline)
-        with torch.no_grad():
-            for name, weight in module._trained().items():
-                weight.copy_(checkpoint.weight(name))
-        module.policy.is_restored = True
-        module.to(map_location or best_device())
-        check_against_own_forward(module.policy)
-        return module
 
     def configure_callbacks(self) -> Sequence[Callback] | Callback:
         display.adopt(self.trainer)
@@ -357,7 +224,9 @@ class PolicyModule(LightningModule):
         """Log at the number of finished steps. `self.log` alone would number by batch and skip the first validation."""
         self.latest_metrics = metrics
         is_fitting = self.trainer.state.fn == "fit"
-        self.log_dict(metrics, logger=False if is_fitting else None, batch_size=1, rank_zero_only=True)
+        for name, value in metrics.items():
+            on_bar = name in _ON_LIGHTNINGS_BAR
+            self.log(name, value, on_bar, logger=False if is_fitting else None, batch_size=1, rank_zero_only=True)
         if is_fitting:
             for logger in self.trainer.loggers:
                 logger.log_metrics(metrics, step=self.global_step)
@@ -390,11 +259,6 @@ class PolicyModule(LightningModule):
         metrics["skipped_updates"] = float(self._skipped.by_step[self.global_step])
         self.report(prefixed("train", metrics) | prefixed("time", {"step": step.elapsed(), **step.seconds}))
 
-    def warn(self, message: str) -> None:
-        """Log a warning once, although every rank calls this."""
-        if self._trainer is None or self.trainer.is_global_zero:
-            log.warning(message)
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["format_version"] = CHECKPOINT_FORMAT
         checkpoint[BASE_MODEL] = dict(self.base_model)
@@ -426,35 +290,6 @@ class PolicyModule(LightningModule):
         )
         if self.trainer.state.fn == "fit":
             optimizers.check_same(checkpoint, self.optimizer_settings)
-
-    def _take_over(self, checkpoint: dict[str, Any]) -> None:
-        """Refuse a checkpoint of another model, and go on with the history of its weights."""
-        check_same_model(checkpoint.get(BASE_MODEL), self.base_model, self.warn)
-        stored = {name: tensor.shape for name, tensor in checkpoint["state_dict"].items()}
-        trained = {name: full_shape(tensor) for name, tensor in self._trained().items()}
-        differing = sorted(name for name in stored | trained if stored.get(name) != trained.get(name))
-        require(
-            not differing,
-            f"The checkpoint and this run differ in {len(differing)} trained weights, such as {differing[:2]}. "
-            "Use the model.name_or_path, lora, train_vision, train_audio and freeze_router of the run that wrote it.",
-        )
-        require(
-            checkpoint.get("lora_alpha", self.lora_settings.alpha) == self.lora_settings.alpha,
-            f"The checkpoint's adapters were trained with model.lora.alpha {checkpoint.get('lora_alpha')}. Set that.",
-        )
-        self._history = History.of_checkpoint(checkpoint)
-        self._data_state = checkpoint.get(DATA_STATE, {})
-
-    def _check_base_is_unchanged(self) -> None:
-        """A whole export reads the frozen weights from the base model's files."""
-        if stored := vars(self).get("base_model"):
-            found = identify(self.family.path, str(model_folder(self.family.path)))
-            check_same_model({**stored, ADAPTER: None}, found)
-
-    def _plain_arguments(self) -> dict[str, Any]:
-        """Those of the constructor, with what it has taken from the adapter that it began from."""
-        used = {"name_or_path": self.name_or_path, "policy": self.family.settings, "lora": self.lora_settings}
-        return as_plain(self._arguments | used)
 
     def _data_module(self) -> Any:
         """The Trainer's `PromptDataModule`, if it has one."""
@@ -491,9 +326,6 @@ class PolicyModule(LightningModule):
         """Another for each update and rank, and the same in a resumed run."""
         update = self.updates_begun - self._updates_before_step
         return derived_seed(training_seed(self.global_step), update, self.ranks.index)
-
-    def _trained(self) -> dict[str, torch.nn.Parameter]:
-        return {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
 
     def _skip(self, step: int, figures: str) -> None:
         """Drop an update's gradient. If that is once too often, stop where there is a whole step to save."""

@@ -21,12 +21,11 @@ from omni.modules.engines.replies import ReplySettings, sample_replies
 from omni.modules.errors import OmniError, require
 from omni.modules.methods.standalone import best_device, load_for_replies
 from omni.modules.policy.policy import Policy
-from omni.modules.settings.rollout import RolloutSettings
 from omni.modules.types.prompts import Message, Prompt
 from omni.modules.types.rollouts import Encoded
 
 if TYPE_CHECKING:
-    from omni.modules.methods.base import PolicyModule
+    from omni.modules.methods.holder import PolicyHolder
 
 Conversation = Sequence[Mapping[str, Any] | Message]
 Question = str | Conversation | Prompt
@@ -35,8 +34,8 @@ _WAIT_FOR_RANKS = timedelta(minutes=2)
 _SAVE_AND_LOAD = "`module.save_pretrained(folder)` or `omni export` the model, and ask a new module of that folder"
 
 # What was loaded for a module that had no model yet. It is no child of the module, so a fit loads its own as ever.
-_before_fit: WeakKeyDictionary[PolicyModule, Policy] = WeakKeyDictionary()
-_trained_elsewhere: WeakSet[PolicyModule] = WeakSet()
+_before_fit: WeakKeyDictionary[PolicyHolder, Policy] = WeakKeyDictionary()
+_trained_elsewhere: WeakSet[PolicyHolder] = WeakSet()
 
 
 class Framing(NamedTuple):
@@ -53,44 +52,9 @@ class Framing(NamedTuple):
 
 
 def generate(
-    module: PolicyModule,
-    prompt: Question | Sequence[Question],
-    *,
-    max_new_tokens: int | None = None,
-    temperature: float | None = None,
-    top_p: float | None = None,
-    top_k: int | None = None,
-    min_p: float | None = None,
-    stop: str | Sequence[str] | None = None,
-    seed: int | None = None,
+    module: PolicyHolder, prompt: Question | Sequence[Question], settings: ReplySettings, seeded: bool
 ) -> str | list[str]:
-    """The model's reply to a text or a conversation, or a list of replies to a list of them.
-
-    It leaves training and its random numbers as they were. With sharded weights, all ranks must call it.
-
-    Args:
-        module: Whose model replies. Before any fit, the model is loaded for this.
-        prompt: A text is asked as a row's question is: with the system prompt and the prompt template of the data
-            module that the module was fitted with. A conversation, in the form of transformers' chat templates, and a
-            `Prompt` of `data.prompts()` are asked as they are.
-        max_new_tokens: Limit on a reply. Unset, this and the next five are those of the module's validation.
-        temperature: 0 takes the likeliest tokens.
-        top_p: Sample from the fewest likeliest tokens whose probabilities add up to this.
-        top_k: Sample from this many of the likeliest tokens.
-        min_p: Sample from the tokens that are at least this share as likely as the likeliest.
-        stop: Texts that end a reply. They stay part of it.
-        seed: Makes the replies repeatable. Without one, each call samples anew.
-    """
-    settings = ReplySettings.choose(
-        getattr(module, "rollout_settings", RolloutSettings()),
-        max_new_tokens=max_new_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        min_p=min_p,
-        stop=stop,
-        seed=seed,
-    )
+    """See `PolicyHolder.generate`. Unless the user has `seeded` the call, all ranks take the first one's seed."""
     is_list = isinstance(prompt, Sequence) and not isinstance(prompt, str) and not (prompt and is_turn(prompt[0]))
     given: Any = prompt if is_list else [prompt]
     names = [f"prompt {index}" for index in range(len(given))] if is_list else ["the prompt"]
@@ -98,7 +62,8 @@ def generate(
     with isolate_rng(), torch.inference_mode(False), torch.no_grad():  # a fit may train what is loaded or moved here
         policy = _policy(module)
         ranks = _all_ranks(module) if policy.lockstep.is_sharded else ALONE
-        settings = replace(settings, seed=ranks.from_first(lambda: settings.seed) if seed is None else seed)
+        if not seeded:
+            settings = replace(settings, seed=ranks.from_first(lambda: settings.seed))
         encoder = Encoder(policy, policy.settings.context_length, settings.max_new_tokens)
         encoded: list[Encoded] = []
         with outer_weights_gathered(policy):
@@ -107,12 +72,12 @@ def generate(
     return texts if is_list else texts[0]
 
 
-def release(module: PolicyModule) -> None:
+def release(module: PolicyHolder) -> None:
     """Drop the model that was loaded for a `generate` before the first fit, which needs the memory."""
     _before_fit.pop(module, None)
 
 
-def note_weights(module: PolicyModule, *_: object) -> None:
+def note_weights(module: PolicyHolder, *_: object) -> None:
     """A hook for `load_state_dict`. After ranks that it has spawned, Lightning gives weights to an empty module."""
     if not module.policies:
         _trained_elsewhere.add(module)
@@ -156,7 +121,7 @@ def _encode(encoder: Encoder, question: _Asked) -> Encoded:
     return encoded
 
 
-def _framing(module: PolicyModule) -> Framing:
+def _framing(module: PolicyHolder) -> Framing:
     """That of the training data sets if they all have the same, and else that of the data module itself."""
     data = getattr(module._trainer, "datamodule", None)  # which may be a user's own, or none
     sources = getattr(getattr(data, "stream", None), "sources", ())
@@ -166,7 +131,7 @@ def _framing(module: PolicyModule) -> Framing:
     return Framing(getattr(data, "system_prompt", None), getattr(data, "prompt_template", None))
 
 
-def _policy(module: PolicyModule) -> Policy:
+def _policy(module: PolicyHolder) -> Policy:
     """The module's model, on the device on which it is trained."""
     trainer = module._trainer
     if not module.policies:
@@ -187,7 +152,7 @@ def _policy(module: PolicyModule) -> Policy:
     return policy
 
 
-def _all_ranks(module: PolicyModule) -> Ranks:
+def _all_ranks(module: PolicyHolder) -> Ranks:
     """The run's ranks, once all have come here. A collective would wait for a missing one until the job ends."""
     ranks = module.ranks
     require(torch.distributed.is_initialized(), f"The ranks that held the model's shards are gone. {_SAVE_AND_LOAD}.")

@@ -100,7 +100,9 @@ class FSDP2Strategy(RowCheckpoints, ModelParallelStrategy):
         (stored,) = checkpoint["optimizer_states"]
         parameters = optimizer.param_groups[0]["params"]
 
-        def restored(index: int, name: str, outline: Tensor) -> Tensor:
+        def restored(index: int, name: str, outline: Any) -> Any:
+            if not isinstance(outline, Tensor):  # some optimizers count their steps in a plain number
+                return outline
             if outline.ndim == 0:
                 return outline.clone()
             return _fill(torch.empty_like(parameters[index]), partial(checkpoint[STORED].moment, index, name))

@@ -20,6 +20,7 @@ from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families import nemotron, support
 from omni.modules.families.family import Family
 from omni.modules.families.loading.adapter_targets import possible_targets
+from omni.modules.families.loading.download_bar import DownloadBar
 from omni.modules.families.loading.peft_folder import CONFIG, PeftFolder, find_adapter
 from omni.modules.families.remote_code import explained_imports, recompute_buffers
 from omni.modules.families.transformers_compat import load_by_layer
@@ -43,13 +44,14 @@ def load_family(name_or_path: str, settings: PolicySettings) -> Family:
     if adapter:
         model = empty_model(family)
         adapter.check_fits(model, possible_targets(model, family.decoder(model), family.layers))
-        vars(family)["adapter"] = adapter
+        family.adapter = adapter
     return family
 
 
 def starting_adapter(family: Family) -> PeftFolder | None:
     """The peft folder that `load_family` was given in place of a model, if it was."""
-    return vars(family).get("adapter")
+    adapter: PeftFolder | None = family.adapter
+    return adapter
 
 
 def read_family(name_or_path: str, settings: PolicySettings) -> Family:
@@ -151,7 +153,11 @@ def model_folder(path: str, commit: str | None = None) -> Path:
         return Path(path)
     wanted = ["model*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py", "LICENSE*"]
     try:
-        return Path(snapshot_download(path, revision=commit, allow_patterns=wanted, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(
+                path, revision=commit, allow_patterns=wanted, ignore_patterns="*/*", tqdm_class=DownloadBar
+            )
+        )
     except (OSError, ValueError) as error:
         raise OmniError(f"Cannot download {path}: {first_line(error)}") from error
 

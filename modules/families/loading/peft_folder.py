@@ -19,6 +19,7 @@ from transformers.utils import cached_file
 
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families.loading.adapter_targets import Target
+from omni.modules.families.loading.download_bar import DownloadBar
 from omni.modules.settings.lora import LoRASettings
 
 CONFIG = "adapter_config.json"
@@ -212,6 +213,10 @@ def _check_features(name: str, config: Mapping[str, Any]) -> None:
 def _download(name: str, commit: str | None = None) -> Path:
     wanted = [WEIGHTS, _OLDER_WEIGHTS, "*.json", "*.jinja", "*.txt", "*.model"]
     try:
-        return Path(snapshot_download(name, revision=commit, allow_patterns=wanted, ignore_patterns="*/*"))
+        return Path(
+            snapshot_download(
+                name, revision=commit, allow_patterns=wanted, ignore_patterns="*/*", tqdm_class=DownloadBar
+            )
+        )
     except OSError as error:
         raise OmniError(f"Cannot download {name}: {first_line(error)}") from error
