@@ -29,7 +29,12 @@ COMMANDS = {
     "doctor": Command(
         "doctor.command:main", "Tell whether this machine or SLURM allocation can train, without a download."
     ),
-    "check": Command("check.command:main", "Find bad rows, media and rewards before a run, without loading weights."),
+    "check": Command(
+        "check.command:main",
+        "Find bad rows, media and rewards before a run, without loading weights.",
+        flags="check.flags:make_parser",
+        options="whole",
+    ),
     "prepare": Command(
         "prepare:main", "Download a recipe's models and data, for a cluster without a network.", options="whole"
     ),
@@ -44,13 +49,27 @@ COMMANDS = {
     "chat": Command("evaluation.chat.command:main", "Talk to a model or a run, with text and media."),
     "report": Command("report.page:main", "Write one HTML page about runs: curves, warnings and rollouts."),
     "accept": Command("evaluation.accept:main", "Check a run against its recipe's acceptance thresholds."),
-    "export": Command("export.command:main", "Write a run's checkpoint as a Hugging Face folder."),
-    "average": Command("export.command:average", "Write the mean of several checkpoints as a Hugging Face folder."),
+    "export": Command(
+        "export.command:main", "Write a run's checkpoint as a Hugging Face folder.", flags="export.flags:export_parser"
+    ),
+    "average": Command(
+        "export.command:average",
+        "Write the mean of several checkpoints as a Hugging Face folder.",
+        flags="export.flags:average_parser",
+    ),
     "plan": Command("memory.command:main", "Work out the memory and disk that `omni fit` would need.", options="whole"),
     "serve": Command(
-        "serve.command:main", "Start a vLLM server for `--model.engine server`.", "serve.flags:make_parser", "whole"
+        "serve.command:main",
+        "Start a vLLM server for `--model.engine server`.",
+        flags="serve.flags:make_parser",
+        options="whole",
     ),
-    "slurm": Command("slurm.command:main", "Submit `omni fit` as a SLURM job that requeues itself."),
+    "slurm": Command(
+        "slurm.command:main",
+        "Submit `omni fit` as a SLURM job that requeues itself.",
+        flags="slurm.flags:make_parser",
+        options="whole",
+    ),
 }
 _WITHOUT_TORCH = ("doctor", "chat", "report", "accept")
 _ON_SEVERAL_RANKS = ("check", "fit", "validate", "eval")
@@ -112,6 +131,8 @@ def _check_arguments(name: str, arguments: Sequence[str]) -> None:
         if own is not None:
             own.parse_args(arguments)
         return
+    if command.options == "partial" and arguments and not arguments[0].startswith("-"):
+        arguments = arguments[1:]  # the run, whose name may look like `key=value`
     rest = arguments if own is None else own.parse_known_args(arguments)[1]
     from omni.app.options.reading import check_keys, check_options
 

@@ -12,16 +12,8 @@ from omni.app.options.parser import parse_options
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families.loading import model_folder
 
-_USAGE = """\
-usage: omni prepare --config RECIPE.yaml [--KEY VALUE ...]
-
-Download and convert all that `omni fit` with these options needs, so that it runs offline."""
-
 
 def main(arguments: Sequence[str]) -> None:
-    if {"-h", "--help"} & set(arguments):
-        print(_USAGE)
-        return
     options = parse_options(arguments)
     data = options.data
     for split in ("train", "validation"):

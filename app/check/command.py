@@ -1,15 +1,14 @@
 """`omni check`: reads every row as a run would, and lists the faults that it finds."""
 
-import argparse
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from lightning.fabric.utilities.data import suggested_max_num_workers
 from lightning.pytorch.utilities import rank_zero_only
 
 from omni.app.check import caches, engine
 from omni.app.check.answers import AnswerCheck
 from omni.app.check.findings import Findings, Kind
+from omni.app.check.flags import make_parser
 from omni.app.check.rows import RowChecker, check_rows
 from omni.app.check.survey import Survey, counted
 from omni.app.options.options import Options
@@ -26,7 +25,7 @@ from omni.modules.errors import OmniError, require
 
 
 def main(arguments: Sequence[str]) -> None:
-    own, fit_arguments = _parser().parse_known_args(arguments)
+    own, fit_arguments = make_parser().parse_known_args(arguments)
     require(min(own.workers, own.show) >= 1, "--workers and --show must be at least 1.")
     options = parse_options(fit_arguments)
     require(options.generates or not own.engine, "method sft uses no engine. Leave out --engine.")
@@ -45,24 +44,6 @@ def main(arguments: Sequence[str]) -> None:
     require(not errors, f"The check found {counted(errors, 'error')} and {counted(warnings, 'warning')}.")
     if is_first_rank:
         print(f"\nNo errors, {counted(warnings, 'warning')}.")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "omni check",
-        usage="omni check --config RECIPE.yaml [--KEY VALUE ...] [--engine] [--workers N] [--show N]",
-        description="Read every row and media file as `omni fit` with these options would, without loading weights.",
-        allow_abbrev=False,
-    )
-    parser.add_argument(
-        "--engine",
-        action="store_true",
-        help="Also load the model, generate, and compare the log-probs of engine decode, engine prefill and trainer.",
-    )
-    cores = min(suggested_max_num_workers(1) + 1, 16)  # Lightning's figure leaves one core out
-    parser.add_argument("--workers", type=int, default=cores, metavar="N", help=f"Processes that read rows ({cores}).")
-    parser.add_argument("--show", type=int, default=20, metavar="N", help="Findings to list of each sort (20).")
-    return parser
 
 
 def _check_data(options: Options, findings: Findings, workers: int) -> None:

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from omni.app.export.flags import average_parser, export_parser
+from omni.app.export.flags import step_numbers as step_numbers  # programs import it from here
 from omni.app.export.source import SavedModel, find_saved
 from omni.app.options import held_out, precision
 from omni.app.run.folder import RunFolder
@@ -40,39 +40,15 @@ log = logging.getLogger(__name__)
 
 def main(arguments: Sequence[str]) -> None:
     """`omni export`."""
-    parser = argparse.ArgumentParser("omni export", allow_abbrev=False)
-    parser.add_argument("--step", dest="steps", type=int, nargs=1, default=[], metavar="N", help="Default: latest.")
-    parser.add_argument("--adapter", action="store_true", help="Write only a LoRA run's adapter, as a peft folder.")
-    _parse_and_export(parser, arguments)
+    _parse_and_export(export_parser(), arguments)
 
 
 def average(arguments: Sequence[str]) -> None:
     """`omni average`."""
-    parser = argparse.ArgumentParser("omni average", allow_abbrev=False)
-    parser.add_argument("--steps", type=step_numbers, required=True, metavar="N,N,...", help="The steps to average.")
-    parser.add_argument("--adapter", action="store_true", help=argparse.SUPPRESS)  # so that its refusal says why
-    _parse_and_export(parser, arguments)
+    _parse_and_export(average_parser(), arguments)
 
 
 def _parse_and_export(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
-    parser.add_argument(
-        "run",
-        type=Path,
-        metavar="RUN",
-        help="A run folder, a Trainer's lightning_logs/version_N, or a .ckpt of either.",
-    )
-    parser.add_argument("out", type=Path, metavar="OUT", help="The Hugging Face folder to write.")
-    parser.add_argument("--float32", action="store_true", help="Write float32 instead of the source's dtypes.")
-    parser.add_argument("--overwrite", action="store_true", help="Replace an earlier export at OUT.")
-    parser.add_argument(
-        "--model.name_or_path",
-        dest="source",
-        metavar="NAME",
-        help="The run's base model, if it has moved.",
-    )
-    for group, example in (("policy", "trust_remote_code: true"), ("lora", "rank: 16")):
-        explanation = f"Settings that the checkpoint lacks, such as '{{{example}}}'."
-        parser.add_argument(f"--model.{group}", dest=group, type=_mapping, metavar="YAML", help=explanation)
     if "SLURM_JOB_ID" in os.environ:  # the warning of the time limit reaches every step of a job
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     export(**vars(parser.parse_args(arguments)))
@@ -123,21 +99,6 @@ def export(
     write_export(result, out, adapter, float32)
     kind = "the adapter of step" if adapter else "step"
     log.info("Wrote %s %s of %s to %s", kind, " + ".join(map(str, result.steps)), run, out)
-
-
-def step_numbers(text: str) -> list[int]:
-    """Read the value of a flag such as `--steps 10,20`."""
-    try:
-        return [int(number) for number in text.split(",")]
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"write step numbers with commas between them, not {text!r}") from None
-
-
-def _mapping(text: str) -> Record:
-    try:
-        return dict(yaml.safe_load(text))
-    except (yaml.YAMLError, TypeError, ValueError):
-        raise argparse.ArgumentTypeError(f"write '{{name: value, ...}}', not {text!r}") from None
 
 
 def _as_typed(saved: SavedModel, outline: Record) -> str:

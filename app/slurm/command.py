@@ -9,12 +9,12 @@ from datetime import datetime
 from importlib import resources
 from pathlib import Path
 
-from omni.app.export.command import step_numbers
 from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
 from omni.app.run.saving.checkpoints import CheckpointSettings
 from omni.app.slurm.batch_script import BatchJob, batch_script
 from omni.app.slurm.cluster import read_cluster
+from omni.app.slurm.flags import make_parser
 from omni.app.slurm.mounts import cache_folders, local_paths
 from omni.modules.common.files import write_whole, writes_to
 from omni.modules.errors import CannotWrite, OmniError, require
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def main(arguments: Sequence[str]) -> None:
-    own, fit_arguments = _parser().parse_known_args(arguments)
+    own, fit_arguments = make_parser().parse_known_args(arguments)
     cluster = read_cluster(own.cluster)
     options = parse_options(fit_arguments)
     caches = cache_folders(cluster) if cluster.container_image else []
@@ -41,21 +41,6 @@ def main(arguments: Sequence[str]) -> None:
     require(result.returncode == 0, f"SLURM refused {job.submission / 'job.sh'}:\n{result.stderr.strip()}")
     number = result.stdout.strip().partition(";")[0]
     print(f"Submitted job {number}. Its log is {job.submission / number}.log")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "omni slurm", description="All other arguments, such as --config, are those of `omni fit`.", allow_abbrev=False
-    )
-    parser.add_argument(
-        "--cluster", type=Path, required=True, metavar="FILE", help="Account, partition, time and so on."
-    )
-    parser.add_argument("--dry-run", action="store_true", help="Print the batch script, and write nothing.")
-    parser.add_argument("--export", type=Path, metavar="OUT", help="Export to this folder after training.")
-    parser.add_argument(
-        "--average", type=step_numbers, metavar="N,N,...", help="Make that export the mean of these steps."
-    )
-    return parser
 
 
 def _job(own: argparse.Namespace, options: Options, inputs: Sequence[Path]) -> BatchJob:

@@ -48,9 +48,10 @@ class DataOptions:
     leaves a role empty, and `unused` lists those that the model is not to see."""
 
     def __post_init__(self) -> None:
-        for path in (self.train, self.val):
-            if isinstance(path, str):
-                DatasetSettings(path)  # which refuses a mapping that the parser could not read
+        for entries in (self.train, self.val):
+            for path in entries.values() if isinstance(entries, dict) else [entries]:
+                if isinstance(path, str):
+                    DatasetSettings(path)  # which refuses a mapping that the parser could not read
         count = self.prompts_per_step
         require(count >= 1, f"data.prompts_per_step is {count}; it must be at least 1.")
         fraction = self.val_fraction
