@@ -25,7 +25,7 @@ from omni.app.run.rollout_log import RolloutLog
 from omni.app.run.saving.checkpoints import Checkpoints
 from omni.app.run.saving.owed_validation import ResumingTrainer, owes_validation
 from omni.app.run.start import Start
-from omni.app.run.stops.early import early_stop, explaining_monitors
+from omni.app.run.stops.causes import explaining_monitors
 from omni.app.run.stops.failures import on_failure_of_a_rank
 from omni.app.run.stops.stopping import Stopped
 from omni.app.run.summary import Summary
@@ -35,6 +35,7 @@ from omni.modules.distributed.ranks import ALONE
 from omni.modules.engines.server.client import ServerLost
 from omni.modules.errors import OmniError, require
 from omni.modules.methods.base import warn_of_failure
+from omni.modules.methods.display.early_stop import early_stop
 from omni.modules.sharding.store import StoredCheckpoint, verify
 from omni.modules.sharding.strategy import RowCheckpoints
 

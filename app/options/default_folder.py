@@ -48,6 +48,8 @@ _RELEASED_VALUES: dict[str, Settings] = {
     "video.yaml": _OMNI | {"trainer.num_nodes": 2, "hardware.gpus": 16},
     "video-async.yaml": _OMNI | {"model.server.nodes": 14},
 }
+# Options that a shipped overlay has begun to set since. Its runs are still named after the value that lies under it.
+_ADDED_KEYS = {"lora.yaml": ("model.optimizer.learning_rate",)}
 
 
 class DefaultFolder:
@@ -69,12 +71,14 @@ class DefaultFolder:
         self._reread = reread
         self._shipped: Settings = {}  # what the shipped ones among the recipes say
         self._released: Settings = {}  # and what they once said instead
-        for recipe in recipes:
+        for index, recipe in enumerate(recipes):
             if recipe == shipped_recipes().get(recipe.name):
                 settings = flatten(recipe.read_text(encoding="utf-8"))
                 self._shipped |= settings
                 self._released = {key: value for key, value in self._released.items() if key not in settings}
                 self._released |= _RELEASED_VALUES.get(recipe.name, {})
+                for key in _ADDED_KEYS.get(recipe.name, ()):
+                    self._released[key] = _rate_of(recipes[:index], key, defaults[key])
 
     def choose(self, settings: Settings, default_precision: Callable[[], str]) -> Path:
         """The folder that already holds a run of these settings, or else a new one."""
@@ -153,6 +157,12 @@ class DefaultFolder:
             hashed.pop(key, None)
         digest = hashlib.sha256(json.dumps(hashed, sort_keys=True, default=str).encode()).hexdigest()
         return Path("runs", self._prefix + digest[:6])
+
+
+def _rate_of(recipes: Sequence[Path], key: str, default: float) -> float:
+    """What these recipes set that option to. To plain YAML, `1e-5` is a text."""
+    values = (flatten(recipe.read_text(encoding="utf-8")).get(key) for recipe in reversed(recipes))
+    return float(next((value for value in values if value is not None), default))
 
 
 @cache

@@ -1,16 +1,13 @@
 """Finds what a run has held out, so that every command that follows it validates on those rows and no others."""
 
-import json
 from pathlib import Path
 
 from omni.app.options.options import Options
 from omni.app.run.folder import RunFolder
 from omni.app.run.records import Record, read_config
 from omni.datamodules import PromptDataModule
-from omni.modules.errors import OmniError
+from omni.modules.common.export_record import export_record
 from omni.modules.sharding.store import StoredCheckpoint
-
-EXPORT_RECORD = "omni_export.json"
 
 _SPLIT_OPTIONS = ("val", "val_fraction", "max_val_prompts")
 
@@ -40,15 +37,6 @@ def of_export(model: str) -> Record | None:
     """None for a model that Omni has not exported."""
     record = export_record(Path(model).expanduser())
     return None if record is None else record.get("data", {})
-
-
-def export_record(folder: Path) -> Record | None:
-    """The content of an export's `omni_export.json`. None if there is none."""
-    path = folder / EXPORT_RECORD
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else None
-    except (OSError, ValueError, TypeError) as error:
-        raise OmniError(f"Cannot read {path} ({error}). Export the model again with --overwrite.") from error
 
 
 def of_options(options: Options) -> Record | None:

@@ -1,7 +1,8 @@
 """The version of each kind of file that Omni stores. Nothing here imports torch.
 
 Raise a number when an older Omni would misread the new files, and keep the readers able to open every earlier one.
-That of checkpoints is `CHECKPOINT_FORMAT` in `omni.modules.methods.base`, which writes them by itself.
+A module writes checkpoints and exports by itself, so theirs are `CHECKPOINT_FORMAT` in `modules/methods/checkpoints.py`
+and `EXPORT_FORMAT` in `modules/common/export_record.py`.
 """
 
 from dataclasses import dataclass
@@ -28,5 +29,4 @@ METRICS = Format(1)  # each line of metrics.jsonl
 ROLLOUTS = Format(1)  # each line of the files in rollouts/
 PREDICTIONS = Format(1)  # each line of an evaluation's predictions.jsonl
 SUMMARY = Format(1)  # an evaluation's summary.json
-EXPORT = Format(1)  # omni_export.json
 CLUSTER = Format(1)  # the cluster file of `omni slurm`

@@ -38,6 +38,17 @@ def test_a_shipped_recipe_keeps_its_folder(options):
     assert folder(options) == Path(RELEASED[options])
 
 
+def test_the_rate_of_the_lora_overlay_moves_no_run():
+    Path("own.yaml").write_text("model:\n  name_or_path: m\n  optimizer:\n    learning_rate: 2e-4\n")
+    released = {
+        "--config own.yaml --config lora.yaml": "runs/own-lora-a321f1",
+        "--config lora.yaml --model.name_or_path m": "runs/lora-e536f9",
+    }
+    for options, path in released.items():
+        assert folder(options) == Path(path)
+        assert parse_options(options.split()).model.optimizer.learning_rate == 1e-5
+
+
 def test_a_strategy_that_is_given_by_its_class_keeps_its_folder():
     assert folder("--config tiny.yaml --trainer.strategy omni.modules.ZeROStrategy") == Path(BY_CLASS)
 

@@ -2,6 +2,8 @@
 
 import errno
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from omni.modules.errors import OmniError, first_line
 
@@ -49,3 +51,14 @@ def out_of_disk(error: BaseException) -> OmniError | None:
         f"Cannot write {error.filename or 'a file'} ({error.strerror}). Make room in the run folder, the caches "
         "and the temporary folder, which `omni doctor` lists."
     )
+
+
+@contextmanager
+def explaining_monitors() -> Iterator[None]:
+    """Treat an `EarlyStopping` that watches a metric which the run lacks as a user's mistake."""
+    try:
+        yield
+    except RuntimeError as error:
+        if str(error).startswith("Early stopping conditioned on metric"):
+            raise OmniError(str(error)) from error
+        raise

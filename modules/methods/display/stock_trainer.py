@@ -3,9 +3,17 @@
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelSummary, RichModelSummary, RichProgressBar, TQDMProgressBar
+from lightning.pytorch.callbacks import (
+    Checkpoint,
+    ModelSummary,
+    ProgressBar,
+    RichModelSummary,
+    RichProgressBar,
+    TQDMProgressBar,
+)
 
 from omni.modules.methods.display.chatter import silence_chatter
+from omni.modules.methods.display.early_stop import early_stop
 from omni.modules.methods.display.progress import Progress
 
 
@@ -21,6 +29,18 @@ def adopt(trainer: Trainer) -> None:
     kept = [each for each in owner.callbacks if not _is_default(each, (ModelSummary, RichModelSummary))]
     bars = (TQDMProgressBar, RichProgressBar)
     owner.callbacks = [Progress() if _is_default(each, bars) else each for each in kept]
+    if not any(isinstance(each, _Ending) for each in kept):
+        owner.callbacks.append(_Ending())
+
+
+class _Ending(Callback):
+    """Says why a run has ended before its last step, as `omni fit` does."""
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        own = [each for each in trainer.callbacks if not isinstance(each, Checkpoint | ProgressBar)]
+        own = [each for each in own if not type(each).__module__.startswith("omni.")]
+        if trainer.progress_bar_callback and (reason := early_stop(trainer, own)):
+            pl_module.print(reason)
 
 
 def _is_default(callback: Callback, kinds: tuple[type[Callback], ...]) -> bool:

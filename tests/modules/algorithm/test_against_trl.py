@@ -82,7 +82,9 @@ def train_ours(path, cell):
         ),
     )
     assert not groups
-    data = PromptDataModule(Dataset.from_list(DATA), rewards=[reward], prompts_per_step=4, val_fraction=0, shuffle=False)
+    data = PromptDataModule(
+        Dataset.from_list(DATA), rewards=[reward], prompts_per_step=4, val_fraction=0, shuffle=False
+    )
     quiet_trainer(max_steps=STEPS).fit(module, datamodule=data)
     return module
 

@@ -1,12 +1,9 @@
 """Why a callback has ended a run before its last step. Lightning keeps only the fact that one has."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, Timer
-
-from omni.modules.errors import OmniError
 
 
 def early_stop(trainer: Trainer, own_callbacks: Sequence[Callback]) -> str | None:
@@ -18,17 +15,6 @@ def early_stop(trainer: Trainer, own_callbacks: Sequence[Callback]) -> str | Non
         return None
     reason = _reason(trainer, own_callbacks)
     return f"Stopped early at step {trainer.global_step} of {trainer.num_training_batches}. {reason}"
-
-
-@contextmanager
-def explaining_monitors() -> Iterator[None]:
-    """Treat an `EarlyStopping` that watches a metric which the run lacks as a user's mistake."""
-    try:
-        yield
-    except RuntimeError as error:
-        if str(error).startswith("Early stopping conditioned on metric"):
-            raise OmniError(str(error)) from error
-        raise
 
 
 def _reason(trainer: Trainer, own_callbacks: Sequence[Callback]) -> str:
