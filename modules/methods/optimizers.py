@@ -149,7 +149,7 @@ def _after_one_update(settings: OptimizerSettings, values: Tensor, remedy: str) 
     weight = nn.Parameter(values.clone())
     weight.grad = (values * 40).sin()
     with torch.random.fork_rng(devices=[]):
-        optimizer = _build_own(settings, [weight])
+        optimizer: Any = _build_own(settings, [weight])
         try:
             optimizer.step(closure=lambda: None)  # as Lightning calls it
         except Exception as error:

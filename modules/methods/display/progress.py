@@ -17,7 +17,11 @@ from omni.modules.methods.display.screen import Screen
 from omni.modules.types.rollouts import Step
 
 _BAR = "step {n_fmt}/{total_fmt} |{bar}| {desc}, {remaining} left{postfix}"
-_LINE = "step {n_fmt}/{total_fmt}, {desc}, {remaining} left{postfix}"
+_LINES = (  # without the drawing, for ever narrower terminals
+    "step {n_fmt}/{total_fmt}, {desc}, {remaining} left{postfix}",
+    "step {n_fmt}/{total_fmt}, {remaining} left{postfix}",
+    "{n_fmt}/{total_fmt}{postfix}",
+)
 _NARROWEST_BAR = 10
 _SMOOTHING = 0.1  # the latest step's share in the estimate of a step's time
 
@@ -48,6 +52,11 @@ class Progress(ProgressBar):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_screen": None, "_at_hand": None}
+
+    @property
+    def is_enabled(self) -> bool:
+        """`LightningModule.print` asks this."""
+        return self._enabled
 
     def disable(self) -> None:
         self._enabled = False
@@ -122,7 +131,7 @@ class Progress(ProgressBar):
         self._at_hand = (name, batch, time.monotonic())
 
     def _bar(self, width: int | None) -> str:
-        """The figures come before the drawing, which is left out where both do not fit."""
+        """Where not all fits, the drawing and then the times give way to the figures."""
         if self._total is None:
             return ""
         values: dict[str, Any] = {
@@ -133,9 +142,9 @@ class Progress(ProgressBar):
             "rate": self._step_seconds and 1 / self._step_seconds,
             "postfix": self._figures,
         }
-        line = tqdm.format_meter(bar_format=_LINE, **values)
-        if width is None or width < len(line) + _NARROWEST_BAR:
-            return line
+        lines = [tqdm.format_meter(bar_format=form, **values) for form in _LINES]
+        if width is None or width < len(lines[0]) + _NARROWEST_BAR:
+            return next((line for line in lines if width is None or len(line) <= width), lines[-1])
         return tqdm.format_meter(bar_format=_BAR, ncols=width, ascii=sys.stdout.encoding.lower() != "utf-8", **values)
 
     def _activity(self) -> str:

@@ -26,6 +26,8 @@ def adopt(trainer: Trainer) -> None:
     if type(trainer).__module__.startswith("omni."):  # the command adds no defaults, so these would be the user's
         return
     owner: Any = trainer
+    if isinstance(trainer.val_check_interval, int) and trainer.val_check_interval == 1:
+        owner.check_val_every_n_epoch = None  # or Lightning's callbacks take it for 1.0, and wait for the run's end
     kept = [each for each in owner.callbacks if not _is_default(each, (ModelSummary, RichModelSummary))]
     bars = (TQDMProgressBar, RichProgressBar)
     owner.callbacks = [Progress() if _is_default(each, bars) else each for each in kept]
@@ -35,6 +37,10 @@ def adopt(trainer: Trainer) -> None:
 
 class _Ending(Callback):
     """Says why a run has ended before its last step, as `omni fit` does."""
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if 0 < trainer.max_steps <= trainer.global_step:
+            pl_module.warn(f"This Trainer has made its {trainer.max_steps} steps already. To go on, use a new one.")
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         own = [each for each in trainer.callbacks if not isinstance(each, Checkpoint | ProgressBar)]

@@ -102,6 +102,24 @@ def test_a_long_phase_shows_how_far_it_has_come(checkpoint, monkeypatch, output)
     assert "progress" not in [thread.name for thread in threading.enumerate()]
 
 
+@pytest.mark.parametrize("width", [60, 80, 120])
+def test_a_narrow_bar_keeps_the_figures(width):
+    progress = Progress()
+    progress._total = 200
+    progress._figures = "reward 0.391, accuracy 0.391, length 143, cut off 6%"
+    line = progress._bar(width)
+    assert len(line) <= width
+    assert line.endswith(progress._figures)
+    assert ("|" in line, "left" in line) == (width == 120, width >= 80)
+
+
+def test_a_finished_trainer_says_why_it_trains_no_more(checkpoint, caplog):
+    module = fit(checkpoint("llama"), SFT, steps=1)
+    assert "already" not in caplog.text
+    module.trainer.fit(module, module.trainer.datamodule)
+    assert "has made its 1 steps already" in caplog.text
+
+
 def test_a_failure_ends_the_drawing(checkpoint):
     class Failing(Callback):
         def on_before_backward(self, *arguments):
