@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from omni.modules.errors import OmniError, first_line, require
-from omni.modules.families.given_template import write_template
+from omni.modules.families.given_template import also_for_parts, also_for_texts, write_template
 from omni.modules.families.layers import Layers
 from omni.modules.families.remote_code import explained_imports
 from omni.modules.families.special_tokens import SpecialTokens, tag_tokens
 from omni.modules.families.turns import Turns
 from omni.modules.settings.chat_template import OPTION as TEMPLATE_OPTION
 from omni.modules.settings.policy import PolicySettings
+from omni.modules.settings.saved_files import write_eos_token
 from omni.modules.types import Arguments
 from omni.modules.types.prompts import Audio, MediaKind, MediaPart, Message, Video
 from omni.modules.types.rollouts import Encoded, Media
@@ -43,6 +44,7 @@ class Family:
     image_placeholder: str | None = None  # how the rendered prompt marks an image; None: the model takes none
     video_placeholder: str | None = None
     audio_placeholder: str | None = None
+    part_separator = ""  # what stands between a turn's media and texts, where they are made into one text
     media_note = ""  # a clause that recommends this family to a user whose model takes no video or sound
     position_inputs: tuple[str, ...] = ()  # those of `Media.inputs` that `positions` reads
 
@@ -54,6 +56,7 @@ class Family:
         self.config = config
         self.settings = settings
         self.adapter: Any = None  # the `PeftFolder` that `load_family` was given in place of this model, if any
+        self.added_stop_ids: list[int] = []  # see `use_stop_tokens`
         self.layers = self.layers_class(config.get_text_config())
         limit = getattr(config.get_text_config(), "max_position_embeddings", None)
         require(
@@ -95,6 +98,14 @@ class Family:
         """Make `apply_template` render with `model.policy.chat_template`."""
         self.tokenizer.chat_template = text
 
+    def use_stop_tokens(self, eos_token: str, ids: Sequence[int]) -> None:
+        """Take an adapter's end-of-sequence token, and stop at its `ids` too. Call it before anything is rendered."""
+        if eos_token != self.tokenizer.eos_token:
+            earlier = self.tokenizer.eos_token_id
+            self.tokenizer.eos_token = eos_token
+            ids = [*ids, *as_ids(earlier), self.tokenizer.eos_token_id]
+        self.added_stop_ids = list(ids)
+
     def decoder(self, model: Any) -> nn.Module:
         """The language model without its output head."""
         return model.get_decoder()
@@ -121,14 +132,15 @@ class Family:
 
     def render(self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None) -> str:
         """The text, with placeholders for the media. Unless the assistant has the last word, it asks for one."""
-        content = self._content_for_given_template if self.settings.chat_template else self.content
-        turns = [{"role": message.role, "content": content(message)} for message in messages]
+        turns = [{"role": message.role, "content": self.content(message)} for message in messages]
         for name in template_kwargs or ():
             require(
                 name not in self._reserved_arguments,
                 f"its chat_template_kwargs has `{name}`, which is no variable that a row may set. Remove it.",
             )
         options = {**self.settings.chat_template_kwargs, **(template_kwargs or {})}
+        if self._given_template != self.settings.chat_template:
+            options["chat_template"] = self._given_template
         try:
             return self.apply_template(turns, add_generation_prompt=messages[-1].role != "assistant", **options)
         except Exception as error:  # a template is a program, and a row's values may be of any type
@@ -237,6 +249,10 @@ class Family:
         """The arguments with which the model's own forward pass computes `prompt`, for the start-up comparison."""
         return {"input_ids": prompt.ids[None]}
 
+    def processor_differences(self, folder: Path) -> Arguments:
+        """The settings of the processor saved in `folder` that this one has otherwise, as `processor_kwargs`."""
+        return {}
+
     def save_processor(self, folder: Path) -> None:
         """Write `processor_kwargs` into a copy of the checkpoint's files."""
 
@@ -244,8 +260,10 @@ class Family:
         """Make a copy of the checkpoint's files see prompts as the run did: with its processor and chat template."""
         if self.settings.processor_kwargs:
             self.save_processor(folder)
-        if self.settings.chat_template:
-            write_template(self.settings.chat_template, folder)
+        if self._given_template:
+            write_template(self._given_template, folder)
+        if self.added_stop_ids:
+            write_eos_token(self.tokenizer.eos_token, folder)
 
     # vLLM
 
@@ -294,36 +312,40 @@ class Family:
     def _placeholders(self) -> dict[MediaKind, str | None]:
         return {"image": self.image_placeholder, "video": self.video_placeholder, "audio": self.audio_placeholder}
 
-    def _content_for_given_template(self, message: Message) -> Any:
-        """The template may have been written for another kind of model, whose turns have the other form."""
-        own = self.content(message)
-        if self._template_reads(isinstance(own, str)) or not self._template_reads(not isinstance(own, str)):
-            return own
-        if isinstance(own, str):
-            return [{"type": "text", "text": own}]
-        return "".join(part["text"] if "text" in part else self.media_text(part["type"]) for part in own)
+    @cached_property
+    def _given_template(self) -> str | None:
+        """`model.policy.chat_template`, which may have been written for models whose turns have the other form.
+
+        The template itself is then made to convert them, so that an export renders as the run does.
+        """
+        given = self.settings.chat_template
+        if not given:
+            return given
+        reads_texts = self._template_reads(as_text=True)
+        reads_parts = self._template_reads(as_text=False)
+        if reads_texts and not reads_parts and self.image_placeholder:
+            marks = {str(kind): self.media_text(kind) for kind, mark in self._placeholders.items() if mark}
+            return also_for_parts(given, marks, self.part_separator)
+        if reads_parts and not reads_texts and isinstance(self.content(Message("user", ("Why?",))), str):
+            return also_for_texts(given)
+        return given
 
     def _template_reads(self, as_text: bool) -> bool:
         """Whether it can read a turn that is a text, or one that is a list of parts, with an image if there can be."""
-        if as_text not in self._readable_forms:
-            words = "Which one?"
-            parts = [*([{"type": "image"}] if self.image_placeholder else []), {"type": "text", "text": words}]
-            turns = [{"role": "user", "content": words if as_text else parts}]
-            try:
-                text = self.apply_template(turns, **self.settings.chat_template_kwargs)
-            except Exception:  # a template is a program, and may fail in any way
-                text = ""
-            has_image = as_text or (self.image_placeholder or "") in text
-            self._readable_forms[as_text] = words in text and repr(words) not in text and has_image
-        return self._readable_forms[as_text]
-
-    @cached_property
-    def _readable_forms(self) -> dict[bool, bool]:
-        return {}
+        words = "Which one?"
+        parts = [*([{"type": "image"}] if self.image_placeholder else []), {"type": "text", "text": words}]
+        turns = [{"role": "user", "content": words if as_text else parts}]
+        try:
+            text = self.apply_template(turns, **self.settings.chat_template_kwargs)
+        except Exception:  # a template is a program, and may fail in any way
+            return False
+        has_image = as_text or (self.image_placeholder or "") in text
+        return words in text and repr(words) not in text and has_image
 
     @cached_property
     def _declared_stop_ids(self) -> set[int]:
-        return {*as_ids(self.tokenizer.eos_token_id), *as_ids(self.generation_config().eos_token_id)}
+        own = (*as_ids(self.tokenizer.eos_token_id), *as_ids(self.generation_config().eos_token_id))
+        return {*own, *self.added_stop_ids}
 
     @cached_property
     def _reserved_arguments(self) -> set[str]:

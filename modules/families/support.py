@@ -32,11 +32,16 @@ def unsupported(model_type: Any, cause: str) -> OmniError:
 
 
 def check_no_adapter(path: str) -> None:
-    """transformers would put an adapter on the model unasked, under names that neither engines nor exports know."""
-    require(
-        _side_file(path, ADAPTER_CONFIG_NAME) is None,
-        f"{path} holds a PEFT adapter ({ADAPTER_CONFIG_NAME}), and Omni needs whole weights. Merge the adapter into "
-        "its base model, as docs/fine-tuning.md shows, and give the new folder as model.name_or_path.",
+    """Refuse an adapter's base model that holds an adapter too, which transformers would put on it unasked."""
+    if _side_file(path, ADAPTER_CONFIG_NAME) is None:
+        return
+    if _side_file(path, "config.json"):
+        raise OmniError(
+            f"{path} holds a PEFT adapter beside whole weights. Move its adapter_* files into a folder of their own."
+        )
+    raise OmniError(
+        f"{path} is a PEFT adapter itself, and Omni puts no adapter on another. Name the whole model that was under "
+        "the adapter in its training. If that was this one merged, docs/fine-tuning.md shows how to make it."
     )
 
 

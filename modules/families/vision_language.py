@@ -20,6 +20,7 @@ from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.families.frames import frame_indices, frame_pixels
 from omni.modules.settings.policy import PolicySettings
+from omni.modules.settings.saved_files import differences, saved_fields, saved_image_settings
 from omni.modules.types import Arguments
 from omni.modules.types.prompts import MediaKind, Message, Video
 from omni.modules.types.rollouts import Encoded, Media
@@ -104,6 +105,15 @@ class VisionLanguage(Family):
         if not images:
             return super().own_inputs(prompt, images)
         return self.processor(text=prompt.text, images=list(images), add_special_tokens=False, return_tensors="pt")
+
+    def processor_differences(self, folder: Path) -> Arguments:
+        own = {name: value for name, value in vars(self.processor).items() if isinstance(value, int | float | str)}
+        found = differences(saved_fields(folder / "processor_config.json"), own)
+        if saved := saved_image_settings(folder):
+            images = self.processor.image_processor
+            # Through the class, since the files may spell one setting in several ways.
+            found |= differences(type(images).from_dict(saved).to_dict(), images.to_dict())
+        return found
 
     def save_processor(self, folder: Path) -> None:
         self.processor.save_pretrained(folder)

@@ -19,6 +19,7 @@ from omni.modules.common.export_record import export_record
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families import nemotron, support
 from omni.modules.families.family import Family
+from omni.modules.families.loading.adapter_settings import take_stop_tokens, warn_of_unused_settings
 from omni.modules.families.loading.adapter_targets import possible_targets
 from omni.modules.families.loading.download_bar import DownloadBar
 from omni.modules.families.loading.peft_folder import CONFIG, PeftFolder, find_adapter
@@ -44,6 +45,7 @@ def load_family(name_or_path: str, settings: PolicySettings) -> Family:
     if adapter:
         model = empty_model(family)
         adapter.check_fits(model, possible_targets(model, family.decoder(model), family.layers))
+        warn_of_unused_settings(adapter, family)
         family.adapter = adapter
     return family
 
@@ -66,6 +68,7 @@ def _family_of_base(adapter: PeftFolder, settings: PolicySettings) -> Family:
     settings = replace(settings, processor_kwargs=processor_kwargs | settings.processor_kwargs)
     try:
         base = at_revision(_path_of(adapter.base), adapter.config.get("revision"))
+        support.check_no_adapter(base)
         template = template_of_model(str(adapter.folder))
         if template and not settings.chat_template and template != _own_template(base):
             settings = replace(settings, chat_template=template)
@@ -76,6 +79,7 @@ def _family_of_base(adapter: PeftFolder, settings: PolicySettings) -> Family:
             f"its place as base_model_name_or_path into {adapter.folder / CONFIG}.\n{error}"
         ) from error
     adapter.check_vocabulary(family.tokenizer)
+    take_stop_tokens(adapter, family)
     return family
 
 
@@ -85,13 +89,14 @@ def _own_template(path: str) -> str | None:
 
 
 def _path_of(name_or_path: str) -> str:
+    """A name on the hub, or else an absolute path, which still holds when a notebook changes its folder."""
     builtin = {name: build for family in FAMILIES for name, build in family.builtin_models.items()}
-    return str(builtin[name_or_path]() if name_or_path in builtin else Path(name_or_path).expanduser())
+    path = builtin[name_or_path]() if name_or_path in builtin else Path(name_or_path).expanduser()
+    return str(path.absolute() if path.is_dir() else path)
 
 
 def _family_of_model(name_or_path: str, settings: PolicySettings) -> Family:
     path = _path_of(name_or_path)
-    support.check_no_adapter(path)
     fields = _config_fields(path)
     support.check_not_quantized(path, fields)
     family = matching_family(fields) if settings.family is None else _import_family(settings.family)

@@ -20,6 +20,7 @@ from transformers.utils import cached_file
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families.loading.adapter_targets import Target
 from omni.modules.families.loading.download_bar import DownloadBar
+from omni.modules.families.loading.fused_rank import FUSED, PATTERNS, at_twice_the_rank, has_fused_rank
 from omni.modules.settings.lora import LoRASettings
 
 CONFIG = "adapter_config.json"
@@ -74,15 +75,26 @@ class PeftFolder:
         require(tensors and all(tensor.isfinite().all() for tensor in tensors.values()), damaged)
         paths = list(dict.fromkeys(key.removeprefix(PREFIX).rpartition(".lora_")[0] for key in tensors))
         require(len(tensors) == 2 * len(paths), damaged)
-        return {
+        saved = {
             path: (tensors[f"{PREFIX}{path}.lora_A.weight"], tensors[f"{PREFIX}{path}.lora_B.weight"]) for path in paths
         }
+        if not has_fused_rank(self.config):
+            return saved
+        return {
+            path: pair if self._is_fused(path, paths) else at_twice_the_rank(*pair, self.config["r"])
+            for path, pair in saved.items()
+        }
+
+    @property
+    def rank(self) -> int:
+        """That of all its `factors`."""
+        return int(self.config["r"]) * (2 if has_fused_rank(self.config) else 1)
 
     def settings(self, given: LoRASettings) -> LoRASettings:
         """`given`, with the rank, scale and layers of this adapter."""
         rank = self.config["r"]
         alpha = self.config["lora_alpha"] * (math.sqrt(rank) if self.config.get("use_rslora") else 1)
-        return replace(given, rank=rank, alpha=float(alpha), targets=self.targets())
+        return replace(given, rank=self.rank, alpha=float(alpha) * (self.rank // rank), targets=self.targets())
 
     def targets(self) -> list[str]:
         """The full names of the layers and stacks that it adapts."""
@@ -97,13 +109,19 @@ class PeftFolder:
         """Refuse an adapter on layers that Omni does not adapt, or of another model. `model` needs no weights."""
         by_name = {name: target for target in possible for name in (target.stored_name, target.name)}
         foreign = [name for name in self.targets() if name not in by_name]
+        routers = [name for name in foreign if name.endswith((".gate", ".router"))]
+        require(
+            not routers,
+            f"{self.name} adapts the routers of the experts, such as {routers[:1]}, as peft does for target_modules "
+            f'"all-linear", and Omni adapts no routers. {MERGE} Or train it in peft with a list of projections.',
+        )
         require(
             not foreign,
             f"{self.name} adapts {len(foreign)} layers that Omni does not adapt in {self.base}, such as "
             f"{foreign[:3]}. Towers, embeddings, the output head, routers, single experts and Mamba's out_proj take no "
             f"adapter. {MERGE}",
         )
-        rank = self.config["r"]
+        rank = self.rank
         for name, (first, second) in self.factors.items():
             if name in by_name:
                 outputs, inputs = model.get_submodule(by_name[name].name).weight.shape
@@ -126,6 +144,11 @@ class PeftFolder:
         wanted = self.config.get("target_parameters") or ()
         paths = {entry: f"{module}.{entry.rpartition('.')[2]}" for entry in wanted if module.endswith(".experts")}
         return [path for entry, path in paths.items() if f".{path}".endswith(f".{entry}")]
+
+    def _is_fused(self, path: str, paths: list[str]) -> bool:
+        """Whether that adapter is the fused weight's. peft wraps it first, so it is the innermost of its module."""
+        stacks = self._stacks_of(path.replace(".base_layer", ""))
+        return f"{path}.base_layer" not in paths and any(stack.endswith(FUSED) for stack in stacks)
 
     def _read(self) -> dict[str, Tensor]:
         try:
@@ -199,15 +222,16 @@ def _read_json(file: Path) -> dict[str, Any]:
 def _check_features(name: str, config: Mapping[str, Any]) -> None:
     kind = config.get("peft_type")
     require(kind == "LORA", f"{name} is a PEFT adapter of type {kind}, and Omni trains only LoRA. {MERGE}")
-    unsupported = [
-        f"{field}: {value}"
-        for field, value in config.items()
-        if value and field not in _ACCEPTED_FIELDS and value not in _ACCEPTED_VALUES.get(field, ())
-    ]
-    require(not unsupported, f"The adapter {name} uses what Omni's LoRA lacks ({'; '.join(unsupported)}). {MERGE}")
     for field, wanted in (("base_model_name_or_path", str), ("r", int), ("lora_alpha", int | float)):
         value = config.get(field)
         require(value and isinstance(value, wanted), f"The {CONFIG} of {name} has {value!r} as {field}. Set it there.")
+    accepted = {*_ACCEPTED_FIELDS, *(PATTERNS if has_fused_rank(config) else ())}
+    unsupported = [
+        f"{field}: {value}"
+        for field, value in config.items()
+        if value and field not in accepted and value not in _ACCEPTED_VALUES.get(field, ())
+    ]
+    require(not unsupported, f"The adapter {name} uses what Omni's LoRA lacks ({'; '.join(unsupported)}). {MERGE}")
 
 
 def _download(name: str, commit: str | None = None) -> Path:

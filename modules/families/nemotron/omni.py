@@ -29,6 +29,7 @@ from omni.modules.families.nemotron.images import TiledImages, WholeImages
 from omni.modules.families.nemotron.tiny import TINY_OMNI, cached_tiny_omni
 from omni.modules.families.nemotron.video import VIDEO_OPTIONS, VideoInput
 from omni.modules.settings.policy import PolicySettings
+from omni.modules.settings.saved_files import differences, saved_image_settings
 from omni.modules.types import Arguments
 from omni.modules.types.prompts import Audio, MediaPart, Message, Video
 from omni.modules.types.rollouts import Media
@@ -43,6 +44,7 @@ class Omni(Family):
     tested_model_types = (NATIVE_OMNI_LABEL,)
     image_placeholder = "<image>"
     video_placeholder = "<video>"
+    part_separator = "\n"
     media_note = "Nemotron Omni takes video and sound"
     # vLLM's wrapper discards its language model's list. It holds no towers here, so that list is the whole.
     engine_reporter = "language_model"
@@ -67,9 +69,7 @@ class Omni(Family):
 
     def load_images(self, overrides: Mapping[str, Any]) -> WholeImages | TiledImages:
         """How this checkpoint sees images."""
-        # Read directly: the released files name a remote class, which the Auto classes would import.
-        fields = _read_json(self.path, "processor_config.json").get("image_processor")
-        fields = fields or _read_json(self.path, "preprocessor_config.json")
+        fields = self._image_fields()
         require(fields, f"{self.path} has no preprocessor_config.json. Copy it from the released checkpoint.")
         return WholeImages(self.config, fields, overrides)
 
@@ -120,6 +120,9 @@ class Omni(Family):
             return self._audio.features(model, media.inputs)
         return (self._video if media.kind == "video" else self.images).features(model, media.inputs)
 
+    def processor_differences(self, folder: Path) -> Arguments:
+        return differences(saved_image_settings(folder), self._image_fields() | self.settings.processor_kwargs)
+
     def save_processor(self, folder: Path) -> None:
         overrides = self._image_overrides
         # vLLM takes the limits from config.json.
@@ -151,6 +154,11 @@ class Omni(Family):
         except (jinja2.TemplateError, TypeError):
             return False
         return text.count(self.image_placeholder) == 2
+
+    def _image_fields(self) -> dict[str, Any]:
+        """Read directly: the released files name a remote class, which the Auto classes would import."""
+        newer = _read_json(self.path, "processor_config.json").get("image_processor")
+        return newer or _read_json(self.path, "preprocessor_config.json")
 
     def _marks(self, part: MediaPart) -> str:
         """The placeholders for one part. A sound track follows its video directly, as in vLLM."""

@@ -11,7 +11,7 @@ from omni.modules.families.identity import hub_origin
 from omni.modules.families.loading import empty_model, model_folder
 from omni.modules.families.loading.peft_folder import CONFIG, PREFIX, WEIGHTS
 from omni.modules.methods.export.result import TrainingResult
-from omni.modules.methods.export.side_files import WEIGHTS_INDEX, write_json
+from omni.modules.methods.export.side_files import WEIGHTS_INDEX, undeclared_stop_ids, write_json
 from omni.modules.methods.export.trained_weights import check_finite, check_same_adapters
 from omni.modules.policy.policy import Policy
 
@@ -41,6 +41,23 @@ class AdapterOnly:
         check_same_adapters(policy.model, result.weights[0])
 
     def remarks(self) -> list[str]:
+        """What whoever loads the adapter must know."""
+        return [*self._remarks_on_stopping(), *self._remarks_on_serving()]
+
+    def _remarks_on_stopping(self) -> list[str]:
+        """Whoever loads an adapter takes the settings for generating from its base model."""
+        family = self._result.family
+        ids = undeclared_stop_ids(family)
+        if not ids:
+            return []
+        tokens = ", ".join(f"`{token}`" for token in family.tokenizer.convert_ids_to_tokens(ids))
+        return [
+            f"The run ended responses at {tokens}, where the base model does not stop, and an adapter is loaded with "
+            "the base model's settings. In transformers and peft, give `generate` the argument "
+            f"`generation_config=GenerationConfig.from_pretrained(ADAPTER)`. In vLLM, ask with `stop_token_ids` {ids}."
+        ]
+
+    def _remarks_on_serving(self) -> list[str]:
         """Where vLLM will not serve the adapter as it is."""
         rank = self._result.lora.rank
         if any(target.is_stack for target in self._targets):

@@ -24,7 +24,13 @@ def write_side_files(family: Family, folder: Path) -> None:
             with writing(folder / file.name) as copy:
                 shutil.copyfile(file, copy)
     family.save_settings(folder)
-    _declare_turn_end(folder / "generation_config.json", family)
+    _declare_stops(folder / "generation_config.json", family)
+
+
+def undeclared_stop_ids(family: Family) -> list[int]:
+    """The tokens that the run has added to those at which the base model's own settings stop."""
+    added = {*as_ids(family.turn_end_id), *family.added_stop_ids}
+    return sorted(added - set(as_ids(family.generation_config().eos_token_id)))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -35,11 +41,10 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_whole(path, json.dumps(content, indent=2) + "\n")
 
 
-def _declare_turn_end(file: Path, family: Family) -> None:
+def _declare_stops(file: Path, family: Family) -> None:
     """Make whoever generates from the export stop where the rollouts did."""
-    generation = family.generation_config()
-    if family.turn_end_id is None or family.turn_end_id in as_ids(generation.eos_token_id):
+    if not undeclared_stop_ids(family):
         return
-    fields = read_json(file) if file.exists() else generation.to_diff_dict()
+    fields = read_json(file) if file.exists() else family.generation_config().to_diff_dict()
     fields.pop("_from_model_config", None)  # with it, transformers may go back to the values of config.json
     write_json(file, fields | {"eos_token_id": family.stop_ids})

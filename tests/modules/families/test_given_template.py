@@ -12,6 +12,8 @@ from transformers import AutoProcessor, AutoTokenizer
 from omni.app.commands import run
 from omni.modules import OmniError, PolicySettings
 from omni.modules.families.loading import load_family
+from omni.modules.methods.export.side_files import write_side_files
+from omni.modules.types.prompts import Message
 from tests import models
 from tests.helpers import encode, load_policy, question, read_jsonl, write_jsonl
 
@@ -94,6 +96,48 @@ def test_it_replaces_the_models_own_and_gets_turns_in_the_form_that_it_reads(che
     assert encoded.is_media.any() == bool(marks)
 
 
+def exported(family):
+    Path("out").mkdir()
+    write_side_files(family, Path("out"))
+    return load_family("out", PolicySettings())
+
+
+@pytest.mark.parametrize(
+    ("kind", "template"),
+    [
+        ("llama", FOR_PARTS),
+        ("idefics", "\n " + FOR_TEXTS.replace("' + m.content + ", "' ~ m.content ~ ")),
+        ("llava", "  " + FOR_TEXTS),
+        ("qwen2.5-vl", FOR_TEXTS),
+        ("omni", FOR_TEXTS),
+        ("omni", FOR_PARTS.replace("'text')", "'text', default='<image>')")),
+    ],
+    ids=range(6),
+)
+def test_an_export_renders_as_the_run_did(checkpoint, kind, template):
+    family = load_family(checkpoint(kind), PolicySettings(chat_template=template))
+    export = exported(family)
+    images = [] if kind == "llama" else [part for part in question(1)[-1].parts if not isinstance(part, str)]
+    for parts in (["Why?"], [*images, "Why?"], [*images, *images, "Why?"], [*images, *images], ["A", *images, "B"]):
+        messages = [Message("system", ("Be kind.",)), Message("user", tuple(parts))]
+        assert export.render(messages) == family.render(messages)
+
+    # Other libraries give either form.
+    raw = family.tokenizer.apply_chat_template
+    text = {"role": "user", "content": "Why?"}
+    parts = {"role": "user", "content": [{"type": "text", "text": "Why?"}]}
+    expected = raw([parts if "map(" in template else text], tokenize=False)
+    assert export.apply_template([text]) == export.apply_template([parts]) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "template"), [("llama", FOR_TEXTS), ("llava", models.template("<image>"))], ids=range(2)
+)
+def test_a_template_that_reads_the_models_turns_is_exported_as_it_is(checkpoint, kind, template):
+    exported(load_family(checkpoint(kind), PolicySettings(chat_template=template)))
+    assert Path("out/chat_template.jinja").read_text() == template
+
+
 def test_a_run_keeps_the_text_and_its_export_stops_at_the_templates_own_end(checkpoint, capsys):
     """<end_of_utterance> is no end-of-sequence token of this model."""
     base = without_template(checkpoint("idefics"))
@@ -114,7 +158,8 @@ def test_a_run_keeps_the_text_and_its_export_stops_at_the_templates_own_end(chec
 
     assert omni("export run model") == 0
     tokenizer = AutoTokenizer.from_pretrained("model")
-    assert AutoProcessor.from_pretrained("model").chat_template == tokenizer.chat_template == template
+    assert AutoProcessor.from_pretrained("model").chat_template == tokenizer.chat_template
+    assert tokenizer.chat_template.endswith(template)
     stops = json.loads(Path("model/generation_config.json").read_text())["eos_token_id"]
     assert tokenizer.convert_ids_to_tokens(stops) == ["<end>", "<end_of_utterance>"]
 
