@@ -106,7 +106,7 @@ class Source:
     def check_columns(self) -> None:
         """Refuses a reward that takes a column which the data set lacks."""
         environment = self._environment(self.rewards) if self.rewards else None
-        if environment is None or not environment.reads_row:
+        if environment is None or not environment.forms:
             return
         prompts = map(self.draw, range(min(len(self), _ROWS_FOR_COLUMNS)))
         if columns := [name for prompt in prompts if prompt.fault is None for name in Task.of(prompt).columns]:
@@ -199,6 +199,7 @@ def open_source(
         table = ProcessedTable(rows, processor, settings.columns, HEADERS, shared_columns or {}, columns_option)
         folders = [file.parent for file in table.files]
         reader = MediaReader(next(iter(folders), None), media_roots, allow_urls, len(set(folders)) <= 1)
+        reward_reads_row |= any(environment.names_one_of(table.columns) for environment in environments.values())
         layout = layout_of(table)(table, reader, reward_reads_row)
     source = Source(
         name,

@@ -20,6 +20,8 @@ from omni.datamodules.rewards.maths import same_math
 Call = tuple[tuple[Any, ...], Mapping[str, Any]]  # the arguments by position, and those by keyword
 
 _LIBRARY_CODE = (*datamodules.__path__, str(Path(pkgutil.__file__).parent), "<frozen")
+# What asyncio and aiohttp say of an object that was first used on another event loop.
+_OF_ANOTHER_LOOP = ("different event loop", "different loop", "Event loop is closed", "should be used inside a task")
 
 
 def resolve(name: str) -> Any:
@@ -74,7 +76,17 @@ async def awaited(begun: Outcome | Awaitable[Any]) -> Outcome:
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if (task := asyncio.current_task()) and task.cancelling() and isinstance(error, asyncio.CancelledError):
             raise  # this call is being cancelled, and not merely a task that the reward has awaited
-        return failure(f"raised {describe(error)}")
+        return failure(f"raised {describe(error)}{_remedy(error)}")
+
+
+def _remedy(error: BaseException) -> str:
+    told = "".join(traceback.format_exception(error, limit=0))  # with its causes, since a client may wrap the error
+    if not any(sign in told for sign in _OF_ANOTHER_LOOP):
+        return ""
+    return (
+        ". It uses a semaphore, lock or client that belongs to another event loop, such as that of a notebook's cell. "
+        "Create that object again before training, and do not use it in between"
+    )
 
 
 def describe(error: BaseException) -> str:

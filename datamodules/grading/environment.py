@@ -11,7 +11,7 @@ from omni.datamodules.grading.functions import FunctionGrader
 from omni.datamodules.grading.grader import Grader, PendingPart, PendingScores, Task, check_options
 from omni.datamodules.grading.gym import GymGrader
 from omni.datamodules.grading.names import metric_name
-from omni.datamodules.grading.results import failure
+from omni.datamodules.grading.results import BareScore, failure
 from omni.datamodules.grading.reward_model import RewardModel
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.rewards.catalog import BUILT_IN
@@ -55,6 +55,10 @@ class WeightedRewards:
         """Whether a reward that is not built in gets the row's columns."""
         has_gym = any(isinstance(grader, GymGrader) for grader in self._graders.values())
         return has_gym or any(form.reads_columns for form in self.forms.values())
+
+    def names_one_of(self, columns: Collection[str]) -> bool:
+        """Whether a reward that is not built in has a parameter for one of these columns."""
+        return any(name.lower() in form.possible_columns for form in self.forms.values() for name in columns)
 
     def check_columns(self, columns: Collection[str], dataset: str) -> None:
         """Refuses a data set that lacks a column which a reward takes."""
@@ -130,8 +134,20 @@ class WeightedRewards:
         reward = sum(self._shares[name] * parts[name] for name in scores) / total
         readers = [name for name, score in scores.items() if score.extracted is not None]
         extracted = scores[max(readers, key=self._shares.__getitem__)].extracted if readers else None
-        correct, is_partial = _verdict(scores, blind)
+        correct, is_partial = _verdict(self._with_a_say(scores), blind)
         return Score(reward, correct, parts, extracted=extracted, is_partial=is_partial, notes=notes)
+
+    def _with_a_say(self, scores: Mapping[str, Score]) -> Mapping[str, Score]:
+        """The scores that decide whether a response is correct.
+
+        TRL's rewards do not say which of them is the accuracy, and one that shapes may read the solution too. So of
+        their bare numbers only the weightiest counts, and none beside a built-in or a stated verdict.
+        """
+        judges = {name: score for name, score in scores.items() if score.correct is not None}
+        bare = [name for name, score in judges.items() if name in self.forms and isinstance(score, BareScore)]
+        of_trl = [name for name in bare if self.forms[name].kind == "trl"]
+        chosen = max(of_trl, key=self._shares.__getitem__, default=None) if len(bare) == len(judges) else None
+        return {name: score for name, score in judges.items() if name == chosen or name not in of_trl}
 
 
 def _verdict(scores: Mapping[str, Score], blind: Collection[str]) -> tuple[bool | None, bool]:

@@ -1,6 +1,7 @@
 """A function or class as a reward: a built-in one, or the user's own."""
 
 import inspect
+import logging
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -15,6 +16,7 @@ from omni.datamodules.grading import loop
 from omni.datamodules.grading.calling import Call, awaited, begin, build, describe, resolve
 from omni.datamodules.grading.concurrency import ConcurrentGrader, Stalled
 from omni.datamodules.grading.forms.batches import build_for_batches
+from omni.datamodules.grading.forms.forwarding import build_for_forwarding
 from omni.datamodules.grading.forms.recognition import is_factory, recognise
 from omni.datamodules.grading.grader import SLOW_SECONDS, PendingPart, Task, check_options
 from omni.datamodules.grading.names import USUAL_FUNCTION, CallableName
@@ -27,6 +29,8 @@ from omni.modules.types.prompts import Score
 
 _MATHS_SECONDS = 10.0
 _ASYNC_CALLS_AT_ONCE = 32
+
+logger = logging.getLogger(__name__)
 
 
 class FunctionGrader(ConcurrentGrader):
@@ -82,6 +86,8 @@ class FunctionGrader(ConcurrentGrader):
             return [((task, list(responses)), {})] if responses else []
         if self._name in BUILT_IN:  # they read only this column
             task = replace(task, row={"options": task.row.get("options")})
+        for remark in self.form.remarks(task):
+            _warn_once(f"The reward `{self._part.name}` {remark}")
         return [self.form.call_for(task, response) for response in responses]
 
     async def _in_worker(self, builder: bytes, arguments: Call, seconds: float) -> Outcome:
@@ -125,6 +131,8 @@ class FunctionGrader(ConcurrentGrader):
         return part.name in MATHS or part.timeout is not None or not (is_object or part.name in BUILT_IN)
 
     def _for_its_form(self, build: Callable[[], Callable[..., Any]]) -> Callable[[], Callable[..., Any]]:
+        if self.form.may_forward:
+            return partial(build_for_forwarding, build, self.form.parameters)
         return partial(build_for_batches, build, self.form) if self.form.is_batch else build
 
     @cached_property
@@ -165,6 +173,11 @@ def _pool(builder: bytes, module: str, lanes: int, process: int) -> Pool:
     return Pool(builder, lanes)
 
 
+@lru_cache(maxsize=64)
+def _warn_once(text: str) -> None:
+    logger.warning("%s", text)
+
+
 def _scores(outcome: Outcome, size: int) -> Sequence[Score | None]:
     return outcome if isinstance(outcome, GroupScores) else [outcome] * size
 
@@ -190,6 +203,12 @@ def _absolute(name: str) -> str:
 
 
 def _find(name: str) -> Any:
+    require(
+        "/" not in name or ":" in name,
+        f"data.rewards: `{name}` names no function. For a reward model, write {{name: reward_model, options: "
+        f"{{name_or_path: {name}}}}}, or in Python RewardSettings('reward_model', options={{'name_or_path': "
+        f"'{name}'}}). For a function, write `path/to/file.py:name`.",
+    )
     try:
         found = resolve(name)
     except Exception as error:  # importing runs the user's code

@@ -12,12 +12,17 @@ from typing import Any
 from omni.modules.types.prompts import Score
 
 MAX_EXTRACTED = 200  # characters: it is stored with every response
+FACTORY_ADVICE = "If it makes the reward, call it and give the result, or give its arguments as the reward's `options`"
 
 _MAX_NOTE = 2000
 _KEYS = ("reward", "correct", "parts", "extracted", "error", "notes", "is_partial")
 _NO_PREDICTION = "[INVALID]"  # what verl's graders write if they find no answer
 
 logger = logging.getLogger(__name__)
+
+
+class BareScore(Score):
+    """The score for a bare number, whose verdict is only inferred from its size."""
 
 
 class GroupScores(list[Score | None]):
@@ -37,7 +42,17 @@ def failure(reason: str) -> Score:
 
 
 def as_outcome(result: Any) -> Outcome:
-    return result if isinstance(result, GroupScores) else as_score(result)
+    if isinstance(result, GroupScores):
+        return result
+    score = as_score(result)
+    if score.error is not None and (isinstance(result, list) or getattr(result, "ndim", 0) > 0):
+        return failure(
+            f"returned {result!r:.60} for one response. Return a number or, to grade all responses to a prompt at "
+            "once, name the parameter that gets them `completions`"
+        )
+    if score.error is not None and callable(result):
+        return failure(f"returned a function in place of a number. {FACTORY_ADVICE}")
+    return score
 
 
 def as_note(value: Any) -> Any:
@@ -64,7 +79,7 @@ def as_score(result: Any) -> Score:
 def _from_number(given: Any) -> Score:
     """1 or more is right. 0 and -1 are the usual marks for wrong, and any other number is a partial score."""
     number = float(given)
-    return Score(number, number >= 1, is_partial=number < 1 and number not in (0, -1))
+    return BareScore(number, number >= 1, is_partial=number < 1 and number not in (0, -1))
 
 
 def _from_verl(given: Mapping[Any, Any]) -> Score:

@@ -11,6 +11,8 @@ from omni.datamodules.grading.grader import Task
 from omni.datamodules.grading.results import GroupScores, as_note, as_score, failure
 from omni.modules.types.prompts import Score
 
+_TRIPS = (TypeError, AttributeError, IndexError)  # what the wrong kind of completions may cause
+
 
 def build_for_batches(build: Callable[[], Callable[..., Any]], form: Form) -> "BatchReward":
     return BatchReward(build(), form)
@@ -33,33 +35,37 @@ class BatchReward:
         return self._attempt(_Attempt(task, responses, task.is_conversation if wanted is None else wanted))
 
     def _attempt(self, attempt: "_Attempt") -> Any:
-        positional, keywords = self._form.call_for_group(
-            attempt.task, attempt.responses, attempt.as_conversations, attempt
-        )
+        responses = [text or "?" for text in attempt.responses] if attempt.is_probe else attempt.responses
+        positional, keywords = self._form.call_for_group(attempt.task, responses, attempt.as_conversations, attempt)
         try:
             result = self._function(*positional, **keywords)
             return self._awaited(result, attempt) if inspect.isawaitable(result) else self._read(result, attempt)
-        except (TypeError, AttributeError) as error:
+        except _TRIPS as error:
             return self._attempt(self._after(error, attempt))
 
     async def _awaited(self, result: Awaitable[Any], attempt: "_Attempt") -> Any:
         try:
             return self._read(await result, attempt)
-        except (TypeError, AttributeError) as error:
+        except _TRIPS as error:
             again = self._attempt(self._after(error, attempt))
         return await again if inspect.isawaitable(again) else again
 
     def _after(self, error: Exception, attempt: "_Attempt") -> "_Attempt":
         """The attempt with the other kind of completions. Raises if the kind is not what went wrong."""
         signs = ("'list'", "not list") if attempt.as_conversations else ("string indices", "'str' object has no attr")
+        is_first = attempt.earlier_error is None
+        if self._form.kind == "trl" and is_first and not attempt.as_conversations and _is_of_empty_text(error, attempt):
+            return _Attempt(attempt.task, attempt.responses, False, error, is_probe=True)
         if self._form.kind != "trl" or not any(sign in str(error) for sign in signs):
             raise error
-        if attempt.earlier_error is not None:
+        if attempt.earlier_error is not None and not attempt.is_probe:
             raise attempt.earlier_error
         return _Attempt(attempt.task, attempt.responses, not attempt.as_conversations, error)
 
     def _read(self, result: Any, attempt: "_Attempt") -> GroupScores:
         if attempt.earlier_error is not None:
+            if attempt.is_probe:  # it does read texts, and fails on an empty one
+                raise attempt.earlier_error
             self._wants_conversations = attempt.as_conversations
         count = len(attempt.responses)
         values = result.tolist() if hasattr(result, "tolist") else result
@@ -84,12 +90,25 @@ class BatchReward:
         return score if judges else replace(score, correct=None, is_partial=False)
 
 
+def _is_of_empty_text(error: Exception, attempt: "_Attempt") -> bool:
+    return "string index out of range" in str(error) and "" in attempt.responses
+
+
 class _Attempt:
-    """One call of the function, and what it logs meanwhile."""
+    """One call of the function, and what it logs meanwhile.
+
+    An empty text fails at `completion[0]`, whichever kind was meant. A probe fills such texts in to find that out.
+    """
 
     def __init__(
-        self, task: Task, responses: Sequence[str], as_conversations: bool, earlier_error: Exception | None = None
+        self,
+        task: Task,
+        responses: Sequence[str],
+        as_conversations: bool,
+        earlier_error: Exception | None = None,
+        is_probe: bool = False,
     ) -> None:
+        self.is_probe = is_probe
         self.task = task
         self.responses = responses
         self.as_conversations = as_conversations

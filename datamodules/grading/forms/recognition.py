@@ -7,10 +7,13 @@ from functools import partial
 from inspect import Parameter
 from typing import Any
 
-from omni.datamodules.grading.forms.form import ANSWER, RESPONSE, Form, Kind
-from omni.datamodules.grading.forms.usage import used_by
+from omni.datamodules.grading.forms.form import ANSWER, COLUMN_OR_ANSWER, RESPONSE, Form, Kind
+from omni.datamodules.grading.forms.second import SecondParameter
+from omni.datamodules.grading.forms.usage import used_by, wrapped_by
 from omni.datamodules.grading.names import CallableName
+from omni.datamodules.grading.results import FACTORY_ADVICE
 from omni.datamodules.grading.settings import RewardSettings
+from omni.datamodules.rewards.catalog import BUILT_IN
 from omni.modules.errors import OmniError, require
 
 _RESPONSES = ("response", "completion", "solution_str")
@@ -22,6 +25,8 @@ _NO_RESPONSE = {
     *("question", "query", "problem", "ground_truth", "gt", "gold", "reference", "expected", "label", "target"),
     *("responses", "outputs", "predictions", "texts", "queries", "samples", "batch", "reward_input", "reward_inputs"),
 }
+# A `**` parameter of one of these names is meant for options, and not for columns.
+_OPTIONS = ("options", "opts", "opt", "o", "config", "cfg", "settings", "params")
 # What each trainer passes by keyword, with Omni's name for it.
 _KEYWORDS: dict[Kind, dict[str, str]] = {
     "trl": {"completions": RESPONSE}
@@ -41,18 +46,40 @@ class _Signature:
     """The parameters of a reward that its options leave to be filled."""
 
     def __init__(self, function: Callable[..., Any], options: Collection[str]) -> None:
+        self.function = function
         self.options = {*options, *(function.keywords if isinstance(function, partial) else ())}
-        self.all = inspect.signature(function).parameters
+        self.all = inspect.signature(function, follow_wrapped=False).parameters
         self.takes_args = any(each.kind is Parameter.VAR_POSITIONAL for each in self.all.values())
         self.kwargs = next((name for name, each in self.all.items() if each.kind is Parameter.VAR_KEYWORD), None)
+        self.names_options = (self.kwargs or "").lower().strip("_") in _OPTIONS
         kinds = (*_BY_POSITION, Parameter.KEYWORD_ONLY)
         self.named = {name: each for name, each in self.all.items() if each.kind in kinds and name not in self.options}
         self.positional = [name for name, each in self.named.items() if each.kind in _BY_POSITION]
         self.required = [name for name, each in self.named.items() if each.default is Parameter.empty]
+        by_keyword = {name: each for name, each in self.named.items() if each.kind is not Parameter.POSITIONAL_ONLY}
+        self.unset = [name for name, each in by_keyword.items() if each.default is None]
 
     def first_of(self, names: Collection[str]) -> str | None:
         """Further back, a parameter with a default is an option, whatever its name."""
         return next((name for name in (*self.positional[:2], *self.required) if name in names), None)
+
+
+def _signature(function: Callable[..., Any], options: Collection[str]) -> _Signature:
+    """That of the outermost decorator which does more than hand its arguments on, or else the function's own."""
+    if (wrapped := wrapped_by(function)) is None:
+        return _Signature(function, options)
+    try:
+        outer = _Signature(function, options)
+    except ValueError:  # a decorator that is written in C, such as `functools.cache`
+        return _signature(wrapped, options)
+    if outer.named and not (outer.takes_args or outer.kwargs):
+        return outer
+    inner = _signature(wrapped, options)
+    is_batch = bool(outer.first_of(_BATCHES))
+    renamed = [] if is_batch else outer.positional[:2]  # those go by position
+    adds_parameters = set(outer.required) - {*inner.all, *renamed}
+    changes_form = outer.first_of((*_RESPONSES, *_BATCHES)) and is_batch != bool(inner.first_of(_BATCHES))
+    return outer if adds_parameters or changes_form else inner
 
 
 def is_factory(part: RewardSettings, found: Any) -> bool:
@@ -80,30 +107,65 @@ def recognise(part: RewardSettings, found: Any, options: Mapping[str, Any]) -> F
     )
     function = partial(found.__call__, None) if is_class else found
     try:
-        signature = _Signature(function, options)
+        signature = _signature(function, options)
     except (TypeError, ValueError) as error:
         raise OmniError(f"{what} has no signature that can be read. {_FORMS}") from error
     kind = _kind(signature)
     values = _our_values(signature, part) if kind == "omni" else _their_values(signature, kind)
     if kind is None or values is None:
         listed = str(inspect.Signature([Parameter(name, each.kind) for name, each in signature.all.items()]))
-        raise OmniError(f"{what} takes {listed}, which does not say what gets the response. {_FORMS}")
+        advice = f"{FACTORY_ADVICE}. If it is the reward: {_FORMS}" if _may_be_factory(found, signature) else _FORMS
+        raise OmniError(f"{what} takes {listed}, which does not say what gets the response. {advice}")
     _check_options(part, signature, options, kind)
-    takes_optional = kind != "omni" or signature.kwargs is not None  # otherwise those are options
-    columns = [name for name in (signature.named if takes_optional else signature.required) if name not in values]
-    reads, keys = used_by(function, [*values], signature.kwargs)
+    unset = [] if part.name in BUILT_IN else signature.unset  # with any other default, a parameter is an option
+    fillable = signature.named if kind == "trl" else [*signature.required, *unset]
+    reads, keys = used_by(signature.function, [*values], signature.kwargs)
+    takes_all_columns = _takes_all_columns(signature, kind)
     return Form(
         kind,
         values,
         by_position=_by_position(signature, values, kind),
         required=signature.required,
-        columns=columns,
-        takes_all_columns=signature.kwargs is not None and kind in ("omni", "trl") and bool(signature.named),
-        options=signature.options,
+        columns=[name for name in fillable if name not in values],
+        second=_second(signature, values),
+        takes_all_columns=takes_all_columns,
+        parameters=sorted({*signature.named, *signature.options}),
+        withheld=sorted(_withheld(signature, kind, keys) - {*values, *fillable}),
+        may_forward=(kind == "omni" and takes_all_columns) or (kind == "verl" and signature.kwargs is not None),
         reads=reads,
         keys=keys,
         wants_conversations=_wants_conversations(signature),
     )
+
+
+def _may_be_factory(found: Any, signature: _Signature) -> bool:
+    if not inspect.isfunction(found) or not signature.named or signature.first_of((*_RESPONSES, *_BATCHES)):
+        return False
+    return not signature.required or found.__name__.startswith(("get_", "make_", "create_", "build_"))
+
+
+def _takes_all_columns(signature: _Signature, kind: Kind) -> bool:
+    if signature.kwargs is None or not signature.named:
+        return False
+    return kind == "trl" or (kind == "omni" and not (signature.names_options or signature.options))
+
+
+def _withheld(signature: _Signature, kind: Kind, keys: Collection[str] | None) -> set[str]:
+    """Beside `**kwargs`, a parameter with a default looks like a column. So does a key that its code looks up."""
+    if kind != "omni" or signature.kwargs is None or signature.names_options:
+        return set()
+    looked_up = keys if keys and signature.options else ()
+    return {*signature.named, *looked_up} - signature.options
+
+
+def _second(signature: _Signature, values: Mapping[str, str]) -> SecondParameter | None:
+    name = next((name for name in signature.named if values.get(name) == ANSWER), None)
+    if name is None or name in (ANSWER, "ground_truth"):
+        return None
+    default = signature.named[name].default
+    has_default = default is not Parameter.empty
+    is_blank = default is None or (isinstance(default, str) and not default)
+    return SecondParameter(name, has_default, is_setting=has_default and not is_blank)
 
 
 def _kind(signature: _Signature) -> Kind | None:
@@ -114,10 +176,8 @@ def _kind(signature: _Signature) -> Kind | None:
         return None
     if batch:
         return "verl batch" if "solution_strs" in signature.named else "trl"
-    # verl itself could not call a function that lacks all of these.
-    takes_verls = signature.kwargs is not None or signature.named.keys() & {"data_source", "extra_info"}
     has_verls_names = single == "solution_str" and signature.named.keys() & {"ground_truth", "data_source"}
-    return "verl" if has_verls_names and takes_verls else "omni"
+    return "verl" if has_verls_names else "omni"
 
 
 def _their_values(signature: _Signature, kind: Kind | None) -> dict[str, str] | None:
@@ -125,6 +185,9 @@ def _their_values(signature: _Signature, kind: Kind | None) -> dict[str, str] | 
         return None
     passed = {name: value for name, value in _KEYWORDS[kind].items() if name not in signature.options}
     values = {name: value for name, value in passed.items() if name in signature.named or signature.kwargs}
+    if kind == "verl":  # it may ask for what Omni's form offers, too
+        asked = {*signature.required, *signature.unset, "row", "messages"} & signature.named.keys()
+        values |= {name: name for name in (*_CONTEXT, ANSWER) if name in asked}
     return values if {RESPONSE, "completion_ids"} & {*values.values()} else None
 
 
@@ -140,12 +203,22 @@ def _our_values(signature: _Signature, part: RewardSettings) -> dict[str, str] |
         return None
     response = response or positional[0]
     following = positional[1] if positional[1:] and positional[0] == response else None
-    named = [name for name in (ANSWER, "ground_truth") if name != response and name in signature.required]
-    answer = next(iter(named), None if following in (*_CONTEXT, "question") else following)
-    asked = {*signature.required, following, "row", "messages", "trainer_state"}
+    answer = _answer(signature, response, following)
+    asked = {*signature.required, *signature.unset, following, "row", "messages", "trainer_state"}
     context = [name for name in _CONTEXT if name in asked]
     values = {response: RESPONSE} | ({answer: ANSWER} if answer else {})
+    if "ground_truth" in signature.unset:
+        values.setdefault("ground_truth", COLUMN_OR_ANSWER if answer else ANSWER)
     return values | {name: name for name in context if name in signature.named}
+
+
+def _answer(signature: _Signature, response: str, following: str | None) -> str | None:
+    """The parameter that gets the answer."""
+    if ANSWER in signature.named and response != ANSWER:
+        return ANSWER
+    if "ground_truth" in signature.required:
+        return "ground_truth"
+    return None if following in (*_CONTEXT, "question") else following
 
 
 def _by_position(signature: _Signature, values: Mapping[str, str], kind: Kind) -> list[str]:
