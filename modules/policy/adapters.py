@@ -30,7 +30,6 @@ class Adapters:
         """Puts adapters into `decoder`, a part of `model`."""
         self.settings = settings
         self.targets = chosen_targets(model, decoder, layers, settings.targets)
-        self._device = device
         prefix = next(f"{name}." for name, module in model.named_modules() if module is decoder).lstrip(".")
         config = LoraConfig(
             r=settings.rank,
@@ -57,6 +56,14 @@ class Adapters:
             layer.lora_dropout[_NAME] = _Dropout()
             if isinstance(layer, ParamWrapper):
                 layer.__class__ = _ExpertsWrapper if isinstance(layer.get_base_layer(), Experts) else _StackWrapper
+        # The model may be moved later. A buffer goes with it and, unlike a weight, is never offloaded.
+        self._marked = next(iter(self.layers.values())).lora_dropout[_NAME]
+        self._marked.register_buffer("marker", torch.zeros(1, device=device), persistent=False)
+
+    @property
+    def _device(self) -> torch.device:
+        """Where the model computes now."""
+        return self._marked.marker.device
 
     def factors(self, name: str) -> list[nn.Parameter]:
         """The two trained matrices that adapt that weight."""
@@ -92,8 +99,9 @@ class Adapters:
         gpus = [self._device] if self._device.type == "cuda" else []
         with torch.random.fork_rng(gpus):
             torch.default_generator.manual_seed(seed)
-            if gpus:
-                torch.cuda.manual_seed(seed)
+            for gpu in gpus:
+                with torch.cuda.device(gpu):
+                    torch.cuda.manual_seed(seed)
             self._set_dropout(self.settings.dropout)
             try:
                 yield

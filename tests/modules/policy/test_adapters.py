@@ -114,3 +114,14 @@ def test_averaging_takes_the_mean_of_the_merged_models(checkpoint):
     first, second, mean = (safetensors.torch.load_file(f"{name}/model.safetensors") for name in ("1", "2", "mean"))
     torch.testing.assert_close(mean, {name: (first[name] + second[name]) / 2 for name in first}, atol=1e-7, rtol=0)
     assert not torch.equal(*(weights["model.layers.0.mlp.up_proj.weight"] for weights in (first, second)))
+
+
+def test_the_reference_follows_a_policy_that_is_moved(checkpoint):
+    policy = adapted(checkpoint("llama"), dropout=0.5)
+    adapters = policy.adapters
+    adapters._initial = {
+        name: [factor.detach().clone() for factor in adapters.factors(name)] for name in adapters.layers
+    }
+    policy.to("meta")
+    with adapters.as_at_the_start():
+        assert all(layer.lora_A["initial"].weight.is_meta for layer in adapters.layers.values())
