@@ -19,6 +19,7 @@ from omni.app.evaluation.flags import make_parser
 from omni.app.evaluation.predictions import PREDICTIONS, predict, read_predictions
 from omni.app.evaluation.regrading import Regrading
 from omni.app.evaluation.summary import compare, comparison_text, summarize, summary_text
+from omni.app.export.source import run_of
 from omni.app.options import held_out
 from omni.app.options.options import TRAINED_PARTS, Options
 from omni.app.options.parser import parse_options
@@ -33,6 +34,7 @@ from omni.modules.common.files import write_whole
 from omni.modules.errors import OmniError, require
 from omni.modules.families.identity import UNCONFIRMED, Identity, at_stored_commit, check_same_model, identify
 from omni.modules.families.loading import model_folder
+from omni.modules.methods.checkpoint_choice import checkpoints_in, is_checkpoint, latest_run_in
 from omni.modules.settings.chat_template import template_of_model
 from omni.modules.sharding.store import StoredCheckpoint, verify
 
@@ -98,17 +100,36 @@ def _target(model: str | None, step: int | None, flag: str) -> _Target:
     """Find out what the user's word for a model names. `flag` is the one that gave the step."""
     path = Path(model or "").expanduser()
     saved = path if path.is_file() else path / PREDICTIONS
-    folder = RunFolder(path)
-    is_run = model and not saved.is_file() and folder.config_file.is_file() and not (path / "config.json").exists()
-    if not is_run:
+    is_predictions = saved.is_file() and saved.suffix != ".ckpt"
+    is_model = any((path / name).exists() for name in ("config.json", "adapter_config.json"))
+    folder = _run_at(path) if model and path.exists() and not is_predictions and not is_model else None
+    if folder is None:
         require(step is None, f"{flag} needs a run folder, which {model or 'the model of the recipe'} is not.")
-        if model and saved.is_file():
+        if model and is_predictions:
             return _Target(model, predictions=saved)
         return _Target(model, data_state=held_out.of_export(model) if model else None)
+    if is_checkpoint(path):
+        own = next(number for number, file in folder.checkpoints().items() if file == path.resolve())
+        require(step in (None, own) or flag != "--step", f"{path} is of step {own}, not of {step}.")
+        step = own if step is None else step
     step = folder.choose_step(step, initial_flag=flag, check=_check_cheaply)
     checkpoint = folder.checkpoints().get(step)
     config = as_seen_from_here(folder, folder.read_whole_config())
     return _Target(f"{model} at step {step}", None, config, checkpoint, held_out.of_run(folder), base_model_of(folder))
+
+
+def _run_at(path: Path) -> RunFolder | None:
+    """The run that `path` is or lies in. A stock Trainer's checkpoints are refused."""
+    if folder := run_of(path):
+        return folder
+    require(
+        not is_checkpoint(path) and not checkpoints_in(path),
+        f"{path} is not of a run folder, so it does not tell the data and the rewards. Export the model with "
+        f"`omni export {path} OUT`, then run `omni eval OUT --data.val ROWS`.",
+    )
+    inside = latest_run_in(path)
+    require(inside is None, f"{path} is neither a model nor a run. Name one inside it, such as {inside}.")
+    return None
 
 
 def _check_cheaply(checkpoint: Path) -> None:

@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,8 @@ from omni.modules.methods.checkpoints import ARGUMENTS, DATA_STATE, as_settings
 from omni.modules.methods.export.result import StepWeights, TrainingResult
 from omni.modules.methods.export.target import check_target
 from omni.modules.methods.export.writing import write_export
-from omni.modules.methods.history import HEADLINE_METRICS, History
+from omni.modules.methods.history import HEADLINE_METRICS, History, validation
+from omni.modules.methods.stated import stated_settings
 from omni.modules.settings.lora import LoRASettings
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.sharding.store import StoredCheckpoint
@@ -92,13 +92,14 @@ def export(
         protected=[saved.model.get("name_or_path") or name],
         weights=[StepWeights.of_checkpoint(checkpoint) for checkpoint in checkpoints],
         lora=_lora(saved, lora or {}, checkpoints[0].outline, where),
-        arguments=saved.model,
+        fingerprint=checkpoints[-1].outline.get(BASE_MODEL, {}).get("fingerprint"),
         history=_history(saved, checkpoints[-1].outline),
         held_out=held_out.for_export(saved.checkpoint),
     )
     write_export(result, out, adapter, float32)
     kind = "the adapter of step" if adapter else "step"
-    log.info("Wrote %s %s of %s to %s", kind, " + ".join(map(str, result.steps)), run, out)
+    files = " + ".join(str(each.checkpoint) for each in found)
+    log.info("Wrote %s %s of %s to %s", kind, " + ".join(map(str, result.steps)), files, out)
 
 
 def _as_typed(saved: SavedModel, outline: Record) -> str:
@@ -146,13 +147,15 @@ def _history(saved: SavedModel, outline: Record) -> History:
     _add_logged_validations(history, saved.run)
     train = config["data"]["train"]
     commits = outline.get(DATA_STATE, {}).get("hub_commits", {})
-    return replace(
-        history,
-        method=history.method or config.get("method", "grpo"),
-        precision=history.precision or precision.stored_precision(saved.run),
-        datasets=history.datasets or (list(train) if isinstance(train, dict) else [Path(str(train)).stem]),
-        hub_datasets=history.hub_datasets if history.datasets else list(commits),
-    )
+    history.precision = history.precision or precision.stored_precision(saved.run)
+    first = history.stages[0]
+    if not first.method:
+        first.method = config.get("method", "grpo")
+        first.datasets = list(train) if isinstance(train, dict) else [Path(str(train)).stem]
+        first.hub_datasets = list(commits)
+        if len(history.stages) == 1:  # else the configuration is that of a later stage
+            first.settings = stated_settings(first.method, saved.model)
+    return history
 
 
 def _add_logged_validations(history: History, run: RunFolder) -> None:
@@ -162,5 +165,6 @@ def _add_logged_validations(history: History, run: RunFolder) -> None:
         for step, value in series.get(f"val/{name}", {}).items():
             by_step.setdefault(step, {})[name] = value
     for step, metrics in by_step.items():
-        if history.validation_at(step) is None:
-            history.add_validation(step, metrics)
+        stage = history.stage_of(step)
+        if stage.validation_at(step) is None:
+            stage.add_validation(validation(step, metrics))

@@ -7,8 +7,10 @@ from pathlib import Path
 from omni.app.run.folder import RunFolder
 from omni.app.run.origin import as_seen_from_here
 from omni.app.run.records import Record
-from omni.modules.errors import OmniError, require
+from omni.modules.errors import require
+from omni.modules.methods.checkpoint_choice import checkpoints_in, choose_checkpoint, is_checkpoint
 from omni.modules.methods.checkpoints import ARGUMENTS, open_checkpoint, stored_arguments
+from omni.modules.methods.history import History
 from omni.modules.sharding.store import verify
 
 
@@ -32,16 +34,17 @@ def find_saved(place: Path, step: int | None = None) -> SavedModel:
     place = place.expanduser()
     require(place.exists(), f"{place} does not exist. Give a run folder, lightning_logs/version_N or a .ckpt file.")
     verify_weights = partial(verify, weights_only=True)
-    if run := _run_of(place):
+    if run := run_of(place):
         model = as_seen_from_here(run, run.read_whole_config())["model"]
-        path = place if _is_checkpoint(place) else run.checkpoints()[run.choose_step(step, check=verify_weights)]
+        path = place if is_checkpoint(place) else run.checkpoints()[run.choose_step(step, check=verify_weights)]
         saved = SavedModel(model, path, run)
     else:
-        saved = SavedModel({}, place if _is_checkpoint(place) else _choose(place, step))
+        saved = SavedModel({}, place if is_checkpoint(place) else choose_checkpoint(place, step))
     verify_weights(saved.checkpoint)
     outline = open_checkpoint(saved.checkpoint).outline
-    if _is_checkpoint(place):
-        require(step in (None, outline["global_step"]), f"{place} is of step {outline['global_step']}, not of {step}.")
+    if is_checkpoint(place):
+        found = History.of_checkpoint(outline).steps
+        require(step in (None, found), f"{place} is of step {found}, not of {step}.")
     if run is None:
         return replace(saved, model=stored_arguments(outline))
     if ARGUMENTS not in outline:
@@ -53,35 +56,11 @@ def find_saved(place: Path, step: int | None = None) -> SavedModel:
     return replace(saved, model=saved.model | groups | {"policy": policy})
 
 
-def _is_checkpoint(place: Path) -> bool:
-    return place.is_file() or place.suffix == ".ckpt" or (place / "trainer.pt").is_file()
-
-
-def _run_of(place: Path) -> RunFolder | None:
+def run_of(place: Path) -> RunFolder | None:
     """The run folder that `place` is or lies in. A Trainer may also save beside a recipe that is called config.yaml."""
     full = place.resolve()
-    if _is_checkpoint(place):
+    if is_checkpoint(place):
         run = RunFolder(full.parent.parent)
         return run if run.config_file.is_file() and full in run.checkpoints().values() else None
     run = RunFolder(full.parent if full.name == "checkpoints" else place)
-    return run if run.config_file.is_file() and (run.checkpoints() or not _checkpoints_in(place)) else None
-
-
-def _checkpoints_in(folder: Path) -> list[Path]:
-    return [*folder.glob("*.ckpt"), *folder.glob("checkpoints/*.ckpt")]
-
-
-def _choose(folder: Path, step: int | None) -> Path:
-    """Among a Trainer's checkpoints, whose names need not tell their step."""
-    paths = sorted(_checkpoints_in(folder), key=lambda path: path.stat().st_mtime)
-    if not paths:
-        inside = [*folder.glob("*/config.yaml"), *folder.glob("*/checkpoints"), *folder.glob("*/version_*/checkpoints")]
-        latest = max(inside, key=lambda path: path.stat().st_mtime, default=None)
-        hint = f"Name one inside it, such as {latest.parent}" if latest else "Give a run folder or a .ckpt file"
-        raise OmniError(f"{folder} is not a run folder: it has no config.yaml, and no checkpoint. {hint}.")
-    steps = {path: open_checkpoint(path).outline["global_step"] for path in paths}
-    if step is None:  # of several at one step, as a second fit leaves them, the one that was written last
-        return max(reversed(paths), key=steps.__getitem__)
-    known = ", ".join(map(str, sorted(set(steps.values()))))
-    require(step in steps.values(), f"{folder} has no checkpoint of step {step}. It has: {known}.")
-    return next(path for path in reversed(paths) if steps[path] == step)
+    return run if run.config_file.is_file() and (run.checkpoints() or not checkpoints_in(place)) else None

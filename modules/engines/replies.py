@@ -4,6 +4,7 @@ import math
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 
 import torch
 
@@ -42,6 +43,11 @@ class ReplySettings:
     ) -> "ReplySettings":
         """What the user asks for, and for the rest what the run's validation uses. Without a seed, a new one."""
         given = {"top_p": top_p, "top_k": top_k, "min_p": min_p}
+        for name, value in (
+            given | {"temperature": temperature, "max_new_tokens": max_new_tokens, "seed": seed}
+        ).items():
+            is_number = isinstance(value, Real) and not isinstance(value, bool)
+            require(value is None or is_number, f"{name} is {value!r}, a {type(value).__name__}. Give a number.")
         asked = replace(NO_FILTERS, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
         asked.check()
         if temperature is None:

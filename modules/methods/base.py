@@ -35,10 +35,12 @@ from omni.modules.methods.checkpoints import (
     WORKING_DIR,
     as_plain,
     check_checkpoint_format,
+    check_settings_classes,
 )
 from omni.modules.methods.checkpoints import warn_of_failure as warn_of_failure  # programs import it from here
-from omni.modules.methods.history import HISTORY
+from omni.modules.methods.history import HISTORY, Stage, Validation, validation
 from omni.modules.methods.holder import PolicyHolder
+from omni.modules.methods.stated import stated_settings, validation_sampling
 from omni.modules.settings.lora import LoRASettings
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import OptimizerSettings, ShardingSettings
@@ -84,7 +86,9 @@ class PolicyModule(PolicyHolder):
     ) -> None:
         # Those of GRPO or SFT, which call this. Lightning's `save_hyperparameters` would pickle them into checkpoints.
         own, *of_subclasses = collect_init_args(sys._getframe(), [], classes=(PolicyModule,))
-        super().__init__(name_or_path, policy, lora, own | next(iter(of_subclasses), {}))
+        arguments = own | next(iter(of_subclasses), {})
+        check_settings_classes(type(self), arguments)
+        super().__init__(name_or_path, policy, lora, arguments)
         self._working_dir = str(Path.cwd())
         self.sharding_settings = sharding
         self.optimizer_settings = optimizer
@@ -96,6 +100,7 @@ class PolicyModule(PolicyHolder):
         self.updates_begun = 0  # while this stays the same, so do the weights and the optimizer's state
         self.val_means = Means()
         self._val_totals = _ValidationTotals()
+        self._first_validation: Validation | None = None  # of a fit, which has it before its stage begins
         self._skipped = SkippedUpdates(optimizer.max_skipped_steps)
         self.failure: OmniError | None = None  # of a guard, which casts doubt on the weights
         self._updating_step = 0  # the number of the step that has made the latest update
@@ -125,6 +130,7 @@ class PolicyModule(PolicyHolder):
         self._skipped = SkippedUpdates(self.optimizer_settings.max_skipped_steps)
         self.failure = None
         self._updating_step = 0
+        self._first_validation = None
         self._parallel = parallel_for(self.trainer, self.sharding_settings)
         optimizers.check_servable(self.optimizer_settings, self.trainer)
         # The towers are meant to stay in evaluation mode, the data does resume, and metrics are those of all ranks.
@@ -162,11 +168,11 @@ class PolicyModule(PolicyHolder):
         return optimizers.build(self.optimizer_settings, self._trained())
 
     def on_train_start(self) -> None:
-        uses_rewards = getattr(self, "uses_rewards", True)
-        self._history.method = "grpo" if uses_rewards else "sft"
+        self._history.begin_fit(self._stage(), is_resumed=self.global_step > 0)
         self._history.precision = self.trainer.precision
+        if self._first_validation:
+            self._history.stages[-1].add_validation(self._first_validation)
         if data := self._data_module():
-            self._history.add_training_data(data, uses_rewards)
             self._data_state = data.state_dict()
         self._stop_after(self.global_step)
 
@@ -296,10 +302,35 @@ class PolicyModule(PolicyHolder):
         data = getattr(self.trainer, "datamodule", None)
         return data if hasattr(data, "val_rows") else None
 
+    def _stage(self) -> Stage:
+        """How the fit that begins now trains."""
+        method = "grpo" if getattr(self, "uses_rewards", True) else "sft"
+        # A user may have replaced a group since the module was made.
+        groups = {name: getattr(self, f"{name}_settings", value) for name, value in self._arguments.items()}
+        stage = Stage(self._history.steps, method, stated_settings(method, as_plain(groups)))
+        if type(self).configure_optimizers is not PolicyModule.configure_optimizers:
+            stage.settings["optimizer"] = type(self.trainer.optimizers[0]).__name__
+        if rollout := getattr(self, "rollout_settings", None):
+            stage.sampling = validation_sampling(rollout)
+        data = getattr(self.trainer, "datamodule", None)
+        stage.framing = generation.Framing.of_data(data).in_use()
+        framings = {name: framing.in_use() for name, framing in generation.Framing.by_dataset(data).items()}
+        stage.other_framings = {name: framing for name, framing in framings.items() if framing != stage.framing}
+        if self._data_module():
+            stage.note_data(data)
+        return stage
+
     def _note_validation(self, metrics: Metrics) -> None:
+        """Only a fit's own, since another may have any rewards and sampling."""
+        if self.trainer.state.fn != "fit":
+            return
         data = self._data_module()
         names = [source.name for source in data.val_rows.sources] if data else []
-        self._history.add_validation(self._history.steps, metrics, prompts=self._val_totals.prompts, data=names)
+        figures = validation(self._history.steps, metrics, prompts=self._val_totals.prompts, data=names)
+        if self.trainer.sanity_checking:
+            self._first_validation = figures
+        elif self._history.stages:
+            self._history.stages[-1].add_validation(figures)
 
     def _check_only_adapters_train(self, lora: LoRASettings) -> None:
         require(

@@ -68,21 +68,52 @@ def as_settings(kind: type[Settings], stored: Mapping[str, Any], where: object) 
         raise OmniError(f"{where} has a wrong key or value ({error}). Mend it.") from error
 
 
-def constructor_arguments(kind: type, checkpoint: Mapping[str, Any], where: object) -> dict[str, Any]:
-    """The stored arguments that `kind` takes, as it takes them. It is GRPO, SFT, or a subclass that passes them on."""
+def constructor_arguments(
+    kind: type, checkpoint: Mapping[str, Any], where: object, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The stored arguments that `kind` takes, as it takes them. It is GRPO, SFT, or a subclass that passes them on.
+
+    Those `given` by the user replace them, but a dict is laid over its stored group of settings.
+    """
     own = inspect.signature(kind).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values())
-    defaults = {
+    defaults = _defaults(kind)
+    groups = _settings_classes(kind)
+    taken = {*own, *((*defaults, "name_or_path") if takes_any else ())}
+    for name in () if takes_any else given:
+        require(name in taken, f"{kind.__name__} has no argument `{name}`. It has: {', '.join(own)}.")
+    stored = {name: value for name, value in stored_arguments(checkpoint).items() if name in taken}
+    arguments = stored | dict(given)
+    for name in groups.keys() & arguments.keys():
+        if name not in given:
+            arguments[name] = as_settings(groups[name], stored[name], where)
+        elif isinstance(given[name], Mapping):
+            arguments[name] = as_settings(groups[name], {**stored.get(name, {}), **given[name]}, f"`{name}`")
+    return arguments
+
+
+def check_settings_classes(kind: type, arguments: Mapping[str, Any]) -> None:
+    """Refuse a dict, or another library's config, where the constructor of `kind` takes one of Omni's settings."""
+    for name, wanted in _settings_classes(kind).items():
+        if name in arguments and wanted.__module__.startswith("omni.") and not isinstance(arguments[name], wanted):
+            examples = ", ".join(f"{field.name}=..." for field in fields(wanted)[:2])
+            raise OmniError(
+                f"`{name}` is a {type(arguments[name]).__name__}, and must be a {wanted.__name__}. Import that from "
+                f"omni.modules, and write {name}={wanted.__name__}({examples})."
+            )
+
+
+def _defaults(kind: type) -> dict[str, Any]:
+    return {
         name: parameter.default
         for base in kind.__mro__
         for name, parameter in inspect.signature(base.__init__).parameters.items()  # type: ignore[misc]
         if parameter.default is not parameter.empty
     }
-    return {
-        name: as_settings(type(defaults[name]), value, where) if is_dataclass(defaults.get(name)) else value
-        for name, value in stored_arguments(checkpoint).items()
-        if name in own or (takes_any and name in (*defaults, "name_or_path"))
-    }
+
+
+def _settings_classes(kind: type) -> dict[str, type]:
+    return {name: type(default) for name, default in _defaults(kind).items() if is_dataclass(default)}
 
 
 def stored_arguments(checkpoint: Mapping[str, Any]) -> dict[str, Any]:

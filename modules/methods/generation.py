@@ -44,6 +44,25 @@ class Framing(NamedTuple):
     system_prompt: str | None = None
     prompt_template: str | None = None
 
+    @classmethod
+    def of_data(cls, data: object) -> Framing:
+        """That of the training data sets if they all have the same, and else that of the data module itself."""
+        found = set(cls.by_dataset(data).values())
+        if len(found) == 1:
+            return found.pop()
+        return cls(getattr(data, "system_prompt", None), getattr(data, "prompt_template", None))
+
+    @classmethod
+    def by_dataset(cls, data: object) -> dict[str, Framing]:
+        """`data` may be a user's own data module, or None."""
+        sources = getattr(getattr(data, "stream", None), "sources", ())
+        return {source.name: cls(source.system_prompt, source.template) for source in sources}
+
+    def in_use(self) -> dict[str, str]:
+        """The parts that add something, by name."""
+        plain = {"system_prompt": "", "prompt_template": "{question}"}
+        return {name: str(text) for name, text in self._asdict().items() if text and text != plain[name]}
+
     def opening(self) -> list[Message]:
         return [Message("system", (self.system_prompt,))] if self.system_prompt else []
 
@@ -122,13 +141,11 @@ def _encode(encoder: Encoder, question: _Asked) -> Encoded:
 
 
 def _framing(module: PolicyHolder) -> Framing:
-    """That of the training data sets if they all have the same, and else that of the data module itself."""
-    data = getattr(module._trainer, "datamodule", None)  # which may be a user's own, or none
-    sources = getattr(getattr(data, "stream", None), "sources", ())
-    found = {Framing(source.system_prompt, source.template) for source in sources}
-    if len(found) == 1:
-        return found.pop()
-    return Framing(getattr(data, "system_prompt", None), getattr(data, "prompt_template", None))
+    """That of the latest fit. Until a fit has begun to train, that of the Trainer's data."""
+    trainer = module._trainer
+    if module._history.stages and not (trainer and trainer.sanity_checking):
+        return Framing(**module._history.stages[-1].framing)
+    return Framing.of_data(getattr(trainer, "datamodule", None))
 
 
 def _policy(module: PolicyHolder) -> Policy:

@@ -1,6 +1,7 @@
 """A model as a user handles it, apart from training: asking it, saving it, and loading it from a checkpoint."""
 
 import logging
+import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ from omni.modules.families.identity import ADAPTER, BASE_MODEL, Identity, check_
 from omni.modules.families.loading import load_family, load_model, model_folder, starting_adapter
 from omni.modules.families.loading.peft_folder import lora_settings
 from omni.modules.methods import generation
+from omni.modules.methods.checkpoint_choice import choose_checkpoint, is_checkpoint
 from omni.modules.methods.checkpoints import (
     ARGUMENTS,
     DATA_STATE,
@@ -59,6 +61,10 @@ class PolicyHolder(LightningModule):
         self, name_or_path: str, policy: PolicySettings, lora: LoRASettings, arguments: dict[str, Any]
     ) -> None:
         super().__init__()
+        require(
+            isinstance(name_or_path, str | os.PathLike),
+            f"`name_or_path` is a {type(name_or_path).__name__}. Give a model's name or folder, since Omni loads it.",
+        )
         self.name_or_path = str(name_or_path)
         self.policy_settings = policy
         self._given_lora = lora
@@ -141,13 +147,16 @@ class PolicyHolder(LightningModule):
         return generation.generate(self, prompt, settings, seeded=seed is not None)
 
     @torch.inference_mode(False)  # a callback may save during a validation
-    def save_pretrained(self, folder: str | Path, adapter: bool = False, *, float32: bool | None = None) -> None:
+    def save_pretrained(
+        self, folder: str | Path, adapter: bool = False, *, float32: bool | None = None, overwrite: bool = False
+    ) -> None:
         """Write the model as a Hugging Face folder, as `omni export` does. All ranks must call this.
 
         Args:
-            folder: A new or empty folder, or an earlier export, which is replaced.
+            folder: A new or empty folder, or an earlier export of the same kind and base model, which is replaced.
             adapter: Write only the LoRA adapter, as a peft folder.
             float32: Write float32, and not the base model's dtypes. Unset, it does so unless the run computed in bf16.
+            overwrite: Also replace an export of the other kind, or of another base model.
         """
         require(
             self.policies,
@@ -167,12 +176,12 @@ class PolicyHolder(LightningModule):
                 protected=[],
                 weights=[weights],
                 lora=self.lora_settings,
-                arguments=self._plain_arguments(),
+                fingerprint=vars(self).get("base_model", {}).get("fingerprint"),
                 history=self._history,
                 held_out={key: self._data_state[key] for key in _HELD_OUT if key in self._data_state},
             )
             in_float32 = self._history.precision != "bf16-mixed" if float32 is None else float32
-            ranks.from_first(lambda: write_export(result, out, adapter, in_float32))
+            ranks.from_first(lambda: write_export(result, out, adapter, in_float32, only_over_its_like=not overwrite))
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -187,18 +196,21 @@ class PolicyHolder(LightningModule):
         """The module of a checkpoint, with its trained weights, on one device. It can generate, save and train on.
 
         Args:
-            checkpoint_path: A `.ckpt` file or folder of any strategy.
+            checkpoint_path: A `.ckpt` file or folder of any strategy. Of a run's folder or a Trainer's, the latest.
             map_location: The device. Unset, a GPU if there is one.
             strict: Lightning's argument. A checkpoint of another model is refused, whatever it says.
             weights_only: Lightning's argument. Pickled code never runs, whatever it says.
             arguments: Those of the constructor that are to differ from the stored ones, such as a `name_or_path` that
-                has moved.
+                has moved. A dict, as in `rollout={"group_size": 2}`, changes only those settings of its group.
         """
         path = Path(checkpoint_path).expanduser()
         require(path.exists(), f"{path} does not exist. Give a .ckpt file or folder.")
+        if not is_checkpoint(path):
+            path = choose_checkpoint(path)
+            log.info("Loading %s", path)
         verify(path, weights_only=True)
         checkpoint = open_checkpoint(path)
-        arguments = constructor_arguments(cls, checkpoint.outline, path) | arguments
+        arguments = constructor_arguments(cls, checkpoint.outline, path, arguments)
         require(
             ARGUMENTS in checkpoint.outline or "name_or_path" in arguments,
             f"{path} is of the first release, which did not store the model's settings. Give them, as in "

@@ -8,19 +8,21 @@ from typing import Any
 
 import torch
 
-from omni.app.export.source import find_saved
+from omni.app.export.source import find_saved, run_of
 from omni.app.options.stored_runs import base_model_of
 from omni.app.run.folder import RunFolder
 from omni.app.run.origin import as_seen_from_here
 from omni.app.run.records import Record
 from omni.datamodules.layouts.clevr import Clevr
 from omni.datamodules.layouts.geometry3k import Geometry3k
+from omni.modules.common.export_record import EXPORT_RECORD, export_record
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families.family import Family
 from omni.modules.families.identity import BASE_MODEL, Identity, at_stored_commit, check_same_model, identify
 from omni.modules.families.loading import load_family, read_family
 from omni.modules.methods.checkpoints import as_settings, warn_of_failure
 from omni.modules.methods.generation import Framing
+from omni.modules.methods.history import History
 from omni.modules.methods.standalone import best_device, load_for_replies
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.lora import LoRASettings
@@ -78,7 +80,7 @@ def find_partner(flags: argparse.Namespace) -> Partner:
     else:
         require(flags.step is None, f"--step needs a run folder, which {flags.model} is not.")
         require(flags.base is None, f"--model.name_or_path is for a run's base model, and {flags.model} is no run.")
-        partner = Partner(flags.model, flags.model, fits_context=flags.context_length is None)
+        partner = _exported(path, flags)
     trusts = flags.trust_remote_code and flags.trust_remote_code == "true"
     policy = _given(chat_template=flags.chat_template, context_length=flags.context_length, trust_remote_code=trusts)
     framing = _given(system_prompt=flags.system, prompt_template=flags.prompt_template)
@@ -100,31 +102,48 @@ def _given(**values: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def _exported(path: Path, flags: argparse.Namespace) -> Partner:
+    """A model by its name or folder. An export's record tells how it was asked."""
+    record = export_record(path) or {}
+    stop = [text.replace(r"\n", r"\\n") for text in record.get("stop", ())]  # as a user would type them
+    return Partner(
+        flags.model,
+        flags.model,
+        rollout=RolloutSettings(stop=stop),
+        framing=as_settings(Framing, record.get("framing", {}), path / EXPORT_RECORD),
+        fits_context=flags.context_length is None,
+    )
+
+
 def _trained(path: Path, flags: argparse.Namespace) -> Partner:
     """A run of `omni fit`, or what a stock Trainer has saved."""
-    run: RunFolder | None
+    run = run_of(path)
     checkpoint = None
-    if flags.step == 0:
-        run = RunFolder(path)
+    history = History()
+    title = f"{flags.model} at step 0"
+    if run and flags.step == 0:
         model = as_seen_from_here(run, run.read_whole_config())["model"]
         base_model = base_model_of(run)
     else:
-        saved = find_saved(path, flags.step)
-        run = saved.run
+        saved = find_saved(path, flags.step or None)
         model = saved.model
-        checkpoint = StoredCheckpoint(saved.checkpoint)
-        warn_of_failure(checkpoint.outline)
-        base_model = checkpoint.outline.get(BASE_MODEL)
+        stored = StoredCheckpoint(saved.checkpoint)
+        history = History.of_checkpoint(stored.outline)
+        base_model = stored.outline.get(BASE_MODEL)
+        if flags.step != 0:
+            checkpoint = stored
+            title = f"{flags.model if run else saved.checkpoint} at step {history.steps}"
+            warn_of_failure(stored.outline)
     name = flags.base or model.get("name_or_path")
     require(name, f"{path} is of the first release, which did not store its model's name. Add --model.name_or_path.")
     where = run.config_file if run else path
     return Partner(
-        f"{flags.model} at step {checkpoint.outline['global_step'] if checkpoint else 0}",
+        title,
         at_stored_commit(str(name), base_model),
         as_settings(PolicySettings, model["policy"], where),
         as_settings(LoRASettings, model["lora"], where),
         as_settings(RolloutSettings, model.get("rollout") or {}, where),
-        _framing(run.read_config()["data"], run) if run else Framing(),
+        _framing(run.read_config()["data"], run) if run else Framing(**history.stage_of(history.steps).framing),
         checkpoint,
         base_model,
     )

@@ -1,6 +1,6 @@
 """The model card of an export: what it was trained from, on what and how, and what was measured."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,43 +8,49 @@ import yaml
 
 from omni.modules.families.identity import hub_origin
 from omni.modules.families.loading import model_folder
-from omni.modules.methods.checkpoints import as_plain
 from omni.modules.methods.export.result import TrainingResult
-from omni.modules.methods.history import HEADLINE_METRICS, History
-from omni.modules.settings.objective import AdvantageSettings, LossSettings, ShapingSettings
+from omni.modules.methods.history import HEADLINE_METRICS, History, Stage, Validation
 
 CARD = "README.md"
 
 _METHODS = {"grpo": "GRPO (reinforcement learning)", "sft": "supervised fine-tuning"}
-_ALWAYS_STATED = (("optimizer", "learning_rate"), ("rollout", "group_size"), ("rollout", "max_new_tokens"))
-_STATED_IF_CHANGED = {"shaping": ShapingSettings(), "advantage": AdvantageSettings(), "loss": LossSettings()}
 
 
-def model_card(result: TrainingResult, is_adapter: bool, remarks: Sequence[str]) -> str:
-    """The text of `README.md`, with the hub's header. Models and data are named without their paths."""
+def model_card(result: TrainingResult, is_adapter: bool, remarks: Sequence[str], has_own_stops: bool) -> str:
+    """The text of `README.md`, with the hub's header. Models and data are named without their paths.
+
+    `has_own_stops`: the model ends its turn in a token at which its base model does not stop.
+    """
     folder = model_folder(result.family.path)
     origin = hub_origin(folder)
     history = result.history
+    stages = history.trained_stages
     has_images = result.family.image_placeholder is not None
     header = {
         "base_model": origin and origin[0],  # the hub takes only its own names here
         "base_model_relation": origin and ("adapter" if is_adapter else "finetune"),
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "image-text-to-text" if has_images else "text-generation",
-        "datasets": history.hub_datasets,
-        "tags": [tag for tag in ("omni-grpo", history.method, result.lora.rank and "lora") if tag],
+        "datasets": list(dict.fromkeys(name for stage in stages for name in stage.hub_datasets)),
+        "tags": [
+            tag
+            for tag in dict.fromkeys(("omni-grpo", *(stage.method for stage in stages), result.lora.rank and "lora"))
+            if tag
+        ],
     }
     auto_class = "AutoModelForImageTextToText" if has_images else "AutoModelForCausalLM"
     sections = [
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False)}---",
         f"# {'A LoRA adapter for ' if is_adapter else ''}{_model_name(str(folder))}, trained with Omni",
-        "\n".join(f"- **{name}:** {text}" for name, text in _facts(result, folder, is_adapter).items() if text),
+        _bullets(_facts(result, folder, is_adapter)),
+        *(_stage_sections(history) if len(stages) > 1 else []),
         "## Results",
         _results(history, result.steps),
         "## Use",
-        f'```python\nfrom transformers import {auto_class}\n\nmodel = {auto_class}.from_pretrained("THIS_MODEL")\n```',
+        _loading(auto_class, with_generation_config=is_adapter and has_own_stops),
         "THIS_MODEL is this folder, or its name on the hub.",
         *(["That needs peft, and the base model that `adapter_config.json` names.", *remarks] if is_adapter else []),
+        *_prompting(history.stage_of(history.steps)),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -56,42 +62,81 @@ def _facts(result: TrainingResult, folder: Path, is_adapter: bool) -> dict[str, 
     base = _model_name(str(folder))
     source = _model_name(result.source)
     steps = ", ".join(map(str, result.steps))
-    method = _METHODS.get(history.method, "not recorded")
+    stages = history.trained_stages
+    method = ", then ".join(_method(stage) for stage in stages) or "not recorded"
     trained = f"LoRA adapters of rank {lora.rank} and alpha {lora.alpha:g}" if lora.rank else "whole weights"
     return {
         "Base model": f"`{base}` at commit `{origin[1]}`" if origin else f"`{base}`, a local model",
         "Began from": "" if source == base else f"`{source}`",
         "Method": f"{method}, on {trained}{', which are merged here' if lora.rank and not is_adapter else ''}",
         "Steps": steps if len(result.steps) == 1 else f"the mean of the weights at {steps}",
-        "Data": _listed(history.datasets) or "not recorded",
-        "Data on the hub": _listed(history.hub_datasets),
-        "Rewards": _listed(history.rewards),
-        "Settings": _listed(f"{key}: {value}" for key, value in _settings(result).items()),
+        **(_stage_facts(stages[0]) if len(stages) == 1 else {}),
     }
 
 
-def _settings(result: TrainingResult) -> dict[str, Any]:
-    """Those that define the method, and those that a user of the model must repeat. None of them holds a path."""
-    arguments = (
-        result.arguments if result.history.method == "grpo" else {"optimizer": result.arguments.get("optimizer")}
-    )
-    stated = {f"{group}.{key}": (arguments.get(group) or {}).get(key) for group, key in _ALWAYS_STATED}
-    for group, default in _STATED_IF_CHANGED.items():
-        defaults = as_plain(default)
-        given = arguments.get(group) or {}
-        stated |= {f"{group}.{key}": value for key, value in given.items() if value != defaults.get(key)}
-    stated["lora.dropout"] = result.lora.dropout or None
-    stated["policy.chat_template_kwargs"] = result.family.settings.chat_template_kwargs or None
-    return {key: value for key, value in stated.items() if value is not None}
+def _method(stage: Stage) -> str:
+    return _METHODS.get(stage.method, "not recorded")
+
+
+def _stage_facts(stage: Stage) -> dict[str, str]:
+    return {
+        "Data": _listed(stage.datasets) or "not recorded",
+        "Data on the hub": _listed(stage.hub_datasets),
+        "Rewards": _listed(stage.rewards).replace("`lambda()`", "an unnamed Python function"),
+        "Settings": _listed(f"{key}: {value}" for key, value in stage.settings.items()),
+    }
+
+
+def _stage_sections(history: History) -> Iterator[str]:
+    stages = history.trained_stages
+    ends = [*(stage.start for stage in stages[1:]), history.steps]
+    for number, (stage, end) in enumerate(zip(stages, ends, strict=True), 1):
+        yield f"## Stage {number}"
+        steps = f"{end - stage.start}, up to step {end}"
+        yield _bullets({"Method": _method(stage), "Steps": steps} | _stage_facts(stage))
+
+
+def _loading(auto_class: str, with_generation_config: bool) -> str:
+    """Code that loads the model. An adapter gets its base model's generation config, which may not end a turn."""
+    imports = auto_class
+    lines = [f'model = {auto_class}.from_pretrained("THIS_MODEL")']
+    if with_generation_config:
+        imports += ", GenerationConfig"
+        lines.append("# The base model does not stop at the token that ends this model's turn.")
+        lines.append('model.generation_config = GenerationConfig.from_pretrained("THIS_MODEL")')
+    return _code([f"from transformers import {imports}", "", *lines])
+
+
+def _prompting(stage: Stage) -> Iterator[str]:
+    """What a user must repeat, to get the replies that were trained and measured."""
+    if stage.framing:
+        yield "It was trained with the following. In a prompt template, `{question}` stands for what you ask."
+        yield _assignments(stage.framing)
+    for name, framing in stage.other_framings.items():
+        yield f"The rows of `{name}` had {'this:' if framing else 'no system prompt and no prompt template.'}"
+        yield from [_assignments(framing)] if framing else []
+    if stage.sampling:
+        yield "Its validation was set to sample as follows. A temperature of 0 takes the likeliest tokens."
+        yield _assignments(stage.sampling)
+
+
+def _before(history: History) -> tuple[str, Validation | None]:
+    """The label and the figures from which the last stage began. Those of stages with another aim do not compare."""
+    stages = history.trained_stages
+    aims = {(stage.method, *stage.datasets, *stage.rewards) for stage in stages}
+    own = stages[-1].validation_at(stages[-1].start) if len(stages) > 1 else None
+    if own or len(aims) > 1:
+        return f"Before stage {len(stages)}", own
+    return "Before training", history.stage_of(0).validation_at(0)
 
 
 def _results(history: History, steps: Sequence[int]) -> str:
     """The held-out figures before training and at the exported steps. Those of other steps are not this model's."""
-    rows = {"Before training": history.validation_at(0)}
-    rows |= {f"After step {step}": history.validation_at(step) for step in steps if step}
+    rows = dict([_before(history)])
+    rows |= {f"After step {step}": history.stage_of(step).validation_at(step) for step in steps if step}
     measured = {label: row for label, row in rows.items() if row and row["metrics"]}
     if not measured:
-        return "Nothing was measured on held-out data, neither before training nor for these weights."
+        return "Nothing was measured on held-out data in training, neither at its start nor for these weights."
     names = [name for name in HEADLINE_METRICS if any(name in row["metrics"] for row in measured.values())]
     table = [["", "Validation data", "Prompts", *map(str.capitalize, names)], ["---"] * (3 + len(names))]
     table += [[label, *_cells(row, names)] for label, row in measured.items()]
@@ -113,6 +158,18 @@ def _model_name(name: str) -> str:
     if origin := hub_origin(path):
         return origin[0]
     return path.absolute().name if path.is_absolute() or path.exists() else name
+
+
+def _bullets(facts: Mapping[str, str]) -> str:
+    return "\n".join(f"- **{name}:** {text}" for name, text in facts.items() if text)
+
+
+def _assignments(values: Mapping[str, Any]) -> str:
+    return _code(f"{name} = {value!r}" for name, value in values.items())
+
+
+def _code(lines: Iterable[str]) -> str:
+    return "\n".join(["```python", *lines, "```"])
 
 
 def _listed(names: Iterable[str]) -> str:

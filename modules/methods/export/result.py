@@ -39,7 +39,7 @@ class TrainingResult:
     protected: Sequence[str]  # further models that the run needs as they are
     weights: Sequence[StepWeights]  # several are averaged
     lora: LoRASettings
-    arguments: Mapping[str, Any]  # those of GRPO or SFT, as plain values
+    fingerprint: str | None  # of the base model's weights, where it is known
     history: History
     held_out: Mapping[str, Any]  # hashes of the held-out rows, for `omni eval`
 

@@ -1,5 +1,6 @@
 """Putting an export into its folder. People keep a model card, a git clone and results there, and those stay."""
 
+import hashlib
 import json
 import logging
 import shutil
@@ -20,11 +21,12 @@ from omni.modules.methods.export.side_files import WEIGHTS_INDEX
 
 log = logging.getLogger(__name__)
 
-Listing = dict[str, str | None]  # the files that an export wrote, with the hash of each but the weights
+Listing = dict[str, str | None]  # the files that an export wrote, with their hashes. Older ones lack the weights'.
 
 _SCRATCH = ".omni-export"
 # Libraries go by these, so none may be left over: they would take an adapter for a whole model, or the reverse.
 _DECISIVE = ("config.json", peft_folder.CONFIG, "chat_template.jinja", "chat_template.json")
+_WEIGHTS = ("model.safetensors", peft_folder.WEIGHTS, WEIGHTS_INDEX)
 
 
 def check_target(out: Path, overwrite: bool) -> None:
@@ -38,6 +40,30 @@ def check_target(out: Path, overwrite: bool) -> None:
         return
     require((out / EXPORT_RECORD).is_file(), f"{out} exists and is not an earlier export. Choose a new folder.")
     require(overwrite, f"{out} exists. Choose a new folder, or add --overwrite.")
+
+
+def check_same_kind(out: Path, adapter: bool, source: str, fingerprint: str | None) -> None:
+    """Refuse to replace an export that the same code, run again, would not have written.
+
+    The base model counts as the same if its name is, since that code may also have trained it anew.
+    """
+    remedy = "Choose a new folder, or replace it with overwrite=True."
+    try:
+        record = export_record(out)
+    except OmniError as error:
+        raise OmniError(f"{out / EXPORT_RECORD} is damaged, so it is unclear what {out} holds. {remedy}") from error
+    if record is None:
+        return
+    kinds = {True: "an adapter", False: "a whole model"}
+    was_adapter = peft_folder.CONFIG in (record.get("files") or ())
+    require(
+        was_adapter == bool(adapter),
+        f"{out} holds {kinds[was_adapter]}, and this is {kinds[not was_adapter]}. {remedy}",
+    )
+    require(
+        record.get("source") == source or (fingerprint and record.get("base_fingerprint") == fingerprint),
+        f"{out} holds a model that was trained from {record.get('source')}, and this one is from {source}. {remedy}",
+    )
 
 
 def check_not_the_source(out: Path, source_folders: Sequence[Path]) -> None:
@@ -92,13 +118,18 @@ def _alone_in(scratch: Path) -> Iterator[Path]:
 
 def _replace_files(out: Path, new: Path, base_card: Path) -> None:
     """The old files go first, so that a folder that is left halfway lacks weights, and never mixes two steps."""
-    incoming = list_files(new)
-    for name, digest in _written_before(out).items():
-        if (out / name).is_file() and digest in (None, _hash(out / name)):
+    incoming: Listing = (export_record(new) or {})["files"]
+    earlier = _written_before(out)
+    # All are read before any goes, since that takes long for weights.
+    edited = {name for name, digest in earlier.items() if _is_edited(out / name, digest, incoming.get(name))}
+    for name in earlier:
+        if name not in edited:
             (out / name).unlink()
+        elif name.endswith(".safetensors"):
+            _set_aside(out / name)
     if (out / CARD).is_file() and base_card.is_file() and _hash(out / CARD) == _hash(base_card):
         (out / CARD).unlink()
-    for name in _DECISIVE:
+    for name in (*_DECISIVE, *_WEIGHTS):
         if name not in incoming and (out / name).exists():
             _set_aside(out / name)
     (new / EXPORT_RECORD).replace(out / EXPORT_RECORD)
@@ -108,9 +139,16 @@ def _replace_files(out: Path, new: Path, base_card: Path) -> None:
             if name == CARD and digest != _hash(users):
                 log.warning("%s is your own, and stays. Check that it still describes the model.", users)
             continue
-        if users.exists() and (digest is None or digest != _hash(users)):
+        if users.exists() and (not users.is_file() or digest != _hash(users)):
             _set_aside(users)
         (new / name).replace(users)
+
+
+def _is_edited(file: Path, written: str | None, incoming: str | None) -> bool:
+    """Whether removing the file would lose something. Without a hash, its time must tell: the record came last."""
+    if written is None:
+        return file.stat().st_mtime > file.with_name(EXPORT_RECORD).stat().st_mtime
+    return _hash(file) not in (written, incoming)
 
 
 def _set_aside(file: Path) -> None:
@@ -121,16 +159,16 @@ def _set_aside(file: Path) -> None:
 
 def _written_before(out: Path) -> Listing:
     """The first release kept no list, and a list may be damaged. Then only the weights are known to be Omni's."""
+    if not (out / EXPORT_RECORD).is_file():
+        return {}
     try:
         listed = (export_record(out) or {}).get("files")
     except OmniError:
         listed = None
     if not isinstance(listed, dict):
         index = json.loads((out / WEIGHTS_INDEX).read_bytes()) if (out / WEIGHTS_INDEX).is_file() else {}
-        listed = dict.fromkeys(
-            ["model.safetensors", peft_folder.WEIGHTS, WEIGHTS_INDEX, *index.get("weight_map", {}).values()]
-        )
-    return {file.name: listed[file.name] for file in out.iterdir() if file.name in listed}
+        listed = dict.fromkeys([*_WEIGHTS, *index.get("weight_map", {}).values()])
+    return {file.name: listed[file.name] for file in out.iterdir() if file.name in listed and file.is_file()}
 
 
 def _is_document(name: str) -> bool:
@@ -138,5 +176,6 @@ def _is_document(name: str) -> bool:
     return name.lower().endswith(".md") or name.upper().startswith(("README", "LICENSE", "NOTICE"))
 
 
-def _hash(file: Path) -> str | None:
-    return None if file.suffix == ".safetensors" else xxhash.xxh3_64_hexdigest(file.read_bytes())
+def _hash(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, xxhash.xxh3_64).hexdigest()

@@ -10,18 +10,23 @@ from omni.modules.methods.checkpoints import as_plain
 from omni.modules.methods.export.adapter import AdapterOnly
 from omni.modules.methods.export.card import CARD, model_card
 from omni.modules.methods.export.result import TrainingResult
-from omni.modules.methods.export.side_files import write_json, write_side_files
-from omni.modules.methods.export.target import check_not_the_source, exporting, list_files
+from omni.modules.methods.export.side_files import undeclared_stop_ids, write_json, write_side_files
+from omni.modules.methods.export.target import check_not_the_source, check_same_kind, exporting, list_files
 from omni.modules.methods.export.whole_model import WholeModel
 
 log = logging.getLogger(__name__)
 
 
-def write_export(result: TrainingResult, out: Path, adapter: bool, float32: bool) -> None:
+def write_export(
+    result: TrainingResult, out: Path, adapter: bool, float32: bool, only_over_its_like: bool = False
+) -> None:
     """Write a Hugging Face folder, or with `adapter` a peft folder. The caller has done `check_target`."""
     base = model_folder(result.family.path)
     sources = [Path(name).expanduser() for name in (result.source, *result.protected)]
     check_not_the_source(out, [base, *sources, *(file.resolve().parent for file in base.glob("*.safetensors"))])
+    if only_over_its_like:
+        check_same_kind(out, adapter, result.source, result.fingerprint)
+    stage = result.history.stage_of(result.history.steps)
     weights = AdapterOnly(result) if adapter else WholeModel(result, float32)
     remarks = weights.remarks()
     for remark in remarks:
@@ -29,10 +34,13 @@ def write_export(result: TrainingResult, out: Path, adapter: bool, float32: bool
     with exporting(out, base / CARD) as folder:
         write_side_files(result.family, folder)
         weights.write(folder)
-        write_whole(folder / CARD, model_card(result, adapter, remarks))
+        write_whole(folder / CARD, model_card(result, adapter, remarks, bool(undeclared_stop_ids(result.family))))
         record = {
             "format_version": EXPORT_FORMAT,
             "source": result.source,
+            "base_fingerprint": result.fingerprint,
+            "framing": stage.framing,
+            "stop": stage.sampling.get("stop", []),
             "steps": result.steps,
             "data": result.held_out,
             # A run that starts from the adapter takes its processor from the base model, and needs these again.

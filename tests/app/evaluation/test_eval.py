@@ -158,3 +158,10 @@ def test_validate_takes_the_filters_that_fit_refuses(capsys):
     assert lengths[0] == lengths[1] != []
     assert omni(f"fit {options} --model.rollout.top_k 1") == 1
     assert "set model.rollout.val_top_k" in capsys.readouterr().err
+
+
+def test_a_runs_checkpoints_stand_for_the_run(trained_run, capsys):
+    file = max((trained_run / "checkpoints").glob("*.ckpt"))
+    for place, message in {file.parent: "has no checkpoint of step 99", file: "not of 99"}.items():
+        assert run(["eval", str(place), "--step", "99"]) == 1
+        assert message in capsys.readouterr().err

@@ -46,7 +46,8 @@ def test_the_users_files_stay(has_list):
     for name, text in OWN_FILES.items():
         Path("out", name).parent.mkdir(exist_ok=True)
         Path("out", name).write_text(text)
-    Path("out/model.safetensors").write_text("older weights")
+    Path("out/model.safetensors").write_text("my own weights")
+    os.utime("out/omni_export.json", (0, 0))  # they are later, however coarse the clock
     Path("model/notes.txt").unlink()
     Path("link").symlink_to("out")
     assert [export("run link --overwrite"), export("run link --overwrite"), export("run fresh")] == [0, 0, 0]
@@ -54,7 +55,8 @@ def test_the_users_files_stay(has_list):
     for name, content in contents("fresh").items():
         assert name == "README.md" or Path("out", name).read_bytes() == content
     others = {path.name for path in Path("out").iterdir()} - {*contents("fresh"), ".git", "evals", "model.gguf"}
-    assert others == (set() if has_list else {"notes.txt"})
+    assert others == {"model.safetensors.1.kept", *(() if has_list else ["notes.txt"])}
+    assert Path("out/model.safetensors.1.kept").read_text() == "my own weights"
 
 
 @pytest.mark.parametrize("is_of_the_first_release", [False, True])

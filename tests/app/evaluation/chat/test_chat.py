@@ -184,6 +184,7 @@ def test_a_seed_repeats_a_reply_to_all_of_stdin(chat):
     [
         ("RUN --step 5", "no checkpoint of step 5"),
         ("builtin:tiny-omni --step 1", "--step needs a run folder"),
+        ("RUN/checkpoints --step 0 --image gone.png", "gone.png is no file"),
         (".", "is not a run folder"),
         ("RUN --image gone.png", "gone.png is no file"),
         ("RUN --top-p 2", "top_p is 2"),

@@ -168,12 +168,18 @@ def test_saving_again_replaces_an_export_of_either_kind_and_nothing_else(checkpo
     module.save_pretrained("whole/out")
     module.save_pretrained("adapter/out", adapter=True)
     Path("out").mkdir()
-    for kind in ("whole", "whole", "adapter", "adapter", "whole"):
-        module.save_pretrained("out", adapter=kind == "adapter")
+    for number, kind in enumerate(("whole", "whole", "adapter", "adapter", "whole")):
+        changes_kind = number in (2, 4)
+        if changes_kind:
+            before = contents("out")
+            with pytest.raises(OmniError, match=f"and this is an? {kind}.*overwrite=True"):
+                module.save_pretrained("out", adapter=kind == "adapter")
+            assert contents("out") == before
+        module.save_pretrained("out", adapter=kind == "adapter", overwrite=changes_kind)
         assert contents("out") == contents(f"{kind}/out")
     Path("out/config.json").write_text("{}")
     Path("out/README.md").write_text("mine")
-    module.save_pretrained("out", adapter=True)
+    module.save_pretrained("out", adapter=True, overwrite=True)
     assert contents("out").keys() == {*contents("adapter/out"), "config.json.1.kept"}
     assert Path("out/README.md").read_text() == "mine"
     for folder in ("lightning_logs", "rows.csv", checkpoint("llama")):
