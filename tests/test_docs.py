@@ -95,7 +95,8 @@ def run_documented(line, model=None):
         return
     if command in ("fit", "check"):
         # tiny.yaml names a model, so one that the line names must come again.
-        model = options[options.index("--model.name_or_path") + 1] if "--model.name_or_path" in options else model
+        if model is None and "--model.name_or_path" in options:
+            model = options[options.index("--model.name_or_path") + 1]
         options += SMALL.split() + (["--model.name_or_path", model] if model else [])
     if command == "fit":
         options += ["--trainer.max_steps", "1", "--data.max_val_prompts", "1"]
@@ -113,7 +114,10 @@ def test_the_readmes_run_ends_in_an_export_that_answers_as_the_run_does(checkpoi
             run_documented(line, model=checkpoint("idefics"))
     assert Path("runs/mine/report.html").is_file()
     Path("shown.csv").write_text(blocks(README, "csv")[0])
-    assert omni("eval", "runs/mine", "--data.val", "shown.csv", "--model.rollout.max_new_tokens=8", "--out=shown") == 0
+    assert (
+        omni("eval", "runs/mine", "--data.val", "shown.csv", "--max-new-tokens=8", "--temperature=0", "--out=shown")
+        == 0
+    )
     ((rollout,),) = (row["rollouts"] for row in read_jsonl("shown/predictions.jsonl"))
 
     (code,) = blocks(README, "python")
@@ -199,8 +203,9 @@ def test_the_options_that_the_pages_name_exist(generator):
         if name == "migration-options.md":  # it names other tools' options, and has a test of its own
             continue
         named = re.findall(r"(?:`|--)((?:model|data|trainer|checkpoint|log|hardware)\.[a-z_.]*\w)", page.read_text())
-        # Below data.train come the names of a user's data sets, and trainer.pt is a file.
-        keys = {re.sub(r"^data\.train\..*", "data.train", key) for key in named} - {"trainer.pt"}
+        # Below data.train come the names of a user's data sets, and below trainer.logger the arguments of its class.
+        keys = {re.sub(r"^(data\.train|trainer\.logger)\..*", r"\1", key) for key in named}
+        keys -= {"trainer.pt", "trainer.should_stop"}  # a file, and an attribute in Python
         assert keys - options - groups == set(), name
 
 

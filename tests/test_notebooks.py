@@ -1,4 +1,4 @@
-"""The notebooks run offline, on the public names alone."""
+"""The notebooks run, on the public names alone."""
 
 import re
 
@@ -25,11 +25,14 @@ def test_a_notebook_has_no_outputs_and_imports_only_public_names(path):
 
 @pytest.mark.slow
 def test_the_notebooks_run(monkeypatch):
-    """In one kernel, emptied in between, which saves importing torch again."""
+    """In one kernel, emptied in between, which saves importing torch again.
+
+    The first needs a model of the hub, and `make test-installation` runs it.
+    """
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("IPYTHONDIR", "ipython")
     monkeypatch.setenv("JUPYTER_DATA_DIR", "jupyter")  # where a user's own `python3` kernel would be found
-    books = [nbformat.read(path, 4).cells for path in NOTEBOOKS]
+    books = [nbformat.read(path, 4).cells for path in NOTEBOOKS[1:]]
     cells = [cell for book in books for cell in (nbformat.v4.new_code_cell("%reset -f"), *book)]
     for number, cell in enumerate(cells):
         cell.id = str(number)

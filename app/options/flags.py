@@ -67,7 +67,7 @@ class Parser(ArgumentParser):
         """Make the objects that a configuration describes. Each group of settings then checks its own values."""
         failures: list[OmniError] = []
 
-        def construct(kind: type, *arguments: Any, **keywords: Any) -> Any:
+        def construct(kind: type, /, *arguments: Any, **keywords: Any) -> Any:
             try:
                 return kind(*arguments, **keywords)
             except Exception as error:  # noted here, because the parser buries it under all the types that it tries

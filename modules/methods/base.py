@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.utilities.parsing import collect_init_args
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from omni.modules.algorithm.metrics import Means, prefixed
 from omni.modules.algorithm.schedule import learning_rate
@@ -119,6 +120,8 @@ class PolicyModule(PolicyHolder):
 
     def setup(self, stage: str) -> None:
         generation.release(self)
+        if stage == "fit":
+            _check_data(self.trainer)
         set_up_threads(self.ranks.index, self.ranks.count // self.ranks.nodes)
         # Each rank has planned for its own GPU, and all must move and reduce alike.
         planned = self.ranks.gather(lambda: self.sharding_settings)
@@ -327,6 +330,7 @@ class PolicyModule(PolicyHolder):
         data = self._data_module()
         names = [source.name for source in data.val_rows.sources] if data else []
         figures = validation(self._history.steps, metrics, prompts=self._val_totals.prompts, data=names)
+        figures["is_held_out"] = bool(data and not data.val)
         if self.trainer.sanity_checking:
             self._first_validation = figures
         elif self._history.stages:
@@ -386,3 +390,11 @@ class PolicyModule(PolicyHolder):
         """The loader holds the whole run, every epoch of it. Asking to stop also makes Lightning validate."""
         if finished_steps >= self.trainer.num_training_batches:
             self.trainer.should_stop = True
+
+
+def _check_data(trainer: Trainer) -> None:
+    """Lightning takes any iterable for a loader, but a method trains on `Step`s."""
+    given = trainer.fit_loop._data_source.instance
+    rows = given.dataset if isinstance(given, DataLoader) else given
+    is_rows = hasattr(rows, "column_names") or (isinstance(rows, list) and rows and isinstance(rows[0], Mapping))
+    require(not is_rows, "The Trainer was given the rows themselves. Give it `PromptDataModule(rows, rewards=[...])`.")

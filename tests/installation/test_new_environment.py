@@ -16,9 +16,16 @@ UV_CACHE = os.environ.get("UV_CACHE_DIR", Path.home() / ".cache/uv")
 UV = Path(sys.executable).with_name("uv")
 SOURCES = ("app", "configs", "datamodules", "modules", "setup.cfg", "pyproject.toml", "README.md", ".gitignore")
 CHECK = """
-import importlib.util, omni.modules, sys
+import importlib.util, omni.modules, peft, sys, torch
 assert omni.modules.__file__.startswith(sys.prefix)
 assert not importlib.util.find_spec("vllm") and not importlib.util.find_spec("trl")
+
+loaded = peft.AutoPeftModelForCausalLM.from_pretrained("sums-adapter", dtype=torch.float32)
+ids = module.family.tokenizer("What is 3 + 4? It is 7.", return_tensors="pt").input_ids
+trained = module.policy.model(ids).logits.log_softmax(-1)
+torch.testing.assert_close(loaded(ids).logits.log_softmax(-1), trained, atol=1e-4, rtol=0)
+with loaded.disable_adapter():
+    assert (loaded(ids).logits.log_softmax(-1) - trained).abs().max() > 0.01
 """
 
 
@@ -51,7 +58,7 @@ def git_url():
 
 
 @pytest.mark.parametrize("package", [wheel, git_url])
-def test_the_first_notebook_runs(package, monkeypatch):
+def test_the_first_notebook_saves_the_policy_that_it_has_trained(package, monkeypatch):
     monkeypatch.setenv("UV_CACHE_DIR", str(UV_CACHE))
     run(UV, "venv", "--python", sys.executable, "new")
     run(UV, "pip", "install", "--python", "new/bin/python", "--constraint", ROOT / "constraints.txt", package())

@@ -149,6 +149,8 @@ def _results(history: History, steps: Sequence[int]) -> str:
 def _cells(validation: Mapping[str, Any], names: Sequence[str]) -> list[str]:
     metrics = validation["metrics"]
     data = _listed(validation.get("data", ())) or "not recorded"
+    if validation.get("is_held_out"):
+        data = f"Held-out rows of {data}"
     figures = [f"{metrics[name]:.3f}" if name in metrics else "" for name in names]
     return [data, str(validation.get("prompts", "not recorded")), *figures]
 

@@ -410,7 +410,7 @@ def test_each_row_of_several_objects_has_an_id_of_its_own(caplog):
     data = ready({"a": sums(1), "b": Dataset.from_list(sums(1, 1))}, {"a": sums(1, 2)})
     ids = [prompt.id for split in ("train", "validation") for prompt in data.prompts(split)]
     assert ids == ["data.train.a row 1", "data.train.b row 1", "data.val.a row 1"]
-    assert "training" not in caplog.text
+    assert not [record for record in caplog.records if record.levelname == "WARNING" and "training" in record.message]
     ready(sums(3), sums(3, 2))
     assert "1 of the 3 validation rows of `val` repeat a training row" in caplog.text
 

@@ -141,7 +141,7 @@ def test_the_page_maps_every_loss_type_of_trl_or_says_that_it_is_missing():
     from trl import GRPOConfig
 
     described = GRPOConfig.__dataclass_fields__["loss_type"].metadata["help"]
-    offered = set(re.findall(r"'(\w+)':", described))
+    offered = set(re.findall(r"`'(\w+)'`(?::| \(default)", described))
     mapped = set(re.findall(r'loss_type="(\w+)"', " ".join(theirs for theirs, _ in ROWS)))
     missing = set(re.findall(r"`(\w+)`", PAGE.partition("## Not supported")[2]))
     assert len(offered) >= 8

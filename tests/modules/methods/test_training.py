@@ -5,6 +5,7 @@ import random
 from dataclasses import replace
 from types import SimpleNamespace
 
+import datasets
 import pytest
 import torch
 
@@ -234,3 +235,11 @@ def test_a_text_only_model_trains(checkpoint, tmp_path):
     quiet_trainer(max_epochs=2, callbacks=[recorder]).fit(module, datamodule=data)
     assert module.global_step == 4
     assert all(metrics["train/grad_norm"] > 0 for metrics in recorder.metrics)
+
+
+@pytest.mark.parametrize("wrap", [list, datasets.Dataset.from_list, torch.utils.data.DataLoader])
+def test_rows_without_a_data_module_are_refused_before_the_model_loads(wrap):
+    module = GRPO("builtin:tiny-omni")
+    with pytest.raises(OmniError, match="PromptDataModule"):
+        quiet_trainer(max_steps=1).fit(module, wrap([{"question": "1 + 1?", "answer": "2"}]))
+    assert not module.policies
