@@ -24,7 +24,7 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("doc
 README = PAGES["README.md"]
 SMALL = "--config tiny.yaml --data.prompts_per_step 2 --model.rollout.group_size 2 --model.rollout.max_new_tokens 2"
 # These need GPUs, a server, data from the hub, or minutes. Other tests cover them; here their options are only read.
-ELSEWHERE = re.compile(r"--config (clevr|mmpr)\.yaml|--model\.engine")
+ELSEWHERE = re.compile(r"--config (clevr|mmpr|gsm8k)\.yaml|--model\.engine")
 PASSED_OVER = re.compile(r"MMInstruction|estimates\.yaml|omni (serve|doctor)")
 
 
@@ -107,10 +107,14 @@ def run_documented(line, model=None):
     shutil.rmtree("OUT", ignore_errors=True)
 
 
+def is_own_data(line):
+    return "runs/mine" in line or "rows.csv" in line
+
+
 def test_the_readmes_run_ends_in_an_export_that_answers_as_the_run_does(checkpoint, capsys):
     write_rows(Path.cwd())
     for line in commands(README):
-        if "runs/mine" in line or "rows.csv" in line:
+        if is_own_data(line):
             run_documented(line, model=checkpoint("idefics"))
     assert Path("runs/mine/report.html").is_file()
     Path("shown.csv").write_text(blocks(README, "csv")[0])
@@ -133,7 +137,8 @@ def test_the_readmes_run_ends_in_an_export_that_answers_as_the_run_does(checkpoi
 def test_the_commands_of_a_page(examples, name):
     shutil.copytree(examples, Path.cwd(), dirs_exist_ok=True)
     for line in commands(PAGES[name]):
-        run_documented(line)
+        if PAGES[name] is not README or not is_own_data(line):  # those have the test above
+            run_documented(line)
 
 
 class LatestValidation(lightning.pytorch.Callback):
