@@ -70,8 +70,8 @@ class ServerEngine(Engine):
             self._on_first_rank(lambda servers: results.extend(servers.take(jobs)))
             # A server notices a stop string late if its last token ends within a character.
             return [
-                [ended_at_stop(job.request, rollout, self.policy.family) for rollout in rollouts]
-                for job, rollouts in zip(jobs, results, strict=True)
+                [ended_at_stop(request, rollout, self.policy.family) for rollout in rollouts]
+                for request, rollouts in zip(seeded, results, strict=False)  # only the first rank has results
             ]
 
         return partial(self._recovering, collect)
