@@ -12,7 +12,7 @@ from lightning.pytorch import LightningDataModule
 from omni.datamodules.bad_rows import MAX_BAD_FRACTION
 from omni.datamodules.grading.settings import Reward, RewardSettings, as_rewards
 from omni.datamodules.layouts.base import TableLayout
-from omni.datamodules.settings import DatasetSettings
+from omni.datamodules.settings import DatasetSettings, check_amounts
 from omni.datamodules.sources import Source, is_generated, open_source
 from omni.datamodules.splits import summary
 from omni.datamodules.splits.agreement import check_same_rows
@@ -91,10 +91,7 @@ class PromptDataModule(LightningDataModule):
                 columns, null leaves a role empty, and `unused` lists those that the model is not to see.
         """
         super().__init__()
-        require(prompts_per_step >= 1, f"data.prompts_per_step is {prompts_per_step}; it must be at least 1.")
-        require(0 <= val_fraction < 1, f"data.val_fraction is {val_fraction}; it must be at least 0 and below 1.")
-        require(max_val_prompts is None or max_val_prompts >= 1, "data.max_val_prompts must be at least 1, or null.")
-        require(0 <= max_bad_fraction < 1, "data.max_bad_fraction must be at least 0 and below 1.")
+        check_amounts(prompts_per_step, val_fraction, max_val_prompts, max_bad_fraction)
         self.train = as_entries("" if train is None else train, "train")
         require(self.train, "data.train is empty. Give a file, a folder or a hub name.")
         _check_weights(self.train)

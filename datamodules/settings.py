@@ -60,3 +60,13 @@ class DatasetSettings:
             f"{self.path} has a wrong key or value. Write {{NAME: {{path: ...}}}}, with the keys "
             f"{', '.join(option.name for option in fields(self))}, and quote a name that looks like a number.",
         )
+
+
+def check_amounts(
+    prompts_per_step: int, val_fraction: float, max_val_prompts: int | None, max_bad_fraction: float
+) -> None:
+    """Refuse these options of `data` out of their ranges. The command line asks before it imports the data module."""
+    require(prompts_per_step >= 1, f"data.prompts_per_step is {prompts_per_step}; it must be at least 1.")
+    require(0 <= val_fraction < 1, f"data.val_fraction is {val_fraction}; it must be at least 0 and below 1.")
+    require(max_val_prompts is None or max_val_prompts >= 1, "data.max_val_prompts must be at least 1, or null.")
+    require(0 <= max_bad_fraction < 1, "data.max_bad_fraction must be at least 0 and below 1.")

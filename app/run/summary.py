@@ -8,6 +8,7 @@ from itertools import islice
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from omni.datamodules import PromptDataModule
+from omni.modules.common.console import shortened
 from omni.modules.engines.choice import resolve_engine
 from omni.modules.errors import OmniError
 from omni.modules.families.family import Family
@@ -55,11 +56,7 @@ def example(family: Family, prompts: Iterable[Prompt]) -> Iterator[str]:
         with suppress(OmniError):  # the row is named when it is drawn
             text = family.render(prompt.messages, prompt.template_kwargs)
             yield f"A prompt, as the model reads it ({prompt.id}):"
-            yield from (f"  | {line}" for line in _shortened(text).splitlines())
+            yield from (f"  | {line}" for line in shortened(text, _SHOWN_CHARACTERS).splitlines())
             if prompt.answer:
-                yield f"  Its answer: {_shortened(prompt.answer, _SHOWN_CHARACTERS // 5)!r}"
+                yield f"  Its answer: {shortened(prompt.answer, _SHOWN_CHARACTERS // 5)!r}"
             return
-
-
-def _shortened(text: str, length: int = _SHOWN_CHARACTERS) -> str:
-    return text if len(text) <= length else f"{text[: length // 2]} [...] {text[-length // 2 :]}"

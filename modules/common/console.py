@@ -14,6 +14,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def shortened(text: str, length: int) -> str:
+    """About `length` characters of a text, from both its ends."""
+    return text if len(text) <= length else f"{text[: length // 2]} [...] {text[-length // 2 :]}"
+
+
 def outlast_console() -> None:
     """From now on, drop whatever cannot be written to the standard output and error.
 

@@ -1,6 +1,5 @@
 """What every way of training a policy needs: loading, optimizer updates, logging and checkpoints."""
 
-import logging
 import math
 import sys
 import warnings
@@ -52,8 +51,6 @@ from omni.modules.training.startup.choice import drop_faulty_kernels, prepare_ma
 from omni.modules.training.startup.paths import check_against_own_forward
 from omni.modules.types import Metrics
 from omni.modules.types.rollouts import Step
-
-log = logging.getLogger(__name__)
 
 _ON_LIGHTNINGS_BAR = ("train/reward", "train/loss", "val/reward", "val/loss")  # if the user has chosen such a bar
 _LOWEST_LORA_RATE = 5e-6  # the shipped recipes train whole weights at 3e-7 to 3e-6

@@ -8,10 +8,7 @@ import inspect
 import io
 import json
 import pickle
-import pkgutil
-import runpy
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.optim import Optimizer
 
+from omni.modules.common.class_paths import import_class
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.settings.training import OptimizerSettings
 from omni.modules.sharding.strategy import FSDP2Strategy
@@ -132,10 +130,8 @@ def _build_own(settings: OptimizerSettings, parameters: Iterable[nn.Parameter]) 
 
 
 def _find(class_path: str) -> Callable[..., Any]:
-    file, _, name = class_path.rpartition(":")
     try:
-        is_file = file.endswith(".py")
-        found = runpy.run_path(str(Path(file).expanduser()))[name] if is_file else pkgutil.resolve_name(class_path)
+        found = import_class(class_path)
     except Exception as error:  # importing runs the user's code
         raise OmniError(
             f"model.optimizer.class_path: cannot import {class_path} ({type(error).__name__}: {first_line(error)}). "

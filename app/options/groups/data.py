@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from omni.datamodules.bad_rows import MAX_BAD_FRACTION
 from omni.datamodules.grading.settings import RewardSettings
-from omni.datamodules.settings import DatasetSettings
-from omni.modules.errors import require
+from omni.datamodules.settings import DatasetSettings, check_amounts
 
 Datasets = str | dict[str, str | DatasetSettings]
 
@@ -52,10 +51,4 @@ class DataOptions:
             for path in entries.values() if isinstance(entries, dict) else [entries]:
                 if isinstance(path, str):
                     DatasetSettings(path)  # which refuses a mapping that the parser could not read
-        count = self.prompts_per_step
-        require(count >= 1, f"data.prompts_per_step is {count}; it must be at least 1.")
-        fraction = self.val_fraction
-        require(0 <= fraction < 1, f"data.val_fraction is {fraction}; it must be at least 0 and below 1.")
-        limit = self.max_val_prompts
-        require(limit is None or limit >= 1, "data.max_val_prompts must be at least 1, or null.")
-        require(0 <= self.max_bad_fraction < 1, "data.max_bad_fraction must be at least 0 and below 1.")
+        check_amounts(self.prompts_per_step, self.val_fraction, self.max_val_prompts, self.max_bad_fraction)

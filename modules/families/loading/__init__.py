@@ -2,8 +2,6 @@
 
 import copy
 import json
-import pkgutil
-import runpy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -15,6 +13,7 @@ from huggingface_hub import snapshot_download
 from transformers import GenerationConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
+from omni.modules.common.class_paths import import_class
 from omni.modules.common.export_record import export_record
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families import nemotron, support
@@ -187,12 +186,8 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _import_family(class_path: str) -> type[Family]:
-    file, _, name = class_path.rpartition(":")
     try:
-        if file.endswith(".py"):
-            found: Any = runpy.run_path(str(Path(file).expanduser())).get(name)
-        else:
-            found = pkgutil.resolve_name(class_path)
+        found = import_class(class_path)
     except Exception as error:  # the user's own code may raise anything
         raise OmniError(
             f"model.policy.family: cannot import {class_path} ({type(error).__name__}: {first_line(error)}). "

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Mapping
 
-from omni.modules.common.console import printable
+from omni.modules.common.console import printable, shortened
 from omni.modules.types.rollouts import Step
 
 _PHASES = {
@@ -65,5 +65,4 @@ def completions(step: Step, count: int) -> Iterator[str]:
 
 
 def _quoted(text: str, margin: str, length: int) -> str:
-    shortened = text if len(text) <= length else f"{text[: length // 2]} [...] {text[-length // 2 :]}"
-    return textwrap.indent(shortened or " ", margin, lambda _: True)
+    return textwrap.indent(shortened(text, length) or " ", margin, lambda _: True)

@@ -137,23 +137,24 @@ def test_a_prompt_seen_before_a_refit_is_not_served_from_the_old_cache(server, i
             perturb(policy.decoder.layers)
 
 
-@pytest.mark.slow
-def test_a_server_seeds_each_rollout(server):
+@pytest.fixture
+def engine(server):
     policy = load_policy("builtin:tiny-omni", context_length=2048)
     settings = ServerSettings(urls=[server.url], start_timeout=400)
     with closing(ServerEngine(policy, settings, Ranks(), Path("weights"), lambda: False)) as engine:
         engine.refit()
-        assert_rollouts_follow_their_own_seeds(policy, engine)
+        yield engine
 
 
 @pytest.mark.slow
-def test_a_server_applies_filters_and_stop_strings(server):
-    policy = load_policy("builtin:tiny-omni", context_length=2048)
-    settings = ServerSettings(urls=[server.url], start_timeout=400)
-    with closing(ServerEngine(policy, settings, Ranks(), Path("weights"), lambda: False)) as engine:
-        engine.refit()
-        assert_filters_as_in_torch(policy, engine)
-        assert_stop_strings_end_rollouts(policy, engine, continues=False)
+def test_a_server_seeds_each_rollout(engine):
+    assert_rollouts_follow_their_own_seeds(engine.policy, engine)
+
+
+@pytest.mark.slow
+def test_a_server_applies_filters_and_stop_strings(engine):
+    assert_filters_as_in_torch(engine.policy, engine)
+    assert_stop_strings_end_rollouts(engine.policy, engine, continues=False)
 
 
 @pytest.mark.slow
