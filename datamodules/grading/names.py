@@ -35,11 +35,15 @@ def name_of(function: Callable[..., Any]) -> str:
     """The name under which a callable stands in `RewardSettings`. A built-in reward keeps its own."""
     if getattr(function, "__module__", None) == _BUILT_IN_MODULE:
         return function.__name__
+    for name in list(_in_use.values()):  # it keeps its name, even if a lower number has become free since
+        if name.function is function:
+            return name
     label = _label(function)
     texts = (f"{label}()" if number == 1 else f"{label}#{number}()" for number in itertools.count(1))
-    text = next(text for text in texts if (taken := _in_use.get(text)) is None or taken.function is function)
-    name = _in_use.setdefault(text, CallableName(text))
+    text = next(text for text in texts if text not in _in_use)
+    name = CallableName(text)
     name.function = function
+    _in_use[text] = name
     return name
 
 

@@ -54,6 +54,13 @@ def test_each_kind_of_callable_grades_under_a_name_of_its_own():
     assert as_rewards(given) == as_rewards(parts) == copy.deepcopy(parts) == parts
 
 
+def test_a_callable_keeps_its_name_when_an_earlier_one_is_gone():
+    earlier = as_rewards(lambda response, answer: 1)
+    parts = as_rewards(lambda response, answer: 2)
+    del earlier
+    assert as_rewards(parts[0].name.function) == parts
+
+
 @pytest.mark.parametrize(
     ("value", "complaint"),
     [
