@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from lightning.pytorch import LightningDataModule
 
-from omni.datamodules.bad_rows import MAX_BAD_FRACTION
 from omni.datamodules.grading.settings import Reward, RewardSettings, as_rewards
 from omni.datamodules.layouts.base import TableLayout
 from omni.datamodules.settings import DatasetSettings, check_amounts
 from omni.datamodules.sources import Source, is_generated, open_source
 from omni.datamodules.splits import summary
 from omni.datamodules.splits.agreement import check_same_rows
+from omni.datamodules.splits.bad_rows import MAX_BAD_FRACTION
 from omni.datamodules.splits.division import Division, Past, divide
 from omni.datamodules.splits.entries import Entries, as_entries, name_of_path, own_validation, place_of
 from omni.datamodules.splits.sizes import Remark, too_few

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from omni.datamodules.bad_rows import MAX_BAD_FRACTION, BadRows
 from omni.datamodules.columns.additions import with_system
 from omni.datamodules.columns.chat import Turn
 from omni.datamodules.columns.names import HEADERS, check_mapping
@@ -21,6 +20,7 @@ from omni.datamodules.media.markers import check_markers, interleave
 from omni.datamodules.media.reader import MediaReader
 from omni.datamodules.rewards.catalog import BUILT_IN
 from omni.datamodules.settings import DatasetSettings
+from omni.datamodules.splits.bad_rows import MAX_BAD_FRACTION, BadRows
 from omni.datamodules.splits.census import Census, files_fingerprint
 from omni.datamodules.splits.kept_census import kept_census
 from omni.datamodules.tables.files import data_files

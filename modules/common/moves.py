@@ -34,6 +34,7 @@ MOVES = {
     "app.token_guard": "app.serve.token_guard",
     "app.trained_weights": "modules.methods.export.trained_weights",
     "datamodules.audio": "datamodules.media.audio",
+    "datamodules.bad_rows": "datamodules.splits.bad_rows",
     "datamodules.cells": "datamodules.tables.values",
     "datamodules.containers": "datamodules.media.containers",
     "datamodules.download": "datamodules.media.download",

@@ -46,6 +46,9 @@ class PolicySettings:
     the text."""
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     """Arguments for the chat template, such as `enable_thinking: false`."""
+    tool_format: Literal["auto", "json", "xml", "short"] = "auto"
+    """How the model writes a call of a tool. `auto` takes the chat template's own way, and `json` if it has none.
+    `short` is `name(value)`, for small models."""
     trust_remote_code: bool = False
     """Run Python code from the model's repository. Models that transformers knows do not need it."""
 

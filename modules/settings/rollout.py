@@ -22,7 +22,11 @@ class RolloutSettings:
     group_size: int = 8
     """Rollouts per training prompt."""
     max_new_tokens: int = 1024
-    """Limit on a response. A long prompt lowers it to the context that is left."""
+    """Limit on a response, or on all turns of an episode together. A long prompt lowers it to the context that is
+    left."""
+    max_turns: int = 8
+    """With tools or an environment: how often the model may write in one episode. Calls of its last turn are not
+    run."""
     temperature: float = 1.0
     """Sampling temperature. The trainer's log-probs use it too."""
     top_p: float = 1.0
@@ -58,7 +62,7 @@ class RolloutSettings:
 
     def __post_init__(self) -> None:
         at_least(2, "rollout", group_size=self.group_size)
-        at_least(1, "rollout", max_new_tokens=self.max_new_tokens, max_draws=self.max_draws)
+        at_least(1, "rollout", max_new_tokens=self.max_new_tokens, max_draws=self.max_draws, max_turns=self.max_turns)
         at_least(0.01, "rollout", temperature=self.temperature)
         at_least(0, "rollout", val_temperature=self.val_temperature, max_age=self.max_age)
         at_least(0, "rollout", carry_over=self.carry_over)

@@ -1,6 +1,7 @@
 """What travels from a data row to a gradient.
 
     prompts.py    Prompt, Score                  what data sets and graders deal in; it imports no torch
+    episodes.py   Episode, Session, Toolbox      rollouts of several turns, and what answers them; likewise
     rollouts.py   Encoded, Rollout, Group, Step  what the encoder and the engines make of a prompt
     samples.py    Sample, MicroBatch             what the policy is trained on
 

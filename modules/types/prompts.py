@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     import numpy
     import PIL.Image
 
+    from omni.modules.types.episodes import Episode, Session, Toolbox
+
 MediaKind = Literal["image", "video", "audio"]
 
 # The `error` of a response for which every reward returned None. It has no score, though no grader is at fault.
@@ -80,11 +82,23 @@ MediaPart = Image | Video | Audio
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A model's request to run a tool, as it was parsed from a turn or read from a row."""
+
+    name: str
+    arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    fault: str | None = None  # why it cannot be run as it was written, in words for the model
+
+
+@dataclass(frozen=True)
 class Message:
     """One turn of a conversation. Texts and media stand in the order in which the model reads them."""
 
     role: str
     parts: tuple[str | MediaPart, ...]
+    calls: tuple[
+        ToolCall, ...
+    ] = ()  # with which an assistant's turn ends. A `tool` message follows for each, in order.
 
 
 def media_parts(messages: Sequence[Message]) -> Iterator[MediaPart]:
@@ -132,11 +146,18 @@ class SampledTexts(list[str]):
     """The responses to one prompt. To an environment it is a list of texts, which also knows how they came about."""
 
     def __init__(
-        self, texts: Iterable[str], token_ids: Sequence[Sequence[int]] | None, trainer_state: TrainerState | None = None
+        self,
+        texts: Iterable[str],
+        token_ids: Sequence[Sequence[int]] | None,
+        trainer_state: TrainerState | None = None,
+        episodes: Sequence[Episode] | None = None,
+        sessions: Sequence[Session] | None = None,
     ) -> None:
         super().__init__(texts)
         self.token_ids = token_ids  # of each response, with its stop token
         self.trainer_state = trainer_state or TrainerState()
+        self.episodes = episodes  # of each response, which is then the model's last turn. None without a toolbox.
+        self.sessions = sessions  # in which those were played. They stay open until grading ends.
 
 
 class Environment(Protocol):
@@ -169,6 +190,8 @@ class Prompt:
     fault: str | None = None  # why the row could not be read. It then has no messages, and is skipped.
     # The data set's columns that `row` does not hold under that very name: renamed ones, and None for absent ones.
     other_columns: Mapping[str, Any] = field(default_factory=dict)
+    toolbox: Toolbox | None = None  # what answers the model's turns. None: its first reply is its last.
+    response_calls: tuple[ToolCall, ...] = ()  # with which the turn that supervised training teaches ends
 
     @property
     def images(self) -> list[Image]:

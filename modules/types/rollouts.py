@@ -12,6 +12,7 @@ import PIL.Image
 import torch
 from torch import Tensor
 
+from omni.modules.types.episodes import Episode
 from omni.modules.types.prompts import MediaKind, Prompt, PromptSource, Score
 
 _UNGRADED = Score(0.0)
@@ -96,7 +97,7 @@ class Observation(NamedTuple):
 
 
 class Resumption(NamedTuple):
-    """The place at which a later step went on with a rollout that had been carried over."""
+    """The place at which newer weights went on with a rollout: one that was carried over, or begun ahead."""
 
     after: int  # how many sampled tokens precede it
     policy_version: int  # of the tokens from here on
@@ -120,18 +121,24 @@ class Rollout:
     logprobs: Tensor  # [R], float32, after the ban and the temperature
     truncated: bool  # ran out of room before a stop token or a stop string
     policy_version: int = 0  # steps finished when its first token was sampled
-    text: str = ""
+    text: str = ""  # what is graded: of an episode, the model's last turn
     score: Score = _UNGRADED
     routes: Routes | None = None  # None unless the request asked for them
     observations: tuple[Observation, ...] = ()  # in order; a single reply has none
     resumptions: tuple[Resumption, ...] = ()  # in order; one that was sampled within one step has none
+    episode: Episode | None = None  # None if its prompt has no toolbox
 
     def outline(self) -> Rollout:
         """Its lengths and its score, for ranks other than its group's home. It has no text, and empty tensors."""
         observations = tuple(Observation(after, encoded.outline()) for after, encoded in self.observations)
-        ids = self.ids.to("meta")
         return replace(
-            self, ids=ids, logprobs=self.logprobs.to("meta"), text="", routes=None, observations=observations
+            self,
+            ids=self.ids.to("meta"),
+            logprobs=self.logprobs.to("meta"),
+            text="",
+            routes=None,
+            observations=observations,
+            episode=self.episode and self.episode.outline(),
         )
 
     @property

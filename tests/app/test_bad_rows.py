@@ -4,7 +4,7 @@ import PIL.Image
 import pytest
 
 from omni.app.commands import run
-from omni.datamodules.bad_rows import BadRows
+from omni.datamodules.splits.bad_rows import BadRows
 from omni.modules import OmniError
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.encoding.prompts import take_usable

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from omni.datamodules.bad_rows import MAX_BAD_FRACTION
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.settings import DatasetSettings, check_amounts
+from omni.datamodules.splits.bad_rows import MAX_BAD_FRACTION
 
 Datasets = str | dict[str, str | DatasetSettings]
 

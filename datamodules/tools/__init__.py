@@ -1,0 +1,1 @@
+"""What a model can call in an episode: functions, environments and servers."""

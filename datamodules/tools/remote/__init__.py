@@ -1,0 +1,1 @@
+"""Tools that run in a server: MCP and NeMo Gym."""

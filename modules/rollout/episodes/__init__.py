@@ -1,0 +1,1 @@
+"""Rollouts of several turns: the model samples, its session answers, and the answer is appended."""
