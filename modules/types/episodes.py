@@ -106,7 +106,7 @@ class Session(Protocol):
 
 
 class Toolbox(Protocol):
-    """All that the model can act on in a prompt's episodes. Its tools' schemas are in the prompt's `template_kwargs`."""
+    """All that the model can act on in a prompt's episodes. The tools' schemas are in its `template_kwargs`."""
 
     def open(self, prompt: Prompt, seed: int) -> Session:
         """A new session, which does nothing until its `reset`. The rollouts of a group get the same `seed`."""

@@ -98,7 +98,7 @@ class Message:
     parts: tuple[str | MediaPart, ...]
     calls: tuple[
         ToolCall, ...
-    ] = ()  # with which an assistant's turn ends. A `tool` message follows for each, in order.
+    ] = ()  # that end an assistant's turn. A `tool` message follows for each, in order.
 
 
 def media_parts(messages: Sequence[Message]) -> Iterator[MediaPart]:
