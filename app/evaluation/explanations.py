@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from omni.app.run.records import Record
-from omni.datamodules.grading.advice import advice_on_form
+from omni.datamodules.rewards.catalog import advice_on_form
 from omni.modules.rollout import causes
 from omni.modules.rollout.causes import Advice, Groups, Response
 from omni.modules.types.prompts import Score

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
-from omni.datamodules.grading.advice import advice_on_form
+from omni.datamodules.grading.episodes.rewards import ENVIRONMENT, OF_EPISODES, TOOL_USE, EpisodeGrader
+from omni.datamodules.grading.episodes.transcript import single_turn
 from omni.datamodules.grading.forms.form import Form
 from omni.datamodules.grading.functions import FunctionGrader
 from omni.datamodules.grading.grader import Grader, PendingPart, PendingScores, Task, check_options
@@ -14,7 +16,7 @@ from omni.datamodules.grading.names import metric_name
 from omni.datamodules.grading.results import BareScore, failure
 from omni.datamodules.grading.reward_model import RewardModel
 from omni.datamodules.grading.settings import RewardSettings
-from omni.datamodules.rewards.catalog import BUILT_IN
+from omni.datamodules.rewards.catalog import BUILT_IN, advice_on_form
 from omni.datamodules.rewards.markup import with_usual_thinking
 from omni.modules.errors import OmniError, require
 from omni.modules.types.prompts import NO_REWARD_APPLIES, Prompt, Score
@@ -32,6 +34,10 @@ class WeightedRewards:
             0 < total < math.inf and all(part.weight >= 0 for part in parts),
             "data.rewards needs at least one reward with a weight above 0, and no negative or infinite weight.",
         )
+        require(
+            any(part.name != TOOL_USE for part in parts),
+            f"data.rewards: `{TOOL_USE}` pays only for a correct response. Add a reward that says which are correct.",
+        )
         self.parts = parts
         self._graders: dict[str, Grader] = {}
         self._shares: dict[str, float] = {}
@@ -39,6 +45,7 @@ class WeightedRewards:
         # What `format` pays for as thinking is thinking to the other built-in rewards too.
         self._think_tag = next((part.options.get("think_tag") for part in parts if part.name == "format"), None)
         self._readers_of_replies: set[str] = set()
+        self._bonuses: set[str] = set()  # the parts that pay only for a correct response
         for number, part in enumerate(parts, 1):
             name = metric_name(part.name)
             while name in self._graders:
@@ -49,6 +56,8 @@ class WeightedRewards:
             self._shares[name] = part.weight / total
             if part.name in BUILT_IN and part.name != "format":
                 self._readers_of_replies.add(name)
+            if part.name == TOOL_USE:
+                self._bonuses.add(name)
 
     @property
     def reads_row(self) -> bool:
@@ -69,6 +78,19 @@ class WeightedRewards:
                     f"({', '.join(columns)}). Name the parameter after one of those, add the column, or give the "
                     "parameter a value in the reward's `options`."
                 )
+
+    def check_episodes(self, dataset: str, has_tools: bool, gives_rewards: bool) -> None:
+        """Refuses a reward that the data set's rollouts cannot earn. `gives_rewards` is said of its environment."""
+        names = [part.name for part in self.parts]
+        require(
+            gives_rewards or ENVIRONMENT not in names,
+            f"data.rewards names `{ENVIRONMENT}`, but `{dataset}` has no environment that gives rewards. Set "
+            "data.environment to a class with `step` or `get_reward`, or to a NeMo Gym server, or remove the reward.",
+        )
+        require(
+            has_tools or TOOL_USE not in names,
+            f"data.rewards names `{TOOL_USE}`, but `{dataset}` has no tools. Set data.tools, or remove the reward.",
+        )
 
     def score(self, prompt: Prompt, responses: Sequence[str]) -> list[Score]:
         with ExitStack() as cleanup:
@@ -92,6 +114,8 @@ class WeightedRewards:
         return advice_on_form(dict.fromkeys(part.name for part in self.parts), responses, answers)
 
     def _start(self, task: Task, responses: Sequence[str], cleanup: ExitStack) -> PendingScores:
+        if task.has_tools and task.episodes is None:  # made-up responses, as `omni check` tries them
+            task = replace(task, episodes=list(map(single_turn, responses)))
         pending = {name: self._start_part(name, task, responses, cleanup) for name in self._graders}
         blind = {name for name, form in self.forms.items() if not form.sees_reference(task)}
 
@@ -103,14 +127,23 @@ class WeightedRewards:
         return finish
 
     def _start_part(self, name: str, task: Task, responses: Sequence[str], cleanup: ExitStack) -> PendingPart:
-        """Equal responses are graded once, except by a function that sees them as a group and may compare them."""
+        """Equal responses are graded once, if their episodes are equal too.
+
+        A function that sees them as a group gets them all, since it may compare them.
+        """
         if name in self.forms and self.forms[name].is_batch:
             return self._graders[name].start(task, responses, cleanup)
-        distinct = list(dict.fromkeys(responses))
-        tag = self._think_tag if name in self._readers_of_replies else None
-        texts = [with_usual_thinking(text, tag) for text in distinct] if tag else distinct
+        reads_reply = name in self._readers_of_replies
+        episodes = None if reads_reply else task.episodes
+        keys = responses if episodes is None else list(map(repr, zip(responses, episodes, strict=True)))
+        distinct = {key: index for index, key in enumerate(keys)}
+        texts = [responses[index] for index in distinct.values()]
+        if reads_reply and self._think_tag:
+            texts = [with_usual_thinking(text, self._think_tag) for text in texts]
+        if task.episodes is not None:
+            task = replace(task, episodes=episodes and [episodes[index] for index in distinct.values()])
         wait = self._graders[name].start(task, texts, cleanup)
-        return lambda: list(map(dict(zip(distinct, wait(), strict=True)).__getitem__, responses))
+        return lambda: list(map(dict(zip(distinct, wait(), strict=True)).__getitem__, keys))
 
     def _combine(self, scores: Mapping[str, Score], blind: Collection[str]) -> Score:
         """One response's score from those of the parts that apply to it.
@@ -128,13 +161,17 @@ class WeightedRewards:
         for name, value in parts.items():
             if not math.isfinite(value):
                 return failure(f"reward `{name}` returned {value}")
+        correct, is_partial = _verdict(self._with_a_say(scores), blind)
+        for name in self._bonuses:
+            if correct is None:
+                return failure(f"reward `{name}` pays only for a correct response, and no other reward judges that")
+            parts[name] *= correct
         total = 1 if len(scores) == len(self._shares) else sum(self._shares[name] for name in scores)
         if not total:
             return failure(NO_REWARD_APPLIES)
         reward = sum(self._shares[name] * parts[name] for name in scores) / total
         readers = [name for name, score in scores.items() if score.extracted is not None]
         extracted = scores[max(readers, key=self._shares.__getitem__)].extracted if readers else None
-        correct, is_partial = _verdict(self._with_a_say(scores), blind)
         return Score(reward, correct, parts, extracted=extracted, is_partial=is_partial, notes=notes)
 
     def _with_a_say(self, scores: Mapping[str, Score]) -> Mapping[str, Score]:
@@ -168,6 +205,9 @@ def _grader(part: RewardSettings) -> Grader:
     require(part.workers is None or part.workers >= 0, f"{where} cannot have a negative number of workers.")
     require(part.workers != 0 or part.timeout is None, f"{where} can have no timeout with 0 workers. Remove one.")
     options: dict[str, Any] = part.options
+    if part.name in OF_EPISODES:
+        require(not (options or part.timeout or part.workers), f"{where} takes only a `weight`. Remove the rest.")
+        return EpisodeGrader(OF_EPISODES[part.name])
     if part.name == "gym":
         check_options(part, GymGrader, part)
         return GymGrader(part, **options)

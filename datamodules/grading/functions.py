@@ -41,6 +41,7 @@ class FunctionGrader(ConcurrentGrader):
     `async`      together, on one worker's loop      together, in the thread that waits
 
     One that is named runs in workers. One that is given as an object stays with its owner, and with what it refers to.
+    So does one that reads `environments`.
     """
 
     def __init__(self, part: RewardSettings) -> None:
@@ -83,12 +84,21 @@ class FunctionGrader(ConcurrentGrader):
 
     def _calls(self, task: Task, responses: Sequence[str]) -> list[Call]:
         if self.form.is_batch:
-            return [((task, list(responses)), {})] if responses else []
+            sent = task if self._builder is None else self._without_environments(task)
+            return [((sent, list(responses)), {})] if responses else []
         if self._name in BUILT_IN:  # they read only this column
             task = replace(task, row={"options": task.row.get("options")})
         for remark in self.form.remarks(task):
             _warn_once(f"The reward `{self._part.name}` {remark}")
-        return [self.form.call_for(task, response) for response in responses]
+        return [self.form.call_for(task.of_response(index), response) for index, response in enumerate(responses)]
+
+    def _without_environments(self, task: Task) -> Task:
+        require(
+            task.environments is None or not self.form.reads_environments,
+            f"data.rewards: `{self._part.name}` reads `environments`, which exist only in the trainer's process. "
+            "Remove its `timeout` and `workers`.",
+        )
+        return replace(task, environments=None)
 
     async def _in_worker(self, builder: bytes, arguments: Call, seconds: float) -> Outcome:
         pool = _pool(builder, self._module, self._at_once if self._is_async else 1, os.getpid())
@@ -123,12 +133,12 @@ class FunctionGrader(ConcurrentGrader):
 
     def _uses_workers(self) -> bool:
         part = self._part
-        is_object = isinstance(part.name, CallableName)
-        if is_object and self._is_async:  # its limits need no other process
+        stays = isinstance(part.name, CallableName) or self.form.reads_environments
+        if stays and self._is_async:  # its limits need no other process
             return False
         if part.workers is not None:
             return part.workers > 0
-        return part.name in MATHS or part.timeout is not None or not (is_object or part.name in BUILT_IN)
+        return part.name in MATHS or part.timeout is not None or not (stays or part.name in BUILT_IN)
 
     def _for_its_form(self, build: Callable[[], Callable[..., Any]]) -> Callable[[], Callable[..., Any]]:
         if self.form.may_forward:
@@ -220,7 +230,7 @@ def _find(name: str) -> Any:
         found = None
     require(
         callable(found),
-        f"data.rewards: `{name}` is neither a built-in reward ({', '.join(BUILT_IN)}, gym, reward_model) nor "
-        "a function or class of yours, written as `path/to/file.py:name` or `module.name`.",
+        f"data.rewards: `{name}` is neither a built-in reward ({', '.join(BUILT_IN)}, gym, reward_model, "
+        "environment, tool_use) nor a function or class of yours, written as `path/to/file.py:name` or `module.name`.",
     )
     return found

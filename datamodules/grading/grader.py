@@ -4,12 +4,14 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from omni.datamodules.grading.episodes.transcript import as_chat, as_text, without_media
 from omni.datamodules.grading.settings import RewardSettings
 from omni.modules.errors import OmniError
-from omni.modules.types.prompts import Message, Prompt, SampledTexts, Score, TrainerState
+from omni.modules.types.episodes import Episode
+from omni.modules.types.prompts import Prompt, SampledTexts, Score, TrainerState
 
 SLOW_SECONDS = 60.0  # the default limit for graders that may run programs or ask a judge
 
@@ -21,23 +23,43 @@ _PROMPT_COLUMNS = ("prompt", "messages", "conversations", "conversation", "quest
 
 @dataclass(frozen=True)
 class Task:
-    """A prompt in plain values, which can go to another process."""
+    """A prompt in plain values. Without its `environments`, it can go to another process."""
 
     answer: str
     row: dict[str, Any] = field(default_factory=dict)
-    messages: list[dict[str, str]] = field(default_factory=list)
+    messages: list[dict[str, Any]] = field(default_factory=list)
     source: str = ""  # the data set's name
     other_columns: dict[str, Any] = field(default_factory=dict)  # as in `Prompt`
     token_ids: Sequence[Sequence[int]] | None = None  # of the group's responses, where they are known
     trainer_state: TrainerState = field(default_factory=TrainerState)
+    has_tools: bool = False  # whether its rollouts are played as episodes
+    episodes: Sequence[Episode] | None = None  # of the group's responses, with markers in place of media
+    environments: Sequence[Any] | None = None  # the instances of `data.environment` in which those were played
 
     @classmethod
     def of(cls, prompt: Prompt, responses: Sequence[str] = ()) -> "Task":
         sampled = responses if isinstance(responses, SampledTexts) else SampledTexts(responses, token_ids=None)
-        messages = [{"role": turn.role, "content": _as_text(turn)} for turn in prompt.messages]
-        others = dict(prompt.other_columns)
-        row = dict(prompt.row)
-        return cls(prompt.answer, row, messages, prompt.source, others, sampled.token_ids, sampled.trainer_state)
+        environments = [getattr(session, "environment", None) for session in sampled.sessions or ()]
+        return cls(
+            prompt.answer,
+            dict(prompt.row),
+            as_chat(prompt.messages),
+            prompt.source,
+            dict(prompt.other_columns),
+            sampled.token_ids,
+            sampled.trainer_state,
+            has_tools=prompt.toolbox is not None,
+            episodes=None if sampled.episodes is None else list(map(without_media, sampled.episodes)),
+            environments=environments if any(each is not None for each in environments) else None,
+        )
+
+    def of_response(self, index: int) -> "Task":
+        """The task as one response met it: with its episode alone, and with what its `reset` added to the prompt."""
+        if self.episodes is None:
+            return self
+        episode = self.episodes[index]
+        last = [turn | {"content": turn["content"] + as_text(episode.opening)} for turn in self.messages[-1:]]
+        return replace(self, messages=[*self.messages[:-1], *last], episodes=[episode], environments=None)
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -77,7 +99,3 @@ def check_options(part: RewardSettings, function: Callable[..., Any], *given: An
 
 def is_count(value: Any, minimum: int = 1) -> bool:
     return isinstance(value, int) and value >= minimum
-
-
-def _as_text(message: Message) -> str:
-    return "".join(part if isinstance(part, str) else f"<{part.kind}>" for part in message.parts)

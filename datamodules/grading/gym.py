@@ -42,7 +42,8 @@ class GymGrader(ConcurrentGrader):
         self._retries = retries
 
     def start(self, task: Task, responses: Sequence[str], cleanup: ExitStack) -> PendingScores:
-        return self.start_calls([partial(self.grade, task, response) for response in responses], cleanup)
+        works = [partial(self.grade, task.of_response(index), response) for index, response in enumerate(responses)]
+        return self.start_calls(works, cleanup)
 
     async def grade(self, task: Task, response: str) -> Score:
         body = json.dumps(verify_request(task, response), default=str)

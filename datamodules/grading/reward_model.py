@@ -57,7 +57,8 @@ class RewardModel:
             device = f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu"
             tokenizer, model = _load(self._path, self._trust, device)
             try:
-                return self._run(model, tokenizer, [self._encode(tokenizer, task, text) for text in responses])
+                inputs = [self._encode(tokenizer, task.of_response(at), text) for at, text in enumerate(responses)]
+                return self._run(model, tokenizer, inputs)
             except Exception as error:  # the run counts and reports these
                 return [failure(f"raised {describe(error)}")] * len(responses)
 

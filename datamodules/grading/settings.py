@@ -14,8 +14,8 @@ class RewardSettings:
     """One part of a weighted reward. In Python, `name` may also be the function, class or callable object itself."""
 
     name: str
-    """A built-in reward, `reward_model`, `gym`, or your own function or class: `file.py:name` or `module.name`.
-    It may be written for Omni, TRL or verl. `file.py` alone means its `compute_score`."""
+    """A built-in reward, `environment`, `tool_use`, `reward_model`, `gym`, or your own function or class, written for
+    Omni, TRL or verl: `file.py:name` or `module.name`. `file.py` alone means its `compute_score`."""
     weight: float = 1.0
     """Its share; the weights are divided by their sum."""
     # `str` first: as `Any` alone, the parser would read the pattern "[A-D]" a second time, as a list.

@@ -1,6 +1,6 @@
 """What the rest of Omni needs to know about each built-in reward. A new one gets a row here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from omni.datamodules.rewards import builtin
@@ -77,3 +77,23 @@ BUILT_IN = {
     ),
 }
 MATHS = tuple(name for name, reward in BUILT_IN.items() if reward.is_maths)
+
+_LENIENT = "final_answer"
+
+
+def advice_on_form(rewards: Iterable[str], responses: Sequence[str], answers: Sequence[str]) -> str:
+    """Say which form the rewards of these names read, and whether the default reward would find right answers.
+
+    `answers` has the reference of each response. The result is empty if there is nothing to say.
+    """
+    names = list(rewards)
+    readers = [name for name in names if name in BUILT_IN and BUILT_IN[name].right_responses]
+    sentences = [f"The reward `{name}` reads {BUILT_IN[name].reads}." for name in readers]
+    if _LENIENT not in names:
+        pairs = [(response, answer) for response, answer in zip(responses, answers, strict=True) if answer]
+        if right := sum(builtin.final_answer(response, answer) >= 1 for response, answer in pairs):
+            sentences.append(
+                f"`{_LENIENT}` reads more forms, and finds the right answer in {right} of {len(responses)} such "
+                f"responses. Choose it with --data.rewards {_LENIENT}, or in the data set's own `rewards`."
+            )
+    return " ".join(sentences)

@@ -1,9 +1,11 @@
 """Calling a reward that takes all responses to a prompt at once, and reading its list of results."""
 
 import inspect
+import logging
 import math
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from omni.datamodules.grading.forms.form import Form
@@ -13,6 +15,8 @@ from omni.modules.types.prompts import Score
 
 _TRIPS = (TypeError, AttributeError, IndexError)  # what the wrong kind of completions may cause
 
+logger = logging.getLogger(__name__)
+
 
 def build_for_batches(build: Callable[[], Callable[..., Any]], form: Form) -> "BatchReward":
     return BatchReward(build(), form)
@@ -21,8 +25,8 @@ def build_for_batches(build: Callable[[], Callable[..., Any]], form: Form) -> "B
 class BatchReward:
     """Wraps a function in TRL's form, or in verl's batch form, in the process that runs it.
 
-    TRL passes conversations if the row's prompt is one, and texts otherwise. A function that trips over the one is
-    called again with the other, and gets that from then on.
+    TRL passes conversations for episodes and if the row's prompt is one, and texts otherwise. A function that trips
+    over the one is called again with the other, and gets that from then on.
     """
 
     def __init__(self, function: Callable[..., Any], form: Form) -> None:
@@ -32,7 +36,8 @@ class BatchReward:
 
     def __call__(self, task: Task, responses: Sequence[str]) -> GroupScores | Awaitable[GroupScores]:
         wanted = self._wants_conversations
-        return self._attempt(_Attempt(task, responses, task.is_conversation if wanted is None else wanted))
+        usual = task.episodes is not None or task.is_conversation
+        return self._attempt(_Attempt(task, responses, usual if wanted is None else wanted))
 
     def _attempt(self, attempt: "_Attempt") -> Any:
         responses = [text or "?" for text in attempt.responses] if attempt.is_probe else attempt.responses
@@ -52,7 +57,11 @@ class BatchReward:
 
     def _after(self, error: Exception, attempt: "_Attempt") -> "_Attempt":
         """The attempt with the other kind of completions. Raises if the kind is not what went wrong."""
-        signs = ("'list'", "not list") if attempt.as_conversations else ("string indices", "'str' object has no attr")
+        signs = (
+            ("'list'", "not list", _Completion.__name__)
+            if attempt.as_conversations
+            else ("string indices", "'str' object has no attr")
+        )
         is_first = attempt.earlier_error is None
         if self._form.kind == "trl" and is_first and not attempt.as_conversations and _is_of_empty_text(error, attempt):
             return _Attempt(attempt.task, attempt.responses, False, error, is_probe=True)
@@ -67,6 +76,8 @@ class BatchReward:
             if attempt.is_probe:  # it does read texts, and fails on an empty one
                 raise attempt.earlier_error
             self._wants_conversations = attempt.as_conversations
+        if attempt.completions and all(completion.places == {0} for completion in attempt.completions):
+            _warn_of_first_turn()
         count = len(attempt.responses)
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping | set):
@@ -94,6 +105,30 @@ def _is_of_empty_text(error: Exception, attempt: "_Attempt") -> bool:
     return "string index out of range" in str(error) and "" in attempt.responses
 
 
+@cache
+def _warn_of_first_turn() -> None:
+    logger.warning(
+        "A reward reads only `completion[0]`, which is the first turn of an episode, as in TRL. The answer is in "
+        "`completion[-1]`."
+    )
+
+
+class _Completion(list[Any]):
+    """The messages of an episode. It notes where it is read, since rewards for single turns read only the first."""
+
+    def __init__(self, messages: Iterable[Any] = ()) -> None:
+        super().__init__(messages)
+        self.places: set[int | None] = set()
+
+    def __getitem__(self, place: Any) -> Any:
+        self.places.add(place if isinstance(place, int) else None)
+        return super().__getitem__(place)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.places.add(None)
+        return super().__iter__()
+
+
 class _Attempt:
     """One call of the function, and what it logs meanwhile.
 
@@ -115,6 +150,14 @@ class _Attempt:
         self.earlier_error = earlier_error
         self._metrics: dict[str, list[float]] = {}
         self._columns: dict[str, list[Any]] = {}
+        self.completions: list[_Completion] = []  # those of several turns
+
+    def watched(self, messages: list[Any]) -> list[Any]:
+        """A completion, as the function is to get it."""
+        if len(messages) == 1:
+            return messages
+        self.completions.append(_Completion(messages))
+        return self.completions[-1]
 
     def log_metric(self, name: str, value: float) -> None:
         """Reports a number, whose mean is logged as `reward/PART/name`."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from omni.datamodules.grading.calling import Call
+from omni.datamodules.grading.episodes.transcript import as_completion, as_extra_info, single_turn
 from omni.datamodules.grading.forms.second import SecondParameter
 from omni.datamodules.grading.grader import Task
 from omni.datamodules.grading.results import Unavailable
@@ -16,6 +17,9 @@ Kind = Literal["omni", "verl", "trl", "verl batch"]
 RESPONSE = "response"
 ANSWER = "answer"
 COLUMN_OR_ANSWER = "ground_truth column, or else answer"
+# These two come from the episodes. Without such a value, the parameter gets the column of its name.
+EPISODE = "episode"
+ENVIRONMENTS = "environments"
 _OF_THE_ROW = {"row", "messages", "prompt", "prompts", "data_source", "extra_info", "ground_truth"}
 _KEPT_FROM_TRL = {"prompt", "completion", "completion_ids"}  # columns that its trainer does not pass either
 
@@ -53,7 +57,8 @@ class Form:
     def possible_columns(self) -> set[str]:
         """The lower-case names of the parameters that get a column if the rows have it."""
         second = [self.second.name] if self.second and not self.second.means_the_answer else []
-        return {name.lower() for name in (*self.columns, *second)}
+        named = [name for name in (EPISODE, ENVIRONMENTS) if name in self.values and name in self.parameters]
+        return {name.lower() for name in (*self.columns, *second, *named)}
 
     @property
     def reads_prompt_or_row(self) -> bool:
@@ -64,6 +69,11 @@ class Form:
     @property
     def needs_token_ids(self) -> bool:
         return "completion_ids" in self.required or "completion_ids" in (self.keys or ())
+
+    @property
+    def reads_environments(self) -> bool:
+        """Whether it looks at the instances of `data.environment`, which only the trainer's process has."""
+        return ENVIRONMENTS in self.values and ENVIRONMENTS in self.reads
 
     def missing_columns(self, present: Collection[str]) -> list[str]:
         """The parameters that need a column, and that none of these names fits."""
@@ -88,15 +98,19 @@ class Form:
         """Whether it looks at the answer or a column. If not, it cannot know which responses are right."""
         read = {value for name, value in self.values.items() if name in self.reads}
         asked = {name.lower() for name in (*self.columns, *(self.keys or ()))}
+        asked |= read & {EPISODE, ENVIRONMENTS}
+        if ENVIRONMENTS in read and task.environments is not None:  # they may hold the solution
+            return True
         return bool(read & _REFERENCES or asked & set(map(str.lower, task.columns)))
 
     def call_for(self, task: Task, response: str) -> Call:
-        """The arguments for one response."""
+        """The arguments for one response, whose `task` is that of `Task.of_response`."""
         return self._arranged(self._of_response(task, response))
 
     def call_for_group(self, task: Task, responses: Sequence[str], as_conversations: bool, hooks: Any) -> Call:
-        """The arguments for all responses to a prompt. `hooks` has the methods `log_metric` and `log_extra`."""
-        each = [self._of_response(task, response) for response in responses]
+        """The arguments for all responses to a prompt. `hooks` has `log_metric`, `log_extra` and `watched`."""
+        tasks = [task.of_response(index) for index in range(len(responses))]
+        each = [self._of_response(its, response) for its, response in zip(tasks, responses, strict=True)]
         arguments: dict[str, Any] = {name: [single[name] for single in each] for name in each[0]}
         for name, value in self.values.items():
             if value == "trainer_state":
@@ -108,9 +122,14 @@ class Form:
             elif value == "completion_ids" and self.needs_token_ids:
                 raise Unavailable("reads `completion_ids`, and these responses came without their tokens")
             elif value == "prompts":
-                arguments[name] = [copy.deepcopy(task.messages) if as_conversations else task.question for _ in each]
+                arguments[name] = [copy.deepcopy(its.messages) if as_conversations else its.question for its in tasks]
             elif value == RESPONSE and as_conversations:
-                arguments[name] = [[{"role": "assistant", "content": response}] for response in responses]
+                episodes = task.episodes or map(single_turn, responses)
+                arguments[name] = [hooks.watched(copy.deepcopy(as_completion(episode))) for episode in episodes]
+            elif value == ENVIRONMENTS and task.environments is not None:
+                arguments[name] = list(task.environments)
+            elif value == ENVIRONMENTS and name in self.required and name not in arguments:
+                raise Unavailable("reads `environments`, and these responses came without a class as data.environment")
         return self._arranged(arguments)
 
     def _of_response(self, task: Task, response: str) -> dict[str, Any]:
@@ -121,6 +140,11 @@ class Form:
                 arguments[name] = response
             elif value in _FROM_TASK:
                 arguments[name] = _FROM_TASK[value](task)
+            elif value == EPISODE and task.episodes:
+                arguments[name] = task.episodes[0]
+            elif value in (EPISODE, ENVIRONMENTS):
+                arguments |= {name: single_turn(response)} if value == EPISODE and name in self.required else {}
+                arguments |= _cells([name], task.columns)
         if self.second and self.second.choice(task) == "column":
             arguments |= _cells([self.second.name], task.columns)
         elif self.second and self.second.choice(task) == "default":
@@ -156,7 +180,8 @@ def _ground_truth(task: Task) -> Any:
 
 def _extra_info(task: Task) -> Any:
     """Rows that were not written for verl have no such column. Their own columns take its place."""
-    return (task.row["extra_info"] or {}) if "extra_info" in task.row else task.columns
+    info = (task.row["extra_info"] or {}) if "extra_info" in task.row else task.columns
+    return info | as_extra_info(task.episodes[0]) if task.episodes and isinstance(info, dict) else info
 
 
 _REFERENCES = {ANSWER, COLUMN_OR_ANSWER, "ground_truth", "row", "extra_info"}

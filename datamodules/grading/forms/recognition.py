@@ -7,7 +7,7 @@ from functools import partial
 from inspect import Parameter
 from typing import Any
 
-from omni.datamodules.grading.forms.form import ANSWER, COLUMN_OR_ANSWER, RESPONSE, Form, Kind
+from omni.datamodules.grading.forms.form import ANSWER, COLUMN_OR_ANSWER, ENVIRONMENTS, RESPONSE, Form, Kind
 from omni.datamodules.grading.forms.second import SecondParameter
 from omni.datamodules.grading.forms.usage import used_by, wrapped_by
 from omni.datamodules.grading.names import CallableName
@@ -18,7 +18,7 @@ from omni.modules.errors import OmniError, require
 
 _RESPONSES = ("response", "completion", "solution_str")
 _BATCHES = ("completions", "completion_ids", "prompts", "solution_strs")
-_CONTEXT = ("row", "messages", "prompt", "trainer_state", "data_source", "extra_info")
+_CONTEXT = ("row", "messages", "prompt", "trainer_state", "data_source", "extra_info", "episode")
 # A first parameter of one of these names is not meant to get one response.
 _NO_RESPONSE = {
     *_CONTEXT,
@@ -30,7 +30,8 @@ _OPTIONS = ("options", "opts", "opt", "o", "config", "cfg", "settings", "params"
 # What each trainer passes by keyword, with Omni's name for it.
 _KEYWORDS: dict[Kind, dict[str, str]] = {
     "trl": {"completions": RESPONSE}
-    | {name: name for name in ("prompts", "completion_ids", "trainer_state", "log_metric", "log_extra")},
+    | {name: name for name in ("prompts", "completion_ids", "trainer_state", "log_metric", "log_extra")}
+    | {ENVIRONMENTS: ENVIRONMENTS},
     "verl": {"solution_str": RESPONSE} | {name: name for name in ("data_source", "ground_truth", "extra_info")},
     "verl batch": {"solution_strs": RESPONSE}
     | {f"{name}s": name for name in ("data_source", "ground_truth", "extra_info")},
@@ -234,7 +235,7 @@ def _by_position(signature: _Signature, values: Mapping[str, str], kind: Kind) -
 
 
 def _check_options(part: RewardSettings, signature: _Signature, options: Mapping[str, Any], kind: Kind) -> None:
-    passed = {RESPONSE, "row", "messages"} & signature.all.keys() | _KEYWORDS.get(kind, {}).keys()
+    passed = {RESPONSE, "row", "messages"} & signature.all.keys() | _KEYWORDS.get(kind, {}).keys() - {ENVIRONMENTS}
     clashing = " and ".join(f"`{name}`" for name in options if name in passed)
     require(not clashing, f"data.rewards: `{part.name}` gets {clashing} from Omni, and those cannot be options.")
     first = signature.positional[:2] if kind == "omni" else []

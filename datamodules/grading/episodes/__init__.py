@@ -1,0 +1,1 @@
+"""Grading episodes: what rewards see of them, and the rewards that only an episode can earn."""
