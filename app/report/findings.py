@@ -19,6 +19,13 @@ _STANDSTILL_ADVICE = (
     "Check that the rows' answers are right, and that the model's are graded as they should be. If so, raise "
     "model.optimizer.learning_rate or train for longer."
 )
+_FAULTS = ("fault", "timeout")  # the endings that mask an episode
+# By each ending at a limit: what the episode ran out of, and the remedy.
+_LIMITS = {
+    "max_turns": ("turns", "Raise model.rollout.max_turns, or say in the prompt how many calls the model has."),
+    "max_tokens": ("tokens", "Raise model.rollout.max_new_tokens, which covers all turns of an episode."),
+    "context": ("context", "Raise model.policy.context_length, or shorten the results with data.tool_limits."),
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,10 @@ def run_warnings(run: Run) -> list[RunWarning]:
         _held_out_standstill,
         _training_standstill,
         _truncation,
+        _unused_tools,
+        _mistaken_calls,
+        _episode_limits,
+        _episode_faults,
         _lost_data,
         _skipped_updates,
         _damage,
@@ -217,10 +228,74 @@ def _truncation(run: Run) -> Iterator[RunWarning]:
         )
 
 
+def _unused_tools(run: Run) -> Iterator[RunWarning]:
+    """A game has no calls, so a run without any is warned only if it lists tools."""
+    calls = _trend(run, "train/tool_calls")
+    if calls is None or _solved(run):
+        return
+    peak = max(run.values("train/tool_calls"))
+    if calls.early >= 0.1 and calls.late < calls.early / 10:
+        yield RunWarning(
+            "The model is giving up its tools",
+            f"Calls per episode fell from {calls}.",
+            "Its calls earn less than answering at once. Read some episodes to see whether the results help. If so, "
+            "teach the calls with a short supervised start, or add a reward for right answers that used a tool.",
+        )
+    elif not peak and run.setting("data.tools"):
+        yield RunWarning(
+            "The model never calls a tool",
+            f"No episode of {len(run.values('train/tool_calls')):,} steps had a call, so none can be rewarded.",
+            "Ask for calls in data.system_prompt, or teach them with a short supervised start.",
+        )
+
+
+def _mistaken_calls(run: Run) -> Iterator[RunWarning]:
+    if (mistakes := _late(run, "train/tool_mistake_fraction")) and fmean(mistakes) > 0.5:
+        yield RunWarning(
+            "Most tool calls fail",
+            f"{fmean(mistakes):.0%} of recent calls were malformed, did not fit their tool, or were refused by it.",
+            'Read the errors under the filter "Mistaken call". Make the tools\' docstrings clearer, or teach the '
+            "calls with a short supervised start.",
+        )
+
+
+def _episode_limits(run: Run) -> Iterator[RunWarning]:
+    shares = {ending: fmean(_late(run, f"train/ended/{ending}") or [0]) for ending in _LIMITS}
+    commonest = max(shares, key=lambda ending: shares[ending])
+    is_told = commonest == "max_tokens" and any(_truncation(run))
+    if sum(shares.values()) > 0.5 and not is_told and not _solved(run):
+        lacking, advice = _LIMITS[commonest]
+        evidence = (
+            f"{sum(shares.values()):.0%} of recent episodes did, and {shares[commonest]:.0%} ran out of {lacking}."
+        )
+        yield RunWarning("Most episodes end at a limit", evidence, advice)
+
+
+def _episode_faults(run: Run) -> Iterator[RunWarning]:
+    for prefix, where in (("train", "training"), ("val", "held-out")):
+        crashed, late = (fmean(run.values(f"{prefix}/ended/{ending}") or [0]) for ending in _FAULTS)
+        if crashed or late:
+            remedy = "Mend the tool or its server." if crashed >= late else "Allow more time in data.tool_limits."
+            yield RunWarning(
+                f"Tools failed on {where} data",
+                f"{100 * crashed:.2g}% of episodes ended in a fault and {100 * late:.2g}% timed out. They are left "
+                "out of training and of the means.",
+                f'The run\'s log and the filter "Masked episode" show the causes. {remedy}',
+            )
+
+
+def _grader_errors(run: Run, prefix: str) -> list[float]:
+    """At each step, the share of rollouts whose grader failed. The logged share includes masked episodes."""
+    masked = [_finite(run, f"{prefix}/ended/{ending}") for ending in _FAULTS]
+    ungraded = _finite(run, f"{prefix}/grader_error_fraction")
+    rests = (share - sum(series.get(step, 0) for series in masked) for step, share in ungraded.items())
+    return [max(round(rest, 6), 0) for rest in rests]
+
+
 def _lost_data(run: Run) -> Iterator[RunWarning]:
     """Warns of rows and rollouts that were drawn but never trained on: ungraded, dropped, skipped or masked."""
     for prefix, where in (("train", "training"), ("val", "held-out")):
-        if any(errors := run.values(f"{prefix}/grader_error_fraction")):
+        if any(errors := _grader_errors(run, prefix)):
             yield RunWarning(
                 f"Graders failed on {where} data",
                 f"{100 * fmean(errors):.2g}% of rollouts got no grade, and are left out of training and of the means.",

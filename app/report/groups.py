@@ -25,7 +25,7 @@ def logged_groups(run: Run, budget: float, steps: Collection[int] = ()) -> Recor
             continue
         groups = [group for group in run.folder.read_rollouts(kind, step) if group.get("rollouts")]
         budget -= files[kind][step].stat().st_size
-        for name in {media["preview"] for group in groups for media in group.get("media", [])} - {None, *previews}:
+        for name in {media["preview"] for group in groups for media in _media(group)} - {None, *previews}:
             if address := _inlined(run.folder.previews_folder, name):
                 previews[name] = address
                 budget -= len(address)
@@ -35,6 +35,14 @@ def logged_groups(run: Run, budget: float, steps: Collection[int] = ()) -> Recor
         "left_out": sum(map(len, files.values())) - len(batches),
         "previews": previews,
     }
+
+
+def _media(group: Record) -> Iterator[Record]:
+    """The records of the prompt's media, and of those that its episodes were shown."""
+    yield from group.get("media", [])
+    for episode in filter(None, (rollout.get("episode") for rollout in group["rollouts"])):
+        results = (part for turn in episode["turns"] for result in turn["results"] for part in result["parts"])
+        yield from (part for part in (*episode["opening"], *results) if not isinstance(part, str))
 
 
 def _files(run: Run, kind: str) -> dict[int, Path]:

@@ -35,8 +35,10 @@ class Previews:
 
     def describe(self, prompt: Prompt) -> list[Record]:
         """Store previews of the prompt's media. Returns a record for each, with the name of its preview or None."""
-        parts = media_parts(prompt.messages)
-        return [{"kind": part.kind, "name": part.name, "preview": self._store(part)} for part in parts]
+        return [self.describe_part(part) for part in media_parts(prompt.messages)]
+
+    def describe_part(self, part: MediaPart) -> Record:
+        return {"kind": part.kind, "name": part.name, "preview": self._store(part)}
 
     def _store(self, part: MediaPart) -> str | None:
         if not self._limit:
@@ -64,6 +66,9 @@ class Previews:
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning(message)
+
+
+NO_PREVIEWS = Previews(Path(), max_mib=0)  # describes media, and stores nothing
 
 
 def _thumbnail(image: Image) -> bytes:

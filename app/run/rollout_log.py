@@ -10,8 +10,9 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from omni.app.run.folder import RunFolder
+from omni.app.run.logs.episodes import episode_record
 from omni.app.run.logs.settings import LogSettings as LogSettings  # programs import it from here
-from omni.app.run.previews import Previews
+from omni.app.run.previews import NO_PREVIEWS, Previews
 from omni.app.run.records import Record
 from omni.app.run.start import Start
 from omni.modules.methods.base import PolicyModule
@@ -72,17 +73,21 @@ class RolloutLog(Callback):
             "images": [image.name for image in group.prompt.images],
             "media": self._previews.describe(group.prompt),
             "answer": group.prompt.answer,
-            "rollouts": [rollout_record(rollout) | _training_record(rollout, credits) for rollout in group.rollouts],
+            "rollouts": [
+                rollout_record(rollout, self._previews) | _training_record(rollout, credits)
+                for rollout in group.rollouts
+            ],
         }
 
 
-def rollout_record(rollout: Rollout) -> Record:
-    """A rollout as the run folder and an evaluation's predictions store it."""
+def rollout_record(rollout: Rollout, previews: Previews = NO_PREVIEWS) -> Record:
+    """A rollout as the run folder and an evaluation's predictions store it. `previews` gets its episode's media."""
     return {
         "text": rollout.text,
         "tokens": len(rollout.ids),
         "truncated": rollout.truncated,
         **score_record(rollout.score),
+        **({"episode": episode_record(rollout.episode, previews.describe_part)} if rollout.episode else {}),
     }
 
 

@@ -9,12 +9,15 @@ const MAIN_CURVES = [
   "flat_group_fraction",
   "loss",
   "response_length",
+  "turns",
+  "tool_calls",
+  "tool_mistake_fraction",
   "grad_norm",
   "token_mult_prob_error",
   "kl",
   "learning_rate",
 ];
-const PHASES = ["refit", "encode", "generate", "grade", "score", "update"];
+const PHASES = ["refit", "encode", "generate", "grade", "score", "update", "tools"];
 const CHARTS_AT_ONCE = 60;
 
 /** The lines of one metric, or of a training and a held-out one. Several runs take a colour each. */
@@ -44,6 +47,14 @@ function mainCharts() {
   const hasLoss = runs.some((run) => run.settings.method === "sft"); // GRPO's loss hovers around 0, and says little
   const names = MAIN_CURVES.filter((name) => name !== "loss" || hasLoss);
   return names.map((name) => pairChart(name, ...MEANINGS.get(name)));
+}
+
+/** A chart for each way in which some episode has ended. */
+function endingCharts() {
+  const hasHappened = (ending) =>
+    linesOf(`train/ended/${ending}`, `val/ended/${ending}`).some(({ points }) => points.some(([, share]) => share));
+  const endings = [...ENDINGS].filter(([ending]) => hasHappened(ending));
+  return endings.map(([ending, { title }]) => pairChart(`ended/${ending}`, title, "Share of episodes"));
 }
 
 function rewardPartCharts() {
@@ -106,7 +117,7 @@ function allMetrics() {
 
 function curvesSection() {
   if (!metricNames.length) return null;
-  const grid = el("div.charts", mainCharts(), rewardPartCharts(), dataSetCharts());
+  const grid = el("div.charts", mainCharts(), endingCharts(), rewardPartCharts(), dataSetCharts());
   return [chartControls(), chartHelp(), grid, allMetrics()];
 }
 

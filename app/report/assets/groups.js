@@ -8,20 +8,25 @@ const FILTERS = {
   "None correct": (group) => group.rollouts.every((rollout) => rollout.correct === false),
   "No answer": (group) => group.rollouts.some((rollout) => rollout.extracted === ""),
   "Cut off": (group) => group.rollouts.some((rollout) => rollout.truncated),
-  "Grader failed": (group) => group.rollouts.some((rollout) => rollout.grader_error),
+  "Grader failed": (group) => group.rollouts.some((rollout) => rollout.grader_error && !rollout.episode?.fault),
+};
+const LIMITS = ["max_turns", "max_tokens", "context"];
+const EPISODE_FILTERS = {
+  "Calls a tool": (group) => group.rollouts.flatMap(turnsOf).some((turn) => turn.calls.length),
+  "Mistaken call": (group) => group.rollouts.flatMap(turnsOf).some((turn) => turn.mistakes),
+  "Ended at a limit": (group) => group.rollouts.some((rollout) => LIMITS.includes(rollout.episode?.ending)),
+  "Masked episode": (group) => group.rollouts.some((rollout) => rollout.episode?.fault),
 };
 const KINDS = { train: "Training", val: "Held-out" };
 const SCOPES = { all: "In all text", responses: "In responses only", prompts: "In prompts only" };
+const EPISODE_SCOPES = { results: "In results only" };
 const LISTED_AT_ONCE = 300;
 
 /** The pattern to look for in each kind of text, as rollouts.js takes it. */
 function searchOf(typed, scope) {
   const pattern = phrasePattern(typed);
-  return {
-    prompts: scope === "responses" ? null : pattern,
-    responses: scope === "prompts" ? null : pattern,
-    rest: scope === "all" ? pattern : null,
-  };
+  const of = (kind) => (scope === "all" || scope === kind ? pattern : null);
+  return { prompts: of("prompts"), responses: of("responses"), results: of("results"), rest: of("rest") };
 }
 
 function isFound(group, search) {
@@ -29,7 +34,7 @@ function isFound(group, search) {
   const rest = [group.id, group.source, group.answer, ...grades];
   return (
     holds(group.prompt, search.prompts) ||
-    group.rollouts.some((rollout) => holds(rollout.text, search.responses)) ||
+    group.rollouts.some((rollout) => hasWritten(rollout, search.responses) || hasRead(rollout, search.results)) ||
     rest.some((text) => holds(text, search.rest))
   );
 }
@@ -64,6 +69,9 @@ class GroupBrowser {
     const kinds = Object.entries(KINDS).filter(([kind]) =>
       runs.some((run) => run.batches.some((batch) => batch.kind === kind)),
     );
+    const groups = runs.flatMap((run) => run.batches.flatMap((batch) => batch.groups));
+    const hasEpisodes = groups.some((group) => group.rollouts.some((rollout) => rollout.episode));
+    this.filters = { ...FILTERS, ...(hasEpisodes && EPISODE_FILTERS) };
     this.runMenu = menu(
       "run",
       "Run",
@@ -74,10 +82,10 @@ class GroupBrowser {
     this.filterMenu = menu(
       "filter",
       "Filter",
-      Object.keys(FILTERS).map((name) => [name, name]),
+      Object.keys(this.filters).map((name) => [name, name]),
       find,
     );
-    this.scopeMenu = menu("in", "Search in", Object.entries(SCOPES), find);
+    this.scopeMenu = menu("in", "Search in", Object.entries({ ...SCOPES, ...(hasEpisodes && EPISODE_SCOPES) }), find);
     this.slider = el("input", {
       type: "range",
       "aria-label": "Step",
@@ -116,7 +124,7 @@ class GroupBrowser {
     this.kind = this.kindMenu.value;
     this.search = searchOf(chosenText("search"), this.scopeMenu.value);
     const isSearching = chosenText("search").trim() !== "";
-    const keep = FILTERS[this.filterMenu.value];
+    const keep = this.filters[this.filterMenu.value];
     const passes = ({ group }) => keep(group) && (!isSearching || isFound(group, this.search));
     const all = entriesOf(this.run, this.kind);
     this.isNarrowed = isSearching || this.filterMenu.selectedIndex > 0;
@@ -136,7 +144,7 @@ class GroupBrowser {
     if (!this.found.length) return groups;
     const responses = this.found
       .flatMap(({ group }) => group.rollouts)
-      .filter(({ text }) => holds(text, this.search.responses));
+      .filter((rollout) => hasWritten(rollout, this.search.responses));
     const inResponses = this.search.responses ? ` The text is in ${plural(responses.length, "response")}.` : "";
     return `${groups.slice(0, -1)}, at ${whole(this.steps.length)} of ${allSteps}.${inResponses}`;
   }

@@ -33,6 +33,7 @@ const MEANINGS = new Map([
   ["loss", ["Loss", "Mean over a step's updates"]],
   ["masked_fraction", ["Masked rollouts", "Share left out of the loss"]],
   ["no_answer_fraction", ["No answer found", "Share of responses"]],
+  ["observation_length", ["Length of results", "Tokens that an episode read between its turns"]],
   ["policy_kl_error", ["KL divergence of trainer from engine", "0 is perfect"]],
   ["prompt_sharing_saving", ["Saving by shared prompts", "As a factor of tokens"]],
   ["ratio_max", ["Maximum probability ratio", "Before clipping"]],
@@ -46,8 +47,21 @@ const MEANINGS = new Map([
   ["skipped_prompts", ["Skipped prompts", "Bad rows"]],
   ["skipped_updates", ["Skipped updates", "Their gradient was not finite"]],
   ["token_mult_prob_error", ["Engine against trainer", "Probability factor; 1 is perfect"]],
+  ["tool_calls", ["Tool calls", "Per episode"]],
+  ["tool_mistake_fraction", ["Mistaken calls", "Share that were malformed or refused"]],
   ["truncated_fraction", ["Truncated importance weights", "Share out of bounds"]],
   ["truncated_response_fraction", ["Responses cut off", "Share that ran out of tokens"]],
+  ["turns", ["Turns", "Per episode"]],
+]);
+// By the way in which an episode ends: its name in words, and whether that is as it should be.
+const ENDINGS = new Map([
+  ["answer", { title: "Ended with an answer", tone: "plain" }],
+  ["environment", { title: "Ended by the environment", tone: "plain" }],
+  ["max_turns", { title: "Out of turns", tone: "warn" }],
+  ["max_tokens", { title: "Out of tokens", tone: "warn" }],
+  ["context", { title: "Out of context", tone: "warn" }],
+  ["timeout", { title: "Timed out", tone: "warn" }],
+  ["fault", { title: "Ended by a fault", tone: "warn" }],
 ]);
 const TIMES = new Map([
   ["time/step", "training, per step"],
@@ -55,6 +69,7 @@ const TIMES = new Map([
   ["time/refit", "sending weights to the engine"],
   ["time/encode", "encoding prompts"],
   ["time/generate", "generation"],
+  ["time/tools", "waiting for tools and environments"],
   ["time/grade", "grading rewards"],
   ["time/score", "scoring log-probs"],
   ["time/update", "the optimizer's updates"],
@@ -63,11 +78,15 @@ const TIMES = new Map([
 /** The name of the reward's part that a metric is about, if it is about one. A part may be called `accuracy`. */
 const rewardPart = (metric) => metric.match(/^(?:train|val)\/(?:.+?\/)??reward\/(.+)$/)?.[1];
 
+/** The ending whose share of the episodes a metric is, if it is one. */
+const endingOf = (metric) => (rewardPart(metric) ? undefined : ENDINGS.get(metric.match(/\/ended\/(\w+)$/)?.[1]));
+
 /** What a metric is, in plain words. Empty for one that Omni does not know. */
 function describe(metric) {
   if (TIMES.has(metric)) return `Seconds of ${TIMES.get(metric)}`;
   const data = isHeldOut(metric) ? "Held-out" : metric.startsWith("train/") ? "Training" : null;
   if (!data) return "";
+  if (endingOf(metric)) return [data, endingOf(metric).title, "Share of episodes"].join(" · ");
   const meaning = rewardPart(metric) ? ["One part of the reward"] : MEANINGS.get(metric.split("/").at(-1));
   return [data, ...(meaning ?? [])].join(" · ");
 }
@@ -89,4 +108,7 @@ const searchedText = (metric) =>
   [metric, describe(metric), ...wordsOf(metric).map((word) => SYNONYMS.get(word))].join(" ");
 
 /** The function that writes a metric's values. */
-const formatOf = (metric) => (/(\/accuracy|_fraction)$/.test(metric) && !rewardPart(metric) ? percent : number);
+function formatOf(metric) {
+  const isShare = /(\/accuracy|_fraction)$/.test(metric) && !rewardPart(metric);
+  return isShare || endingOf(metric) ? percent : number;
+}

@@ -1,10 +1,11 @@
 """The words of the display: a step's figures, its phase, and its sample responses."""
 
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from omni.modules.common.console import printable, shortened
-from omni.modules.types.rollouts import Step
+from omni.modules.types.prompts import MediaPart
+from omni.modules.types.rollouts import Rollout, Step
 
 _PHASES = {
     "refit": "updating the engine's weights",
@@ -22,6 +23,7 @@ def figures(metrics: Mapping[str, float], prefix: str) -> str:
     """The metrics of `train` or `val` that are worth a glance."""
     formats = {name: f"{name} {{:.3f}}" for name in headline(metrics, prefix)}
     formats |= {"response_length": "length {:.0f}", "truncated_response_fraction": "cut off {:.0%}"}
+    formats["turns"] = "turns {:.1f}"
     if metrics.get(f"{prefix}/no_answer_fraction"):
         formats["no_answer_fraction"] = "no answer {:.3f}"
     return ", ".join(
@@ -54,14 +56,31 @@ def completions(step: Step, count: int) -> Iterator[str]:
         group = groups[index]
         rollout = group.rollouts[number]
         turns = [message for message in group.prompt.messages if message.role == "user"]
-        question = "".join(part if isinstance(part, str) else "[media] " for part in turns[-1].parts) if turns else ""
+        opening = rollout.episode.opening if rollout.episode else ()
+        question = _text_of((*turns[-1].parts, *opening)) if turns else ""
         outcome = f"not graded: {rollout.score.error}" if rollout.score.error else f"reward {rollout.score.reward:.3f}"
+        ending = f", ended: {rollout.episode.ending}" if rollout.episode else ""
         lines = [
-            f"  {group.prompt.id}: {outcome}{', cut off' if rollout.truncated else ''}",
+            f"  {group.prompt.id}: {outcome}{', cut off' if rollout.truncated else ''}{ending}",
             _quoted(question, "    > ", _PROMPT_CHARACTERS),
-            _quoted(rollout.text, "    | ", _RESPONSE_CHARACTERS),
+            *_exchange(rollout),
         ]
         yield printable("\n".join(lines))
+
+
+def _exchange(rollout: Rollout) -> Iterator[str]:
+    """What the model wrote, behind `|`, and between an episode's turns what it read, behind `>` as the prompt is."""
+    if rollout.episode is None:
+        yield _quoted(rollout.text, "    | ", _RESPONSE_CHARACTERS)
+        return
+    turns = rollout.episode.turns
+    for turn in turns:
+        yield _quoted(turn.text, "    | ", max(_RESPONSE_CHARACTERS // len(turns), _PROMPT_CHARACTERS))
+        yield from (_quoted(_text_of(result.parts), "    > ", _PROMPT_CHARACTERS) for result in turn.results)
+
+
+def _text_of(parts: Sequence[str | MediaPart]) -> str:
+    return "".join(part if isinstance(part, str) else "[media] " for part in parts)
 
 
 def _quoted(text: str, margin: str, length: int) -> str:

@@ -4,6 +4,7 @@ import json
 import random
 
 from omni.app.run.folder import RunFolder
+from tests.app.episodes import run_with_episodes
 from tests.app.stored_runs import omni, store_group, stored_run
 
 SPIKE = 1237  # the step at which a long run's gradient norm is 9.5
@@ -83,6 +84,7 @@ RUNS = {
     "2000": lambda folder: long_run(folder, 2000),
     "10000": lambda folder: long_run(folder, 10_000),
     "stuck": stuck,
+    "episodes": run_with_episodes,
 }
 
 

@@ -76,11 +76,31 @@ def reported(*arguments):
         ({"train__reward": [0] * 24, "train__flat_group_fraction": [1] * 24}, "Most groups are flat"),
         ({"train__grad_norm": [0] * 24}, "The gradient norm has never moved"),
         ({"train__learning_rate": [0] * 24}, "The learning rate has never moved"),
+        ({"train__tool_calls": line(2, 1), "train__tool_mistake_fraction": line(0.9, 0.1)}, None),
+        ({"train__tool_calls": [1.5] * 8 + [0.05] * 16}, "The model is giving up its tools"),
+        ({"train__tool_calls": [0] * 24}, None),
+        ({"train__tool_mistake_fraction": line(0.5, 0.8)}, "Most tool calls fail"),
+        ({"train__ended__max_turns": [0.4] * 24, "train__ended__context": [0.2] * 24}, "Most episodes end at a limit"),
+        ({"train__ended__max_turns": line(0.9, 0.2)}, None),
+        (
+            {"train__ended__max_tokens": [0.6] * 24, "train__truncated_response_fraction": [0.6] * 24},
+            "Many responses are cut off",
+        ),
+        (
+            {"train__ended__fault": [0.1] * 24, "train__ended__timeout": [0.2] * 24}
+            | {"train__grader_error_fraction": [0.3] * 24},
+            "Tools failed on training data",
+        ),
     ],
 )
 def test_each_warning_appears_alone_and_only_with_its_cause(change, title):
     found = run_warnings(RunFolder(stored_run(**HEALTHY | change)).read())
     assert [finding.title for finding in found] == ([title] if title else [])
+
+
+def test_a_run_with_tools_is_warned_if_it_never_calls_one():
+    folder = stored_run(config={"data": {"tools": ["zoom"]}}, **HEALTHY, train__tool_calls=[0] * 24)
+    assert [finding.title for finding in run_warnings(RunFolder(folder).read())] == ["The model never calls a tool"]
 
 
 @pytest.mark.parametrize(

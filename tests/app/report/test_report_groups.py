@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.app.episodes import MARKUP
 from tests.app.report.tab import END, ENTER, HOME, LEFT, RIGHT, TAB
 
 SEARCH = "#groups input[type=search]"
@@ -181,3 +182,43 @@ def test_an_address_with_choices_that_the_page_does_not_have_gives_the_defaults(
     tab.open(page("45"), fragment="#run=gone&kind=x&filter=constructor&step=-1&group=99&from=900&to=x&search=%")
     assert tab.each("#groups select", "node.selectedIndex") == [0, 0, 0]
     assert tab.each(".range input", "node.value") == ["44", "45"]
+
+
+def test_an_episode_is_shown_turn_by_turn_with_what_came_back(tab, page):
+    tab.open(page("episodes"))
+    first = ".rollout:first-of-type"
+    shown = tab.each(f"{first} .episode > div", "[node.className, node.querySelector('h4').textContent]")
+    assert shown == [
+        ["sampled", "Turn 1 · 5 tokens sampled · reward 0.25"],
+        ["read", "Read, from zoom"],
+        ["read", "Read, from watch"],
+        ["sampled", "Turn 2 · 5 tokens sampled"],
+    ]
+    assert tab.each(f"{first} .call b") == ["zoom(box=[1,2,3,4])", "watch(start=0, end=1)"]
+    assert tab.one(f"{first} .read pre") == f"A crop {MARKUP}"
+    assert tab.each(f"{first} .read img", "(await node.decode(), node.naturalWidth)") == [96, 108]
+    assert len(tab.each(f"{first} .read audio")) == 1
+    assert tab.one(".question .read pre") == "You have three looks."
+    assert tab.each(".ending") == ["Ended with an answer", "Out of turns", "Ended by a fault"]
+    assert tab.each(".rollout header .badge") == ["✓ Correct", "✗ Wrong", "Masked"]
+    assert tab.each(".error") == ["Malformed call: It is no JSON.", "zoom raised KeyError"]
+    assert tab.one(f"{CHOSEN} b") == "Reward 0.5"  # without the masked one
+    titles = tab.each("#curves h3")
+    assert {"Turns", "Tool calls", "Ended with an answer"} <= set(titles) and "Out of context" not in titles
+
+
+def test_searches_and_filters_reach_into_episodes(tab, page):
+    tab.open(page("episodes"), width=390)
+    for scope, typed, matches in (
+        ("In responses only", "closer", 1),
+        ("In responses only", "a crop", 0),
+        ("In results only", "a crop", 1),
+        ("In results only", "closer", 0),
+    ):
+        tab.choose(SCOPE, scope)
+        tab.type(SEARCH, typed)
+        assert len(tab.each(".pick")) == len(tab.each("mark")) == matches
+    tab.open(page("episodes"), width=390)
+    for name, matches in (("Grader failed", 0), ("Mistaken call", 1), ("Ended at a limit", 1), ("Masked episode", 1)):
+        tab.choose(FILTER, name)
+        assert len(tab.each(".pick")) == matches
