@@ -1,7 +1,8 @@
 """What a step reports."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from numbers import Real
 
 import numpy
@@ -13,8 +14,9 @@ from omni.modules.algorithm.advantages import is_flat
 from omni.modules.algorithm.losses import probability_error
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.types import Metrics
+from omni.modules.types.episodes import ENDINGS
 from omni.modules.types.prompts import Score
-from omni.modules.types.rollouts import Group
+from omni.modules.types.rollouts import Group, Rollout
 from omni.modules.types.samples import Sample
 
 PARTIAL_SCORES = "partial_score_fraction"  # reported only beside an accuracy of 0 that means nothing
@@ -82,8 +84,11 @@ def add_rollouts(means: Means, groups: Iterable[Group], by_source: bool) -> None
             if by_source:
                 values[f"{group.prompt.source}/{name}"] += found
         values["grader_error_fraction"] += [rollout.score.error is not None for rollout in group.rollouts]
-        values["response_length"] += [len(rollout.ids) for rollout in group.rollouts]
-        values["truncated_response_fraction"] += [rollout.truncated for rollout in group.rollouts]
+        whole = [rollout for rollout in group.rollouts if not (rollout.episode and rollout.episode.fault)]
+        values["response_length"] += [len(rollout.ids) for rollout in whole]
+        values["truncated_response_fraction"] += [rollout.truncated for rollout in whole]
+        for name, value in chain.from_iterable(map(_episode_values, group.rollouts)):
+            values[name].append(value)
         if len(scores) > 1:
             values["flat_group_fraction"].append(is_flat([score.reward for score in scores]))
     for name, found in values.items():
@@ -105,6 +110,21 @@ def _score_values(scores: Sequence[Score]) -> dict[str, list[float]]:
             if isinstance(value, Real):  # nothing has checked those of a user's own environment
                 values.setdefault(f"reward/{part}", []).append(value)
     return values
+
+
+def _episode_values(rollout: Rollout) -> Iterator[tuple[str, float]]:
+    """What a rollout adds to the means of episodes. One that a fault has cut short counts for its ending alone."""
+    episode = rollout.episode
+    if episode is None:
+        return
+    for ending in ENDINGS:
+        yield f"ended/{ending}", episode.ending == ending
+    if episode.fault is None:
+        yield "turns", len(episode.turns)
+        yield "tool_calls", episode.calls
+        yield "observation_length", sum(len(observation.encoded) for observation in rollout.observations)
+        for call in range(episode.calls):
+            yield "tool_mistake_fraction", call < episode.mistakes
 
 
 def sequence_error(sample: Sample) -> float:

@@ -31,6 +31,7 @@ class Request:
     # `truncated`. An engine may run past that token, which only costs time: the collector cuts off the rest.
     stop: tuple[str, ...] = ()
     begun: int = 0  # this many of the prompt's last tokens are the start of a response that is now continued
+    affinity: int | None = None  # requests with the same number continue one prompt, and should meet the same cache
 
     @property
     def begun_ids(self) -> list[int]:

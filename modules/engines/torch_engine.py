@@ -23,7 +23,7 @@ from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import routers_of, with_routes
 from omni.modules.policy.shared_keys import SharedKeys
 from omni.modules.types import Arguments
-from omni.modules.types.rollouts import Rollout, Routes
+from omni.modules.types.rollouts import Encoded, Rollout, Routes
 from omni.modules.types.samples import Tokens
 
 # A cached token costs far less memory than one kept for a backward pass, so a decoding batch holds this many
@@ -170,8 +170,8 @@ class _RunningBatch:
 
     def __init__(self, policy: Policy, requests: Sequence[Request], owners: list[int]) -> None:
         self.policy = policy
-        distinct = list(dict.fromkeys(owners))
-        prompts = [requests[owner].prompt for owner in distinct]
+        own = [requests[owner] for owner in owners]  # the request of each rollout
+        prompts = list(dict.fromkeys(request.prompt for request in own))
         width = max(map(len, prompts))
 
         def left_padded(rows: Iterable[Tensor], dim: int = 0) -> Tensor:
@@ -187,13 +187,13 @@ class _RunningBatch:
         next_positions = torch.tensor([[prompt.next_position] for prompt in prompts], device=policy.device)
         self.positions = next_positions.expand(len(tokens.positions), -1, -1)  # [A, B, 1]
         config = policy.decoder.config
-        room = max(requests[owner].max_new_tokens for owner in distinct)
+        room = max(request.max_new_tokens for request in own)
         self.cache = SharedKeys(config, mask, room) if policy.shares_prompts else DynamicCache(config=config)
         self.mask = None if policy.shares_prompts else mask  # shared keys know their padding
-        fan_out = torch.tensor([distinct.index(owner) for owner in owners], device=policy.device)
-        self._routers = routers_of(policy.decoder) if any(requests[owner].routes for owner in distinct) else []
+        self._routers = routers_of(policy.decoder) if any(request.routes for request in own) else []
         self._passes: list[tuple[Tensor, Tensor]] = []  # of each pass: the rollouts in it, and its routes [B, L, ...]
-        self._prompt_rows = [(distinct.index(owner), len(requests[owner].prompt)) for owner in owners]
+        self._prompt_rows = [(prompts.index(request.prompt), len(request.prompt)) for request in own]
+        fan_out = torch.tensor([row for row, _ in self._prompt_rows], device=policy.device)
         self.rows = torch.arange(len(owners), device=policy.device)
         self.hidden = self._run(tokens, mask)[fan_out]
         self._select(fan_out)
@@ -263,17 +263,21 @@ def _choose(logprobs: Tensor, uniforms: Tensor) -> Tensor:
 def _batches(requests: Sequence[Request], budget: int, shares_keys: bool) -> Iterator[list[int]]:
     """Rollouts, named by their request, in batches whose prefill and cache both fit, each with one set of filters."""
     batch: list[int] = []
+    prompts: set[Encoded] = set()  # of the batch. Requests may have the same one.
     for owner in sorted(range(len(requests)), key=lambda owner: len(requests[owner].prompt)):
         request = requests[owner]
         for _ in range(request.count):
-            prefill = len({*batch, owner}) * len(request.prompt)
+            is_new = request.prompt not in prompts
+            prefill = (len(prompts) + is_new) * len(request.prompt)
             rollouts = len(batch) + 1
             cached = (prefill if shares_keys else rollouts * len(request.prompt)) + rollouts * request.max_new_tokens
             is_full = cached > _CACHE_FACTOR * budget or rollouts > _MAX_ROLLOUTS
             differs = bool(batch) and requests[batch[-1]].filters != request.filters
-            if batch and (is_full or differs or (batch[-1] != owner and prefill > budget)):
+            if batch and (is_full or differs or (is_new and prefill > budget)):
                 yield batch
                 batch = []
+                prompts = set()
             batch.append(owner)
+            prompts.add(request.prompt)
     if batch:
         yield batch

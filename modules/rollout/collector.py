@@ -1,4 +1,4 @@
-"""Fills a step: draw prompts, encode, generate, grade.
+"""Fills a step: draw prompts, encode, generate, play the episodes to their end, grade.
 
 Each group has a home, the rank that encodes and grades it. Its features go to the other ranks of that rank's engine and
 no further. All other ranks get its outline: lengths and scores.
@@ -14,17 +14,19 @@ from typing import NamedTuple
 
 from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.distributed.ranks import Ranks
-from omni.modules.distributed.seeds import derived_seed, request_seed
+from omni.modules.distributed.seeds import request_seed
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.encoding.prompts import Fault, encode_at_home, note_unusable, take_usable
 from omni.modules.engines.engine import Collect, Engine, Request, check_filters, check_rollouts, with_seeds
 from omni.modules.engines.stopping import ended_at_stop
 from omni.modules.errors import require
 from omni.modules.families.tags import opened_tag as opened_tag  # programs import it from here
-from omni.modules.rollout.grading import start_scoring
+from omni.modules.rollout.episodes.waves import Waves
+from omni.modules.rollout.grading import response_text, start_grading
+from omni.modules.rollout.link import EngineLink
 from omni.modules.rollout.progress import Progress, Quota
 from omni.modules.rollout.progress import Sampling as Sampling  # likewise
-from omni.modules.types.prompts import NO_REWARD_APPLIES, Prompt, SampledTexts, TrainerState
+from omni.modules.types.prompts import NO_REWARD_APPLIES, Prompt, TrainerState
 from omni.modules.types.rollouts import Encoded, Group, Rollout, Step
 
 log = logging.getLogger(__name__)
@@ -47,8 +49,9 @@ class Draw:
     """One batch of prompts that is with the engines."""
 
     groups: list[Group]  # of all engines, as they were submitted
-    progress: Progress  # of those that this rank's engine has
-    collect: Collect
+    progress: Progress  # of those that this rank's engine has, and whose first reply is their last
+    waves: Waves  # of those that have a toolbox. Whoever does not collect the draw must close it.
+    collect: Collect  # for the requests of `progress`, and then the first turns of `waves`
     policy_version: int  # steps finished when it was submitted
     sampling: Sampling
 
@@ -70,42 +73,57 @@ class Collector:
         groups = [Group(each.prompt, each.encoded, ()) for each in drawn]
         return self.submit_groups(step, groups, [each.position for each in drawn], sampling, seed, policy_version)
 
-    def collect(self, step: Step, draw: Draw) -> set[int]:
+    def collect(self, step: Step, draw: Draw, policy_version: int | None = None) -> set[int]:
         """Wait for a draw's groups, and add them to the step, graded. Returns their places in the draw.
 
-        Grading begins as soon as a group is finished, while the engine goes on with the others.
+        Grading begins as soon as a group is finished, while the engine goes on with the others. `policy_version` is
+        that of the engine's weights, if a refit has come since the draw was submitted.
         """
         progress = draw.progress
         started: dict[int, Rollouts] = {}  # of the groups whose home this is
         grading: dict[int, Callable[[], Rollouts]] = {}
-        own: dict[int, Rollouts] = {}
+        first_turns: list[list[Rollout]] = []
+        own: dict[int, Group] = {}
 
-        def start_grading(place: int, rollouts: Rollouts) -> None:
-            if self._home(draw.groups[place]) == self.ranks.index and started.get(place) != rollouts:
+        def grade_replies(place: int, rollouts: Rollouts) -> None:
+            group = draw.groups[place]
+            if self._link.home(group.encoded) == self.ranks.index and started.get(place) != rollouts:
                 started[place] = rollouts
-                group = replace(draw.groups[place], rollouts=rollouts)
-                grading[place] = self._start_grading(group, draw.sampling, cleanup)
+                with_texts = self._with_texts(replace(group, rollouts=rollouts), draw.sampling)
+                grading[place] = start_grading(with_texts, self.trainer_state, None, cleanup)
 
         def on_taken(place: int) -> None:
             step.answered = len(progress.taken)
-            start_grading(place, progress.groups[place].rollouts)
+            grade_replies(place, progress.groups[place].rollouts)
 
-        def outlines() -> dict[int, Rollouts]:
+        def receive() -> None:
+            results = draw.collect()
+            replies = len(progress.requests)
+            progress.finish(results[:replies])
+            first_turns.extend(results[replies:])
+
+        def outlines() -> dict[int, tuple[Encoded, Rollouts]]:
             for place, rollouts in finished.items():  # those that the engine has not reported early
-                start_grading(place, rollouts)
-            own.update({place: wait() for place, wait in sorted(grading.items())})
-            return {place: tuple(rollout.outline() for rollout in rollouts) for place, rollouts in own.items()}
+                grade_replies(place, rollouts)
+            for place, group in played.items():
+                grading[place] = start_grading(group, self.trainer_state, draw.waves.sessions(place), cleanup)
+            for place, wait in sorted(grading.items()):
+                own[place] = replace(played.get(place, draw.groups[place]), rollouts=wait())
+            return {place: _outline(group) for place, group in own.items()}
 
         step.answered = 0
         step.asked = progress.quota.count
         with ExitStack() as cleanup:
+            cleanup.callback(draw.waves.close)
             with step.timed("generate"):
                 progress.on_taken = on_taken
-                self.ranks.gather(lambda: progress.finish(draw.collect()))
+                self.ranks.gather(receive)
+            version = draw.policy_version if policy_version is None else policy_version
+            played = draw.waves.play(step, first_turns, draw.policy_version, version)
             with step.timed("grade"):
                 finished = self._finished_at_home(draw)
-                graded = {place: rollouts for share in self.ranks.gather(outlines) for place, rollouts in share.items()}
-        groups = [replace(draw.groups[place], rollouts=own.get(place, graded[place])) for place in sorted(graded)]
+                graded = {place: outline for share in self.ranks.gather(outlines) for place, outline in share.items()}
+        groups = [own.get(place) or Group(draw.groups[place].prompt, *graded[place]) for place in sorted(graded)]
         self._check_graders(groups, (draw.policy_version, draw.sampling))
         step.groups += groups
         return set(graded)
@@ -158,15 +176,31 @@ class Collector:
         A group's random numbers follow from the step's `seed` and from its prompt's position in the data.
         """
         check_filters(self.engine, sampling.filters)
+        episodes = {place: group for place, group in enumerate(groups) if group.prompt.toolbox is not None}
+        require(
+            quota is None or not episodes,
+            "An episode's session cannot be carried into another step. Set model.rollout.carry_over to 0.",
+        )
+        link = self._link
         seeds = [request_seed(seed, position) for position in positions]
-        own = {place: group for place, group in enumerate(groups) if self.ranks.index in self._readers(group.encoded)}
+        homes = [link.home(group.encoded) for group in groups]
+        own = [place for place, home in enumerate(homes) if self.ranks.index in link.readers(home)]
+        replies = {place: groups[place] for place in own if place not in episodes}
         quota = quota or Quota(len(own))
-        progress = Progress(own, seeds, quota, sampling, self.encoder.context_length, version, self._cut)
-        with step.timed("generate"):  # even without requests: a sharded model needs all ranks
-            collect = self._hand_to_engine(progress.requests, sampling.temperature)
-        # Only its home goes on to need a prompt's features.
-        kept = [g if self._home(g) == self.ranks.index else replace(g, encoded=g.encoded.outline()) for g in groups]
-        return Draw(kept, progress, collect, version, sampling)
+        progress = Progress(replies, seeds, quota, sampling, self.encoder.context_length, version, self._cut)
+        waves = Waves(self.encoder, link, sampling)
+        try:
+            first_turns = waves.begin(step, episodes, seeds, positions)
+            with step.timed("generate"):  # even without requests: a sharded model needs all ranks
+                collect = link.submit([*progress.requests, *first_turns], sampling.temperature)
+        except BaseException:
+            waves.close()
+            raise
+        kept = [  # only its home goes on to need a prompt's features
+            group if home == self.ranks.index else replace(group, encoded=group.encoded.outline())
+            for group, home in zip(groups, homes, strict=True)
+        ]
+        return Draw(kept, progress, waves, collect, version, sampling)
 
     def submit_requests(self, requests: Sequence[Request], temperature: float, seed: int) -> Collect:
         """Divide requests that all ranks hold among their engines. Collecting gives every rank the rollouts of all."""
@@ -174,7 +208,7 @@ class Collector:
             check_filters(self.engine, request.filters)
         size = self.engine.parallel_size
         own = () if self.engine.is_remote and self.ranks.index else self.ranks.share(with_seeds(requests, seed), size)
-        collect_own = self._hand_to_engine(own, temperature)
+        collect_own = self._link.submit(own, temperature)
 
         def checked() -> list[list[Rollout]]:
             results = []
@@ -185,51 +219,31 @@ class Collector:
 
         return partial(self.ranks.merge, checked, size)
 
-    def _hand_to_engine(self, requests: Sequence[Request], temperature: float) -> Collect:
-        """A user's engine may read only the seed of the call, so that differs between engines and between draws."""
-        return self.engine.submit(requests, temperature, derived_seed(*(request.seed or 0 for request in requests)))
+    @property
+    def _link(self) -> EngineLink:
+        return EngineLink(self.engine, self.ranks)
 
     def _cut(self, request: Request, rollout: Rollout) -> Rollout:
         """A user's engine may know nothing of stop strings."""
         return ended_at_stop(request, rollout, self.encoder.family) if request.stop else rollout
 
-    def _home(self, group: Group) -> int:
-        return self.ranks.index if group.encoded.home is None else group.encoded.home
-
-    def _readers(self, prompt: Encoded) -> range:
-        """The ranks that hand a prompt to its engine."""
-        first = self.engine_of(prompt.home or 0) * self.engine.parallel_size
-        return range(first, first + (1 if self.engine.is_remote else self.engine.parallel_size))
-
     def _for_engine(self, prompts: Sequence[Encoded]) -> list[Encoded]:
         """The prompts, with those of this rank's engine whole."""
-        if self.engine.parallel_size == 1:
-            return list(prompts)
         own = {index: prompt for index, prompt in enumerate(prompts) if prompt.home == self.ranks.index}
-        arrived = self.ranks.send(own, lambda index: self._readers(prompts[index]))
+        arrived = self._link.to_readers(own)
         return [arrived.get(index, prompt) for index, prompt in enumerate(prompts)]
 
     def _finished_at_home(self, draw: Draw) -> dict[int, Rollouts]:
-        """The rollouts that the step takes from this rank's engine. Those of servers have come to the first rank."""
+        """The replies that the step takes, of the groups whose home this is."""
         finished = {place: draw.progress.groups[place].rollouts for place in draw.progress.taken}
-        if not self.engine.is_remote:
-            return finished
-        return self.ranks.send(finished, lambda place: [self._home(draw.groups[place])])
+        return self._link.to_homes(finished, lambda place: self._link.home(draw.groups[place].encoded))
 
     def _encode(self, prompt: Prompt) -> Encoded | None:
         return self.encoder.encode(prompt.messages, prompt.template_kwargs)
 
-    def _start_grading(self, group: Group, sampling: Sampling, cleanup: ExitStack) -> Callable[[], Rollouts]:
-        texts = [self._text(group, rollout, sampling) for rollout in group.rollouts]
-        token_ids = [rollout.ids.tolist() for rollout in group.rollouts]
-        scores = start_scoring(group.prompt, SampledTexts(texts, token_ids, self.trainer_state), cleanup)
-        graded = partial(zip, group.rollouts, texts, strict=True)
-        return lambda: tuple(replace(rollout, text=text, score=score) for rollout, text, score in graded(scores()))
-
-    def _text(self, group: Group, rollout: Rollout, sampling: Sampling) -> str:
-        ends_in_stop_string = sampling.stop and int(rollout.ids[-1]) not in self.encoder.policy.stop_ids
-        without_stop_token = rollout.ids if rollout.truncated or ends_in_stop_string else rollout.ids[:-1]
-        return self.encoder.family.response_text(without_stop_token.tolist(), group.encoded.text)
+    def _with_texts(self, group: Group, sampling: Sampling) -> Group:
+        text = partial(response_text, self.encoder.policy, group.encoded.text, stop=sampling.stop)
+        return replace(group, rollouts=tuple(replace(rollout, text=text(rollout)) for rollout in group.rollouts))
 
     def _check_graders(self, groups: Sequence[Group], occasion: object) -> None:
         """Warn of a few failures, and stop the run if most rollouts cannot be graded.
@@ -246,6 +260,9 @@ class Collector:
             return
         summary = f"Grading failed for {len(failures)} of {len(scores)} rollouts, first at {failures[0]}"
         remedy = "Mend the reward function or the rows' answers."
+        if faults := _episode_faults(groups):
+            summary = f"Tools or graders failed in {len(failures)} of {len(scores)} rollouts, as at {faults[0]}"
+            remedy = "Mend the tool or its server. To refuse a call, a tool raises `ToolError`; see data.tool_limits."
         unscored = sum(score.error == NO_REWARD_APPLIES for _, score in scores)  # by chance, these may fill a draw
         require(2 * (len(failures) - unscored) <= size, f"{summary}\n{remedy}")
         for name, failed in self._latest_failed.items():  # in a mixture, the others would hide a broken one
@@ -255,3 +272,13 @@ class Collector:
             )
         if self.ranks.index == 0:
             log.warning("%s. They are left out of training and of the mean reward.", summary)
+
+
+def _outline(group: Group) -> tuple[Encoded, Rollouts]:
+    """A prompt's length is among it, since an environment may have added to the prompt."""
+    return group.encoded.outline(), tuple(rollout.outline() for rollout in group.rollouts)
+
+
+def _episode_faults(groups: Sequence[Group]) -> list[str]:
+    episodes = ((group.prompt, rollout.episode) for group in groups for rollout in group.rollouts)
+    return [f"{prompt.id}: {episode.fault}" for prompt, episode in episodes if episode and episode.fault]

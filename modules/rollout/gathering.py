@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from omni.modules.distributed.ranks import Ranks
-from omni.modules.types.rollouts import Encoded, Group, Rollout
+from omni.modules.types.rollouts import Encoded, Group, Observation, Rollout
 
 
 def readable_groups(groups: Sequence[Group], ranks: Ranks, on_first_rank_only: bool = False) -> list[Group]:
@@ -30,4 +30,9 @@ def whole_groups(groups: Sequence[Group], ranks: Ranks) -> list[Group]:
 
 
 def _readable(group: Group) -> tuple[Encoded, tuple[Rollout, ...]]:
-    return replace(group.encoded, media=()), tuple(replace(rollout, routes=None) for rollout in group.rollouts)
+    return replace(group.encoded, media=()), tuple(map(_without_features, group.rollouts))
+
+
+def _without_features(rollout: Rollout) -> Rollout:
+    observations = tuple(Observation(after, replace(encoded, media=())) for after, encoded in rollout.observations)
+    return replace(rollout, routes=None, observations=observations)

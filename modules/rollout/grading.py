@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Protocol, runtime_checkable
 
-from omni.modules.types.prompts import Prompt, Score
+from omni.modules.policy.policy import Policy
+from omni.modules.types.episodes import Session
+from omni.modules.types.prompts import Prompt, SampledTexts, Score, TrainerState
+from omni.modules.types.rollouts import Group, Rollout
 
 
 @runtime_checkable
@@ -31,3 +35,39 @@ def start_scoring(prompt: Prompt, texts: Sequence[str], cleanup: ExitStack) -> C
     if isinstance(prompt.environment, ScoresInBackground):
         return prompt.environment.start_scoring(prompt, texts, cleanup)
     return partial(prompt.environment.score, prompt, texts)
+
+
+def start_grading(
+    group: Group, state: TrainerState, sessions: Sequence[Session] | None, cleanup: ExitStack
+) -> Callable[[], tuple[Rollout, ...]]:
+    """Begin to grade a group whose rollouts have their texts. Returns a function that gives them with their scores.
+
+    Episodes come with their `sessions`. One with a fault is not graded, and has that fault as its score's error.
+    """
+    faults = [rollout.episode and rollout.episode.fault for rollout in group.rollouts]
+    sound = [number for number, fault in enumerate(faults) if fault is None]
+    rollouts = [group.rollouts[number] for number in sound]
+    texts = SampledTexts(
+        [rollout.text for rollout in rollouts],
+        [rollout.ids.tolist() for rollout in rollouts],
+        state,
+        episodes=[rollout.episode for rollout in rollouts if rollout.episode] or None,
+        sessions=sessions and [sessions[number] for number in sound],
+    )
+    pending = start_scoring(group.prompt, texts, cleanup) if rollouts else list
+
+    def graded() -> tuple[Rollout, ...]:
+        scores = dict(zip(rollouts, pending(), strict=True))
+        return tuple(
+            replace(rollout, score=scores[rollout] if fault is None else Score(0.0, error=fault))
+            for rollout, fault in zip(group.rollouts, faults, strict=True)
+        )
+
+    return graded
+
+
+def response_text(policy: Policy, before: str, rollout: Rollout, stop: Sequence[str]) -> str:
+    """One sampled turn as graders read it. `before` is the text that it continues, which may have opened a tag."""
+    ends_in_stop_string = stop and int(rollout.ids[-1]) not in policy.stop_ids
+    without_stop_token = rollout.ids if rollout.truncated or ends_in_stop_string else rollout.ids[:-1]
+    return policy.family.response_text(without_stop_token.tolist(), before)

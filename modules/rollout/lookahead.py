@@ -35,11 +35,14 @@ class Lookahead:
     def discard(self) -> None:
         """Wait for the draws that are with the engine, and throw their rollouts away."""
         while self._pending:
-            self._pending.popleft()[1].collect()
+            _, draw = self._pending.popleft()
+            draw.waves.close()
+            draw.collect()
 
     def abandon(self) -> None:
         """Let go of the draws of an engine that is closed. `position` still leads back to them."""
-        self._pending.clear()
+        while self._pending:
+            self._pending.popleft()[1].waves.close()
 
     def fill(self, collector: Collector, step: Step, policy_version: int, steps_left: int) -> None:
         """Submit draws until they reach `max_age` steps ahead, and give the oldest to `step`."""
@@ -51,7 +54,7 @@ class Lookahead:
             self._pending.append((position, collector.submit(step, sampling, seed, policy_version)))
 
         _, oldest = self._pending.popleft()
-        collector.collect(step, oldest)
+        collector.collect(step, oldest, policy_version)
         if self.settings.max_age:
             step.metrics["rollout_age"] = float(policy_version - oldest.policy_version)
             step.seconds["trainer_idle"] = step.seconds["generate"] + step.seconds["refit"]

@@ -23,18 +23,24 @@ class Sampling:
     routes: bool = False
     filters: Filters = NO_FILTERS
     stop: tuple[str, ...] = ()
+    max_turns: int = RolloutSettings.max_turns
 
     @classmethod
     def for_training(cls, settings: RolloutSettings) -> "Sampling":
-        routes = settings.routing_replay == "engine"
         return cls(
-            settings.group_size, settings.temperature, settings.max_new_tokens, routes, stop=settings.stop_strings
+            settings.group_size,
+            settings.temperature,
+            settings.max_new_tokens,
+            routes=settings.routing_replay == "engine",
+            stop=settings.stop_strings,
+            max_turns=settings.max_turns,
         )
 
     @classmethod
     def for_validation(cls, settings: RolloutSettings) -> "Sampling":
         temperature = settings.temperature if settings.val_temperature is None else settings.val_temperature
-        return cls(1, temperature, settings.max_new_tokens, filters=settings.val_filters, stop=settings.stop_strings)
+        training = cls.for_training(settings)
+        return replace(training, count=1, temperature=temperature, routes=False, filters=settings.val_filters)
 
     def request(self, prompt: Encoded, context_length: int, seed: int) -> Request:
         """Asks for a prompt's rollouts, which may be no longer than the context allows."""

@@ -157,7 +157,9 @@ class Servers:
     def _send(self, job: SentRequest) -> None:
         # The salt keeps a prompt from being served out of the prefix cache of earlier weights.
         body = job.body | {"cache_salt": f"{self._run}-{self._refits}"}
-        job.result = self.client.start(self._complete(next(self._turns), job.request, body))
+        affinity = job.request.affinity
+        url = next(self._turns) if affinity is None else self.urls[affinity % len(self.urls)]
+        job.result = self.client.start(self._complete(url, job.request, body))
 
     async def _complete(self, url: str, request: Request, body: Arguments) -> list[Rollout]:
         self._count(1)
