@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from omni.modules.errors import OmniError, first_line, require
 
@@ -55,6 +55,13 @@ class Container:
         self._subject = f"the {kind} {name}"
         self._content = content
         require_decoder(f"The {kind} {name}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A file travels as its path, and anything else as its bytes."""
+        if callable(self._content):
+            with self._file():
+                pass
+        return vars(self)
 
     @cached_property
     def digest(self) -> str:

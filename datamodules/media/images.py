@@ -2,14 +2,17 @@
 
 import hashlib
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy
 import PIL.Image
 from PIL import ExifTags, ImageOps
 
+from omni.datamodules.media.containers import Content
 from omni.modules.errors import OmniError
 from omni.modules.types.prompts import Image
 
@@ -23,13 +26,18 @@ _WHITES = (1, 255, 1023, 4095, 16383, 65535)  # of floats, and of 8, 10, 12, 14 
 class ImageFile(Image):
     """An encoded image. It is read on first use, and its pixels are never kept here."""
 
-    def __init__(self, name: str, read: Callable[[], bytes]) -> None:
+    def __init__(self, name: str, read: Content) -> None:
         self.name = name
         self._read = read
 
-    def digest(self) -> str:
+    def __getstate__(self) -> dict[str, Any]:
+        """A file travels as its path, and anything else as its bytes."""
+        state = {name: value for name, value in super().__getstate__().items() if name != "_data"}
         with self._errors():
-            return hashlib.blake2b(self._data, digest_size=16).hexdigest()
+            return state if isinstance(self._read, Path) else state | {"_read": self._data}
+
+    def digest(self) -> str:
+        return self._digest
 
     def size(self) -> tuple[int, int]:
         with self._opened() as image:
@@ -39,7 +47,7 @@ class ImageFile(Image):
 
     def load(self) -> PIL.Image.Image:
         with self._opened() as image:
-            return _to_rgb(ImageOps.exif_transpose(image))
+            return upright_rgb(image)
 
     def is_intact(self) -> bool:
         """True if checksums show that the file is as it was written. Of the usual formats, only PNG has them."""
@@ -50,7 +58,14 @@ class ImageFile(Image):
 
     @cached_property
     def _data(self) -> bytes:
-        return self._read()
+        if isinstance(self._read, Path):
+            return self._read.read_bytes()
+        return self._read() if callable(self._read) else self._read
+
+    @cached_property
+    def _digest(self) -> str:
+        with self._errors():
+            return hashlib.blake2b(self._data, digest_size=16).hexdigest()
 
     @contextmanager
     def _opened(self) -> Iterator[PIL.Image.Image]:
@@ -70,7 +85,9 @@ class ImageFile(Image):
             raise OmniError(f"cannot read the image {self.name} ({cause}). Replace it or remove the row.") from error
 
 
-def _to_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
+def upright_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
+    """A copy as the model is to see it."""
+    image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # more than 8 bits, which `convert` would clip instead of scaling
         image = PIL.Image.fromarray(_to_eight_bits(numpy.asarray(image)))
     if not image.has_transparency_data:

@@ -38,7 +38,7 @@ def kind_of(item: Any, reader: MediaReader) -> str | None:
         sources = (source for kind in KINDS if (source := source_in(kind, item)) is not None)
         return named or kind_of(next(sources, None), reader)
     if isinstance(item, bytes):
-        return _kind_of_content(item)
+        return kind_of_content(item)
     if isinstance(item, OwnPath):
         return _kind_of_text(item, reader)
     return _kind_of_text(str(item).strip(), reader) if isinstance(item, str | Path) else None
@@ -61,21 +61,27 @@ def _kind_of_text(text: str, reader: MediaReader) -> str | None:
         return match[1] if match[1] in KINDS else None
     if is_bare_base64(text):
         with suppress(ValueError):
-            return _kind_of_content(base64.b64decode(text))
+            return kind_of_content(base64.b64decode(text))
     if len(text) > _LONGEST_NAME or "\n" in text:
         return None
     with suppress(ValueError):
         text = urlsplit(text).path if text.lower().startswith(("http://", "https://")) else text
-    kind = _KINDS_BY_SUFFIX.get(text[text.rfind(".") :].lower())
+    kind = kind_of_name(text)
     if kind and (" " not in text or "/" in text or "\\" in text):  # which a sentence about a file would not be
         return kind
     with suppress(OmniError):
         location = reader.file(text)
-        return kind or (_kind_of_content(location) if isinstance(location, Path) else None)
+        return kind or (kind_of_content(location) if isinstance(location, Path) else None)
     return None
 
 
-def _kind_of_content(content: Path | bytes) -> str | None:
+def kind_of_name(name: str) -> str | None:
+    """The kind of media that a file's suffix stands for."""
+    return _KINDS_BY_SUFFIX.get(name[name.rfind(".") :].lower())
+
+
+def kind_of_content(content: Path | bytes) -> str | None:
+    """The kind of media that a file's first bytes show it to be."""
     with suppress(OSError, ValueError, PIL.Image.DecompressionBombError):
         PIL.Image.open(content if isinstance(content, Path) else io.BytesIO(content)).close()
         return "image"

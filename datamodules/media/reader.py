@@ -84,11 +84,9 @@ class MediaReader:
 
     def image(self, item: Any) -> Image:
         name, content = self._content("image", item)
-        if not isinstance(content, Path):
-            return self._sketched(ImageFile(name, content), content)
-        if self._finder.size(content) > MAX_IMAGE_BYTES:
+        if isinstance(content, Path) and self._finder.size(content) > MAX_IMAGE_BYTES:
             raise OmniError(f"{name} is over {MAX_IMAGE_BYTES >> 20} MiB. Shrink it.")
-        return self._sketched(ImageFile(name, content.read_bytes), content)
+        return self._sketched(ImageFile(name, content), content)
 
     def file(self, written: str) -> Location:
         if not (self._takes_relative or Path(written).is_absolute()):
@@ -169,6 +167,15 @@ def source_in(kind: str, item: Any) -> Any:
 def is_bare_base64(text: str) -> bool:
     """Whether a text is a file in base64, as in the TSV files of VLMEvalKit."""
     return bool(_BARE_BASE64.match(text))
+
+
+def bytes_in(text: str) -> bytes | None:
+    """The file that a text spells out, as a data: URL or in bare base64. None for any other text."""
+    is_url = text[:5].lower() == "data:"
+    try:
+        return _decoded(text.partition(",")[2] if is_url else text) if is_url or is_bare_base64(text) else None
+    except OSError as error:
+        raise OmniError(f"{reprlib.repr(text)} is {error}.") from error
 
 
 def _decoded(payload: str) -> bytes:

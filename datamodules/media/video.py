@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from array import array
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ import PIL.Image
 from omni.datamodules.media.audio import AudioFile
 from omni.datamodules.media.containers import Container, Content
 from omni.modules.errors import require
-from omni.modules.types.prompts import Image, Video
+from omni.modules.types.prompts import Audio, Image, Video
 
 if TYPE_CHECKING:
     import av
@@ -35,10 +36,11 @@ class _Key:
 
 @dataclass(frozen=True)
 class _Index:
-    """A video's number of frames, its frame rate, and where decoding can start."""
+    """A video's number of frames, its frame rate, when each frame appears, and where decoding can start."""
 
     count: int
     fps: float
+    seconds: Sequence[float]
     keys: list[_Key]
 
 
@@ -55,6 +57,13 @@ class VideoFile(Video):
 
     def timing(self) -> tuple[int, float]:
         return self._index.count, self._index.fps
+
+    def times(self) -> Sequence[float]:
+        return self._index.seconds
+
+    def track(self) -> Audio | None:
+        with self._file.open() as opened:
+            return AudioFile(self.name, self._file) if opened.streams.audio else None
 
     def frames(self, indices: Sequence[int]) -> Iterator[PIL.Image.Image]:
         from av.video.reformatter import VideoReformatter
@@ -88,8 +97,10 @@ class VideoFile(Video):
             self._file.require(times, "has no frames")
             times.sort()
             fps = _frame_rate(stream, times)
+            seconds = _seconds(stream, times, fps)
         self._file.check_duration(len(times) / fps)
-        return _Index(len(times), fps, [_Key(number, bisect_left(times, time), time) for number, time in starts])
+        keys = [_Key(number, bisect_left(times, time), time) for number, time in starts]
+        return _Index(len(times), fps, seconds, keys)
 
     def _check_size(self, width: int, height: int) -> None:
         fault = f"has frames of {width} x {height}, past the limit of {MAX_PIXELS:,} pixels"
@@ -127,6 +138,14 @@ def _frame_rate(stream: av.VideoStream, times: Sequence[int]) -> float:
     seconds = float((times[-1] - times[0]) * (stream.time_base or 0))
     is_off = seconds and abs(seconds * stated - (len(times) - 1)) > max(1, 0.01 * len(times))
     return (len(times) - 1) / seconds if is_off else stated
+
+
+def _seconds(stream: av.VideoStream, times: Sequence[int], fps: float) -> Sequence[float]:
+    """When each frame appears. A screen recording has frames only where something moves, so its rate does not tell."""
+    if not stream.time_base or times[0] == times[-1]:
+        return [number / fps for number in range(len(times))]
+    numerator, denominator = stream.time_base.as_integer_ratio()
+    return array("d", [(time - times[0]) * numerator / denominator for time in times])
 
 
 def _decode(opened: InputContainer, keys: Sequence[_Key], wanted: list[int]) -> Iterator[tuple[int, av.VideoFrame]]:

@@ -142,6 +142,10 @@ class SmolVLM2(VisionLanguage):
         frames = [self.processor.video_processor([frame], **options) for frame in frame_pixels(video, indices)]
         inputs = {"pixel_values": torch.cat([frame["pixel_values"] for frame in frames], dim=1)}
         metadata = VideoMetadata(total, fps=fps, duration=total / fps, frames_indices=indices)
+        if video.whole is not None:  # the processor divides each index by `fps`, so at 1 an index is a time
+            times = video.times()
+            stamps = [int(round(times[index], 3)) for index in indices]
+            metadata = VideoMetadata(total, fps=1, duration=video.whole.seconds(), frames_indices=stamps)
         text = self.processor.replace_video_token(inputs | {"video_metadata": [metadata]}, 0)
         return Media(text, inputs, kind="video")
 

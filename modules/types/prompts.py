@@ -34,6 +34,10 @@ class _MediaPart(ABC):
         """Equal for equal content, and cheap enough to take of a whole data set."""
         return self.digest().encode() if self.sketch is None else self.sketch()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The `sketch` serves the data set's reader, which does not travel to other processes."""
+        return {name: value for name, value in vars(self).items() if name != "sketch"}
+
 
 class Image(_MediaPart):
     """A picture."""
@@ -68,6 +72,7 @@ class Video(_MediaPart):
 
     kind = "video"
     sound: Audio | None = None  # its sound track, if the model is to hear it
+    whole: Video | None = None  # the video of which it is a stretch. The model is then told its frames' `times`.
 
     @abstractmethod
     def timing(self) -> tuple[int, float]:
@@ -76,6 +81,19 @@ class Video(_MediaPart):
     @abstractmethod
     def frames(self, indices: Sequence[int]) -> Iterator[PIL.Image.Image]:
         """Upright RGB frames, one at a time. The indices ascend, and may repeat."""
+
+    def times(self) -> Sequence[float]:
+        """When each frame appears, in seconds from the beginning of the whole video."""
+        count, fps = self.timing()
+        return [index / fps for index in range(count)]
+
+    def seconds(self) -> float:
+        """When its last frame ends, on the same clock."""
+        return self.times()[-1] + 1 / self.timing()[1]
+
+    def track(self) -> Audio | None:
+        """Its sound track, whether or not the model is to hear it with the frames."""
+        return self.sound
 
 
 MediaPart = Image | Video | Audio

@@ -50,18 +50,13 @@ class VideoInput:
 
     def __call__(self, video: Video, wanted: int) -> Media:
         self._mention_pruning()
-        total, fps = video.timing()
-        indices = frame_indices(total, wanted, self._patch)
+        indices = frame_indices(video.timing()[0], wanted, self._patch)
         outputs = [
             self._processor(videos=[frame], input_data_format="channels_first")
             for frame in frame_pixels(video, indices)
         ]
         tokens = image_text(int(outputs[0]["num_tokens"][0]))
-        # vLLM counts in whole milliseconds a frame, so its times run early: by 1% at 30 frames a second.
-        stamps = [
-            f"{number} sampled at {index * int(1000 / fps) / 1000:.2f} seconds"
-            for number, index in enumerate(indices, 1)
-        ]
+        stamps = [f"{number} sampled at {time:.2f} seconds" for number, time in enumerate(_times(video, indices), 1)]
         patches = (stamps[start : start + self._patch] for start in range(0, len(stamps), self._patch))
         text = "\n".join(f"Frame {' and frame '.join(patch)}: {tokens}" for patch in patches)
         pixels = torch.cat([output["pixel_values_videos"] for output in outputs])
@@ -80,3 +75,12 @@ class VideoInput:
                 self._pruning_rate,
             )
             self._pruning_rate = 0.0
+
+
+def _times(video: Video, indices: Sequence[int]) -> list[float]:
+    """The time stamps of some frames, in seconds. Those of a stretch are the true ones."""
+    if video.whole is not None:
+        times = video.times()
+        return [times[index] for index in indices]
+    # vLLM counts in whole milliseconds a frame, so its times run early: by 1% at 30 frames a second.
+    return [index * int(1000 / video.timing()[1]) / 1000 for index in indices]
