@@ -1,16 +1,19 @@
 """A named data set: its rows, recognised by their content, with a prompt template and an environment."""
 
+import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from omni.datamodules.columns.additions import with_system
-from omni.datamodules.columns.chat import Turn
+from omni.datamodules.columns.calls import Turn, call_order, calls_of, question_index, uses_tools, with_calls
 from omni.datamodules.columns.names import HEADERS, check_mapping
 from omni.datamodules.generated.clips import Beeps, Blinks
 from omni.datamodules.generated.scenes import Colors, Counting
 from omni.datamodules.grading.environment import WeightedRewards
+from omni.datamodules.grading.episodes.rewards import ENVIRONMENT
 from omni.datamodules.grading.grader import Task
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, Layout, TableLayout
@@ -28,6 +31,7 @@ from omni.datamodules.tables.objects.base import ObjectRows
 from omni.datamodules.tables.objects.opening import open_rows
 from omni.datamodules.tables.processing import ColumnMapping, ProcessedTable, load_processor
 from omni.datamodules.tables.repositories import Commits
+from omni.datamodules.tools.toolbox import Toolbox
 from omni.modules.errors import OmniError, require
 from omni.modules.types.prompts import Prompt
 
@@ -56,6 +60,8 @@ class Source:
     system_prompt: str | None = None
     reward_reads_row: bool = False  # one of the user's does, and may know what to do with any column
     census: Census = field(default_factory=Census)  # empty unless the source is `surveyed`
+    toolbox: Toolbox | None = None
+    runs_tools: bool = True  # supervised training only shows them, so its rows may list any
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -95,7 +101,9 @@ class Source:
         """The source after one pass over its rows, without those that its data set leaves out."""
         if self.census.keys or not isinstance(self.layout, TableLayout):
             return self
-        settings = (self.template, self.system_prompt, [part.name for part in self.rewards or ()])
+        settings: tuple[Any, ...] = (self.template, self.system_prompt, [part.name for part in self.rewards or ()])
+        if self.toolbox is not None:
+            settings += (self.toolbox.identity(), self.runs_tools)
         census = kept_census(self.name, self.layout, self._check if self.layout.check_at_start else None, settings)
         for parts in census.rewards:
             self._environment(parts)
@@ -104,33 +112,47 @@ class Source:
         return replace(self, census=census, rows=rows)
 
     def check_columns(self) -> None:
-        """Refuses a reward that takes a column which the data set lacks."""
-        environment = self._environment(self.rewards) if self.rewards else None
-        if environment is None or not environment.forms:
+        """Refuses a reward or an environment that takes a column which the data set lacks."""
+        rewards = [self._environment(self.rewards)] if self.rewards else []
+        readers = [*(each for each in rewards if each.forms), *(self.toolbox.providers if self.toolbox else ())]
+        if not readers:
             return
         prompts = map(self.draw, range(min(len(self), _ROWS_FOR_COLUMNS)))
         if columns := [name for prompt in prompts if prompt.fault is None for name in Task.of(prompt).columns]:
-            environment.check_columns(dict.fromkeys(columns), self.name)
+            for reader in readers:
+                reader.check_columns(dict.fromkeys(columns), self.name)
 
     def _prompt(self, row: int, where: str) -> Prompt:
         example = self.layout.example(row)
         parts, answer = self._grading(example)
+        turns = self._turns(example)
         return Prompt(
             where,
             self.name,
-            interleave(self._turns(example), example.media, self.layout.marked),
+            with_calls(interleave(turns, example.media, self.layout.marked), turns),
             answer,
             self._environment(parts),
             row=example.row,
             response=example.response,
-            template_kwargs=example.template_kwargs,
+            response_calls=example.response_calls,
+            template_kwargs=self._with_tools(example.template_kwargs),
             other_columns=self.layout.other_columns(row, example),
+            toolbox=self.toolbox,
         )
+
+    def _with_tools(self, template_kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A row's arguments for the chat template, with the schemas of the tools that the model may call."""
+        if self.toolbox is None:
+            return template_kwargs
+        schemas = self.toolbox.schemas(template_kwargs.get("tools") or (), self.runs_tools)
+        return {**template_kwargs, "tools": schemas} if schemas else template_kwargs
 
     def _check(self, example: Example) -> Sequence[RewardSettings]:
         """Raises what `_prompt` would, without making the prompt. Returns the rewards if the layout chose them."""
         parts, _ = self._grading(example)
         check_markers(self._turns(example), example.media, self.layout.marked)
+        if example.template_kwargs.get("tools"):
+            self._with_tools(example.template_kwargs)
         return () if self.rewards else parts
 
     def _grading(self, example: Example) -> tuple[Sequence[RewardSettings], str]:
@@ -145,9 +167,9 @@ class Source:
         return parts, answer
 
     def _turns(self, example: Example) -> list[Turn]:
-        *history, (role, question) = example.turns
+        turns = list(example.turns)
         # Plain replacement: `str.format` would trip over \boxed{} and every other brace.
-        turns = [*history, (role, self.template.replace(QUESTION, question))]
+        turns[question_index(turns)] = ("user", self.template.replace(QUESTION, example.question))
         return with_system(turns, self.system_prompt) if self.system_prompt else turns
 
     def _environment(self, parts: Sequence[RewardSettings]) -> WeightedRewards:
@@ -167,19 +189,22 @@ def open_source(
     shared_columns: ColumnMapping | None = None,
     columns_option: str = "data.columns",
     place: str | None = None,
+    toolbox: Toolbox | None = None,
+    runs_tools: bool = True,
 ) -> Source:
     """Opens a data set, downloading it if need be.
 
     With `max_bad_fraction` None, the rows are not checked yet and any number may be bad. A data set on the hub is read
     at its entry in `commits`; without one it is read at its latest commit, which is then entered. `shared_columns` are
     mapped where the data set has them, and `columns_option` is the option that messages name for its mapping.
-    `place` is what they call rows that are a Python object.
+    `place` is what they call rows that are a Python object. `toolbox` holds the tools that its settings name.
     """
     template = settings.prompt_template
     require(
         template is None or QUESTION in template,
         f"The prompt template {template!r} lacks {QUESTION}, which stands for each row's question. Add it.",
     )
+    settings = replace(settings, rewards=_with_own_reward(name, settings.rewards, toolbox))
     environments: dict[str, WeightedRewards] = {}
     if settings.rewards is not None:  # a mistake in them shows before a download
         environments[repr(settings.rewards)] = WeightedRewards(settings.rewards)
@@ -200,6 +225,7 @@ def open_source(
         folders = [file.parent for file in table.files]
         reader = MediaReader(next(iter(folders), None), media_roots, allow_urls, len(set(folders)) <= 1)
         reward_reads_row |= any(environment.names_one_of(table.columns) for environment in environments.values())
+        reward_reads_row |= toolbox is not None and toolbox.reads(table.columns)
         layout = layout_of(table)(table, reader, reward_reads_row)
     source = Source(
         name,
@@ -213,6 +239,8 @@ def open_source(
         path=origin,
         system_prompt=settings.system_prompt,
         reward_reads_row=reward_reads_row,
+        toolbox=toolbox,
+        runs_tools=runs_tools,
     )
     source.check_columns()
     if not layout.check_at_start or max_bad_fraction is None:
@@ -228,6 +256,20 @@ def is_generated(settings: DatasetSettings) -> bool:
     return isinstance(settings.path, str) and settings.path.startswith("builtin:")
 
 
+def _with_own_reward(
+    name: str, rewards: list[RewardSettings] | None, toolbox: Toolbox | None
+) -> list[RewardSettings] | None:
+    """A data set's rewards, among which are those that its environment gives."""
+    is_given = toolbox is not None and toolbox.gives_rewards
+    is_named = any(part.name == ENVIRONMENT for part in rewards or ())
+    require(
+        is_given or not is_named,
+        f"data.rewards has `{ENVIRONMENT}`, but `{name}` has no environment that gives a reward. Set data.environment "
+        "to a game or to a class with `get_reward`, or remove that reward.",
+    )
+    return [*(rewards or ()), RewardSettings(ENVIRONMENT)] if is_given and not is_named else rewards
+
+
 def _generated_layout(settings: DatasetSettings, default_split: str) -> Layout:
     require(settings.path in _GENERATED, f"There is no data set {settings.path}. Choose from: {', '.join(_GENERATED)}.")
     require(
@@ -239,11 +281,15 @@ def _generated_layout(settings: DatasetSettings, default_split: str) -> Layout:
 
 def _check_texts(example: Example) -> None:
     """Refuses a row whose texts no model could be given."""
-    require(
-        example.turns and example.turns[-1][0] == "user",
-        "its prompt must end with a user turn, which at most one assistant turn may follow.",
-    )
     prompt = "".join([text for _, text in example.turns])
+    if example.response_calls or uses_tools(example.turns):
+        call_order(example.turns)
+        calls = [*(call for turn in example.turns for call in calls_of(turn)), *example.response_calls]
+        prompt += json.dumps([(call.name, dict(call.arguments)) for call in calls], ensure_ascii=False, default=str)
+    require(
+        example.turns and example.turns[question_index(example.turns)][0] == "user",
+        "its prompt must end with a user turn or a tool's result, which at most one assistant turn may follow.",
+    )
     if len(prompt) > MAX_PROMPT_CHARACTERS:
         raise OmniError(f"its text has over {MAX_PROMPT_CHARACTERS:,} characters. Shorten it or remove the row.")
     try:  # a text that was cut in the middle of an emoji holds half a character, which no tokenizer or file takes

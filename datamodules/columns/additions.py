@@ -4,7 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from omni.datamodules.columns.chat import Turn, read_history
+from omni.datamodules.columns.calls import Turn, question_index, with_text
+from omni.datamodules.columns.chat import read_history
 from omni.datamodules.columns.choices import Options, listing
 from omni.datamodules.columns.roles import Columns
 from omni.datamodules.tables.values import Row, plain, text_of
@@ -16,8 +17,10 @@ def with_additions(turns: Sequence[Turn], row: Row, columns: Columns, options: O
     """The turns, with those of the row's additions that they do not hold already."""
     if not turns or (not options and columns.roles.keys().isdisjoint(_ADDED_ROLES)):
         return list(turns)
-    *earlier, (role, question) = turns
-    shown = "\n".join(text for _, text in turns)
+    asking = question_index(turns)
+    earlier = turns[:asking]
+    question = turns[asking][1]
+    shown = "\n".join(text for _, text in turns[: asking + 1])
     contexts = dict.fromkeys(as_text(cell, name) for name, cell in columns.cells(row, "context").items())
     choices = listing(options, shown, answer)
     question = "\n\n".join([*(text for text in contexts if text not in shown), question])
@@ -25,7 +28,7 @@ def with_additions(turns: Sequence[Turn], row: Row, columns: Columns, options: O
 
     history = [turn for name, cell in columns.cells(row, "history").items() for turn in read_history(cell, name)]
     systems = [turn for turn in earlier[:1] if turn[0] == "system"]
-    result = [*systems, *history, *earlier[len(systems) :], (role, question)]
+    result = [*systems, *history, *earlier[len(systems) :], with_text(turns[asking], question), *turns[asking + 1 :]]
     for name, cell in columns.cells(row, "system").items():
         result = with_system(result, as_text(cell, name))
     return result

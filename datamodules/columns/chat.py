@@ -5,11 +5,21 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
+from omni.datamodules.columns.calls import Turn, calling, result
+from omni.datamodules.columns.tool_forms import (
+    CALL_ROLES,
+    ITEMS,
+    RESULT_ROLES,
+    TOOL_KEYS,
+    calls_in,
+    id_of,
+    in_chat_form,
+    json_text,
+)
 from omni.datamodules.media.markers import KINDS
 from omni.datamodules.tables.values import is_blank, items_of, verbatim
 from omni.modules.errors import OmniError, require
 
-Turn = tuple[str, str]  # role and text
 Inline = tuple[str, dict[str, Any]]  # a kind of media, and the content part that holds it
 
 _ROLES = {
@@ -17,13 +27,15 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
 }
+_TOOL_ROLES = {*CALL_ROLES, *RESULT_ROLES, *ITEMS}
 _SPEAKER_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
 _THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MEDIA_KEYS = {name: kind for kind in KINDS for name in (kind, f"{kind}s")}
 _TEXTS = ("text", "input_text", "output_text")
 _MEDIA = {name: kind for kind in KINDS for name in (kind, f"{kind}_url", f"input_{kind}")}
-_READ_KEYS = {*_SPEAKER_KEYS, *_CONTENT_KEYS, *_THINKING_KEYS, *_MEDIA_KEYS, *_ROLES, "type", "tool_calls"}
+_READ_KEYS = {*_SPEAKER_KEYS, *_CONTENT_KEYS, *_THINKING_KEYS, *_MEDIA_KEYS, *_ROLES, "type"}
+_READ_KEYS |= {"tool_calls", "function_call"}
 # A list of objects, or one message, written in a cell as JSON or as Python prints it.
 _WRITTEN_OUT = re.compile(r"""\s*(\[\s*\{\s*["']|\{\s*["'](role|from|content|value)["'])""")
 _TAGGED_PATH = re.compile(r"<(img|video|audio)>\s*([^<>\n]{1,999}\.\w{3,4})\s*</\1>")  # Qwen-VL's and ms-swift's
@@ -35,7 +47,8 @@ def read_chat(messages: Any, column: str) -> tuple[list[Turn], list[Inline]]:
     if not isinstance(messages, list | dict) and not _WRITTEN_OUT.match(str(messages)):
         messages = [{"role": "user", "content": messages}]
     inline: list[Inline] = []
-    return [_turn(message, column, inline) for message in _messages(messages, column)], inline
+    plain = [_with_plain_keys(message, column) for message in _messages(messages, column)]
+    return [_turn(message, inline) for message in in_chat_form(plain)], inline
 
 
 def read_history(history: Any, column: str) -> list[Turn]:
@@ -61,7 +74,9 @@ def is_conversation(cell: Any) -> bool:
     if isinstance(cell, str):
         return bool(_WRITTEN_OUT.match(cell) and re.search(r"""["'](role|from)["']\s*:""", cell))
     first = cell[0] if isinstance(cell, list) and cell else cell
-    return isinstance(first, dict) and any(key in first for key in (*_SPEAKER_KEYS, "human", "assistant"))
+    if not isinstance(first, dict):
+        return False
+    return any(key in first for key in (*_SPEAKER_KEYS, "human", "assistant")) or _speaker(first) in ITEMS
 
 
 def read_chat_or_nothing(cell: Any) -> list[Turn]:
@@ -75,7 +90,14 @@ def read_chat_or_nothing(cell: Any) -> list[Turn]:
 def unread_keys(cell: Any) -> list[str]:
     """The filled keys of a conversation's messages that Omni does not read, such as `weight`."""
     messages = [message for message in cell if isinstance(message, dict)] if isinstance(cell, list) else []
-    return [key for message in messages for key in message if key not in _READ_KEYS and not is_blank(message[key])]
+    return [
+        key
+        for message in messages
+        for key in message
+        if key not in _READ_KEYS
+        and not is_blank(message[key])
+        and not (key in TOOL_KEYS and _speaker(message) in _TOOL_ROLES)
+    ]
 
 
 def _messages(cell: Any, column: str) -> Iterator[Any]:
@@ -93,17 +115,30 @@ def _messages(cell: Any, column: str) -> Iterator[Any]:
             yield item
 
 
-def _turn(message: Any, column: str, inline: list[Inline]) -> Turn:
-    speaker = str(_first(message, _SPEAKER_KEYS)).strip().lower() if isinstance(message, dict) else None
+def _speaker(message: dict[str, Any]) -> str:
+    """Who speaks, as the row spells it. The Responses API's items have a type instead."""
+    kind = message.get("type")
+    return str(kind if kind in ITEMS else _first(message, _SPEAKER_KEYS)).strip().lower()
+
+
+def _with_plain_keys(message: Any, column: str) -> dict[str, Any]:
+    """The message with its speaker under `role`, and what it says under `content`."""
+    speaker = _speaker(message) if isinstance(message, dict) else ""
     require(
-        speaker in _ROLES and not message.get("tool_calls"),
-        f"each of `{column}` needs a `role` (system, user, assistant) and a `content`. Tools are not supported.",
+        speaker in _ROLES or speaker in _TOOL_ROLES,
+        f"each of `{column}` needs a `role` (system, user, assistant, tool) and a `content`.",
     )
-    role = _ROLES[str(speaker)]
-    content = _first(message, _CONTENT_KEYS)
+    return message | {"role": _ROLES.get(speaker, speaker), "content": _first(message, _CONTENT_KEYS)}
+
+
+def _turn(message: dict[str, Any], inline: list[Inline]) -> Turn:
+    role = message["role"]
+    content = message.get("content")
     keys = [key for key in _MEDIA_KEYS if key in message]
     attached = [(_MEDIA_KEYS[key], {_MEDIA_KEYS[key]: item}) for key in keys for item in items_of(message[key], key)]
-    if isinstance(content, list | dict):
+    if role == "tool" and not _holds_parts(content):  # a tool's own text is never searched for tagged paths
+        parts = [("text", {"text": content if isinstance(content, str | None) else json_text(content)})]
+    elif isinstance(content, list | dict):
         parts = list(_parts(items_of(content, "content")))
     elif is_blank(content):
         parts = []
@@ -115,7 +150,18 @@ def _turn(message: Any, column: str, inline: list[Inline]) -> Turn:
         text = text if text.count(marker) >= sum(its == kind for its, _ in attached) else marker + text
     if (thought := _first(message, _THINKING_KEYS)) and role == "assistant":
         text = f"<think>\n{verbatim(thought, 'reasoning_content').strip()}\n</think>\n\n{text}"
+    if role == "tool":
+        return result(text, id_of(message, "tool_call_id", "call_id"), id_of(message, "name"))
+    if calls := calls_in(message):
+        return calling("" if is_blank(text) else text, [call for call, _ in calls], [its for _, its in calls])
     return role, "" if role == "system" and is_blank(text) else verbatim(text, "content")
+
+
+def _holds_parts(content: Any) -> bool:
+    """Whether a tool's result is content parts, and not data of its own."""
+    items = content if isinstance(content, list) else [content]
+    objects = [item for item in items if not isinstance(item, str)]
+    return bool(objects) and all(isinstance(item, dict) and item.get("type") in (*_TEXTS, *_MEDIA) for item in objects)
 
 
 def _part_text(kind: str, part: dict[str, Any], role: str, inline: list[Inline]) -> str:
@@ -125,7 +171,7 @@ def _part_text(kind: str, part: dict[str, Any], role: str, inline: list[Inline])
         others = [key for key, value in part.items() if key != "type" and not is_blank(value)]
         require(text is not None or not others, f"a text part has `{', '.join(others)}` but no `text`. Rename it.")
         return "" if text is None else text if isinstance(text, str) else verbatim(text, "text")
-    require(role == "user", f"its {role} turn has a part of {kind}. Put it in a user turn.")
+    require(role in ("user", "tool"), f"its {role} turn has a part of {kind}. Put it in a user turn.")
     inline.append((kind, part))
     return f"<{kind}>"
 

@@ -1,9 +1,10 @@
 """Finds the columns of the prompt and of the answer, by their names and by the shape of their values."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from omni.datamodules.columns.calls import Turn, uses_tools
 from omni.datamodules.columns.chat import is_conversation, read_chat_or_nothing
 from omni.datamodules.columns.names import CONTEXTS, LABELS, NAMES, are_plainly_choices, choice_columns
 from omni.datamodules.rewards.choices import read_options
@@ -38,6 +39,8 @@ class TextRoles:
         self._take("context", contexts, every=True)
         self._take("system", NAMES["system"])
         self._take("tools", self._nested("tools", mapped))
+        if "functions" in self._free and not self._has("tools") and any(map(uses_tools, self._chats())):
+            self._take("tools", ["functions"])  # as OpenAI's legacy API calls them
 
     def take_answer(self, mapped: Collection[str]) -> None:
         self._take("answer", ["whole_answer"] if "whole_answer" in mapped else [])
@@ -97,8 +100,10 @@ class TextRoles:
         return any(str(self._values["question"][0]).strip() in text for _, text in turns)
 
     def _ends_with_a_reply(self) -> bool:
-        chats = (read_chat_or_nothing(cell) for name in self.roles.get("messages", ()) for cell in self._values[name])
-        return any(turns[-1][0] == "assistant" for turns in chats if turns)
+        return any(turns[-1][0] == "assistant" for turns in self._chats() if turns)
+
+    def _chats(self) -> Iterator[list[Turn]]:
+        return (read_chat_or_nothing(cell) for name in self.roles.get("messages", ()) for cell in self._values[name])
 
 
 def _are_choices(cell: Any) -> bool:

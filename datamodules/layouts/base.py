@@ -7,16 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from omni.datamodules.columns.additions import with_additions
-from omni.datamodules.columns.chat import Turn
+from omni.datamodules.columns.calls import Turn, question_index
 from omni.datamodules.columns.choices import Choices
 from omni.datamodules.columns.roles import TEMPLATE_KWARGS, Columns, assign_roles
 from omni.datamodules.columns.row_media import RowMedia
+from omni.datamodules.columns.tool_forms import nested_schemas
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.media.reader import MediaReader
 from omni.datamodules.tables.processing import ProcessedTable
-from omni.datamodules.tables.values import Row, is_blank, items_of, mapping_of, plain
+from omni.datamodules.tables.values import Row, is_blank, mapping_of, plain
 from omni.modules.errors import OmniError
-from omni.modules.types.prompts import MediaPart
+from omni.modules.types.prompts import MediaPart, ToolCall
 
 
 class LeftOut(OmniError):
@@ -25,7 +26,13 @@ class LeftOut(OmniError):
 
 @dataclass(frozen=True)
 class Example:
-    """What a layout reads from one row. A source makes a `Prompt` of it, with the template and the rewards."""
+    """What a layout reads from one row. A source makes a `Prompt` of it, with the template and the rewards.
+
+    `columns.calls.calling` makes a turn that calls tools, and a `tool` turn follows for each call:
+
+        turns = [("user", "<image>Which word?"), calling("", [ToolCall("zoom", {...})]), ("tool", "<image>")]
+        Example(turns, [picture, crop], answer="cat", template_kwargs={"tools": [schema]})
+    """
 
     turns: Sequence[Turn]  # role and text, with markers where the media go
     media: Sequence[MediaPart]  # images, videos and sounds
@@ -34,6 +41,12 @@ class Example:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     row: Mapping[str, Any] = field(default_factory=dict)
     reference: str | None = None  # the answer for built-in rewards, if it differs: a choice's letter for its number
+    response_calls: tuple[ToolCall, ...] = ()  # with which the `response` ends. That is then a text, if an empty one.
+
+    @property
+    def question(self) -> str:
+        """The text of the turn that asks. Only calls and their results may follow it."""
+        return self.turns[question_index(self.turns)][1] if self.turns else ""
 
 
 class Layout(ABC):
@@ -103,13 +116,13 @@ class TableLayout(Layout):
         example = self.read(row)
         options = self._choices.options(row)
         letter = self._choices.letter(row, options)
-        if letter and example.answer and example.turns and self._choices.are_numbered_in(example.turns[-1][1], options):
+        if letter and example.answer and example.turns and self._choices.are_numbered_in(example.question, options):
             options = {}
             letter = None
         arguments = mapping_of(row.get(TEMPLATE_KWARGS), TEMPLATE_KWARGS) | dict(example.template_kwargs)
         column, cell = self.found.first(row, "tools")
-        if tools := items_of(cell, column, objects=True):
-            arguments["tools"] = [mapping_of(tool, column) for tool in tools]
+        if tools := nested_schemas(cell, column) or nested_schemas(arguments.get("tools"), "tools"):
+            arguments["tools"] = tools
         for_graders = {"options": options, **row} if options else row
         return Example(
             with_additions(example.turns, row, self.found, options, letter or example.answer),
@@ -119,6 +132,7 @@ class TableLayout(Layout):
             template_kwargs=plain(arguments),
             row=plain(for_graders),
             reference=letter or example.reference,
+            response_calls=example.response_calls,
         )
 
     def other_columns(self, index: int, example: Example) -> Row:

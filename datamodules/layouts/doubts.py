@@ -12,7 +12,7 @@ _SPREADSHEET_ERROR = re.compile(r"#(N/A|(DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!|N
 
 def doubt_about(example: Example) -> str | None:
     """What is odd about a row, and the remedy."""
-    question = example.turns[-1][1] if example.turns else ""
+    question = example.question
     for name, text in (("question", question), ("answer", example.answer)):
         if _SPREADSHEET_ERROR.fullmatch(text):
             return f"its {name} is {text}, which a spreadsheet writes for a formula that fails. Correct the cell."

@@ -40,7 +40,7 @@ class Mmpr(Verl):
     def read(self, row: Row) -> Example:
         """Keeps the question alone: the rows' system turn is meant for the model that they were collected for."""
         example = super().read(row)
-        question = optional_text(row, "extra_info.question") or example.turns[-1][1].strip()
+        question = optional_text(row, "extra_info.question") or example.question.strip()
         return replace(example, turns=[("user", question if "\\boxed" in question else f"{question}\n{_BOX_REQUEST}")])
 
 

@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 
 from omni.datamodules.columns.additions import as_text
 from omni.datamodules.columns.advice import columns_flag, guessed_flag, object_flag, unused_flag
-from omni.datamodules.columns.chat import Inline, Turn, is_conversation, read_chat, tagged_media
+from omni.datamodules.columns.calls import Turn, calls_of, question_index, uses_tools, with_text
+from omni.datamodules.columns.chat import Inline, is_conversation, read_chat, tagged_media
 from omni.datamodules.columns.names import ROLES
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, LeftOut, TableLayout
@@ -19,6 +20,7 @@ from omni.datamodules.media.reader import MediaReader
 from omni.datamodules.tables.processing import ProcessedTable
 from omni.datamodules.tables.values import Row, flag_of, is_blank, items_of, mapping_of, plain, text_of, verbatim
 from omni.modules.errors import OmniError, require
+from omni.modules.types.prompts import ToolCall
 
 # Columns that point at media by their name, even where the values are no file names.
 _POINTERS = {
@@ -52,16 +54,24 @@ class OwnRows(TableLayout):
     def read(self, row: Row) -> Example:
         turns, inline = self._prompt(row)
         column, cell = self.found.first(row, "response")
-        if cell is not None and is_conversation(cell):  # TRL's completions are a list of one message
-            cell = read_chat(cell, column)[0][-1][1]
+        if cell is not None and is_conversation(cell):  # TRL's completions are a list of messages
+            completion, its_inline = read_chat(cell, column)
+            cell = completion[-1][1]
+            if uses_tools(completion):
+                cell = None
+                is_whole = turns[question_index(turns)] in completion  # as `chosen` repeats the prompt
+                systems = [turn for turn in turns[:1] if turn[0] == "system" != completion[0][0]]
+                turns = [*(systems if is_whole else turns), *completion]
+                inline = its_inline if is_whole else [*inline, *its_inline]
         response = None if cell is None else verbatim(cell, column)
+        calls = calls_of(turns[-1])
         if turns[-1][0] == "assistant":
             last = turns.pop()[1]
             require(response in (None, last), f"its last turn and its `{column}` differ. Keep one of the two.")
             response = last
         if objects := mapping_of(self.found.first(row, "objects")[1], "objects"):
             *texts, filled = _with_objects([*(text for _, text in turns), response or ""], objects)
-            turns = [(role, text) for (role, _), text in zip(turns, texts, strict=True)]
+            turns = [with_text(turn, text) for turn, text in zip(turns, texts, strict=True)]
             response = filled or None
 
         answer, first_accepted = _answer(*self.found.first(row, "answer"))
@@ -70,7 +80,11 @@ class OwnRows(TableLayout):
             if not answer:
                 raise LeftOut(f"`{column}` marks their response as bad")
             response = None
-        example = Example(turns, self.media_of(row, inline), answer or response or "", response or first_accepted)
+            calls = ()
+        media = self.media_of(row, inline)
+        if calls:
+            return Example(turns, media, answer or _as_answer(calls), response or "", response_calls=calls)
+        example = Example(turns, media, answer or response or "", response or first_accepted)
         if answer and "whole_answer" in self.table.mapping:  # as a list of one, it is not taken apart
             return replace(example, response=response or answer, reference=json.dumps([answer], ensure_ascii=False))
         return example
@@ -144,6 +158,11 @@ def _answer(column: str, cell: Any) -> tuple[str, str | None]:
     if (accepted := _accepted(cell)) is not None:
         return (json.dumps(accepted, ensure_ascii=False), accepted[0]) if accepted else ("", None)
     return json.dumps(plain(cell), ensure_ascii=False, default=str), None
+
+
+def _as_answer(calls: Sequence[ToolCall]) -> str:
+    """What a reward gets as the answer of a row that ends with calls and has no other: each as JSON, on a line."""
+    return "\n".join(json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False) for call in calls)
 
 
 def _accepted(cell: list[Any] | dict[str, Any]) -> list[str] | None:

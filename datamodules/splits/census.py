@@ -9,12 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from omni.datamodules.columns.calls import calls_of, uses_tools
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, Layout, LeftOut, TableLayout
 from omni.datamodules.layouts.doubts import doubt_about
 from omni.datamodules.media.containers import MissingDecoder
 from omni.datamodules.media.finding import UNSETTLED
-from omni.datamodules.media.markers import without_markers
+from omni.datamodules.media.markers import interleave, without_markers
 from omni.datamodules.media.sketches import sketch
 from omni.datamodules.rewards.references import accepted_answers
 from omni.datamodules.splits.workers import in_workers, worker_count
@@ -120,11 +121,18 @@ def content_key(example: Example) -> int:
     """A number that looks random, and is the same for rows that repeat a question and its media.
 
     Checkpoints store these, and they decide what is held out, so the recipe must never change. Answers, system turns,
-    templates, case, spacing and the names of files make no difference.
+    templates, case, spacing and the names of files make no difference. Nor do calls and their results, in which two
+    demonstrations for one question differ.
     """
-    text = "".join([without_markers(text) for role, text in example.turns if role != "system"])
+    turns = example.turns
+    media = example.media
+    if uses_tools(turns):
+        shown = [part for message in interleave(turns, media, ()) if message.role != "tool" for part in message.parts]
+        media = [part for part in media if part in shown]
+        turns = [turn for turn in turns if turn[0] != "tool" and not calls_of(turn)]
+    text = "".join([without_markers(text) for role, text in turns if role != "system"])
     squeezed = "".join(unicodedata.normalize("NFKC", text).casefold().split())
-    pieces = [squeezed.encode(errors="replace"), *[part.fingerprint() for part in example.media]]
+    pieces = [squeezed.encode(errors="replace"), *[part.fingerprint() for part in media]]
     return key_of(b"\0".join(pieces))
 
 
