@@ -1,10 +1,11 @@
-"""A NeMo Gym resources server, or anything else that answers its `/verify`, as a reward."""
+"""A NeMo Gym resources server, or anything else that answers its `/verify`, as a reward.
+
+`tools/remote/gym.py` plays whole episodes on such a server, with the requests that are made here.
+"""
 
 import asyncio
 import json
 import random
-import time
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -14,11 +15,13 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from omni.datamodules.grading.concurrency import ConcurrentGrader, Stalled
+from omni.datamodules.grading.episodes.responses_api import input_items, response_of
+from omni.datamodules.grading.episodes.transcript import single_turn
 from omni.datamodules.grading.grader import SLOW_SECONDS, PendingScores, Task, is_count
 from omni.datamodules.grading.results import failure
 from omni.datamodules.grading.settings import RewardSettings
-from omni.datamodules.rewards.answers import split_reasoning
 from omni.modules.errors import require
+from omni.modules.types.episodes import Episode
 from omni.modules.types.prompts import Score
 
 _REQUESTS_AT_ONCE = 16
@@ -27,17 +30,30 @@ _LONGEST_PAUSE = 30.0
 _HEADERS = {"Content-Type": "application/json"}
 
 
+class Address:
+    """Where a server is. As a text it is for messages, and so has no password."""
+
+    def __init__(self, url: str) -> None:
+        self._parts = urlsplit(url)
+        self.host_and_port = (self._parts.hostname, self._parts.port or (443 if self._parts.scheme == "https" else 80))
+
+    def __str__(self) -> str:
+        return self._parts.netloc.rpartition("@")[2]
+
+    def url_of(self, route: str) -> str:
+        root = self._parts.path.rstrip("/").removesuffix("/verify")
+        return self._parts._replace(path=f"{root}/{route}").geturl()
+
+
 class GymGrader(ConcurrentGrader):
     """Posts each response to the server, and tries again after trouble that may pass."""
 
     def __init__(self, part: RewardSettings, /, url: str, retries: int = 2) -> None:
-        require(_is_address(url), f"data.rewards: the `url` of `gym` is {url!r}. Write it as http://HOST:PORT.")
+        require(is_address(url), f"data.rewards: the `url` of `gym` is {url!r}. Write it as http://HOST:PORT.")
         require(is_count(retries, 0), f"data.rewards: `retries` of `gym` is {retries!r}. Give a whole number from 0.")
         require(part.workers != 0, "data.rewards: `gym` needs at least 1 worker, which is one request at a time.")
         super().__init__(part, part.workers or _REQUESTS_AT_ONCE)
-        address = urlsplit(url)
-        self._url = address._replace(path=address.path.rstrip("/").removesuffix("/verify") + "/verify").geturl()
-        self._where = address.netloc.rpartition("@")[2]  # for messages, so without a password
+        self._address = Address(url)
         self._timeout = aiohttp.ClientTimeout(total=part.timeout or SLOW_SECONDS)
         self._retries = retries
 
@@ -46,13 +62,13 @@ class GymGrader(ConcurrentGrader):
         return self.start_calls(works, cleanup)
 
     async def grade(self, task: Task, response: str) -> Score:
-        body = json.dumps(verify_request(task, response), default=str)
+        body = json.dumps(verify_request(task, single_turn(response)), default=str)
         pause = _FIRST_PAUSE
         for attempt in range(self._retries + 1):
             if attempt:
                 await asyncio.sleep(pause * random.SystemRandom().uniform(0.5, 1))  # leaves the run's seed alone
                 pause = min(2 * pause, _LONGEST_PAUSE)
-            place = f"at {self._where}, on try {attempt + 1},"
+            place = f"at {self._address}, on try {attempt + 1},"
             try:
                 return await self._post(body, place)
             except TimeoutError:
@@ -66,27 +82,38 @@ class GymGrader(ConcurrentGrader):
     async def _post(self, body: str, place: str) -> Score:
         """One request, in a session of its own: Gym keys its sessions by cookie, and rollouts must not share one."""
         post = partial(aiohttp.request, "POST", headers=_HEADERS, timeout=self._timeout, allow_redirects=False)
-        async with post(self._url, data=body) as reply:
+        async with post(self._address.url_of("verify"), data=body) as reply:
             text = await reply.text(errors="replace")
         if reply.status == 200:
             return read_verdict(text)
-        if reply.status >= 500 or reply.status in (408, 429):
+        if may_pass(reply.status):
             raise Stalled(f"got HTTP {reply.status}: {text:.500}")
         return failure(f"{place} got HTTP {reply.status}: {text:.500}")  # the same request would fail again
 
 
-def verify_request(task: Task, response: str) -> dict[str, Any]:
-    """The body that Gym's simple agent would post: the row, and the reply in the form of OpenAI's Responses API."""
+def may_pass(status: int) -> bool:
+    """Whether an HTTP status speaks of the server's state, and not of the request."""
+    return status >= 500 or status in (408, 429)
+
+
+def verify_request(task: Task, episode: Episode) -> dict[str, Any]:
+    """The body that Gym's simple agent would post: the row, and the turns in the form of OpenAI's Responses API."""
+    request = run_request(task)
+    return request | {"response": response_of(episode, request["responses_create_params"])}
+
+
+def run_request(task: Task) -> dict[str, Any]:
+    """The row as Gym's servers take it, with the prompt as the model got it."""
     # Gym echoes the request, so a row taken from earlier rollouts would bring their failure back as this one's.
     row = {key: value for key, value in _without_nulls(task.row).items() if not key.startswith("_ng_failure_")}
     parameters = _without_nulls(_object(row.get("responses_create_params")))
-    parameters["input"] = task.messages
+    parameters["input"] = input_items(task.messages)
     if metadata := _object(parameters.get("metadata")):  # Gym takes only texts here
         parameters["metadata"] = {
             key: value if isinstance(value, str) else json.dumps(value) for key, value in metadata.items()
         }
     usual = {"question": task.question, "expected_answer": task.answer}
-    return usual | row | {"responses_create_params": parameters, "response": _response(response)}
+    return usual | row | {"responses_create_params": parameters}
 
 
 def _object(value: Any) -> dict[str, Any]:
@@ -112,26 +139,9 @@ def read_verdict(text: str) -> Score:
     if verdict.get("mask_sample") or (isinstance(instance, dict) and instance.get("mask_sample")):
         reason = verdict.get("failure_reason") or verdict.get("failure_kind") or "no reason given"
         return failure(f"was told to mask the sample: {reason!s:.500}")
-    return Score(reward, correct=reward >= 1)
-
-
-def _response(text: str) -> dict[str, Any]:
-    """A reply as the Responses API gives it. Graders read the message alone, so the thinking is an item apart."""
-    thought, reply = split_reasoning(text)
-    name = uuid.uuid4().hex
-    reasoning = {"id": f"rs_{name}", "type": "reasoning", "summary": [{"type": "summary_text", "text": thought}]}
-    content = [{"type": "output_text", "text": reply, "annotations": []}]
-    message = {"id": f"msg_{name}", "type": "message", "role": "assistant", "status": "completed", "content": content}
-    return {
-        "id": f"resp_{name}",
-        "object": "response",
-        "created_at": int(time.time()),
-        "model": "policy",
-        "output": [reasoning, message] if thought else [message],
-        "parallel_tool_calls": False,
-        "tool_choice": "none",
-        "tools": [],
-    }
+    components = verdict.get("reward_components")
+    named = components.items() if isinstance(components, dict) else ()
+    return Score(reward, reward >= 1, {name: float(value) for name, value in named if isinstance(value, int | float)})
 
 
 def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -139,7 +149,7 @@ def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _is_address(url: Any) -> bool:
+def is_address(url: Any) -> bool:
     try:
         address = urlsplit(str(url))
         return address.scheme in ("http", "https") and bool(address.hostname) and address.port != 0
