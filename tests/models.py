@@ -33,13 +33,13 @@ def template(image):
     )
 
 
-def tokenizer(*special):
+def tokenizer(*special, end="<end>"):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, merges=[]))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    core.add_special_tokens(["<end>", *special])
+    core.add_special_tokens([end, *special])
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="<end>", pad_token="<end>", chat_template=template("")
+        tokenizer_object=core, eos_token=end, pad_token=end, chat_template=template("")
     )
 
 
@@ -61,7 +61,7 @@ def causal(name, folder, **fields):
     return save(folder, getattr(transformers, f"{name}ForCausalLM"), config, words)
 
 
-def idefics(folder):
+def idefics(folder, tokenizer=tokenizer):
     words = tokenizer("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>")
     config = transformers.Idefics3Config(
         text_config={**TEXT, "model_type": "llama", "vocab_size": len(words), "eos_token_id": 256},
@@ -115,7 +115,7 @@ def gemma3(folder):
     return save(folder, transformers.Gemma3ForConditionalGeneration, config, processor)
 
 
-def qwen(name, video_processor, vision, folder):
+def qwen(name, video_processor, vision, folder, tokenizer=tokenizer):
     words = tokenizer("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
     rope |= {"mrope_interleaved": True, "mrope_section": [6, 5, 5]} if name == "Qwen3VL" else {}

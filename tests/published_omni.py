@@ -57,10 +57,11 @@ TEMPLATE = """
 """
 
 
-def published_omni(folder, special_think_tags=False):
+def published_omni(folder, special_think_tags=False, tags=()):
     """The descriptions do not settle whether <think> is a special token, so it can be either."""
     build_tiny_omni(folder, "released")  # for the label and the pointers to remote code
     tokenizer = _tokenizer(special_think_tags)
+    tokenizer.add_tokens(list(tags))
     tokenizer.save_pretrained(folder)
     config = _config(json.loads((folder / "config.json").read_text()), tokenizer)
     processor = json.loads((folder / "preprocessor_config.json").read_text()) | {"max_model_len": 16384}

@@ -1,7 +1,9 @@
 """A conversation to samples whose loss covers the assistant's turns, as the model's own chat template writes them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 import torch
 
@@ -10,9 +12,6 @@ from omni.modules.errors import require
 from omni.modules.types.prompts import Message, Prompt
 from omni.modules.types.rollouts import Encoded
 from omni.modules.types.samples import Sample
-
-# A generation prompt may end differently from the start of a finished turn, as with an opened <think>.
-_MAX_OPENING_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -28,11 +27,14 @@ def conversation_samples(encoder: Encoder, prompt: Prompt) -> list[Sample] | Non
     """The samples that teach a row's conversation and its response. None if they fill the context.
 
     Usually one sample holds all turns. A template that rewrites history, say by dropping earlier reasoning, gives
-    several, so that each turn is learnt after the very tokens that would precede it in generation.
+    several, so that each turn is learnt after the very tokens that would precede it in generation. A row with calls
+    or results is one sample, put together as an episode is.
     """
-    response = prompt.answer if prompt.response is None else prompt.response
-    require(response.strip(), "it has nothing to teach. Fill in `response` or remove the row.")
-    messages = (*prompt.messages, Message("assistant", (response,)))
+    response = prompt.response
+    if response is None:
+        response = "" if prompt.response_calls else prompt.answer
+    require(response.strip() or prompt.response_calls, "it has nothing to teach. Fill in `response` or remove the row.")
+    messages = (*prompt.messages, Message("assistant", (response,), prompt.response_calls))
     ends = [end for end in range(2, len(messages) + 1) if messages[end - 1].role == "assistant"]
     require(
         all(_has_content(messages[end - 1]) for end in ends),
@@ -40,6 +42,9 @@ def conversation_samples(encoder: Encoder, prompt: Prompt) -> list[Sample] | Non
     )
     if encoder.is_far_too_long(encoder.text.render(messages, prompt.template_kwargs)):
         return None
+    if any(message.calls or message.role == "tool" for message in messages):
+        sample = _episode_sample(encoder, messages, prompt.template_kwargs)
+        return None if sample is None else [sample]
     chains: list[list[_Turn]] = []
     for turn in (_turn(encoder, prompt, messages[:end]) for end in ends):
         if chains and turn.ids[: len(chains[-1][-1].ids)] == chains[-1][-1].ids:
@@ -56,7 +61,41 @@ def conversation_samples(encoder: Encoder, prompt: Prompt) -> list[Sample] | Non
 
 
 def _has_content(message: Message) -> bool:
-    return any(not isinstance(part, str) or part.strip() for part in message.parts)
+    return bool(message.calls) or any(not isinstance(part, str) or part.strip() for part in message.parts)
+
+
+def _episode_sample(encoder: Encoder, messages: Sequence[Message], options: Mapping[str, Any]) -> Sample | None:
+    """The prompt, and then each of the assistant's turns as it would be sampled, with the bridges between them."""
+    places = [index for index, message in enumerate(messages) if message.role == "assistant"]
+    opening = messages[: places[0]]
+    require(opening, "it begins with the assistant's turn. Put a user's turn before that.")
+    turns = [encoder.replies.write(opening, messages[place], options) for place in places]
+    exchanges = [(messages[start], messages[start + 1 : end]) for start, end in pairwise(places)]
+    for reply, results in exchanges:
+        count = sum(result.role == "tool" for result in results)
+        require(
+            not reply.calls or count == len(reply.calls),
+            f"a turn with {len(reply.calls)} calls has {count} results. Give one `tool` turn for each call.",
+        )
+    # Images shrink to leave room for the texts that are still to come.
+    gaps = [len(encoder.text.tokenize(encoder.bridges.between(*exchange, options).text)) for exchange in exchanges]
+    room = encoder.context_length - sum(map(len, turns)) - sum(gaps)
+    encoded = encoder.encode(opening, options, room)
+    if encoded is None:
+        return None
+    room -= len(encoded)
+    targets: list[int] = []
+    for index, turn in enumerate(turns):
+        if index:
+            room += gaps[index - 1]
+            bridge = encoder.bridge(*exchanges[index - 1], turns[index - 1][-1], options, room)
+            if bridge is None:
+                return None
+            room -= len(bridge)
+            encoded = encoded.followed_by(bridge)
+        targets += range(len(encoded), len(encoded) + len(turn))
+        encoded = encoded.followed_by(Encoded.of_tokens(torch.tensor(turn), encoder.family.tokenizer.decode(turn)))
+    return _with_targets(encoded, torch.tensor(targets))
 
 
 def _turn(encoder: Encoder, prompt: Prompt, messages: Sequence[Message]) -> _Turn:
@@ -64,13 +103,7 @@ def _turn(encoder: Encoder, prompt: Prompt, messages: Sequence[Message]) -> _Tur
     text = encoder.text
     asked = text.tokenize(text.render(messages[:-1], prompt.template_kwargs))
     ids = text.tokenize(text.render(messages, prompt.template_kwargs))
-    differences = (index for index, (before, after) in enumerate(zip(asked, ids, strict=False)) if before != after)
-    start = next(differences, len(asked))
-    require(
-        len(asked) - start <= _MAX_OPENING_TOKENS,
-        f"{family.template_name} rewrites the prompt once it is answered, so the assistant's tokens "
-        f"cannot be told apart. Change {family.template_place}, or model.policy.chat_template_kwargs.",
-    )
+    start = text.reply_start(asked, ids)
     stops = [index for index in range(start, len(ids)) if ids[index] in encoder.policy.stop_ids]
     require(
         stops,
@@ -91,5 +124,9 @@ def _sample(encoded: Encoded, turns: Sequence[_Turn], stop_ids: Sequence[int]) -
             encoded.ids[spans[-1]].tolist() == turn.ids[-turn.length :],
             "an assistant turn holds media. Put media in user turns only.",
         )
-    is_target = torch.zeros(len(encoded), dtype=torch.bool).index_fill(0, torch.cat(spans), True)
+    return _with_targets(encoded, torch.cat(spans))
+
+
+def _with_targets(encoded: Encoded, places: torch.Tensor) -> Sample:
+    is_target = torch.zeros(len(encoded), dtype=torch.bool).index_fill(0, places, True)
     return Sample(prefix=Encoded.of_tokens(encoded.ids[:0]), tail=encoded, is_target=is_target)

@@ -9,8 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from cachetools import LRUCache
+from torch import Tensor
 
 from omni.modules.encoding.chat_text import ChatText
+from omni.modules.encoding.tools import probes
+from omni.modules.encoding.tools.bridges import Bridges
+from omni.modules.encoding.tools.replies import Replies
 from omni.modules.encoding.typed_tokens import unmarked
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families.loading import media_advice
@@ -36,32 +40,101 @@ class Encoder:
         self.policy = policy
         self.family = policy.family
         self.text = ChatText(policy.family)
+        self.bridges = Bridges(policy.family, self.text)
+        self.replies = Replies(policy.family, self.text, self.bridges)
         self.context_length = context_length
         # Images that can shrink do so until this much is left for the response.
         self._answer_room = min(max_new_tokens, context_length // 4)
         capacity = 0 if policy.trains_towers else policy.settings.feature_cache_mib << 20
         self.cache: LRUCache[_Key, Media] = LRUCache(capacity, getsizeof=_bytes_held)
 
+    def encode(
+        self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None, room: int | None = None
+    ) -> Encoded | None:
+        """The tokens and features of a conversation. None if it leaves no room for a response: nothing is ever cut.
+
+        `room` is how many tokens it and the response may have, if that is less than the context.
+        """
+        parts = self._media(messages)
+        return self._encoded(self.text.render(messages, template_kwargs), parts, room)
+
+    def read_turn(
+        self, ids: Sequence[int] | Tensor, context_text: str, template_kwargs: Mapping[str, Any] | None = None
+    ) -> Message:
+        """A whole sampled turn as its calls and the text around them. A malformed call has a `fault`.
+
+        Args:
+            ids: As they were sampled, with the stop token if there is one.
+            context_text: The text of the prompt or bridge that the turn follows, which may have opened its thinking.
+            template_kwargs: The row's. Unless they list tools, nothing is a call.
+        """
+        tokens = ids.tolist() if isinstance(ids, Tensor) else list(ids)
+        return self.replies.read(tokens, context_text, template_kwargs or {})
+
+    def bridge(
+        self,
+        reply: Message,
+        results: Sequence[Message],
+        last_token: int,
+        template_kwargs: Mapping[str, Any] | None,
+        room: int,
+    ) -> Encoded | None:
+        """All tokens between the last sampled one and the next. None unless they are fewer than `room`.
+
+        Args:
+            reply: The turn that was sampled, as `read_turn` gave it.
+            results: What answers it: a `tool` message for each call, or an environment's `user` turn.
+            last_token: Unless the template closes such a turn with this one, the bridge begins with the one that does.
+            template_kwargs: The row's.
+            room: The tokens left in the context. Images that can shrink do so to fit, once and for all.
+        """
+        parts = self._media(results)
+        bridge = self.bridges.between(reply, results, template_kwargs or {})
+        return self._encoded(bridge.text, parts, room, bridge.closing_id, int(last_token) == bridge.closing_id)
+
+    def check_episodes(self, template_kwargs: Mapping[str, Any] | None = None) -> None:
+        """Raise an `OmniError` if the template cannot be bridged, or calls of the listed tools could not be read."""
+        options = template_kwargs or {}
+        if options.get("tools"):
+            self.replies.parser()
+            self.bridges.closing_id(Message("assistant", (), (probes.CALL,)), options)
+        self.bridges.closing_id(Message("assistant", ()), options)
+
+    def _media(self, messages: Sequence[Message]) -> list[tuple[MediaPart, str]]:
+        """Each with its placeholder. Those that the model cannot take are refused before the template sees them."""
+        return [(part, self._placeholder(part)) for part in media_parts(messages)]
+
     @torch.no_grad()
-    def encode(self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None) -> Encoded | None:
-        """The tokens and features of a conversation. None if it leaves no room for a response: nothing is ever cut."""
-        parts = list(media_parts(messages))
-        placeholders = [self._placeholder(part) for part in parts]
-        text = self.text.render(messages, template_kwargs)
+    def _encoded(
+        self,
+        text: str,
+        placed: Sequence[tuple[MediaPart, str]],
+        room: int | None,
+        closing_id: int | None = None,
+        is_closed: bool = False,
+    ) -> Encoded | None:
+        """A bridge's text begins with its `closing_id`, which is left out if the model has written it itself."""
         if self.is_far_too_long(text):
             return None
+        room = self.context_length if room is None else room
+        parts = [part for part, _ in placed]
+        placeholders = [placeholder for _, placeholder in placed]
         texts = _split(text, placeholders)
         keys = [_Key(placeholder, part.digest()) for placeholder, part in zip(placeholders, parts, strict=True)]
         # Videos and sounds have one size. Images share the room that they and the text leave.
         fixed = {key: part for key, part in zip(keys, parts, strict=True) if part.kind != "image"}
         found = self._cached_or_processed(fixed)
         all_but_images = _join(texts, [found[key].text if key in found else "" for key in keys])
-        keys = self._with_image_limits(keys, parts, all_but_images)
+        keys = self._with_image_limits(keys, parts, all_but_images, room)
         images = {key: part for key, part in zip(keys, parts, strict=True) if key not in found}
         found |= self._cached_or_processed(images)
-        ids = torch.tensor(self.text.tokenize(_join(texts, [found[key].text for key in keys])))
-        if len(ids) >= self.context_length:
+        tokens = self.text.tokenize(_join(texts, [found[key].text for key in keys]))
+        if closing_id is not None:  # on its own, what follows that token might gain a space at its start
+            tokens = tokens[tokens.index(closing_id) + is_closed :]
+            text = text.removeprefix(self.family.tokenizer.decode([closing_id])) if is_closed else text
+        if len(tokens) >= room:
             return None
+        ids = torch.tensor(tokens, dtype=torch.long)
         found = {key: self._with_features(key, media) for key, media in found.items()}
         media = tuple(found[key] for key in keys)
         is_media = self.family.is_media(ids)
@@ -97,11 +170,13 @@ class Encoder:
         )
         return str(placeholder)
 
-    def _with_image_limits(self, keys: list[_Key], parts: Sequence[MediaPart], all_but_images: str) -> list[_Key]:
+    def _with_image_limits(
+        self, keys: list[_Key], parts: Sequence[MediaPart], all_but_images: str, room: int
+    ) -> list[_Key]:
         sizes = {index: part.size() for index, part in enumerate(parts) if isinstance(part, Image)}
         if not sizes:
             return keys
-        budget = self.context_length - self._answer_room - len(self.text.tokenize(all_but_images))
+        budget = room - self._answer_room - len(self.text.tokenize(all_but_images))
         with _refusal_as_bad_row():
             limits = dict(zip(sizes, self.family.image_limits(list(sizes.values()), budget), strict=True))
         return [key._replace(limit=limits.get(index)) for index, key in enumerate(keys)]

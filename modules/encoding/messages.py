@@ -1,8 +1,11 @@
 """A conversation in the form of transformers' chat templates, as Omni's messages."""
 
 import hashlib
+import json
 import reprlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +13,10 @@ import PIL.Image
 from PIL import ImageOps
 
 from omni.modules.errors import OmniError, first_line, require
-from omni.modules.types.prompts import Audio, Image, MediaPart, Message, Video
+from omni.modules.types.prompts import Audio, Image, MediaPart, Message, ToolCall, Video
 
 _FORM = 'A turn is {"role": "user", "content": ...}, whose content is a text or a list of parts.'
+_TOOL_KEYS = {"assistant": ("tool_calls",), "tool": ("name", "tool_call_id")}
 # The decoders belong to the data, which this package does not import.
 _DECODERS = {
     "image": "omni.datamodules.media.images.ImageFile(name, path.read_bytes)",
@@ -27,16 +31,56 @@ def is_turn(item: object) -> bool:
 
 def read_messages(turns: Sequence[Any]) -> tuple[Message, ...]:
     """Turns such as `{"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", ...}]}`."""
-    return tuple(turn if isinstance(turn, Message) else _message(turn) for turn in turns)
+    return tuple(turn if isinstance(turn, Message) else _message(turn) for turn in _in_call_order(turns))
 
 
 def _message(turn: Any) -> Message:
     is_whole = isinstance(turn, Mapping) and isinstance(turn.get("role"), str)
-    require(is_whole and isinstance(turn.get("content"), str | list | tuple), f"it has {reprlib.repr(turn)}. {_FORM}")
-    others = sorted(key for key, value in turn.items() if key not in ("role", "content") and value)
+    require(is_whole, f"it has {reprlib.repr(turn)}. {_FORM}")
+    calls = turn.get("tool_calls") or ()
+    content = () if calls and turn.get("content") is None else turn.get("content")
+    require(isinstance(content, str | list | tuple), f"it has {reprlib.repr(turn)}. {_FORM}")
+    require(isinstance(calls, list | tuple), f"it has the tool_calls {reprlib.repr(calls)}. Make them a list.")
+    known = ("role", "content", *_TOOL_KEYS.get(turn["role"], ()))
+    others = sorted(key for key, value in turn.items() if key not in known and value)
     require(not others, f"a turn has {others}, which the model would not see. Put that into its content.")
-    content = turn["content"]
-    return Message(turn["role"], (content,) if isinstance(content, str) else tuple(map(_part, content)))
+    parts = (content,) if isinstance(content, str) else tuple(map(_part, content))
+    return Message(turn["role"], parts, tuple(map(_call, calls)))
+
+
+def _call(entry: Any) -> ToolCall:
+    """A call in OpenAI's form, or without its `function` around it."""
+    if isinstance(entry, ToolCall):
+        return entry
+    function = entry.get("function", entry) if isinstance(entry, Mapping) else None
+    fields = function if isinstance(function, Mapping) else {}
+    arguments = fields.get("arguments") or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    require(
+        isinstance(fields.get("name"), str) and isinstance(arguments, Mapping),
+        f'it has the call {reprlib.repr(entry)}. Write {{"function": {{"name": ..., "arguments": {{...}}}}}}.',
+    )
+    return ToolCall(fields["name"], arguments)
+
+
+def _in_call_order(turns: Sequence[Any]) -> list[Any]:
+    """Results that name their calls by id, put in the order of those calls."""
+    ordered: list[Any] = []
+    ids: list[Any] = []
+    for are_results, group in groupby(turns, key=lambda turn: _field(turn, "role") == "tool"):
+        run = list(group)
+        if are_results and all(_field(turn, "tool_call_id") in ids for turn in run):
+            run.sort(key=lambda turn, ids=ids: ids.index(turn["tool_call_id"]))  # type: ignore[misc]
+        calls = _field(run[-1], "tool_calls")
+        ids = [_field(call, "id") for call in calls if _field(call, "id")] if isinstance(calls, list | tuple) else []
+        ordered += run
+    return ordered
+
+
+def _field(item: Any, name: str) -> Any:
+    return item.get(name) if isinstance(item, Mapping) else None
 
 
 def _part(part: Any) -> str | MediaPart:

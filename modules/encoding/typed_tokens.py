@@ -15,10 +15,11 @@ from tokenizers import Tokenizer
 
 from omni.modules.errors import require
 from omni.modules.families.family import Family
-from omni.modules.types.prompts import MediaPart, Message
+from omni.modules.types.prompts import MediaPart, Message, ToolCall
 
 # Digits pass unchanged through whatever a template does with a text: JSON, `repr`, upper case.
 _MARK = "80461937520846173950281746"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class TypedTokens:
@@ -33,11 +34,17 @@ class TypedTokens:
         # The assistant may be taught every token that reaches a grader.
         self._in_replies = self._finder(tokens.control | unreadable)
         self._in_prompts = self._finder(tokens.control | unreadable | (tokens.special - tokens.markup))
+        # A tool's text may hold no tag at all: it could close its own frame, or pose as thinking or as a call.
+        self._in_results = self._finder(tokens.control | unreadable | tokens.special | tokens.tags)
         self._spellable: set[str] = set()
 
     def marked(self, message: Message) -> Message:
         """The message with its special tokens broken. A token may begin in one part and end in the next."""
-        finder = self._in_replies if message.role == "assistant" else self._in_prompts
+        if message.role == "tool":
+            message = self.mended(message)
+        if message.calls:
+            message = replace(message, calls=tuple(self._marked_call(call, self._in_replies) for call in message.calls))
+        finder = {"assistant": self._in_replies, "tool": self._in_results}.get(message.role, self._in_prompts)
         places = self._places("".join(part for part in message.parts if isinstance(part, str)), finder)
         if not places:
             return message
@@ -53,13 +60,17 @@ class TypedTokens:
 
     def marked_value(self, value: Any) -> Any:
         """The same for an argument of the chat template, with all texts that it holds."""
-        if isinstance(value, str):
-            return _broken(value, self._places(value, self._in_prompts))
-        if isinstance(value, Mapping):
-            return {self.marked_value(key): self.marked_value(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.marked_value(item) for item in value]
-        return value
+        return self._marked_value(value, self._in_prompts)
+
+    def marked_echo(self, call: ToolCall, with_arguments: bool) -> ToolCall:
+        """A call of the model's, for a template that repeats its name or its arguments beside the result."""
+        name = _SURROGATE.sub("\ufffd", call.name) or "unknown"
+        return self._marked_call(ToolCall(name, call.arguments if with_arguments else {}), self._in_results)
+
+    def mended(self, message: Message) -> Message:
+        """The message without halves of characters, which no tokenizer takes. A tool may have cut its text anywhere."""
+        parts = (_SURROGATE.sub("\ufffd", part) if isinstance(part, str) else part for part in message.parts)
+        return replace(message, parts=tuple(parts))
 
     def tokenize(self, text: str) -> list[int]:
         if _MARK not in text:
@@ -67,6 +78,18 @@ class TypedTokens:
         if self._speller is None:
             return [token for piece in text.split(_MARK) for token in self._family.tokenize(piece)]
         return self._speller.encode(text, add_special_tokens=False).ids
+
+    def _marked_call(self, call: ToolCall, finder: "_Finder") -> ToolCall:
+        return ToolCall(self._marked_value(call.name, self._in_results), self._marked_value(call.arguments, finder))
+
+    def _marked_value(self, value: Any, finder: "_Finder") -> Any:
+        if isinstance(value, str):
+            return _broken(value, self._places(value, finder))
+        if isinstance(value, Mapping):
+            return {self._marked_value(key, finder): self._marked_value(item, finder) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._marked_value(item, finder) for item in value]
+        return value
 
     @cached_property
     def _speller(self) -> Tokenizer | None:
@@ -76,7 +99,7 @@ class TypedTokens:
             return None
         fields = json.loads(backend.to_str())
         for token in fields["added_tokens"]:
-            if token["content"] in self._in_prompts.tokens:
+            if token["content"] in self._in_results.tokens:
                 token["normalized"] = False  # or it would be looked for after the marks are gone
         drop_marks = {"type": "Replace", "pattern": {"String": _MARK}, "content": ""}
         normalizer = {"type": "Sequence", "normalizers": [drop_marks, *filter(None, [fields["normalizer"]])]}
@@ -100,9 +123,9 @@ class TypedTokens:
         if token in self._spellable:
             return
         tokenizer = self._family.tokenizer
-        ids = self.tokenize(_broken(token, [start + 1 for start, _ in self._in_prompts.occurrences(token)]))
+        ids = self.tokenize(_broken(token, [start + 1 for start, _ in self._in_results.occurrences(token)]))
         require(
-            ids and self._in_prompts.tokens.isdisjoint(tokenizer.convert_ids_to_tokens(ids)),
+            ids and self._in_results.tokens.isdisjoint(tokenizer.convert_ids_to_tokens(ids)),
             f"its text contains {token}, a special token that the tokenizer of {self._family.path} cannot spell as "
             "text. Remove it from the row.",
         )

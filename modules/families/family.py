@@ -1,6 +1,7 @@
 """What differs between model families. The base class serves text-only causal models."""
 
 import inspect
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -22,7 +23,7 @@ from omni.modules.settings.chat_template import OPTION as TEMPLATE_OPTION
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.saved_files import write_eos_token
 from omni.modules.types import Arguments
-from omni.modules.types.prompts import Audio, MediaKind, MediaPart, Message, Video
+from omni.modules.types.prompts import Audio, MediaKind, MediaPart, Message, ToolCall, Video
 from omni.modules.types.rollouts import Encoded, Media
 
 _ROW_ARGUMENTS = ("tools", "documents")  # the parameters of `apply_chat_template` that only fill the template
@@ -132,7 +133,7 @@ class Family:
 
     def render(self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None) -> str:
         """The text, with placeholders for the media. Unless the assistant has the last word, it asks for one."""
-        turns = [{"role": message.role, "content": self.content(message)} for message in messages]
+        turns = self._template_turns(messages)
         for name in template_kwargs or ():
             require(
                 name not in self._reserved_arguments,
@@ -308,6 +309,21 @@ class Family:
             "release's name, to a file or to a Jinja text.",
         )
 
+    def _template_turns(self, messages: Sequence[Message]) -> list[Arguments]:
+        """The messages in OpenAI's form. Each `tool` message answers the earliest call that is still open."""
+        turns = []
+        waiting: list[Arguments] = []
+        for message in messages:
+            turn = {"role": message.role, "content": self.content(message)}
+            if message.role != "tool":
+                waiting = [_template_call(call, index) for index, call in enumerate(message.calls)]
+                turn |= {"tool_calls": list(waiting)} if waiting else {}
+            elif waiting:
+                call = waiting.pop(0)
+                turn |= {"name": call["function"]["name"], "tool_call_id": call["id"]}
+            turns.append(turn)
+        return turns
+
     @property
     def _placeholders(self) -> dict[MediaKind, str | None]:
         return {"image": self.image_placeholder, "video": self.video_placeholder, "audio": self.audio_placeholder}
@@ -352,6 +368,12 @@ class Family:
         """With these a row could run a template of its own, or change the tokens that frame its turns."""
         parameters = inspect.signature(self.tokenizer.apply_chat_template).parameters
         return {*parameters, "messages", *self.tokenizer.special_tokens_map} - set(_ROW_ARGUMENTS)
+
+
+def _template_call(call: ToolCall, index: int) -> Arguments:
+    """Strict templates take an id of nine letters and digits. It depends on no other turn, so a bridge can know it."""
+    call_id = f"c{zlib.crc32(f'{index} {call.name!a}'.encode()):08x}"
+    return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": dict(call.arguments)}}
 
 
 def as_ids(declared: int | Sequence[int] | None) -> list[int]:

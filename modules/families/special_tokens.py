@@ -15,6 +15,7 @@ class SpecialTokens:
             They are no part of a response. Any other token is, whatever its spelling.
         markup: Those of the others that a prompt may name: tags for thinking, answers and calls, and any pair.
         special: Those that the tokenizer marks as special.
+        tags: All that are special, or added and spelt like a tag.
     """
 
     def __init__(self, tokenizer: Any, frame: Collection[int], reserved: Collection[int]) -> None:
@@ -23,6 +24,7 @@ class SpecialTokens:
         self._vocabulary = frozenset(tokenizer.get_vocab().values())
         self.special = special_ids(tokenizer)
         spellings = tag_tokens(tokenizer)
+        self.tags = set(spellings)
         closed = {tags.subject(text) for text in spellings.values() if tags.is_closing(text)}
         opened = {tags.subject(text) for text in spellings.values() if not tags.is_closing(text)}
         pairs = (closed & opened) - {(), ("s",)}  # <s> and </s> bound a text

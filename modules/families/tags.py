@@ -1,6 +1,7 @@
 """What the spelling of a tag says about it, and how channels are rewritten as the tags that rewards read."""
 
 import re
+from collections.abc import Iterator
 
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|◁[^◁▷\s]+▷")
 _WORD = re.compile(r"[^\W\d_]+")
@@ -43,6 +44,15 @@ def is_tag(text: str) -> bool:
 def marks_thinking_or_answer(tag: str) -> bool:
     """Whether a tag opens or closes the thinking or the answer, as [THINK], </seed:think> and <|end_of_box|> do."""
     return tag in THOUGHT_CHANNEL_TOKENS or bool(_THINKING.search(tag) or _ANSWER.search(tag))
+
+
+def all_tags(text: str) -> list[str]:
+    return _TAG.findall(text)
+
+
+def thinking_tags(text: str, start: int, end: int) -> Iterator[re.Match[str]]:
+    """The tags in a stretch of a text that open or close thinking."""
+    return (tag for tag in _TAG.finditer(text, start, end) if _THINKING.search(tag[0]) and "=" not in tag[0])
 
 
 def names_control(tag: str) -> bool:
