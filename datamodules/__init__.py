@@ -9,10 +9,19 @@ if TYPE_CHECKING:
     from omni.datamodules.datamodule import PromptDataModule
     from omni.datamodules.grading.settings import RewardSettings
     from omni.datamodules.settings import DatasetSettings
+    from omni.datamodules.tools.provider import ToolError
+    from omni.datamodules.tools.settings import ToolLimits, ToolSettings
 
-__all__ = ["DatasetSettings", "PromptDataModule", "RewardSettings"]
+__all__ = ["DatasetSettings", "PromptDataModule", "RewardSettings", "ToolError", "ToolLimits", "ToolSettings"]
 
-_HOMES = {"DatasetSettings": "settings", "PromptDataModule": "datamodule", "RewardSettings": "grading.settings"}
+_HOMES = {
+    "DatasetSettings": "settings",
+    "PromptDataModule": "datamodule",
+    "RewardSettings": "grading.settings",
+    "ToolError": "tools.provider",
+    "ToolLimits": "tools.settings",
+    "ToolSettings": "tools.settings",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -23,6 +23,8 @@ from omni.datamodules.stream import SinglePass, Stream
 from omni.datamodules.tables.fetching import fetch_in_turn
 from omni.datamodules.tables.files import could_be_hub_name
 from omni.datamodules.tables.repositories import Commits
+from omni.datamodules.tools.settings import Tool, ToolLimits, ToolSettings, as_environment, as_limits, as_tools
+from omni.datamodules.tools.toolbox import Toolbox, open_toolbox
 from omni.modules.distributed.seeds import run_seed
 from omni.modules.errors import OmniError, require
 from omni.modules.types.prompts import Prompt
@@ -39,12 +41,19 @@ if TYPE_CHECKING:
     Rows: TypeAlias = str | PathLike[str] | Dataset | DataFrame | Sequence[Mapping[str, Any]] | DatasetSettings
     Datasets: TypeAlias = Rows | Mapping[str, Rows]
     Rewards: TypeAlias = Reward | Sequence[Reward]
+    Tools: TypeAlias = Tool | Sequence[Tool]
+    Environment: TypeAlias = Tool
+    Limits: TypeAlias = ToolLimits | Mapping[str, Any]
 else:  # a `LightningCLI` reads the annotations, and has only texts to give
     Datasets = Entries
     Rewards = list[RewardSettings]
+    Tools = list[str | ToolSettings]
+    Environment = str | ToolSettings
+    Limits = ToolLimits
 Split = Literal["train", "validation"]
 
 _VAL_PROMPTS_PER_BATCH = 512  # enough to keep an engine busy, and a bound on the features held at once
+_USUAL_LIMITS = ToolLimits()
 
 
 class PromptDataModule(LightningDataModule):
@@ -66,11 +75,14 @@ class PromptDataModule(LightningDataModule):
         allow_media_urls: bool = False,
         system_prompt: str | None = None,
         columns: dict[str, str | list[str] | None] | None = None,
+        tools: Tools | None = None,
+        environment: Environment | None = None,
+        tool_limits: Limits = _USUAL_LIMITS,
     ) -> None:
         """The prompts, and how their responses are graded.
 
-        In Python, a data set may also be a `datasets.Dataset`, a `DatasetDict`, a list of dicts or a DataFrame, and a
-        reward may be a function.
+        In Python, a data set may also be a `datasets.Dataset`, a `DatasetDict`, a list of dicts or a DataFrame, a
+        reward or a tool may be a function, and an environment may be a class.
 
         Args:
             train: A file, a folder, a hub name or a `builtin:` data set; or a mapping from names to those, or to
@@ -89,6 +101,11 @@ class PromptDataModule(LightningDataModule):
             system_prompt: The system turn of every prompt. A row's own system turn follows it.
             columns: Your names for Omni's columns, such as `{question: problem, answer: label}`. A list joins several
                 columns, null leaves a role empty, and `unused` lists those that the model is not to see.
+            tools: What the model may call: `zoom`, `watch`, `listen`, `calculator`, or your function as `file.py:name`
+                or `module.name`. An entry may also be a `name` with `options`; the name `mcp` is an MCP server.
+            environment: Your class as `file.py:name` or `module.name`, of which each rollout gets an instance, or the
+                URL of a NeMo Gym resources server. It may also be a `name` with `options`.
+            tool_limits: What tools and environments may take, and what becomes of their failures.
         """
         super().__init__()
         check_amounts(prompts_per_step, val_fraction, max_val_prompts, max_bad_fraction)
@@ -109,6 +126,11 @@ class PromptDataModule(LightningDataModule):
         self.allow_media_urls = allow_media_urls
         self.system_prompt = system_prompt
         self.columns = columns or {}
+        self.tools = as_tools(tools)
+        self.environment = as_environment(environment)
+        self.tool_limits = as_limits(tool_limits)
+        self.runs_tools = True  # supervised training only shows them. A trainer's method decides, once there is one.
+        self._toolboxes: dict[str, Toolbox | None] = {}
         # Both have no sources until `setup`.
         self.stream = Stream([], seed=None)
         self.val_rows = SinglePass([])
@@ -121,6 +143,10 @@ class PromptDataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         self._stage = stage
+        if self.trainer is not None and (module := self.trainer.lightning_module) is not None:
+            self.runs_tools = getattr(module, "uses_rewards", True)
+            if self.runs_tools and (rollout := getattr(module, "rollout", None)):
+                self.check_carry_over(rollout.carry_over)
         self._open_splits()
         self._divide()
 
@@ -157,8 +183,30 @@ class PromptDataModule(LightningDataModule):
                 prompt_template=settings.prompt_template or self.prompt_template,
                 system_prompt=self.system_prompt if settings.system_prompt is None else settings.system_prompt,
                 rewards=self.rewards if settings.rewards is None else settings.rewards,
+                tools=self.tools if settings.tools is None else settings.tools,
+                environment=settings.environment or self.environment,
             )
         return found
+
+    @property
+    def has_tools(self) -> bool:
+        """Whether any data set has tools or an environment. This loads none of them."""
+        datasets = [*self.datasets("train").values(), *self.datasets("validation").values()]
+        return any(dataset.tools or getattr(dataset.environment, "name", None) for dataset in datasets)
+
+    def toolbox(self, dataset: DatasetSettings) -> Toolbox | None:
+        """The tools and the environment of one of its `datasets`. Those with the same settings share them."""
+        if (key := repr((dataset.tools, dataset.environment))) not in self._toolboxes:
+            self._toolboxes[key] = open_toolbox(dataset.tools, dataset.environment, self.tool_limits)
+        return self._toolboxes[key]
+
+    def check_carry_over(self, carry_over: float) -> None:
+        """Refuse episodes beside this value of `model.rollout.carry_over`."""
+        require(
+            not (carry_over and self.has_tools),
+            "model.rollout.carry_over cannot be combined with data.tools or data.environment, since an episode must "
+            "end in the step in which it began. Set model.rollout.carry_over to 0.",
+        )
 
     def reward_models(self) -> list[str]:
         """The names or paths of the models that the rewards will load."""
@@ -177,7 +225,10 @@ class PromptDataModule(LightningDataModule):
             entry = replace(entry, columns=self.columns | entry.columns)  # so that a column that it lacks is an error
         permissions = (self.media_roots, self.allow_media_urls)
         wording = (option, place_of(argument, name))
-        return open_source(name, entry, split, *permissions, max_bad_fraction, self._commits, self.columns, *wording)
+        tools = (self.toolbox(entry), self.runs_tools)
+        return open_source(
+            name, entry, split, *permissions, max_bad_fraction, self._commits, self.columns, *wording, *tools
+        )
 
     def division(self, train: Sequence[Source], val: Sequence[Source]) -> Division:
         """Divides whole data sets into the rows for training and those for validation."""

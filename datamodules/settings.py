@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 from omni.datamodules.grading.settings import Reward, RewardSettings, as_rewards
+from omni.datamodules.tools.settings import Tool, ToolSettings, as_environment, as_tools
 from omni.modules.errors import require
 
 
@@ -32,6 +33,10 @@ class DatasetSettings:
     `data.columns`."""
     system_prompt: str | None = None
     """Replaces `data.system_prompt`."""
+    tools: str | list[str | ToolSettings] | None = None
+    """Replaces `data.tools`. With `[]`, the data set has none."""
+    environment: str | ToolSettings | None = None
+    """Replaces `data.environment`. With an empty text, the data set has none."""
 
     if TYPE_CHECKING:  # the command line reads the fields' annotations, and has only texts to give
 
@@ -46,10 +51,14 @@ class DatasetSettings:
             processor: str | Callable[[dict[str, Any]], dict[str, Any] | None] | None = None,
             columns: dict[str, str | list[str] | None] = ...,
             system_prompt: str | None = None,
+            tools: Tool | Sequence[Tool] | None = None,
+            environment: Tool | None = None,
         ) -> None: ...
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rewards", as_rewards(self.rewards))
+        object.__setattr__(self, "tools", as_tools(self.tools))
+        object.__setattr__(self, "environment", as_environment(self.environment))
         if isinstance(self.path, os.PathLike):
             object.__setattr__(self, "path", os.fspath(self.path))
         if not isinstance(self.path, str):  # the data module checks rows, since that takes their libraries

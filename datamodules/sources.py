@@ -158,6 +158,7 @@ class Source:
     def _grading(self, example: Example) -> tuple[Sequence[RewardSettings], str]:
         """The row's rewards, and the answer that they get. Raises if the row cannot be asked or graded."""
         _check_texts(example)
+        self.layout.check_providers(example, [each.name for each in self.toolbox.providers] if self.toolbox else ())
         parts = self.rewards or self.layout.rewards_for(example)
         # A reward model, or a grader of the user's, may do without an answer, and gets it as it is written.
         needs_answer = not _NEED_ANSWERS.isdisjoint([part.name for part in parts])
@@ -243,6 +244,9 @@ def open_source(
         runs_tools=runs_tools,
     )
     source.check_columns()
+    for environment in environments.values():
+        columns = layout.table.columns if isinstance(layout, TableLayout) else ()
+        environment.check_episodes(name, columns, toolbox is not None, bool(settings.environment))
     if not layout.check_at_start or max_bad_fraction is None:
         return source
     source = source.surveyed()  # which finds bad rows now, and not at step 400

@@ -31,6 +31,8 @@ from omni.modules.errors import OmniError, first_line
 
 TrainerCommand = Literal["fit", "validate"]
 
+_LATER_DATASET_KEYS = ("system_prompt", "tools", "environment")
+
 
 class Parser(ArgumentParser):
     """The parser of jsonargparse, with errors of a few lines."""
@@ -88,8 +90,9 @@ class Parser(ArgumentParser):
         # A mapping of data sets is compared and hashed whole, so the keys of later releases appear only once set.
         for entries in (config.get("data.train"), config.get("data.val")):
             for entry in entries.values() if isinstance(entries, dict) else ():
-                if isinstance(entry, Namespace) and entry.get("system_prompt") is None:
-                    entry.pop("system_prompt", None)
+                for key in _LATER_DATASET_KEYS:
+                    if isinstance(entry, Namespace) and entry.get(key) is None:
+                        entry.pop(key, None)
         return self.dump(config, skip_unset=False, skip_validation=True)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:

@@ -67,6 +67,9 @@ def parse_options(
         config_text=parser.text(config),
         job_config_text=job_config_text,
     )
+    options.data.runs_tools = options.generates
+    if options.generates:
+        options.data.check_carry_over(options.model.rollout.carry_over)
     options.build_module()  # which checks the groups against each other
     return options
 

@@ -93,6 +93,8 @@ def _normalize(config: Namespace) -> None:
     for key in diagnostics.PATH_OPTIONS:
         if isinstance(path := config.get(key), str):
             config[key] = repair_backslashes(path)
+    config.data.tools = config.data.tools or None  # one spelling, and so one default folder
+    config.data.environment = config.data.environment or None
     if str(config.trainer.devices).isdigit():  # a flag's value arrives as text
         config.trainer.devices = int(config.trainer.devices)
 

@@ -6,6 +6,8 @@
 import json
 import logging
 import os
+import re
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,14 +95,36 @@ def with_paths(config: Record, change: Change) -> Record:
         return f"{change(file)}{colon}{name}" if file.endswith(".py") else value
 
     def option(value: Any) -> Any:
-        """A reward's own option is taken for a path only if it looks like one."""
+        """A reward's or a tool's own option is taken for a path only if it looks like one."""
         return path(value) if isinstance(value, str) and (Path(value).suffix or "/" in value.strip("/")) else value
 
     def reward(part: Any) -> Any:
         return _changed(part, name=code, options=lambda options: _changed(options, option, name_or_path=path))
 
+    def command(words: Any) -> Any:
+        """That of a server, as a list or as a shell would split it."""
+        if not isinstance(words, str):
+            return _each(word)(words)
+        return re.sub(r"'[^']*'|\"[^\"]*\"|\S+", lambda match: quoted_word(match[0]), words)
+
+    def word(value: Any) -> Any:
+        """A virtual environment's `python` is a link, which must not be followed."""
+        return value if str(value).startswith("/") else option(value)
+
+    def quoted_word(text: str) -> str:
+        bare = text.strip("'\"")
+        return text if (changed := word(bare)) == bare else shlex.quote(changed)
+
+    def tool(entry: Any) -> Any:
+        if not isinstance(entry, dict):
+            return code(entry)
+        return _changed(entry, name=code, options=lambda options: _changed(options, option, command=command, cwd=path))
+
+    def tools(entries: Any) -> Any:
+        return _each(tool)(entries) if isinstance(entries, list) else tool(entries)
+
     def dataset(entry: Any) -> Any:
-        return _changed(path(entry), path=path, processor=code, rewards=_each(reward))
+        return _changed(path(entry), path=path, processor=code, rewards=_each(reward), tools=tools, environment=tool)
 
     def datasets(entries: Any) -> Any:
         return _changed(path(entries), dataset)
@@ -109,7 +133,15 @@ def with_paths(config: Record, change: Change) -> Record:
         return _changed(section, name_or_path=path, policy=lambda own: _changed(own, family=code, chat_template=path))
 
     def data(section: Any) -> Any:
-        return _changed(section, train=datasets, val=datasets, rewards=_each(reward), media_roots=_each(path))
+        return _changed(
+            section,
+            train=datasets,
+            val=datasets,
+            rewards=_each(reward),
+            media_roots=_each(path),
+            tools=tools,
+            environment=tool,
+        )
 
     return dict(_changed(config, model=model, data=data))
 

@@ -3,7 +3,7 @@
 A toolbox joins several providers. It validates the calls, and sees to limits, order and failures for all of them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -33,6 +33,8 @@ class Connection:
     """
 
     is_ordered: ClassVar[bool] = True  # it has state, so the calls of one turn run one after another
+    calls_per_turn: int | None = None  # a limit of its own, beside that of `data.tool_limits`
+    environment: Any = None  # the instance of the user's class, if it has one. Rewards may read it.
 
     async def reset(self) -> Result:
         """Begin the episode. The result's parts are appended to the prompt."""
@@ -57,11 +59,20 @@ class Connection:
 class Provider:
     """Offers tools, and a connection for each episode. It is made once for a data set, before any weights load."""
 
+    name: str = "server"  # in messages
     gives_rewards: bool = False  # by turn, or as a verdict
+    is_game: bool = False  # its connections answer a `move`
 
     def schemas(self, offered: Sequence[Schema]) -> list[Schema]:
         """The tools that it runs for a row. `offered` are those that the row itself lists."""
         return []
+
+    def reads(self, columns: Collection[str]) -> bool:
+        """Whether it gets one of these columns of a row, which are then not reported as unused."""
+        return self.gives_rewards
+
+    def check_columns(self, columns: Collection[str], dataset: str) -> None:
+        """Raise an `OmniError` if it needs a column that the data set lacks."""
 
     def connect(self, prompt: Prompt, seed: int) -> Connection:
         """A new connection, which does nothing until its `reset`."""

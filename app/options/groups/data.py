@@ -1,10 +1,11 @@
 """The options under `data`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.settings import DatasetSettings, check_amounts
 from omni.datamodules.splits.bad_rows import MAX_BAD_FRACTION
+from omni.datamodules.tools.settings import ToolLimits, ToolSettings, as_environment, as_tools
 
 Datasets = str | dict[str, str | DatasetSettings]
 
@@ -45,10 +46,19 @@ class DataOptions:
     columns: dict[str, str | list[str] | None] | None = None
     """Your names for Omni's columns, such as `{question: problem, answer: label}`. A list joins several columns, null
     leaves a role empty, and `unused` lists those that the model is not to see."""
+    tools: str | list[str | ToolSettings] | None = None
+    """What the model may call: `zoom`, `watch`, `listen`, `calculator`, or your function as `file.py:name` or
+    `module.name`. An entry may also be a `name` with `options`; the name `mcp` is an MCP server."""
+    environment: str | ToolSettings | None = None
+    """Your class as `file.py:name` or `module.name`, of which each rollout gets an instance, or the URL of a NeMo Gym
+    resources server. It may also be a `name` with `options`."""
+    tool_limits: ToolLimits = field(default_factory=ToolLimits)
 
     def __post_init__(self) -> None:
         for entries in (self.train, self.val):
             for path in entries.values() if isinstance(entries, dict) else [entries]:
                 if isinstance(path, str):
                     DatasetSettings(path)  # which refuses a mapping that the parser could not read
+        as_tools(self.tools)  # likewise
+        as_environment(self.environment)
         check_amounts(self.prompts_per_step, self.val_fraction, self.max_val_prompts, self.max_bad_fraction)

@@ -26,6 +26,7 @@ _CONNECT_SECONDS = 10
 class GymServer(Provider):
     """The server at `url`, which must be running. Each row lists the tools that its episodes may call."""
 
+    name = "gym"
     gives_rewards = True
 
     def __init__(self, url: str) -> None:
@@ -60,11 +61,14 @@ class _GymSession(Connection):
         self._address = address
         self._task = task
         self._tools = tools
+        self._request = run_request(task)
+        if self._request["responses_create_params"].get("parallel_tool_calls") is False:
+            self.calls_per_turn = 1
 
     async def reset(self) -> Result:
         # The session is a cookie. Unless it is `unsafe`, a jar drops those of a server that is given by IP address.
         self._cookies = aiohttp.CookieJar(unsafe=True, quote_cookie=False)
-        await self._post("seed_session", run_request(self._task))
+        await self._post("seed_session", self._request)
         return Result()
 
     async def call(self, name: str, arguments: Mapping[str, Any]) -> Result:
@@ -90,13 +94,13 @@ class _GymSession(Connection):
                 async with client.post(self._address.url_of(route), data=data, allow_redirects=False) as reply:
                     text = await reply.text(errors="replace")
         except aiohttp.ClientError as error:
-            raise ConnectionError(f"{self._what(route)} raised {type(error).__name__}: {error}") from error
+            raise OmniError(f"{self._what(route)} raised {type(error).__name__}: {error}") from error
         if 200 <= reply.status < 300:
             return text
         is_refusal = reply.status >= 400 and not may_pass(reply.status) and reply.status not in _NOT_ALLOWED
         if is_refusal and route in self._tools:
             raise ToolError(text or f"HTTP {reply.status}")
-        raise ConnectionError(f"{self._what(route)} got HTTP {reply.status}: {text:.500}")
+        raise OmniError(f"{self._what(route)} got HTTP {reply.status}: {text:.500}")
 
     def _what(self, route: str) -> str:
         return f"the request for /{route} at {self._address}"

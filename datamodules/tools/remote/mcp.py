@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -26,6 +27,8 @@ class MCPServer(Provider):
     In the values of `env` and `headers`, `${NAME}` stands for an environment variable. `tools` are the names that may
     be called; unset, they are all. With `per_episode`, each episode has a connection, and so a process, of its own.
     """
+
+    name = "mcp"
 
     def __init__(
         self,
@@ -51,17 +54,17 @@ class MCPServer(Provider):
             tools is None or (isinstance(tools, Sequence) and tools and all(isinstance(name, str) for name in tools)),
             f"{_WHERE} has {tools!r} as `tools`. Give a list of names, or leave it out to allow all.",
         )
+        server = partial(mcp_client.Server, start_timeout=start_timeout, per_episode=per_episode)
         if url is None:
             require(not headers, f"{_WHERE} sends `headers` only to a `url`. For a `command`, use `env`.")
-            self._server = mcp_client.Server(_words(command), None, _filled(env, "env"), Path.cwd(), start_timeout)
+            self._server = server(_words(command), None, _filled(env, "env"), Path.cwd())
         else:
             require(not env, f"{_WHERE} gives `env` only to a `command`. For a `url`, use `headers`.")
-            self._server = mcp_client.Server((), url, _filled(headers, "headers"), None, start_timeout)
+            self._server = server((), url, _filled(headers, "headers"), None)
             _check_address(url, headers or {})
-        self._per_episode = per_episode
         try:
-            listed = loop.background().run(mcp_client.list_tools(self._server, is_shared=not per_episode))
-        except ConnectionError as error:
+            listed = loop.background().run(mcp_client.list_tools(self._server))
+        except OmniError as error:
             remedy = "Start it first, and check the `url`" if url else "Check that the `command` starts one over stdio"
             raise OmniError(f"data.tools: {error}. {remedy}.") from error
         require(listed, f"data.tools: {self._server} lists no tools. Choose another, or remove it.")
@@ -75,7 +78,7 @@ class MCPServer(Provider):
     def connect(self, prompt: Prompt, seed: int) -> Connection:
         from omni.datamodules.tools.remote import mcp_client
 
-        return mcp_client.Caller(self._server, self._schemas, is_shared=not self._per_episode)
+        return mcp_client.Caller(self._server, self._schemas)
 
 
 def _words(command: Any) -> tuple[str, ...]:
