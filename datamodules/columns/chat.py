@@ -7,10 +7,9 @@ from typing import Any
 
 from omni.datamodules.columns.calls import Turn, calling, result
 from omni.datamodules.columns.tool_forms import (
-    CALL_ROLES,
     ITEMS,
-    RESULT_ROLES,
     TOOL_KEYS,
+    TOOL_ROLES,
     calls_in,
     id_of,
     in_chat_form,
@@ -27,7 +26,6 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot"), "assistant"),
 }
-_TOOL_ROLES = {*CALL_ROLES, *RESULT_ROLES, *ITEMS}
 _SPEAKER_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
 _THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -96,7 +94,7 @@ def unread_keys(cell: Any) -> list[str]:
         for key in message
         if key not in _READ_KEYS
         and not is_blank(message[key])
-        and not (key in TOOL_KEYS and _speaker(message) in _TOOL_ROLES)
+        and not (key in TOOL_KEYS and _speaker(message) in TOOL_ROLES)
     ]
 
 
@@ -125,7 +123,7 @@ def _with_plain_keys(message: Any, column: str) -> dict[str, Any]:
     """The message with its speaker under `role`, and what it says under `content`."""
     speaker = _speaker(message) if isinstance(message, dict) else ""
     require(
-        speaker in _ROLES or speaker in _TOOL_ROLES,
+        speaker in _ROLES or speaker in TOOL_ROLES,
         f"each of `{column}` needs a `role` (system, user, assistant, tool) and a `content`.",
     )
     return message | {"role": _ROLES.get(speaker, speaker), "content": _first(message, _CONTENT_KEYS)}

@@ -6,7 +6,7 @@ The others are its legacy `function_call`, its Responses API, ShareGPT's (LLaMA-
 import json
 import re
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -15,9 +15,10 @@ from omni.datamodules.tables.written import Real
 from omni.modules.errors import OmniError, require
 from omni.modules.types.prompts import ToolCall
 
-CALL_ROLES = ("function_call", "tool_call")  # of a message whose content is a call
-RESULT_ROLES = ("tool", "function", "observation", "tool_response", "function_response", "ipython")
+_CALL_ROLES = ("function_call", "tool_call")  # of a message whose content is a call
+_RESULT_ROLES = ("tool", "function", "observation", "tool_response", "function_response", "ipython")
 ITEMS = ("function_call", "function_call_output", "reasoning")  # the Responses API's, which have a type and no role
+TOOL_ROLES = {*_CALL_ROLES, *_RESULT_ROLES, *ITEMS}
 # What is read of a message that has to do with tools, or is only the API's bookkeeping.
 TOOL_KEYS = {"tool_call_id", "call_id", "id", "name", "arguments", "output", "summary", "status"}
 
@@ -28,8 +29,10 @@ _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _BETWEEN_RESULTS = re.compile(r"\n?</tool_response>\s*<tool_response>\n?")
 
 
-def in_chat_form(messages: Iterable[Row]) -> list[Row]:
+def in_chat_form(messages: list[Row]) -> list[Row]:
     """Messages whose `role` and `content` stand under those keys, with all calls in an assistant's `tool_calls`."""
+    if not any(map(_concerns_tools, messages)):
+        return messages
     result: list[Row] = []
     for message in map(_as_message, messages):
         last = result[-1] if result else {}
@@ -56,7 +59,11 @@ def nested_schemas(cell: Any, column: str) -> list[Row]:
 
 def json_text(value: Any) -> str:
     """A result that a row holds as an object."""
-    return json.dumps(_json_value(value, drops_nulls=False), ensure_ascii=False)
+    return json.dumps(_json_value(value, drops_nulls=True), ensure_ascii=False)
+
+
+def _concerns_tools(message: Row) -> bool:
+    return message["role"] in TOOL_ROLES or "tool_calls" in message or "function_call" in message
 
 
 def _as_message(message: Row) -> Row:
@@ -67,9 +74,9 @@ def _as_message(message: Row) -> Row:
         return {"role": "assistant", "reasoning_content": thought, "_is_thought": True, "_goes_on": True}
     if role == "function_call_output":
         return message | {"role": "tool", "content": message.get("output")}
-    if role in RESULT_ROLES:
+    if role in _RESULT_ROLES:
         return message | {"role": "tool", "_is_shared": role == "observation"}
-    if role in CALL_ROLES:
+    if role in _CALL_ROLES:
         return {"role": "assistant", "_goes_on": True, **_written_calls(message)}
     column = "tool_calls" if message.get("tool_calls") else "function_call"
     if is_blank(message.get(column)):
@@ -117,6 +124,8 @@ def _separate_results(messages: list[Row], index: int) -> Iterator[Row]:
     if count > 1 and isinstance(content, str):
         try:
             pieces = json.loads(content)
+            if isinstance(pieces, list):
+                pieces = [item if isinstance(item, str) else json.dumps(item, ensure_ascii=False) for item in pieces]
         except (ValueError, RecursionError):
             pieces = _BETWEEN_RESULTS.split(content)
     if count > 1 and isinstance(pieces, list) and len(pieces) == count:
@@ -164,7 +173,7 @@ def _inner(value: Any, column: str) -> Row:
 
 def _object(value: Any, column: str) -> Row:
     """Parquet gives every object the keys of all others, as nulls. So only a null that is written as JSON counts."""
-    if isinstance(value, str):
+    if isinstance(value, str) and value.strip():
         mapping_of(value, column)  # which refuses anything but an object
         return _json_value(items_of(value, column, objects=True)[0], drops_nulls=False)
     if not isinstance(value, dict):

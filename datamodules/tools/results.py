@@ -4,7 +4,7 @@ import dataclasses
 import io
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -32,7 +32,7 @@ _RATE_KEYS = ("sampling_rate", "sample_rate", "rate")
 _BLOCK_KEYS = {"type", *_SOURCE_KEYS, *_RATE_KEYS, "fps", USE_SOUND, "mimeType", "mime_type", "format", "detail"}
 _LARGEST_BOARD = 19  # Go's. A grid of numbers up to this side is a board or a matrix, and not a picture.
 _LONGEST_ARRAY = 1000  # that NumPy prints in full
-_PRINTED_IMAGE = re.compile(r"<PIL\.[\w.]+ image mode=|\[\[\[[^]]*\].*dtype=(torch\.)?uint8", re.DOTALL)
+_PRINTED_IMAGE = re.compile(r"<PIL\.[\w.]+ image mode=|\]\]\],\s+(shape=[^)]*\),\s+)?dtype=(torch\.)?uint8")
 
 
 def parts_of(value: Any) -> tuple[Part, ...]:
@@ -41,7 +41,7 @@ def parts_of(value: Any) -> tuple[Part, ...]:
     A value without media reads as `str` prints it, as in TRL. An `OmniError` says why a value cannot be shown.
     """
     parts = _parts(value)
-    return tuple(part for part in ([_printed(value)] if parts is None else parts) if part != "")
+    return tuple(part for part in ([str(value)] if parts is None else parts) if part != "")
 
 
 def part_of_bytes(data: bytes, mime_type: str | None = None, name: str = _NAME) -> MediaPart:
@@ -62,15 +62,25 @@ def _parts(value: Any) -> list[Part] | None:
     if fields is not None:
         found = {key: _parts(item) for key, item in fields.items()}
         return _mapping(fields, found) if _has_media(list(found.values())) else None
-    if not isinstance(value, list | tuple):
-        return None
+    if isinstance(value, list | tuple):
+        return _sequence(value)
+    require(
+        not _PRINTED_IMAGE.search(f"{value} {value!r}"),
+        f"a tool returned a {type(value).__name__} with an image inside, which would be printed and not shown. "
+        "Return the image in a list or a dict.",
+    )
+    return None
+
+
+def _sequence(value: Sequence[Any]) -> list[Part] | None:
+    """The items one after another. None for a list that is mere data."""
     inner = [_parts(item) for item in value]
     if not _has_media(inner) and not (inner and all(map(_is_text, value)) and any(inner)):
         return None
     parts: list[Part] = []
     for is_bare, items in groupby(zip(value, inner, strict=True), key=lambda pair: pair[1] is None):
         if is_bare:  # on lines of their own, so that 3 and 4 do not read as 34
-            parts.append("\n".join(_printed(item) for item, _ in items))
+            parts.append("\n".join(str(item) for item, _ in items))
         else:
             parts += [part for _, its in items for part in its or ()]
     return parts
@@ -80,7 +90,7 @@ def _mapping(fields: Mapping[Any, Any], found: Mapping[Any, list[Part] | None]) 
     """A line for each key, with the media in their places."""
     parts: list[Part] = []
     for key, its in found.items():
-        parts += [f"\n{key}: " if parts else f"{key}: ", *([_printed(fields[key])] if its is None else its)]
+        parts += [f"\n{key}: " if parts else f"{key}: ", *([str(fields[key])] if its is None else its)]
     return parts
 
 
@@ -180,16 +190,6 @@ def _read(file: Path) -> bytes:
         return file.read_bytes()
     except OSError as error:
         raise OmniError(f"a tool returned a path that cannot be read ({error.strerror}): {file!s:.200}") from error
-
-
-def _printed(value: Any) -> str:
-    text = str(value)
-    require(
-        isinstance(value, str) or not _PRINTED_IMAGE.search(text),
-        f"a tool returned a {type(value).__name__} with an image inside, which would be printed and not shown. "
-        "Return the image in a list or a dict.",
-    )
-    return text
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:

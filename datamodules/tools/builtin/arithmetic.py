@@ -18,7 +18,7 @@ Number = Fraction | float
 _MAX_CHARACTERS = 1000
 _MAX_DIGITS = 1000  # of a numerator or a denominator
 _MAX_DEPTH = 100
-_SHOWN_DIGITS = 15  # of a result that is not exact
+_SHOWN_DIGITS = 12  # of a result that is not exact
 _TOO_LARGE = 10**_MAX_DIGITS
 _MAX_FACTORIAL = 449  # the last below that
 _SIGNS = str.maketrans(
@@ -60,7 +60,7 @@ def calculator(expression: str) -> str:
     except ZeroDivisionError:
         raise ToolError("Division by zero.") from None
     except OverflowError:
-        raise ToolError("A number is too large, or has too many digits.") from None
+        raise ToolError("A number is too large or too small.") from None
     except ValueError:
         raise ToolError("The result is not a real number.") from None
 
@@ -92,7 +92,7 @@ def _term(node: ast.expr, numbers: list[str], depth: int) -> Number | int:
                 return _FUNCTIONS[name](*values)
             except TypeError:
                 raise ToolError(f"{name} does not take {len(values)} arguments.") from None
-        case ast.Name(id=name) | ast.Call(func=ast.Name(id=name)):
+        case ast.Name(id=name) | ast.Call(func=ast.Name(id=name)) if name not in (*_FUNCTIONS, *_CONSTANTS):
             raise ToolError(f"{name[:20]} is unknown. Use pi, e, or one of the functions {', '.join(_FUNCTIONS)}.")
         case ast.Tuple():
             raise ToolError("Give one expression, and write numbers without commas.")
@@ -110,16 +110,11 @@ def _bounded(number: Number | int) -> Number:
         if not math.isfinite(number):
             raise OverflowError
         return number
-    if abs(number.numerator) >= _TOO_LARGE:
-        # A long fraction of ordinary size, as compound interest gives, goes on as a float.
-        return float(number)
-    return Fraction(number) if number.denominator < _TOO_LARGE else _approximate(number)
-
-
-def _approximate(number: Fraction | int) -> float:
+    if max(abs(number.numerator), number.denominator) < _TOO_LARGE:
+        return Fraction(number)
     if not float(number):  # it is not zero, and must not be shown as that
         raise OverflowError
-    return float(number)
+    return float(number)  # a long fraction of ordinary size, as compound interest gives
 
 
 def _power(base: Number, exponent: Number) -> Number:

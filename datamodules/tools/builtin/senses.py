@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from omni.datamodules.media.views import AudioStretch, Crop, VideoStretch, seconds_of
 from omni.datamodules.tools.provider import ToolError
+from omni.modules.errors import require
 from omni.modules.types.prompts import Audio, Image, Prompt, Video, media_parts
 
 Part = TypeVar("Part")
@@ -23,6 +24,7 @@ def zoom(prompt: Prompt, bbox_2d: list[float], image_index: int = 0, *, min_side
         bbox_2d: The region as [left, top, right, bottom], on a scale of 0 to 1000 from the top left corner.
         image_index: Which image, counted from 0.
     """
+    require(min_side in range(1, 4097), f"data.tools: `min_side` of zoom must be 1 to 4096 pixels, not {min_side!r}.")
     image = _chosen(prompt.images, image_index, "image")
     if len(bbox_2d) != 4 or not all(map(_is_finite, bbox_2d)):
         raise ToolError("bbox_2d must be four numbers: [left, top, right, bottom].")
