@@ -1,6 +1,13 @@
+import gc
 import os
+import runpy
 import sys
 import tempfile
+from pathlib import Path
+
+_STARTUP = Path(__file__).with_name("startup")
+runpy.run_path(str(_STARTUP / "sitecustomize.py"))
+sys.path.append(str(_STARTUP))
 
 # Before the libraries are imported: nothing phones home, servers bind to loopback, and no user cache is touched.
 _CACHE = tempfile.TemporaryDirectory(prefix="omni-tests-")
@@ -12,6 +19,7 @@ os.environ |= {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "MASTER_ADDR": "127.0.0.1",
     "OMP_NUM_THREADS": "1",  # the models are too small for more, and the tests run side by side
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])),
     "XDG_CACHE_HOME": os.environ["OMNI_TEST_CACHE"],
 }
 
@@ -20,18 +28,11 @@ if not os.environ.get("OMNI_TEST_GPUS"):  # which `make test-gpu` sets
     # Where the CUDA kernels are installed, transformers would call them for CPU tensors too.
     sys.modules |= {"mamba_ssm": None, "causal_conv1d": None}
 
-import gc  # noqa: E402
 import logging  # noqa: E402
 from functools import cache  # noqa: E402
-from pathlib import Path  # noqa: E402
 
-import docstring_parser  # noqa: E402
 import pytest  # noqa: E402
-
-from tests import models  # noqa: E402
-
-# Hundreds of tests run a command, and each would read the help texts out of the same source files again.
-docstring_parser.parse_from_object = cache(docstring_parser.parse_from_object)
+import warm_start  # noqa: E402, F401
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -44,11 +45,14 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks through all the libraries
+    gc.set_threshold(700, 10, 10)  # Python's own again, so that each test's models are freed soon
 
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The folder of a tiny random model of the named kind, built once."""
+    from tests import models  # only now, or xdist would import torch before it starts its workers
+
     return cache(lambda kind: str(models.BUILDERS[kind](tmp_path_factory.mktemp(kind))))
 
 

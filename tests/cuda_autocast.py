@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 _HEADER = Path(torch.__file__).parent / "include/ATen/autocast_mode.h"
 _LIBRARY = torch.library.Library("aten", "IMPL")
+_PRODUCTS = {"linear", "conv1d", "conv2d", "einsum", "matmul", "mm", "bmm"}
 
 
 def follow_cuda_rules():
@@ -41,7 +42,15 @@ def _run(operator, rule, *args, **kwargs):
 
     with torch.autocast("cpu", enabled=False):
         args, kwargs = tree_map_only(torch.Tensor, cast, (args, kwargs))
-        return operator(*args, **kwargs)
+        if operator.overloadpacket.__name__ not in _PRODUCTS:
+            return operator(*args, **kwargs)
+        # A GPU too sums the products of bf16 values in float32. Most CPUs are many times faster if told so.
+        args, kwargs = tree_map_only(torch.Tensor, _widened, (args, kwargs))
+        return cast(operator(*args, **kwargs))
+
+
+def _widened(tensor):
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
 
 def _in_bf16(dtypes):

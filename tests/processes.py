@@ -13,8 +13,17 @@ import torch
 from omni.app.commands import run
 
 FORKED = multiprocessing.get_context("forkserver")
-# Only installed modules: the server does not get pytest's import path, and passes over what it cannot import.
-FORKED.set_forkserver_preload(["omni.app.commands", "omni.app.fit"])
+# Only from PYTHONPATH or installed: the server lacks pytest's import path, and passes over what it cannot import.
+FORKED.set_forkserver_preload(
+    [
+        "warm_start",
+        "omni.app.commands",
+        "omni.app.fit",
+        "pytest",
+        "transformers.models.parakeet.modeling_parakeet",
+        "transformers.models.radio.modeling_radio",
+    ]
+)
 _RESERVATIONS = []
 
 

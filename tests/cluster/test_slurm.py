@@ -39,6 +39,8 @@ PreemptMode=REQUEUE
 PartitionName=work Nodes=ALL Default=YES State=UP PriorityTier=1 GraceTime=120
 PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
 """
+# A job does not inherit PYTHONPATH, through which the tests' processes start faster.
+ENVIRONMENT = f"environment: {{OMP_NUM_THREADS: 1, PYTHONPATH: '{os.environ['PYTHONPATH']}'}}"
 
 
 def output(*command):
@@ -81,7 +83,7 @@ def slurm(tmp_path_factory):
 
 
 def test_a_job_that_is_preempted_and_then_runs_out_of_time_resumes_twice_and_exports(slurm, capsys):
-    Path("cluster.yaml").write_text("partition: work\ntime: 1:00:00\nenvironment: {OMP_NUM_THREADS: 1}")
+    Path("cluster.yaml").write_text(f"partition: work\ntime: 1:00:00\n{ENVIRONMENT}")
     folder = Path("it's my run")
     options = "--config tiny.yaml --cluster cluster.yaml --export out --trainer.accelerator cpu --trainer.num_nodes 2"
     options += " --trainer.strategy fsdp --trainer.max_steps 20 --checkpoint.every_n_steps 100"
@@ -113,7 +115,7 @@ def test_a_job_that_is_preempted_and_then_runs_out_of_time_resumes_twice_and_exp
 
 
 def test_a_job_splits_its_nodes_between_a_server_and_the_trainer(slurm, capsys):
-    Path("cluster.yaml").write_text("environment: {OMP_NUM_THREADS: 1}")
+    Path("cluster.yaml").write_text(ENVIRONMENT)
     options = "--config tiny.yaml --cluster cluster.yaml --trainer.accelerator cpu --trainer.default_root_dir run"
     options += " --model.engine server --model.server.nodes 1 --trainer.max_steps 2 --data.val_fraction 0"
     assert run(["slurm", *options.split()]) == 0

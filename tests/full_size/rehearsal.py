@@ -107,6 +107,7 @@ def _run_rank(cluster, arguments, expert_parallel_size, fault, result):
 
 def simulate(cluster, expert_parallel_size):
     gc.freeze()  # or every full collection walks through all the libraries
+    gc.set_threshold(700, 10, 10)  # Python's own, which decides how long tensors in a cycle stay on the GPU
     torch.set_num_threads(1)
     operators = device.install(cluster.rank)
     kernels.install()

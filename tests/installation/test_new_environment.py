@@ -9,8 +9,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from tests.helpers import ROOT
-
+ROOT = Path(__file__).parents[2]  # as in tests.helpers, which would import torch
 # The tests have a cache folder of their own, in which uv would download torch again.
 UV_CACHE = os.environ.get("UV_CACHE_DIR", Path.home() / ".cache/uv")
 UV = Path(sys.executable).with_name("uv")
@@ -57,17 +56,26 @@ def git_url():
     return f"git+{repository().as_uri()}"
 
 
+@pytest.fixture
+def new(tmp_path_factory, monkeypatch):
+    """Where to make an environment. Each has the same path, so the libraries' bytecode of the first serves the next."""
+    shared = tmp_path_factory.getbasetemp()
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(shared / "bytecode"))
+    yield shared / "new"
+    shutil.rmtree(shared / "new")
+
+
 @pytest.mark.parametrize("package", [wheel, git_url])
-def test_the_first_notebook_saves_the_policy_that_it_has_trained(package, monkeypatch):
+def test_the_first_notebook_saves_the_policy_that_it_has_trained(package, new, monkeypatch):
     monkeypatch.setenv("UV_CACHE_DIR", str(UV_CACHE))
-    run(UV, "venv", "--python", sys.executable, "new")
-    run(UV, "pip", "install", "--python", "new/bin/python", "--constraint", ROOT / "constraints.txt", package())
+    run(UV, "venv", "--python", sys.executable, new)
+    run(UV, "pip", "install", "--python", new / "bin/python", "--constraint", ROOT / "constraints.txt", package())
     cells = nbformat.read(ROOT / "notebooks/0-train-and-save.ipynb", 4).cells
     script = "\n\n".join(cell.source for cell in cells if cell.cell_type == "code")
     assert "max_steps=10" in script
     Path("script.py").write_text(script.replace("max_steps=10", "max_steps=1, limit_val_batches=0") + CHECK)
 
-    assert "step 1/1" in run("new/bin/python", "script.py")
+    assert "step 1/1" in run(new / "bin/python", "script.py")
     assert Path("sums-adapter/adapter_model.safetensors").is_file()
-    assert "gsm8k" in run("new/bin/omni", "fit", "--config", "gsm8k.yaml", "--print_config")
-    shutil.rmtree("new")
+    assert "gsm8k" in run(new / "bin/omni", "fit", "--config", "gsm8k.yaml", "--print_config")

@@ -10,6 +10,7 @@ import yaml
 
 from omni.app.commands import run
 from omni.app.fit import fit
+from omni.app.options.flags import make_parser
 from omni.app.options.parser import parse_options
 from omni.app.run.rollout_log import LogSettings
 from tests.release.runs import RUNS, STORED
@@ -64,6 +65,7 @@ def test_a_new_option_moves_a_run_only_when_it_is_set(monkeypatch):
         colour: bool = False
 
     monkeypatch.setattr("omni.app.options.flags.LogSettings", WithMore)
+    monkeypatch.setattr("omni.app.options.reading.make_parser", make_parser.__wrapped__)  # past the tests' cache
     released = Path(RELEASED["--config tiny.yaml"])
     assert folder("--config tiny.yaml") == released
     assert folder("--config tiny.yaml --log.colour false") == released

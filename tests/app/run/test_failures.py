@@ -132,7 +132,7 @@ def has_ended(pid):
 @pytest.mark.parametrize("failing_rank", [0, 1])
 @pytest.mark.slow
 def test_ranks_that_lightning_started(monkeypatch, failing_rank):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     Path("fit.py").write_text(
         f"from {__name__} import fit_with_fault\nfit_with_fault('exception', {failing_rank}, True)"
     )
