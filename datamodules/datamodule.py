@@ -303,8 +303,19 @@ class PromptDataModule(LightningDataModule):
         for source in (*self._opened[0], *self._opened[1]) if with_warnings else ():
             for warning in summary.warnings(source):
                 log.warning("%s", warning)
+        for warning in self._doubts_about_tools() if with_warnings else ():
+            log.warning("%s", warning)
         for remark in self.remarks(division, is_graded):
             log.log(logging.INFO if remark.is_as_asked else logging.WARNING, "%s", remark.text)
+
+    def _doubts_about_tools(self) -> Iterator[str]:
+        if self.tool_limits != _USUAL_LIMITS and not self.has_tools:
+            yield "data.tool_limits has no effect without data.tools or data.environment."
+        if self.environment and self.train == "builtin:colors":
+            yield (
+                "The environment adds to the questions of builtin:colors, which is the default of data.train. If it "
+                "poses its own tasks, set data.train to builtin:blank."
+            )
 
     def _return_to(self, stored: Commits) -> None:
         """Reopens data sets that have changed on the hub, since a checkpoint's position counts the rows that it saw."""

@@ -2,7 +2,9 @@
 
 import json
 import logging
+from array import array
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 from omni.datamodules.columns.additions import with_system
 from omni.datamodules.columns.calls import Turn, call_order, calls_of, question_index, uses_tools, with_calls
 from omni.datamodules.columns.names import HEADERS, check_mapping
+from omni.datamodules.generated.cards import Cards, CardZooms
 from omni.datamodules.generated.clips import Beeps, Blinks
 from omni.datamodules.generated.scenes import Colors, Counting
 from omni.datamodules.grading.environment import WeightedRewards
@@ -18,26 +21,29 @@ from omni.datamodules.grading.grader import Task
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, Layout, TableLayout
 from omni.datamodules.layouts.recognition import layout_of
+from omni.datamodules.layouts.rows import OwnRows
+from omni.datamodules.layouts.setups import Blank, SetupRows
 from omni.datamodules.media.containers import MissingDecoder
 from omni.datamodules.media.markers import check_markers, interleave
 from omni.datamodules.media.reader import MediaReader
 from omni.datamodules.rewards.catalog import BUILT_IN
 from omni.datamodules.settings import DatasetSettings
 from omni.datamodules.splits.bad_rows import MAX_BAD_FRACTION, BadRows
-from omni.datamodules.splits.census import Census, files_fingerprint
+from omni.datamodules.splits.census import NO_KEY, Census, files_fingerprint, key_of
 from omni.datamodules.splits.kept_census import kept_census
 from omni.datamodules.tables.files import data_files
 from omni.datamodules.tables.objects.base import ObjectRows
 from omni.datamodules.tables.objects.opening import open_rows
 from omni.datamodules.tables.processing import ColumnMapping, ProcessedTable, load_processor
 from omni.datamodules.tables.repositories import Commits
+from omni.datamodules.tables.values import plain
 from omni.datamodules.tools.toolbox import Toolbox
 from omni.modules.errors import OmniError, require
 from omni.modules.types.prompts import Prompt
 
 log = logging.getLogger(__name__)
 
-_GENERATED = {layout.name: layout for layout in (Counting, Colors, Blinks, Beeps)}
+_GENERATED = {layout.name: layout for layout in (Counting, Colors, Blinks, Beeps, Cards, CardZooms, Blank)}
 _NEED_ANSWERS = {name for name, reward in BUILT_IN.items() if reward.right_responses}
 _ROWS_FOR_COLUMNS = 20  # each has all columns, but some may be bad or have no answer
 QUESTION = "{question}"
@@ -109,7 +115,22 @@ class Source:
             self._environment(parts)
         rows = [row for row in self.rows if row not in census.left_out] if census.left_out else self.rows
         require(rows, f"All rows of `{self.name}` are left out, since {next(iter(census.left_out.values()), '')}.")
-        return replace(self, census=census, rows=rows)
+        return replace(self, census=replace(census, keys=self._told_apart(self.layout, census.keys)), rows=rows)
+
+    def _told_apart(self, layout: TableLayout, keys: "array[int]") -> "array[int]":
+        """The rows' content keys. Rows that ask the same are different tasks if they set up their environment so."""
+        others = [*layout.found.unused, *layout.table.declared_unused, *layout.found.roles.get("answer", ())]
+        if not (columns := self.toolbox.setup_columns(sorted(set(others))) if self.toolbox else []):
+            return keys
+
+        def setup_key(index: int) -> int:
+            with suppress(OmniError):  # such a row has no key anyway
+                row = layout.table.row(index)
+                return key_of(layout.table.as_text([plain(row.get(name)) for name in columns]).encode(errors="replace"))
+            return 0
+
+        setups = layout.table.remembered(("setup keys", columns), lambda: list(map(setup_key, range(len(layout)))))
+        return array("Q", (key if key == NO_KEY else key ^ setup for key, setup in zip(keys, setups, strict=True)))
 
     def check_columns(self) -> None:
         """Refuses a reward or an environment that takes a column which the data set lacks."""
@@ -213,6 +234,10 @@ def open_source(
     origin = settings.path
     if is_generated(settings):
         layout = _generated_layout(settings, default_split)
+        require(
+            not isinstance(layout, Blank) or (toolbox and toolbox.environment),
+            f"{Blank.name} has empty prompts, for an environment to fill. Set data.environment, or give other data.",
+        )
     else:
         check_mapping([*(shared_columns or {}), *settings.columns])
         processor = load_processor(settings.processor) if settings.processor else None
@@ -227,7 +252,9 @@ def open_source(
         reader = MediaReader(next(iter(folders), None), media_roots, allow_urls, len(set(folders)) <= 1)
         reward_reads_row |= any(environment.names_one_of(table.columns) for environment in environments.values())
         reward_reads_row |= toolbox is not None and toolbox.reads(table.columns)
-        layout = layout_of(table)(table, reader, reward_reads_row)
+        kind = layout_of(table)
+        is_setup = kind is OwnRows and toolbox is not None and toolbox.setup_columns(table.columns)
+        layout = (SetupRows if is_setup else kind)(table, reader, reward_reads_row)
     source = Source(
         name,
         layout,

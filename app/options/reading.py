@@ -5,9 +5,11 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import yaml
 from jsonargparse import Namespace
 
 from omni.app.options.advice import diagnostics
@@ -21,9 +23,10 @@ from omni.app.options.recipes import resolve_recipes, with_found_paths
 from omni.app.run import formats
 from omni.app.run.records import Record
 from omni.datamodules.tables.paths import repair_backslashes
+from omni.datamodules.tools.settings import ToolLimits
 from omni.modules.errors import OmniError, require
 from omni.modules.settings.chat_template import template_text
-from omni.modules.settings.rollout import filters_to_validation
+from omni.modules.settings.rollout import RolloutSettings, filters_to_validation
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +51,9 @@ def read_options(
     parser = make_parser(command, _needs_classes(arguments, recipes, [*base, overrides or {}]))
     config = parser.read(arguments, base, overrides)
     _normalize(config)
+    _type_environment_options(config, arguments)
     _check(config)
+    _check_episode_limits(config, arguments, [*base, overrides or {}])
     if command == "validate":
         _leave_servers_alone(config.model)
         filters_to_validation(config.model.rollout)
@@ -99,6 +104,17 @@ def _normalize(config: Namespace) -> None:
         config.trainer.devices = int(config.trainer.devices)
 
 
+def _type_environment_options(config: Namespace, arguments: Sequence[str]) -> None:
+    """The parser leaves the value of `--data.environment.options.KEY` a text, even if it is a number."""
+    options = getattr(config.data.environment, "options", None) or {}
+    for given in diagnostics.given_values(arguments) if options else ():
+        *group, key = given.key
+        is_flag = given.dashes is not None and group == ["data", "environment", "options"]
+        if is_flag and isinstance(text := options.get(key), str) and not isinstance(given.value, str):
+            with suppress(yaml.YAMLError):
+                options[key] = given.value if yaml.safe_load(text) == given.value else text
+
+
 def _check(config: Namespace) -> None:
     seed = config.seed_everything
     require(0 <= seed <= _LARGEST_SEED, f"seed_everything is {seed}; it must lie between 0 and {_LARGEST_SEED}.")
@@ -125,6 +141,24 @@ def _check(config: Namespace) -> None:
         _check_package(option, config[option])
     if checkpoint := config.get("ckpt_path"):
         require(Path(checkpoint).exists(), f"--ckpt_path {checkpoint} does not exist.")
+
+
+def _check_episode_limits(config: Namespace, arguments: Sequence[str], layers: Sequence[Record]) -> None:
+    """Refuse limits on episodes where nothing speaks of tools. Whoever switches a recipe's tools off may keep them."""
+    defaults = {f"data.tool_limits.{key}": value for key, value in vars(ToolLimits()).items()}
+    defaults["model.rollout.max_turns"] = RolloutSettings.max_turns
+    changed = [key for key, default in defaults.items() if config[key] != default]
+    if not changed or config.method != "grpo" or config.data.tools or config.data.environment:
+        return
+    entries = [config.data.train, config.data.val]
+    datasets = [entry for each in entries if isinstance(each, dict) for entry in each.values()]
+    is_used = any(getattr(entry, key, None) for entry in datasets for key in ("tools", "environment"))
+    keys = (given.key for given in diagnostics.given_values(arguments, layers))
+    require(
+        is_used or any(key[:1] == ("data",) and {"tools", "environment"} & set(key) for key in keys),
+        f"{changed[0]} has no effect, since without tools every rollout is one turn. Set data.tools or "
+        "data.environment, or remove it.",
+    )
 
 
 def _check_package(option: str, value: object) -> None:

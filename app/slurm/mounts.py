@@ -2,7 +2,9 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -69,12 +71,15 @@ def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping | list):
+        if isinstance(value, Mapping) and isinstance(value.get("command"), str):  # that starts a server of tools
+            with suppress(ValueError):
+                yield from shlex.split(value["command"])
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _texts(item)
 
 
 def _existing_path(text: str) -> Path | None:
-    file = text.rpartition(":")[0]  # rewards and processors are written as file.py:name
+    file = text.rpartition(":")[0]  # rewards, tools and processors are written as file.py:name
     written = file if file.endswith(".py") else text
     try:
         path = Path(os.path.normpath(Path(written).expanduser().absolute()))

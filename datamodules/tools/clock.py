@@ -32,6 +32,8 @@ async def limited(seconds: float, work: Coroutine[Any, Any, Value]) -> Value:
     try:
         while spent < seconds:
             await asyncio.wait([task], timeout=tick)
+            if task.cancelled():  # from within, as when a connection ends under it
+                raise ConnectionAbortedError("it was cancelled")
             if task.done():
                 return task.result()
             if not any(excuse() for excuse in excuses):

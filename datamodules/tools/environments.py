@@ -8,7 +8,7 @@ import asyncio
 import inspect
 import math
 import typing
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from types import MethodType
@@ -33,7 +33,7 @@ _BUSY_SECONDS = 1.0  # for which `close` waits for a method that is still runnin
 
 
 class EnvironmentClass(Provider):
-    """Offers the instances of a class, or those that a factory makes. A factory is called once here, to see one."""
+    """Offers the instances of a class, or those that a factory makes. A factory is tried here, to see its class."""
 
     def __init__(self, factory: Callable[..., Any], options: Mapping[str, Any], name: str, seconds: float) -> None:
         self.name = name
@@ -63,7 +63,7 @@ class EnvironmentClass(Provider):
         return self._schemas
 
     def reads(self, columns: Collection[str]) -> bool:
-        return bool(prompt_parameters(self._reset) or self._taken(columns))
+        return bool(prompt_parameters(self._reset) or self.taken(columns))
 
     def check_columns(self, columns: Collection[str], dataset: str) -> None:
         supplied = {*columns, *_SUPPLIED, *prompt_parameters(self._reset)}
@@ -81,12 +81,17 @@ class EnvironmentClass(Provider):
         task = Task.of(prompt)
         row = {"prompt": task.messages} | task.columns
         found = parameters(self._reset)
-        arguments = {name: _copied(row[name]) for name in self._taken(row)}
+        arguments = {name: _copied(row[name]) for name in self.taken(row)}
+        if prompt.images and _is_embedded(arguments.get("image", "")):  # rows hold no pixels, and TRL gives them
+            arguments["image"] = prompt.images[0].load()
+        if prompt.images and isinstance(cells := arguments.get("images"), list) and all(map(_is_embedded, cells)):
+            arguments["images"] = [image.load() for image in prompt.images]
         if "seed" in found and arguments.get("seed") is None:
             arguments["seed"] = seed
         return arguments | dict.fromkeys(prompt_parameters(self._reset), prompt)
 
-    def _taken(self, columns: Collection[str]) -> list[str]:
+    def taken(self, columns: Collection[str]) -> list[str]:
+        """Those of these columns that `reset` takes."""
         found = parameters(self._reset)
         takes_all = any(each.kind is each.VAR_KEYWORD for each in found.values())
         return [name for name in columns if name != "self" and (takes_all or name in found)]
@@ -121,22 +126,25 @@ class EnvironmentClass(Provider):
             ) from error
 
     def _kind_of_instances(self, seconds: float) -> type:
-        async def look() -> type:
+        async def look() -> Any:
             worker = threads.Worker()
             try:
                 instance = await Starts().run(partial(worker.run, self.make), seed=0)
                 with suppress(threads.Raised):  # it may count on `reset`, or have no such method
                     await worker.run(lambda: instance.close())
-                return type(instance)
+                return instance
             finally:
                 worker.stop()
 
         try:
-            return loop.background().run(limited(seconds, look()))
+            first, second = (loop.background().run(limited(seconds, look())) for _ in range(2))
         except threads.Raised as raised:
             raise self._error(f"cannot start: it raised {describe(raised.error)}.") from raised.error
         except Overdue as error:
             raise self._error(f"{error} in making an instance. Raise data.tool_limits.timeout.") from error
+        if first is second and hasattr(first, "reset"):
+            raise self._error("returns the same instance each time, but each rollout needs its own. Make a new one.")
+        return type(first)
 
     def _error(self, text: str) -> OmniError:
         return OmniError(f"data.environment: `{self.name}` {text}")
@@ -152,15 +160,34 @@ class _Instance(Connection):
         self._worker: threads.Worker | None = None
 
     async def reset(self) -> Result:
-        def start() -> Any:
-            self.environment = self._provider.make()
+        async def made(instance: Awaitable[Any]) -> None:
+            self.environment = await instance
+
+        def make() -> Any:
+            """The instance is kept on its own thread, so that one which comes too late can still be closed."""
+            if inspect.isawaitable(instance := self._provider.make()):
+                return made(instance)
+            self.environment = instance
+            return None
+
+        def reset() -> Any:
             return invoke(self.environment.reset, self._provider.reset_arguments(self._prompt, self._seed))
 
+        async def start() -> Any:
+            await self._run(make)
+            return await self._run(reset)
+
         self._worker = threads.Worker()
-        value = await self._provider.starts.run(partial(self._run, start), self._seed)
+        value = await self._provider.starts.run(start, self._seed)
         if isinstance(value, tuple) and len(value) == 2 and _is_info(value[1]):
             value = value[0]
-        return Result(() if value is None else await as_parts(value))
+        parts = () if value is None else await as_parts(value)
+        require(
+            any(parts) or any(part for message in self._prompt.messages for part in message.parts),
+            "the row has no question, and `reset` returned nothing. Return the task, or name the question's column in "
+            "data.columns",
+        )
+        return Result(parts)
 
     async def call(self, name: str, arguments: Mapping[str, Any]) -> Result:
         method = getattr(self.environment, name)
@@ -172,7 +199,7 @@ class _Instance(Connection):
             return None
         value = await refusing(self._run(partial(self.environment.step, split_reasoning(text)[1].strip())))
         require(
-            isinstance(value, tuple) and 3 <= len(value) <= 5,
+            isinstance(value, tuple | list) and 3 <= len(value) <= 5,
             f"`step` returned {value!r:.80}. A game's must return (observation, reward, done), perhaps with `info` "
             "after them, or Gymnasium's five values. A tool needs type hints and a docstring",
         )
@@ -244,6 +271,10 @@ def _is_info(value: Any) -> bool:
     return value is None or (
         isinstance(value, Mapping) and not (isinstance(kind := value.get("type"), str) and kind in value)
     )
+
+
+def _is_embedded(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, dict) and "bytes" in cell)
 
 
 def _copied(value: Any) -> Any:

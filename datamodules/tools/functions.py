@@ -14,6 +14,7 @@ from omni.modules.errors import OmniError, require
 from omni.modules.types.prompts import MediaPart, Prompt
 
 _REFUSALS = (ToolError, ValueError, ArithmeticError)
+_NO_SIGNALS = "only works in main thread"  # a `ValueError` of `signal`, for which the model is not to blame
 
 
 class FunctionTool(Provider):
@@ -89,7 +90,7 @@ async def refusing(call: Awaitable[Any]) -> Any:
     try:
         return await call
     except threads.Raised as raised:
-        if isinstance(raised.error, _REFUSALS):
+        if isinstance(raised.error, _REFUSALS) and _NO_SIGNALS not in str(raised.error):
             raise ToolError(str(raised.error) or type(raised.error).__name__) from raised.error
         raise
 

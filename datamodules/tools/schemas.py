@@ -34,7 +34,7 @@ def function_schema(function: Callable[..., Any], name: str, hidden: Collection[
     """
     from transformers.utils.chat_template_utils import get_json_schema, parse_google_format_docstring
 
-    text = inspect.getdoc(definition(function)) or (inspect.getdoc(function) if _is_object(function) else None)
+    text = _docstring(function)
     require(text, "has no docstring. Write one that tells the model what it does, with `Args:` for its parameters.")
     described = parse_google_format_docstring(str(text).strip())[1] or {}
     shown = [each for each in parameters(function).values() if each.name not in hidden and each.kind not in VARIADIC]
@@ -130,6 +130,14 @@ def checked_arguments(schema: Schema, arguments: Mapping[str, Any]) -> dict[str,
         message = f"{message[:60]} ... {message[60 - _MESSAGE_CHARACTERS :]}"
     known = ", ".join((schema["function"].get("parameters") or {}).get("properties") or ()) or "no arguments"
     raise ToolError(f"Wrong arguments. {place}{message}. `{name_in(schema)}` takes {known}.")
+
+
+def _docstring(function: Any) -> str | None:
+    """A callable object has it on its `__call__`, or else on its class."""
+    while isinstance(function, partial) and "__wrapped__" not in vars(function):
+        function = function.func
+    is_on_call = _is_object(function) and definition(function).__doc__
+    return inspect.getdoc(definition(function) if is_on_call else function)
 
 
 def _is_object(function: Any) -> bool:

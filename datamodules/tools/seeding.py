@@ -13,7 +13,7 @@ from omni.datamodules.tools.clock import paused
 
 Value = TypeVar("Value")
 
-_BRIEF_SECONDS = 0.02
+_BRIEF_SECONDS = 0.05
 _STALLS = 2  # starts in a row that time out before the others stop waiting for them
 
 

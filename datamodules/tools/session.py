@@ -108,7 +108,7 @@ class ToolSession:
             try:
                 result = await self._limited(partial(connection.move, text))
             except ToolError as error:
-                result = _mistake(str(error)).result
+                result = replace(_mistake(str(error)).result, reward=0.0)  # so that such a game has a score
             except Exception as error:
                 return _feedback([_fault(f"the step of `{provider.name}`", error)])
             if result is not None:

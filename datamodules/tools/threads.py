@@ -12,7 +12,7 @@ import queue
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -59,7 +59,7 @@ class Worker:
         self._jobs.put(None)
 
     def _serve(self) -> None:
-        runner = asyncio.Runner()  # which makes its loop on first use
+        runner = asyncio.Runner(loop_factory=_new_loop)  # which makes its loop on first use
         for function, job in iter(self._jobs.get, None):
             if not job.set_running_or_notify_cancel():
                 continue
@@ -92,9 +92,11 @@ async def in_new_thread(function: Callable[[], Any]) -> Any:
 async def on_shared_loop(work: Awaitable[Any]) -> Any:
     """What a call of an `async` function comes to, or `Raised`. Its clock stops while another call blocks the loop."""
     while True:
-        loop = _shared.get(os.getpid())
-        if loop is None or loop.is_lost():
-            loop = _shared[os.getpid()] = _SharedLoop()
+        loops = _shared.setdefault(os.getpid(), [])
+        # The first one serves again as soon as it is free, since the tools' clients belong to it.
+        if (loop := next((each for each in loops if not each.is_lost()), None)) is None:
+            loop = _SharedLoop()
+            loops.append(loop)
         with suppress(_NotBegun):
             return await loop.run(work)
 
@@ -107,9 +109,9 @@ class _SharedLoop:
     """An event loop that knows which call is holding it. It is lost while that is a call which has been given up."""
 
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
+        self._loop = _new_loop()
         self._calls: WeakKeyDictionary[asyncio.Task[Any], Future[Any]] = WeakKeyDictionary()  # that each task serves
-        self._given_up: WeakKeyDictionary[Future[Any], float] = WeakKeyDictionary()  # and when
+        self._given_up: dict[Future[Any], float] = {}  # and when. They are forgotten once the loop runs again.
         self._loop.set_task_factory(self._task)
         threading.Thread(target=self._serve, name="omni-async-tools", daemon=True).start()
 
@@ -132,6 +134,7 @@ class _SharedLoop:
         finally:
             if not call.cancel() and not call.done():
                 self._given_up[call] = time.monotonic()
+                self._loop.call_soon_threadsafe(self._given_up.pop, call)
             result.cancel()
             task.cancel()
 
@@ -166,7 +169,30 @@ class _SharedLoop:
         return 0 if call is None else now - self._given_up.get(call, now)
 
 
-_shared: dict[int, _SharedLoop] = {}  # by process id, since a forked process needs its own
+_shared: dict[int, list[_SharedLoop]] = {}  # by process id, since a forked process needs its own
+
+
+class _DaemonExecutor(ThreadPoolExecutor):
+    """Serves a tool's `asyncio.to_thread`. The usual one has few threads, and the process waits for them to end."""
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
+        job: Future[Any] = Future()
+
+        def run() -> None:
+            if job.set_running_or_notify_cancel():
+                try:
+                    job.set_result(function(*arguments, **keywords))
+                except BaseException as error:
+                    job.set_exception(error)
+
+        threading.Thread(target=run, name="omni-tool", daemon=True).start()
+        return job
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(_DaemonExecutor())
+    return loop
 
 
 async def _caught(work: Awaitable[Any]) -> Any:

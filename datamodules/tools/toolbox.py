@@ -1,8 +1,11 @@
 """All that a model can act on in the episodes of one data set: its tools, and its environment."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
+from omni.datamodules.tools.environments import EnvironmentClass
 from omni.datamodules.tools.loading import load_environment, load_tools
 from omni.datamodules.tools.provider import Provider, Schema
 from omni.datamodules.tools.schemas import check_schema, name_in, nested_form
@@ -18,26 +21,33 @@ class Toolbox:
     """Joins providers, and opens a session over them for each rollout. `open_toolbox` makes it."""
 
     def __init__(self, tools: Sequence[ToolSettings], environment: ToolSettings | None, limits: ToolLimits) -> None:
-        self._settings = (tools, environment, limits)
+        self.tools = tools
+        self.environment = environment
         self.limits = limits
-        self.providers = [provider for entry in tools for provider in load_tools(entry)]
-        if environment is not None:
-            self.providers.append(load_environment(environment, limits))
-        owners: dict[str, Provider] = {}
-        for provider in self.providers:
-            for schema in provider.schemas(()):
-                name = name_in(schema)
-                require(
-                    name not in owners,
-                    f"data.tools: two tools are named `{name}`, and the model could call only one. Rename or remove "
-                    "the other.",
-                )
-                owners[name] = provider
-                check_schema(schema)
+
+    @cached_property
+    def providers(self) -> list[Provider]:
+        """Those of the tools, and then the environment. They are loaded on first use."""
+        providers = [provider for entry in self.tools for provider in load_tools(entry)]
+        if self.environment is not None:
+            providers.append(load_environment(self.environment, self.limits))
+        return providers
+
+    def check(self) -> None:
+        """Load all providers, and raise an `OmniError` for one that cannot be used."""
+        schemas = [schema for provider in self.providers for schema in provider.schemas(())]
+        for name, count in Counter(map(name_in, schemas)).items():
+            require(
+                count == 1,
+                f"data.tools: {count} tools are named `{name}`, and the model could call only one. Rename or remove "
+                "the others.",
+            )
+        for schema in schemas:
+            check_schema(schema)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process loads the tools itself: it could not import a `file.py`, nor share a server's connection."""
-        return Toolbox, self._settings
+        return Toolbox, (self.tools, self.environment, self.limits)
 
     @property
     def gives_rewards(self) -> bool:
@@ -50,6 +60,11 @@ class Toolbox:
     def reads(self, columns: Collection[str]) -> bool:
         """Whether the user's code or a server gets one of these columns."""
         return any(provider.reads(columns) for provider in self.providers)
+
+    def setup_columns(self, columns: Collection[str]) -> list[str]:
+        """Those of these columns that the `reset` of the user's environment class takes."""
+        last = self.providers[-1]
+        return last.taken(columns) if isinstance(last, EnvironmentClass) else []
 
     def schemas(self, listed: Listed = (), must_run: bool = True) -> list[Schema]:
         """What the model is shown: all tools, or those that the row has `listed`.
@@ -96,4 +111,8 @@ def open_toolbox(
     entries = as_tools(tools) or []
     chosen = as_environment(environment)
     chosen = chosen if chosen and chosen.name else None
-    return Toolbox(entries, chosen, as_limits(limits)) if entries or chosen else None
+    if not (entries or chosen):
+        return None
+    toolbox = Toolbox(entries, chosen, as_limits(limits))
+    toolbox.check()
+    return toolbox

@@ -26,6 +26,7 @@ MAIN_OPTIONS = {
     "data.train": MainOption("PATH", "A file, a folder or a hub name."),
     "data.val": MainOption("PATH", "The same, for validation.", "rows held out of data.train"),
     "data.rewards": MainOption("NAME", "A built-in reward, or file.py:name.", "by the data's layout"),
+    "data.tools": MainOption("NAME", "A tool, such as zoom, or file.py:name.", "none"),
     "model.optimizer.learning_rate": MainOption("RATE", "The rate after warm-up."),
     "model.rollout.group_size": MainOption("N", "Responses sampled for each prompt."),
     "model.rollout.max_new_tokens": MainOption("N", "The most tokens of a response."),
