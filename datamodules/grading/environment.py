@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from omni.datamodules.grading.episodes.rewards import ENVIRONMENT, OF_EPISODES, TOOL_USE, EpisodeGrader
+from omni.datamodules.grading.episodes.rewards import OF_EPISODES, TOOL_USE, EpisodeGrader
 from omni.datamodules.grading.episodes.transcript import single_turn
-from omni.datamodules.grading.forms.form import Form
+from omni.datamodules.grading.forms.form import ENVIRONMENTS, Form
 from omni.datamodules.grading.functions import FunctionGrader
 from omni.datamodules.grading.grader import Grader, PendingPart, PendingScores, Task, check_options
 from omni.datamodules.grading.gym import GymGrader
@@ -79,18 +79,21 @@ class WeightedRewards:
                     "parameter a value in the reward's `options`."
                 )
 
-    def check_episodes(self, dataset: str, has_tools: bool, gives_rewards: bool) -> None:
-        """Refuses a reward that the data set's rollouts cannot earn. `gives_rewards` is said of its environment."""
-        names = [part.name for part in self.parts]
+    def check_episodes(self, dataset: str, columns: Collection[str], has_tools: bool, has_environment: bool) -> None:
+        """Refuses a reward that needs what the data set's rollouts will not have."""
         require(
-            gives_rewards or ENVIRONMENT not in names,
-            f"data.rewards names `{ENVIRONMENT}`, but `{dataset}` has no environment that gives rewards. Set "
-            "data.environment to a class with `step` or `get_reward`, or to a NeMo Gym server, or remove the reward.",
+            has_tools or not self._bonuses,
+            f"data.rewards has `{TOOL_USE}`, but `{dataset}` has no tools. Set data.tools, or remove that reward.",
         )
-        require(
-            has_tools or TOOL_USE not in names,
-            f"data.rewards names `{TOOL_USE}`, but `{dataset}` has no tools. Set data.tools, or remove the reward.",
-        )
+        for name, grader in self._graders.items():
+            if isinstance(grader, FunctionGrader) and has_environment:
+                grader.check_beside_environments()
+            elif name in self.forms and ENVIRONMENTS in self.forms[name].required:
+                require(
+                    ENVIRONMENTS in map(str.lower, columns) or ENVIRONMENTS not in self.forms[name].values,
+                    f"data.rewards: `{name}` takes `{ENVIRONMENTS}`, but `{dataset}` has no environment and no such "
+                    "column. Set data.environment, or remove the parameter.",
+                )
 
     def score(self, prompt: Prompt, responses: Sequence[str]) -> list[Score]:
         with ExitStack() as cleanup:

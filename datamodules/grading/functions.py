@@ -82,23 +82,25 @@ class FunctionGrader(ConcurrentGrader):
     def event_loop(self) -> loop.Loop:
         return loop.foreground() if self._builder is None else loop.background()
 
+    def check_beside_environments(self) -> None:
+        """Refuses a function that reads the instances of `data.environment`, but is told to run in workers."""
+        require(
+            self._builder is None or not self.form.reads_environments,
+            f"data.rewards: `{self._part.name}` reads `environments`, which exist only in the trainer's process. "
+            "Remove its `timeout` and `workers`.",
+        )
+
     def _calls(self, task: Task, responses: Sequence[str]) -> list[Call]:
         if self.form.is_batch:
-            sent = task if self._builder is None else self._without_environments(task)
+            if task.environments is not None:
+                self.check_beside_environments()
+            sent = task if self._builder is None else replace(task, environments=None)
             return [((sent, list(responses)), {})] if responses else []
         if self._name in BUILT_IN:  # they read only this column
             task = replace(task, row={"options": task.row.get("options")})
         for remark in self.form.remarks(task):
             _warn_once(f"The reward `{self._part.name}` {remark}")
         return [self.form.call_for(task.of_response(index), response) for index, response in enumerate(responses)]
-
-    def _without_environments(self, task: Task) -> Task:
-        require(
-            task.environments is None or not self.form.reads_environments,
-            f"data.rewards: `{self._part.name}` reads `environments`, which exist only in the trainer's process. "
-            "Remove its `timeout` and `workers`.",
-        )
-        return replace(task, environments=None)
 
     async def _in_worker(self, builder: bytes, arguments: Call, seconds: float) -> Outcome:
         pool = _pool(builder, self._module, self._at_once if self._is_async else 1, os.getpid())

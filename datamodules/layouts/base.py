@@ -72,6 +72,10 @@ class Layout(ABC):
         """The row's rewards if the recipe names none. Raises if the usual ones would not suit it."""
         return self.rewards
 
+    def check_providers(self, example: Example, names: Collection[str]) -> None:
+        """Raises if the row needs other providers of tools than those of these names."""
+        return None
+
     def other_columns(self, index: int, example: Example) -> Row:
         """The row's columns that `example.row` does not hold under the data set's own names."""
         return {}

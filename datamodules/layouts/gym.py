@@ -1,11 +1,13 @@
 """NeMo Gym's rows: a request to OpenAI's Responses API, and beside it what the grader needs."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from omni.datamodules.columns.calls import question_index, with_text
 from omni.datamodules.columns.chat import read_chat
 from omni.datamodules.columns.roles import TEMPLATE_KWARGS
+from omni.datamodules.columns.tool_forms import nested_schemas
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import Example, TableLayout
 from omni.datamodules.media.reader import USE_SOUND
@@ -34,7 +36,6 @@ class Gym(TableLayout):
 
     def read(self, row: Row) -> Example:
         request = mapping_of(row.get(_REQUEST), _REQUEST)
-        require(not request.get("tools"), "it offers tools, but a rollout here is one reply. Remove them or the row.")
         metadata = mapping_of(request.get("metadata"), "metadata")
         turns, inline = read_chat(request.get("input"), f"{_REQUEST}.input")
         if instructions := optional_text(request, "instructions"):
@@ -42,12 +43,27 @@ class Gym(TableLayout):
         if sounds := [item for key in _SOUND_KEYS for item in items_of(metadata.get(key), key)]:
             require("audio" not in dict(inline), "it has sounds both in `input` and in `metadata`. Use one of them.")
             inline += [("audio", {"audio": sound}) for sound in sounds]
-            turns[-1] = (turns[-1][0], "<audio>" * len(sounds) + turns[-1][1])
+            asking = question_index(turns)
+            turns[asking] = with_text(turns[asking], "<audio>" * len(sounds) + turns[asking][1])
         # The converter carries the source's columns along, so `video` may repeat what the request holds.
         media = self.media_of({USE_SOUND: row.get(USE_SOUND, metadata.get(USE_SOUND))} if inline else row, inline)
         arguments = mapping_of(metadata.get(TEMPLATE_KWARGS), TEMPLATE_KWARGS)
+        if tools := nested_schemas(request.get("tools"), f"{_REQUEST}.tools"):
+            choice = request.get("tool_choice") or "auto"
+            require(
+                choice == "auto",
+                f"its `tool_choice` is {choice!r:.80}, but a model is trained only on what it chooses itself. Set it "
+                "to auto.",
+            )
+            arguments = arguments | {"tools": tools}
         answer = ground_truth(row, "expected_answer", *self.found.roles.get("answer", ()))
         return Example(turns, media, answer, template_kwargs=arguments)
+
+    def check_providers(self, example: Example, names: Collection[str]) -> None:
+        require(
+            "gym" in names or not mapping_of(example.row.get(_REQUEST), _REQUEST).get("tools"),
+            "it offers tools, which its NeMo Gym resources server runs. Set data.environment to that server's URL.",
+        )
 
     def rewards_for(self, example: Example) -> Sequence[RewardSettings]:
         """Stands in for Gym's graders of choices and of maths. Any other row is refused, as it would always score 0."""

@@ -23,7 +23,7 @@ from omni.datamodules.grading import loop
 from omni.datamodules.media.markers import KINDS
 from omni.datamodules.tools.provider import Connection, Result, Schema, ToolError
 from omni.datamodules.tools.results import Part, part_of_bytes
-from omni.modules.errors import first_line
+from omni.modules.errors import OmniError, first_line
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Server:
     values: tuple[tuple[str, str], ...] = field(repr=False)  # the command's environment, or the headers for the URL
     folder: Path | None  # in which the command runs
     start_timeout: float
+    per_episode: bool  # if not, all episodes of this process share one connection
 
     def __str__(self) -> str:
         if self.url is None:
@@ -45,14 +46,13 @@ class Server:
 class Caller(Connection):
     """One episode's use of a server. After a fault, the episodes that begin later get a new connection."""
 
-    def __init__(self, server: Server, tools: Collection[str], is_shared: bool) -> None:
+    def __init__(self, server: Server, tools: Collection[str]) -> None:
         self._server = server
         self._tools = tools
-        self._is_shared = is_shared
         self._link: _Link | None = None
 
     async def reset(self) -> Result:
-        self._link = _join(self._server, self._is_shared)
+        self._link = _join(self._server)
         await self._link.client()
         return Result()
 
@@ -67,7 +67,7 @@ class Caller(Connection):
             if error.code == types.INVALID_PARAMS:  # how some servers refuse arguments
                 raise ToolError(error.message) from error
             self._link.is_retired = True
-            raise ConnectionError(f"{self._server} failed: {error.message}") from error
+            raise OmniError(f"{self._server} failed: {error.message}") from error
         except (
             asyncio.CancelledError
         ):  # at the time limit. A tool that blocks its server would hold up all later calls.
@@ -84,9 +84,9 @@ class Caller(Connection):
             await link.leave()
 
 
-async def list_tools(server: Server, is_shared: bool) -> dict[str, Schema]:
+async def list_tools(server: Server) -> dict[str, Schema]:
     """The schemas of all the server's tools, by name."""
-    link = _join(server, is_shared)
+    link = _join(server)
     try:
         client = await link.client()
         async with asyncio.timeout(server.start_timeout):
@@ -95,7 +95,7 @@ async def list_tools(server: Server, is_shared: bool) -> dict[str, Schema]:
                 pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
     except (MCPError, TimeoutError, ValueError) as error:
         link.is_retired = True
-        raise ConnectionError(f"{server} does not list its tools: {_cause(error)}") from error
+        raise OmniError(f"{server} does not list its tools: {_cause(error)}") from error
     finally:
         await link.leave()
     return {tool.name: _schema(tool) for page in pages for tool in page.tools}
@@ -104,11 +104,11 @@ async def list_tools(server: Server, is_shared: bool) -> dict[str, Schema]:
 class _Link:
     """One connection, with its process if it has one. The client must be entered and left by one task, its own."""
 
-    def __init__(self, server: Server, is_shared: bool) -> None:
+    def __init__(self, server: Server) -> None:
         self.server = server
         self.process = os.getpid()  # a forked process cannot use it
         self.users = 0
-        self.is_retired = not is_shared  # it gets no new users, and ends with the last
+        self.is_retired = server.per_episode  # it gets no new users, and ends with the last
         self._client: Client | None = None
         self._trouble = "is closed"
         self._is_settled = asyncio.Event()
@@ -118,7 +118,7 @@ class _Link:
     async def client(self) -> Client:
         await self._is_settled.wait()
         if self._client is None:
-            raise ConnectionError(f"{self.server} {self._trouble}")
+            raise OmniError(f"{self.server} {self._trouble}")
         return self._client
 
     async def leave(self) -> None:
@@ -151,11 +151,11 @@ class _Link:
 _links: list[_Link] = []  # those that are open, or still closing
 
 
-def _join(server: Server, is_shared: bool) -> _Link:
+def _join(server: Server) -> _Link:
     """A connection, which the caller must `leave`."""
-    usable = (link for link in _own_links() if is_shared and link.server == server and not link.is_retired)
+    usable = (link for link in _own_links() if link.server == server and not link.is_retired)
     if (link := next(usable, None)) is None:
-        link = _Link(server, is_shared)
+        link = _Link(server)
         _links.append(link)
     link.users += 1
     return link
@@ -182,9 +182,11 @@ async def _connected(server: Server) -> AsyncIterator[Client]:
         async with Client(stdio_client(parameters, sys.__stderr__ or sys.stderr)) as client:
             yield client
         return
+    # Over HTTP, only the older versions of the protocol have sessions, by which a server could tell episodes apart.
+    mode = "legacy" if server.per_episode else "auto"
     async with (
         httpx2.AsyncClient(headers=values, timeout=None, trust_env=False, limits=httpx2.Limits()) as http,
-        Client(streamable_http_client(server.url, http_client=http, max_sse_event_size=None)) as client,
+        Client(streamable_http_client(server.url, http_client=http, max_sse_event_size=None), mode=mode) as client,
     ):
         yield client
 

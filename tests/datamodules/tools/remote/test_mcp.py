@@ -12,12 +12,14 @@ import psutil
 import pytest
 import uvicorn
 
+from omni.datamodules import PromptDataModule
 from omni.datamodules.grading import loop
 from omni.datamodules.tools.provider import ToolError
 from omni.datamodules.tools.remote import mcp_client
 from omni.datamodules.tools.remote.mcp import MCPServer
 from omni.modules import OmniError
 from tests.datamodules.tools.remote import mcp_server
+from tests.datamodules.tools.remote.playing import play, written
 
 COMMAND = [sys.executable, mcp_server.__file__]
 OPTIONS = {"command": COMMAND, "env": {"GIVEN": "a ${OMNI_TEST_SECRET}"}}
@@ -80,7 +82,8 @@ def test_a_refusal_is_the_models_mistake_and_keeps_the_connection(server, connec
         call(connection, "paint", color="green")
     with pytest.raises(ToolError, match="It is negative"):
         call(connection, "note", number=-1)
-    assert process_of(later := begin(server)) == process_of(connection)
+    later = begin(server)
+    assert process_of(later) == process_of(connection)
     run(later.close())
 
 
@@ -93,20 +96,34 @@ def test_only_the_listed_tools_can_be_called_and_data_sets_share_the_process(ser
     monkeypatch.chdir(server._server.folder)
     narrow = MCPServer(**OPTIONS, tools=["process"])
     assert [schema["function"]["name"] for schema in narrow.schemas([])] == ["process"]
-    assert process_of(other := begin(narrow)) == process_of(connection)
+    other = begin(narrow)
+    assert process_of(other) == process_of(connection)
     with pytest.raises(ToolError, match="no tool 'crash'"):
         call(other, "crash")
     run(other.close())
-    with pytest.raises(OmniError, match="has no tool `pain`. It has: paint, note"):
+    with pytest.raises(OmniError, match=r"has no tool `pain`\. It has: paint, note"):
         MCPServer(**OPTIONS, tools=["pain"])
+
+
+def test_an_episode_looks_at_an_image_from_the_server(server, checkpoint, monkeypatch):
+    monkeypatch.chdir(server._server.folder)
+    tools = {"name": "mcp", "options": OPTIONS | {"tools": ["paint"]}}
+    data = PromptDataModule([{"question": "Paint.", "answer": "red"}], tools=tools, prompts_per_step=1, val_fraction=0)
+    scripts = [["</think>" + written("paint", color=color), "</think>red"] for color in ("red", "blue", "green")]
+    (red, blue, green, crash), _ = play(
+        checkpoint("omni"), data, [*scripts, ["</think>" + written("crash"), "</think>blue"]]
+    )
+    assert [each.episode.turns[0].results[0].parts[1].load().getpixel((0, 0))[0] for each in (red, blue)] == [255, 0]
+    assert "Choose red or blue" in green.episode.turns[0].results[0].parts[0]
+    assert [(each.episode.mistakes, each.score.reward) for each in (red, green, crash)] == [(0, 1), (1, 1), (1, 0)]
 
 
 def test_a_lost_or_stuck_server_is_replaced_for_later_episodes(server):
     first = begin(server)
     beside = begin(server)
-    with pytest.raises(ConnectionError, match="mcp_server.py` failed: Connection closed"):
+    with pytest.raises(OmniError, match=r"mcp_server\.py` failed: Connection closed"):
         call(first, "crash")
-    with pytest.raises(ConnectionError):
+    with pytest.raises(OmniError):
         process_of(beside)
     second = begin(server)
     stuck = process_of(second)
@@ -150,10 +167,16 @@ def test_over_http_a_header_comes_from_the_environment_and_a_lost_server_is_a_fa
             assert call(connection, "paint", color="blue")[1].size() == (32, 32)
             with pytest.raises(OmniError, match="/other cannot be reached: Not Found"):
                 MCPServer(url=url.replace("/mcp", "/other"))
+            own = MCPServer(url=url, per_episode=True)
+            first, second = begin(own), begin(own)
+            sessions = [call(each, "header", name="mcp-session-id") for each in (first, second, first)]
+            assert sessions[0] == sessions[2] != sessions[1]
+            for each in (first, second):
+                run(each.close())
         finally:
             web.should_exit = True
             thread.join()
-    with pytest.raises(ConnectionError, match=url):
+    with pytest.raises(OmniError, match=url):
         call(connection, "process")
     run(connection.close())
 
