@@ -6,6 +6,7 @@ from typing import Any
 
 from omni.modules.encoding.tools.dialect import Dialect
 from omni.modules.encoding.tools.schemas import tools_in
+from omni.modules.encoding.tools.values import as_json
 from omni.modules.encoding.typed_tokens import TypedTokens
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families.family import Family
@@ -83,7 +84,14 @@ class ChatText:
             text = self._family.render(messages, arguments)
             if text != self._family.render(messages, without):
                 return text
-        return self._family.render(self.dialect.described(messages, tools_in(arguments)), without)
+        tools = tools_in(arguments)
+        text = self._family.render(self.dialect.described(messages, tools), without)
+        require(
+            all(name in text or as_json(name) in text for name in tools),
+            f"{self._family.template_name} leaves out its system turn, in which the tools are described. "
+            "Remove that turn.",
+        )
+        return text
 
     def _check_turns(self, messages: Sequence[Message], text: str) -> None:
         for index in self._left_out(tuple(message.role for message in messages)):

@@ -1,13 +1,14 @@
 """A conversation to samples whose loss covers the assistant's turns, as the model's own chat template writes them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
 import torch
 
 from omni.modules.encoding.encoder import Encoder
+from omni.modules.encoding.tools.bridges import without_media
 from omni.modules.errors import require
 from omni.modules.types.prompts import Message, Prompt
 from omni.modules.types.rollouts import Encoded
@@ -27,8 +28,8 @@ def conversation_samples(encoder: Encoder, prompt: Prompt) -> list[Sample] | Non
     """The samples that teach a row's conversation and its response. None if they fill the context.
 
     Usually one sample holds all turns. A template that rewrites history, say by dropping earlier reasoning, gives
-    several, so that each turn is learnt after the very tokens that would precede it in generation. A row with calls
-    or results is one sample, put together as an episode is.
+    several, so that each turn is learnt after the very tokens that would precede it in generation. A row with calls,
+    results or a toolbox is one sample, put together as an episode is.
     """
     response = prompt.response
     if response is None:
@@ -42,8 +43,8 @@ def conversation_samples(encoder: Encoder, prompt: Prompt) -> list[Sample] | Non
     )
     if encoder.is_far_too_long(encoder.text.render(messages, prompt.template_kwargs)):
         return None
-    if any(message.calls or message.role == "tool" for message in messages):
-        sample = _episode_sample(encoder, messages, prompt.template_kwargs)
+    if prompt.toolbox is not None or any(message.calls or message.role == "tool" for message in messages):
+        sample = _episode_sample(encoder, _joined(messages), prompt.template_kwargs)
         return None if sample is None else [sample]
     chains: list[list[_Turn]] = []
     for turn in (_turn(encoder, prompt, messages[:end]) for end in ends):
@@ -64,13 +65,25 @@ def _has_content(message: Message) -> bool:
     return bool(message.calls) or any(not isinstance(part, str) or part.strip() for part in message.parts)
 
 
+def _joined(messages: Sequence[Message]) -> list[Message]:
+    """Some rows give what the assistant says and the calls that follow it as two turns. A model writes them as one."""
+    joined: list[Message] = []
+    for message in messages:
+        if joined and message.role == joined[-1].role == "assistant" and not joined[-1].calls:
+            gap = ("\n",) if any(message.parts) else ()
+            message = replace(message, parts=(*joined.pop().parts, *gap, *message.parts))
+        joined.append(message)
+    return joined
+
+
 def _episode_sample(encoder: Encoder, messages: Sequence[Message], options: Mapping[str, Any]) -> Sample | None:
     """The prompt, and then each of the assistant's turns as it would be sampled, with the bridges between them."""
     places = [index for index, message in enumerate(messages) if message.role == "assistant"]
     opening = messages[: places[0]]
     require(opening, "it begins with the assistant's turn. Put a user's turn before that.")
-    turns = [encoder.replies.write(opening, messages[place], options) for place in places]
     exchanges = [(messages[start], messages[start + 1 : end]) for start, end in pairwise(places)]
+    turns = [encoder.replies.write(opening, reply, options, results) for reply, results in exchanges]
+    turns.append(encoder.replies.write(opening, messages[-1], options))
     for reply, results in exchanges:
         count = sum(result.role == "tool" for result in results)
         require(
@@ -78,7 +91,8 @@ def _episode_sample(encoder: Encoder, messages: Sequence[Message], options: Mapp
             f"a turn with {len(reply.calls)} calls has {count} results. Give one `tool` turn for each call.",
         )
     # Images shrink to leave room for the texts that are still to come.
-    gaps = [len(encoder.text.tokenize(encoder.bridges.between(*exchange, options).text)) for exchange in exchanges]
+    texts = [encoder.bridges.between(reply, list(map(without_media, results)), options) for reply, results in exchanges]
+    gaps = [len(encoder.text.tokenize(bridge.text)) - 1 for bridge in texts]
     room = encoder.context_length - sum(map(len, turns)) - sum(gaps)
     encoded = encoder.encode(opening, options, room)
     if encoded is None:
@@ -88,7 +102,7 @@ def _episode_sample(encoder: Encoder, messages: Sequence[Message], options: Mapp
     for index, turn in enumerate(turns):
         if index:
             room += gaps[index - 1]
-            bridge = encoder.bridge(*exchanges[index - 1], turns[index - 1][-1], options, room)
+            bridge = encoder.bridge(*exchanges[index - 1], turns[index - 1][-1], options, room, opening)
             if bridge is None:
                 return None
             room -= len(bridge)

@@ -78,6 +78,7 @@ class Encoder:
         last_token: int,
         template_kwargs: Mapping[str, Any] | None,
         room: int,
+        prompt: Sequence[Message] = (),
     ) -> Encoded | None:
         """All tokens between the last sampled one and the next. None unless they are fewer than `room`.
 
@@ -87,9 +88,10 @@ class Encoder:
             last_token: Unless the template closes such a turn with this one, the bridge begins with the one that does.
             template_kwargs: The row's.
             room: The tokens left in the context. Images that can shrink do so to fit, once and for all.
+            prompt: The messages with which the episode began, for a template that heeds words such as /no_think.
         """
         parts = self._media(results)
-        bridge = self.bridges.between(reply, results, template_kwargs or {})
+        bridge = self.bridges.between(reply, results, template_kwargs or {}, prompt)
         return self._encoded(bridge.text, parts, room, bridge.closing_id, int(last_token) == bridge.closing_id)
 
     def check_episodes(self, template_kwargs: Mapping[str, Any] | None = None) -> None:
@@ -227,7 +229,7 @@ def _split(text: str, placeholders: list[str]) -> list[str]:
     require(
         texts[1::2] == placeholders,
         f"the chat template wrote {len(texts) // 2} placeholders for {len(placeholders)} images, videos and sounds, "
-        "or changed their order. Put media in user turns only.",
+        "or changed their order. Put media in user and tool turns only.",
     )
     return texts[::2]
 

@@ -72,9 +72,10 @@ def _in_call_order(turns: Sequence[Any]) -> list[Any]:
     for are_results, group in groupby(turns, key=lambda turn: _field(turn, "role") == "tool"):
         run = list(group)
         if are_results and all(_field(turn, "tool_call_id") in ids for turn in run):
-            run.sort(key=lambda turn, ids=ids: ids.index(turn["tool_call_id"]))  # type: ignore[misc]
+            run = [turn for call_id in dict.fromkeys(ids) for turn in run if turn["tool_call_id"] == call_id]
         calls = _field(run[-1], "tool_calls")
-        ids = [_field(call, "id") for call in calls if _field(call, "id")] if isinstance(calls, list | tuple) else []
+        ids = [_field(call, "id") for call in calls] if isinstance(calls, list | tuple) else []
+        ids = [call_id for call_id in ids if isinstance(call_id, str | int)]
         ordered += run
     return ordered
 

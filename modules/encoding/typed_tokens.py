@@ -45,7 +45,10 @@ class TypedTokens:
         if message.calls:
             message = replace(message, calls=tuple(self._marked_call(call, self._in_replies) for call in message.calls))
         finder = {"assistant": self._in_replies, "tool": self._in_results}.get(message.role, self._in_prompts)
-        places = self._places("".join(part for part in message.parts if isinstance(part, str)), finder)
+        text = "".join(part for part in message.parts if isinstance(part, str))
+        places = self._places(text, finder)
+        if not places and message.role == "tool" and any(finder.occurrences(self._normalized(text))):
+            places = [len(text) - len(text.lstrip()) + 1]  # any mark calls the speller, which takes no look-alikes
         if not places:
             return message
         parts: list[str | MediaPart] = []
@@ -78,6 +81,11 @@ class TypedTokens:
         if self._speller is None:
             return [token for piece in text.split(_MARK) for token in self._family.tokenize(piece)]
         return self._speller.encode(text, add_special_tokens=False).ids
+
+    def _normalized(self, text: str) -> str:
+        """As the tokenizer may see it before it looks for its tokens, say with wide brackets made narrow."""
+        normalizer = getattr(getattr(self._family.tokenizer, "backend_tokenizer", None), "normalizer", None)
+        return "" if normalizer is None else normalizer.normalize_str(text)
 
     def _marked_call(self, call: ToolCall, finder: "_Finder") -> ToolCall:
         return ToolCall(self._marked_value(call.name, self._in_results), self._marked_value(call.arguments, finder))

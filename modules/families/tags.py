@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|◁[^◁▷\s]+▷")
+_NAMED_TAG = re.compile(r"<[|/]*[\w:]+\|?>|\[/?[A-Z_]+\]|◁/?\w+▷")  # not a link, a path or a tag with a value
 _WORD = re.compile(r"[^\W\d_]+")
 _OPENING_WORDS = {"begin", "start", "open"}
 _CLOSING_WORDS = {"end", "close"}
@@ -52,7 +53,7 @@ def all_tags(text: str) -> list[str]:
 
 def thinking_tags(text: str, start: int, end: int) -> Iterator[re.Match[str]]:
     """The tags in a stretch of a text that open or close thinking."""
-    return (tag for tag in _TAG.finditer(text, start, end) if _THINKING.search(tag[0]) and "=" not in tag[0])
+    return (tag for tag in _NAMED_TAG.finditer(text, start, end) if _THINKING.search(tag[0]))
 
 
 def names_control(tag: str) -> bool:

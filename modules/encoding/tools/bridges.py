@@ -14,9 +14,11 @@ from cachetools import LRUCache
 from omni.modules.encoding.chat_text import ChatText
 from omni.modules.encoding.tools import probes
 from omni.modules.encoding.tools.dialect import FORMAT_REMEDY
-from omni.modules.errors import OmniError, require
+from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families.family import Family
 from omni.modules.types.prompts import Message, ToolCall
+
+_OTHER_TEMPLATE = "Another template can be given as model.policy.chat_template."
 
 
 class Bridge(NamedTuple):
@@ -31,6 +33,11 @@ class _Shape(NamedTuple):
 
     calls: int
     results: tuple[tuple[str, tuple[str, ...]], ...]  # the role of each, and the kinds of its media
+
+    def example(self) -> tuple[list[ToolCall], list[Message]]:
+        """Made-up calls and results of this shape."""
+        results = [probes.result(role, index, kinds) for index, (role, kinds) in enumerate(self.results)]
+        return [probes.CALL] * self.calls, results
 
 
 @dataclass(frozen=True)
@@ -49,9 +56,16 @@ class Bridges:
         self._family = family
         self._text = text
         self._plans: LRUCache[tuple[str, _Shape], _Plan] = LRUCache(1024)
+        self._openings: LRUCache[tuple[tuple[str, _Shape], tuple[Message, ...]], Sequence[Message]] = LRUCache(1024)
 
-    def between(self, reply: Message, results: Sequence[Message], template_kwargs: Mapping[str, Any]) -> Bridge:
-        """What stands between `reply` and the model's next turn."""
+    def between(
+        self,
+        reply: Message,
+        results: Sequence[Message],
+        template_kwargs: Mapping[str, Any],
+        prompt: Sequence[Message] = (),
+    ) -> Bridge:
+        """What stands between `reply` and the model's next turn, in an episode that began with `prompt`."""
         require(results, "nothing follows the assistant's turn, so it has nothing to answer. Add a turn or a result.")
         calls = reply.calls[: sum(result.role == "tool" for result in results)]
         shape = _Shape(len(calls), tuple((result.role, probes.kinds_in(result)) for result in results))
@@ -59,19 +73,28 @@ class Bridges:
         if key not in self._plans:
             self._plans[key] = self._plan(shape, template_kwargs)
         plan = self._plans[key]
+        words = tuple(map(without_media, prompt))
+        if (key, words) not in self._openings:
+            self._openings[key, words] = self._opening(plan, shape, words)
         typed = self._text.typed
         calls = tuple(typed.marked_echo(call, plan.echoes_arguments) for call in calls)
-        return self._bridge(plan, calls, [typed.marked(typed.mended(result)) for result in results])
+        marked = [typed.marked(typed.mended(result)) for result in results]
+        return self._bridge(plan, calls, marked, self._openings[key, words])
 
-    def closing_id(self, reply: Message, template_kwargs: Mapping[str, Any]) -> int:
-        """The token with which the template closes such a turn once it is answered."""
-        results = [probes.result("tool", 0)] if reply.calls else [probes.result("user", 0)]
-        return self.between(reply, results, template_kwargs).closing_id
+    def closing_id(self, reply: Message, template_kwargs: Mapping[str, Any], results: Sequence[Message] = ()) -> int:
+        """The token with which the template closes such a turn once it is answered, by `results` or as is usual."""
+        role = results[0].role if results else "tool" if reply.calls else "user"
+        return self.between(reply, [probes.result(role, 0)], template_kwargs).closing_id
+
+    def _opening(self, plan: _Plan, shape: _Shape, prompt: Sequence[Message]) -> Sequence[Message]:
+        """What is rendered before the turn: the prompt only if its words change the bridge, as /no_think may."""
+        marked = [self._text.typed.marked(message) for message in prompt]
+        matters = marked and self._bridge(plan, *shape.example(), marked) != self._bridge(plan, *shape.example())
+        return marked if matters else (probes.QUESTION,)
 
     def _plan(self, shape: _Shape, template_kwargs: Mapping[str, Any]) -> _Plan:
         name = self._family.template_name
-        calls = (probes.CALL,) * shape.calls
-        results = [probes.result(role, index, kinds) for index, (role, kinds) in enumerate(shape.results)]
+        calls, results = shape.example()
         what = "a tool's result" if shape.calls else f"a {results[0].role} turn that follows the model's"
         plan = _Plan(self._text.typed.marked_value(template_kwargs), echoes_arguments=False)
         try:
@@ -80,14 +103,16 @@ class Bridges:
                 plan = replace(plan, echoes_arguments=True)
                 after = self._after_marker(plan, calls, results)
         except OmniError as error:
-            cause = error.__cause__ or error
+            if not isinstance(error.__cause__, Exception):  # it is not the template that has raised it
+                raise
+            cause = first_line(error.__cause__)
             raise OmniError(f"{name} cannot render {what} ({cause}). {self._remedy(shape)}") from error
         lost = probes.lost(self._family, results, after)
         require(not lost, f"{name} loses or repeats the {lost} of {what}. {self._remedy(shape)}")
         plan = replace(plan, closing_id=self._closing_id(after.partition(str(results[0].parts[0]))[0], shape))
         bridge = self._bridge(plan, calls, results)
         require(
-            bridge == self._bridge(plan, calls, results, [*self._earlier_turn(plan, calls, results), probes.QUESTION]),
+            bridge == self._bridge(plan, calls, results, _history(calls, results)),
             f"{name} writes {what} differently according to the turns before it, say by numbering them, so an episode "
             f"cannot be continued as it would. Remove chat_template_kwargs that ask for it, such as add_vision_id, or "
             f"change {self._family.template_place}.",
@@ -97,11 +122,6 @@ class Bridges:
             return lean if self._bridge(lean, calls, results) == bridge else plan
         except OmniError:
             return plan
-
-    def _earlier_turn(self, plan: _Plan, calls: Sequence[ToolCall], results: Sequence[Message]) -> list[Message]:
-        """A whole exchange of the same shape."""
-        reply = Message("assistant", () if calls else ("Let me see.",), tuple(calls))
-        return [probes.QUESTION, reply, *results, Message("assistant", ("A pear.",))]
 
     def _closing_id(self, gap: str, shape: _Shape) -> int:
         """The token that closes the model's turn, in the `gap` between the marker and the first result."""
@@ -121,9 +141,7 @@ class Bridges:
         )
 
     def _remedy(self, shape: _Shape) -> str:
-        if shape.calls and self._text.dialect.writes_calls:
-            return FORMAT_REMEDY
-        return "Another template can be given as model.policy.chat_template."
+        return FORMAT_REMEDY if shape.calls and self._text.dialect.writes_calls else _OTHER_TEMPLATE
 
     def _bridge(
         self,
@@ -151,5 +169,19 @@ class Bridges:
         else:
             turn = Message("assistant", (probes.MARKER,), tuple(calls))
         text = self._text.render_marked([*opening, turn, *results], plan.options)
-        require(probes.MARKER in text, "it leaves out the model's turn")
+        require(
+            probes.MARKER in text,
+            f"{self._family.template_name} leaves out the model's earlier turns, so an episode cannot be continued as "
+            f"it would. {_OTHER_TEMPLATE}",
+        )
         return text.partition(probes.MARKER)[2]
+
+
+def without_media(message: Message) -> Message:
+    return replace(message, parts=tuple(part for part in message.parts if isinstance(part, str)) or ("",))
+
+
+def _history(calls: Sequence[ToolCall], results: Sequence[Message]) -> list[Message]:
+    """A whole exchange with these calls and results, and then a new question."""
+    reply = Message("assistant", () if calls else ("Let me see.",), tuple(calls))
+    return [probes.QUESTION, reply, *results, Message("assistant", ("A pear.",)), probes.QUESTION]

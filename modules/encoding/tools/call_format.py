@@ -13,6 +13,11 @@ from omni.modules.types.prompts import Message, ToolCall
 OPENING = "<tool_call>"
 CLOSING = "</tool_call>"
 
+_BEGINNING = re.compile(f"{OPENING}|{CLOSING}|<function=")  # the last two, of a call whose opening tag is missing
+_BOUND = re.compile(f"{CLOSING}|(?={OPENING})")
+_NAME = re.compile(r"""(?:<function=|["']name["']\s*:\s*["'])([\w.-]{1,64})""")
+_SPACES = re.compile(r"\s*")
+
 
 class _Found(NamedTuple):
     start: int
@@ -97,8 +102,7 @@ class TaggedFormat(CallFormat):
                 raise ValueError(f"{CLOSING} does not follow it")
             return call, end + len(CLOSING)
         except ValueError as error:
-            bound = _BOUND.search(text, inside)
-            end = bound.end() if bound else len(text)
+            end = end_of_tagged(text, inside)
             name = _NAME.search(text, inside, end)
             fault = f"The call cannot be read: {error}. Write it as:\n{self._whole_example}"
             return ToolCall(name[1] if name else "", fault=fault), end
@@ -108,15 +112,15 @@ class TaggedFormat(CallFormat):
         return f"{OPENING}\n{self.example}\n{CLOSING}"
 
 
-_BEGINNING = re.compile(f"{OPENING}|{CLOSING}|<function=")
-_BOUND = re.compile(f"{CLOSING}|(?={OPENING})")
-_NAME = re.compile(r"""(?:<function=|["']name["']\s*:\s*["'])([\w.-]{1,64})""")
-_SPACES = re.compile(r"\s*")
-
-
 def after_spaces(text: str, start: int) -> int:
     match = _SPACES.match(text, start)
     return match.end() if match else start
+
+
+def end_of_tagged(text: str, inside: int) -> int:
+    """Where a call ends that cannot be read: after its closing tag, or else where the next one begins."""
+    bound = _BOUND.search(text, inside)
+    return bound.end() if bound else len(text)
 
 
 def _end_of_thinking(text: str, opening: re.Match[str]) -> int | None:

@@ -17,7 +17,7 @@ from omni.modules.encoding.tools.short_calls import ShortFormat
 from omni.modules.encoding.tools.xml_calls import XmlFormat
 from omni.modules.errors import OmniError, require
 from omni.modules.families.family import Family
-from omni.modules.types.prompts import MediaPart, Message
+from omni.modules.types.prompts import MediaPart, Message, media_parts
 
 # Where results stand: in the template's tool turns, there but with their media in a user turn, or all in a user turn.
 Placement = Literal["tool", "media as user", "user"]
@@ -57,8 +57,7 @@ class Dialect:
 
     def placement(self, results: Sequence[Message], follow_calls: bool = True) -> Placement:
         """Where the `tool` messages that answer one turn stand."""
-        shapes = [frozenset(probes.kinds_in(result)) for result in results]
-        kinds = tuple(sorted(frozenset().union(*shapes)))
+        kinds = tuple(sorted({part.kind for part in media_parts(results)}))
         return self._placement(kinds, min(len(results), 2), follow_calls and self.writes_calls)
 
     def adapted(self, messages: Sequence[Message], template_kwargs: Mapping[str, Any]) -> list[Message]:
@@ -148,13 +147,17 @@ class Dialect:
         return text.partition(str(probes.QUESTION.parts[0]))[2] if probes.ARGUMENT in text else ""
 
     def _find_placement(self, kinds: tuple[str, ...], count: int, follow_calls: bool) -> Placement:
-        """The first in which each result's text and each of its media come out once."""
+        """The first in which each result's text and each of its media come out once, also after an earlier result."""
         results = [probes.result("tool", index, kinds) for index in range(count)]
         calls = (probes.CALL,) * count if follow_calls else ()
         turn = Message("assistant", () if calls else (probes.MARKER,), calls)
         for placement in ("tool", "media as user")[: 2 if kinds else 1]:
-            text = self._rendered([probes.QUESTION, turn, *_PLACED[placement](results)])
-            if not probes.lost(self._family, results, text):
+            exchange = [turn, *_PLACED[placement](results)]
+            text = self._rendered([probes.QUESTION, *exchange])
+            ending = text.rpartition(probes.ARGUMENT if calls else probes.MARKER)[2]
+            # Of a template that writes the calls, the tool turn is kept in any case: it may not do without one.
+            is_steady = bool(calls) or self._rendered([probes.QUESTION, *exchange, *exchange]).endswith(ending)
+            if is_steady and not probes.lost(self._family, results, text):
                 return placement
         return "user"
 

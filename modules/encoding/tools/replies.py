@@ -12,6 +12,7 @@ from omni.modules.encoding.tools.dialect import FORMAT_REMEDY
 from omni.modules.encoding.tools.own_calls import OwnFormat
 from omni.modules.encoding.tools.schemas import tools_in
 from omni.modules.errors import OmniError, require
+from omni.modules.families import tags
 from omni.modules.families.family import Family
 from omni.modules.types.prompts import Message, media_parts
 
@@ -28,6 +29,8 @@ class Replies:
         """Where no tools are listed, nothing is a call."""
         family = self._family
         text = family.response_text([token for token in ids if token not in family.stop_ids], context_text)
+        if tag := tags.opened_tag(context_text, text):  # with its line break, so that the turn renders as it was
+            text = text.replace(tag, tag + context_text[len(context_text.rstrip()) :], 1)
         tools = tools_in(template_kwargs)
         if not tools:
             return Message("assistant", (text,) if text else ())
@@ -38,8 +41,14 @@ class Replies:
             ids = [*ids, self._bridges.closing_id(Message("assistant", (), (probes.CALL,)), template_kwargs)]
         return parser.read(ids, context_text, template_kwargs["tools"], text)
 
-    def write(self, prompt: Sequence[Message], turn: Message, template_kwargs: Mapping[str, Any]) -> list[int]:
-        """The tokens that the model would sample for `turn` after `prompt`, up to its stop token."""
+    def write(
+        self,
+        prompt: Sequence[Message],
+        turn: Message,
+        template_kwargs: Mapping[str, Any],
+        results: Sequence[Message] = (),
+    ) -> list[int]:
+        """The tokens that the model would sample for `turn` after `prompt`, if `results` are to follow it."""
         family = self._family
         require(not any(media_parts([turn])), "an assistant turn holds media. Put media in user and tool turns only.")
         has_text = any(str(part).strip() for part in turn.parts)
@@ -52,13 +61,14 @@ class Replies:
         asked_ids = self._text.tokenize(asked)
         ids = self._text.tokenize(answered)
         start = self._text.reply_start(asked_ids, ids)
-        closing = self._bridges.closing_id(turn, template_kwargs)
+        closing = self._bridges.closing_id(turn, template_kwargs, results)
         if start < len(asked_ids) and answered.startswith(asked):  # one token spans the prompt's end
             ids = self._text.tokenize(family.tokenizer.decode([closing]) + answered[len(asked) :])
             start = ids.index(closing) + 1
-        stop = next((index for index in range(start, len(ids)) if ids[index] in family.stop_ids), None)
-        # Without an end of its own, a turn ends with the next one's role.
-        return [*ids[start:], closing] if stop is None else ids[start : stop + 1]
+        stop = next((index for index in range(start, len(ids)) if ids[index] in family.stop_ids), len(ids))
+        # A template may end its last turn with another token than one that is answered, or with none.
+        goes_on = (turn.calls or results) and closing in family.stop_ids
+        return [*ids[start:stop], closing if goes_on or stop == len(ids) else ids[stop]]
 
     def parser(self) -> CallFormat | OwnFormat:
         """What reads the model's calls. An `OmniError` says why nothing can."""

@@ -2,9 +2,10 @@
 
 import re
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
-from omni.modules.encoding.tools.call_format import CallFormat
+from omni.modules.encoding.tools.call_format import OPENING, CallFormat, end_of_tagged
 from omni.modules.encoding.tools.schemas import Schema, Tools, cast, choices, parameters, types
 from omni.modules.encoding.tools.values import as_json, literal
 from omni.modules.families import tags
@@ -29,7 +30,7 @@ class ShortFormat(CallFormat):
     def write(self, call: ToolCall, tools: Tools) -> str:
         arguments = dict(call.arguments)
         if call.name not in tools and len(arguments) == 1:
-            tools = {call.name: {"parameters": {"properties": dict.fromkeys(arguments, {})}}}
+            tools = {call.name: {"parameters": {"properties": dict.fromkeys(arguments)}}}
         pieces = []
         for key in parameters(tools.get(call.name)):
             if key not in arguments:
@@ -43,16 +44,19 @@ class ShortFormat(CallFormat):
         return f"{call.name}({', '.join(written)})"
 
     def beginning(self, tools: Tools) -> re.Pattern[str]:
-        return re.compile(rf"(?<![\w\\])(?:{'|'.join(map(re.escape, tools))})\(")
+        return re.compile(rf"{OPENING}|(?<![\w\\])(?:{'|'.join(map(re.escape, tools))})\(")
 
     def read_at(self, text: str, start: int, tools: Tools) -> tuple[ToolCall, int]:
+        if text.startswith(OPENING, start):
+            fault = f"The call cannot be read: it has tags. {_choice(tools)}"
+            return ToolCall("", fault=fault), end_of_tagged(text, start + len(OPENING))
         bracket = text.index("(", start)
         name = text[start:bracket]
         bounds = _bounds(text, bracket)
         try:
             if bounds is None:
                 raise ValueError("its bracket is not closed")
-            pieces = [text[before + 1 : after] for before, after in zip(bounds, bounds[1:], strict=False)]
+            pieces = [text[before + 1 : after] for before, after in pairwise(bounds)]
             call = ToolCall(name, _arguments(pieces, parameters(tools.get(name))))
         except ValueError as error:
             form = _signature({**tools.get(name, {}), "name": name})
@@ -69,7 +73,7 @@ class ShortFormat(CallFormat):
         bounds = _bounds(text, call.end() - 1)
         if bounds is None or text[bounds[-1] + 1 :].strip():
             return message
-        fault = f"There is no tool {call[1]}. Use {' or '.join(map(_signature, tools.values()))}."
+        fault = f"There is no tool {call[1]}. {_choice(tools)}"
         return Message("assistant", (text[:start],) if start else (), (ToolCall(call[1], fault=fault),))
 
 
@@ -118,6 +122,10 @@ def _value(text: str, schemas: list[Schema]) -> Any:
             if isinstance(value := literal(text), str):
                 return value
     return cast(text, schemas)
+
+
+def _choice(tools: Tools) -> str:
+    return f"Write {' or '.join(map(_signature, tools.values()))}."
 
 
 def _signature(tool: Schema) -> str:

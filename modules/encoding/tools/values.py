@@ -2,8 +2,8 @@
 
 import ast
 import json
-import math
 import re
+import sys
 import warnings
 from typing import Any
 
@@ -39,8 +39,8 @@ def literal(text: str) -> Any:
             node = ast.parse(text, mode="eval").body
         if isinstance(node, ast.Name) and node.id not in _CONSTANTS:
             raise ValueError("it is a word")
-        if node.end_lineno != text.count("\n") + 1 or "#" in text.replace(ast.get_source_segment(text, node) or "", ""):
-            raise ValueError("something follows it")
+        if ast.get_source_segment(text, node) != text:
+            raise ValueError("a comment follows it")
         return checked(_value(node))
     except (SyntaxError, RecursionError, MemoryError, TypeError):  # the parser gives up on deep nesting in these ways
         raise ValueError("it is no value") from None
@@ -53,7 +53,7 @@ def checked(value: Any, depth: int = 0) -> Any:
     if isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             checked(item, depth + 1)
-    elif isinstance(value, float) and not math.isfinite(value):
+    elif isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
         raise ValueError("it has a number that is not finite")
     elif isinstance(value, str) and _SURROGATE.search(value):
         raise ValueError("it has half of a character")

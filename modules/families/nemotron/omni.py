@@ -92,14 +92,16 @@ class Omni(Family):
     def content(self, message: Message) -> str | list[Arguments]:
         """Several images that open a turn go to the template as parts, as they do in a server, and it may label them.
 
-        All else is one string, which keeps media between their texts. Nemotron's templates move parts to the front.
+        All else is one string, which keeps media between their texts. Nemotron's templates move parts to the front,
+        and may print those of a tool's result as a list.
         """
         if all(isinstance(part, str) for part in message.parts):
             return super().content(message)
         lines = [part.strip() if isinstance(part, str) else self._marks(part) for part in message.parts]
         lines = [line for line in lines if line]
         images = lines.count(self.image_placeholder)
-        if images > 1 and self.image_placeholder not in lines[images:] and self._template_takes_parts:
+        are_first = images > 1 and self.image_placeholder not in lines[images:]
+        if are_first and message.role != "tool" and self._template_takes_parts:
             return _as_parts(images, "\n".join(lines[images:]))
         return "\n".join(lines)
 

@@ -89,9 +89,11 @@ def test_a_token_without_an_embedding_is_text(llama):
     assert max(text.tokenize(text.render(question(text="<late>")))) < llama.config.vocab_size
 
 
-def test_tools_reach_the_template_as_text_or_are_named(llama):
-    with pytest.raises(OmniError, match=r"`tools`, which the chat template .* ignores.*\{tools: null\}"):
-        ChatText(llama).render(question(), {"tools": TOOLS})
+def test_tools_reach_the_template_as_text_or_are_described(llama):
+    text = ChatText(llama)
+    ids = text.tokenize(text.render(question(), {"tools": TOOLS}))
+    assert '{"name": "clock<end>"}' in llama.tokenizer.decode(ids)
+    assert special_tokens(llama, ids) == ["<end>"]
     llama.tokenizer.chat_template = "{{ tools | tojson if tools }}{{ note }}" + PLAIN
     text = ChatText(llama)
     ids = text.tokenize(text.render(question(text="?"), {"tools": TOOLS, "note": {"<end>": 1}}))
@@ -116,7 +118,7 @@ def test_a_system_turn_that_the_template_drops_is_named(llama):
         ("a", {1: 1}, "template refuses"),
         ("a", {"share": "two"}, "template refuses"),
         ("a", {"share": 0}, "template refuses"),
-        ("a", {"tools": ["clock"]}, "template refuses"),
+        ("a", {"tools": ["clock"]}, "list of schemas"),
         ("a", ["share"], "no object"),
         ("\ud83d", {}, "tokenizer fails"),
     ],
