@@ -173,8 +173,10 @@ class EpisodeGroup:
     def _bridged(self, player: Player, results: Sequence[Message]) -> tuple[Encoded, Encoded] | None:
         """The bridge for these results, and the context that ends with it. None if the context has no room."""
         ids = player.latest_ids
-        options = self._group.prompt.template_kwargs
-        bridge = self._encoder.bridge(player.turns[-1].reply, results, int(ids[-1]), options, player.room)
+        prompt = self._group.prompt
+        reply = player.turns[-1].reply
+        options = prompt.template_kwargs
+        bridge = self._encoder.bridge(reply, results, int(ids[-1]), options, player.room, prompt.messages)
         if bridge is None:
             return None
         return bridge, player.context.followed_by(Encoded.of_tokens(ids)).followed_by(bridge)
