@@ -28,6 +28,7 @@ from omni.app.run.start import Start
 from omni.app.run.stops.causes import explaining_monitors
 from omni.app.run.stops.failures import on_failure_of_a_rank
 from omni.app.run.stops.stopping import Stopped
+from omni.app.run.stops.unplayable import RefuseUnplayable
 from omni.app.run.summary import Summary
 from omni.app.run.terminal import show
 from omni.modules.common.console import outlast_console
@@ -121,7 +122,7 @@ def fit(options: Options) -> Trainer:
 def validate(arguments: Sequence[str]) -> None:
     """`omni validate`. It prints its figures, and writes nothing into the run folder."""
     options = parse_options(arguments, "validate")
-    trainer = options.build_trainer()
+    trainer = options.build_trainer([RefuseUnplayable(options.data)])
     if trainer.is_global_zero:
         untrained = f"{options.model.name_or_path} as it is; --ckpt_path picks a checkpoint"
         log.info("Validating %s.", options.ckpt_path or untrained)
@@ -140,11 +141,10 @@ def _build_trainer(options: Options, checkpoints: Checkpoints, start: Start) -> 
     loggers: list[Logger] = [MetricsLog(options.folder, start)]
     if given["logger"] is not False:
         loggers.append(TensorBoardLog(start))
-    summary = Summary(options.data)
-    rollout_log = RolloutLog(options.folder, options.log, start)
+    callbacks = [RefuseUnplayable(options.data), Summary(options.data), RolloutLog(options.folder, options.log, start)]
     if given["enable_checkpointing"] is False:
-        return options.build_trainer([summary, rollout_log], loggers)
-    return options.build_trainer([summary, rollout_log, checkpoints], loggers, first=[checkpoints.rescue])
+        return options.build_trainer(callbacks, loggers)
+    return options.build_trainer([*callbacks, checkpoints], loggers, first=[checkpoints.rescue])
 
 
 def _logger_folders(options: Options) -> list[Path]:

@@ -11,6 +11,8 @@ from cachetools import LRUCache
 from omni.app.check.findings import Findings, Kind
 from omni.app.check.rows import CheckedRow
 from omni.datamodules.grading.environment import WeightedRewards
+from omni.datamodules.grading.episodes.rewards import OF_EPISODES
+from omni.datamodules.grading.forms.form import EPISODE, Form
 from omni.datamodules.grading.grader import Task
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.rewards.answers import BOX, accepted_answers, read_options
@@ -59,12 +61,17 @@ class AnswerCheck:
                 if row.task.answer:
                     self._check_built_in(part, row.task, row.where)
                     self._check_length(part, row.task, row.where)
-            elif self._is_to_be_tried(part, row.task):
+            elif part.name not in OF_EPISODES and self._is_to_be_tried(part, row.task):
                 self._check_unknown(part, row.task, row.where)
 
-    def finish(self, dataset: str) -> None:
-        """Adds what shows only after the last row: a reward whose form no prompt has asked for."""
+    def finish(self, dataset: str, opening: str = "") -> None:
+        """Adds what shows only after the last row: a reward whose form no prompt has asked for.
+
+        `opening` is what an environment adds to a prompt, and may ask for it too.
+        """
         for part in self._unasked.values():
+            if _asks_for_form(part, opening):
+                continue
             reads = BUILT_IN[part.name].reads.replace("answer>", f"{_tag(part)}>")
             remedy = "Ask for that in data.prompt_template or data.system_prompt, or choose another reward."
             text = f"reward `{part.name}` reads {reads}, and no prompt asks for that. {remedy}"
@@ -74,15 +81,14 @@ class AnswerCheck:
         """A model has no full marks. Functions written for TRL or verl often do without an answer."""
         if part.name == "reward_model" or self._tried[repr(part)] >= _SAMPLED_ROWS:
             return False
+        if task.has_tools and any(map(_reads_record, self._environment(part).forms.values())):
+            return False
         return bool(task.answer) or any(form.kind != "omni" for form in self._environment(part).forms.values())
 
     def _note_request(self, part: RewardSettings, task: Task) -> None:
         if not BUILT_IN[part.name].request or (name := repr(part)) in self._asked:
             return
-        request = BUILT_IN[part.name].request.format(tag=re.escape(_tag(part)))
-        if part.options.get("forms") == "any" or any(
-            re.search(request, turn["content"], re.IGNORECASE) for turn in task.messages
-        ):
+        if part.options.get("forms") == "any" or any(_asks_for_form(part, turn["content"]) for turn in task.messages):
             self._asked.add(name)
             self._unasked.pop(name, None)
         else:
@@ -116,6 +122,10 @@ class AnswerCheck:
             return
         if shortfall is None:
             self._confirmed.add(name)
+        elif task.has_tools and self._may_see_calls(part):  # it need not pay for an answer that came without any
+            if shortfall.always_failed:
+                remedy = "That response had no calls. Unless every episode has some, mend the reward."
+                self._findings.add(Kind.UNPROVEN, where, f"{shortfall.description}. {remedy}")
         elif shortfall.always_failed:
             self._findings.add(Kind.UNREWARDED, where, f"{shortfall.description}. Mend the reward or the row.")
         elif name in self._confirmed:
@@ -125,6 +135,10 @@ class AnswerCheck:
             self._findings.add(Kind.UNPROVEN, where, f"{shortfall.description}. {remedy}")
         if name not in self._confirmed:
             self._tried[name] = _SAMPLED_ROWS
+
+    def _may_see_calls(self, part: RewardSettings) -> bool:
+        """Gym, and functions written for TRL or verl, are given an episode's calls without asking for them."""
+        return part.name == "gym" or any(form.kind != "omni" for form in self._environment(part).forms.values())
 
     def _shortfall(self, part: RewardSettings, task: Task, forms: Sequence[str]) -> _Shortfall | None:
         environment = self._environment(part)
@@ -147,6 +161,16 @@ class AnswerCheck:
         if (name := repr(part)) not in self._environments:
             self._environments[name] = WeightedRewards([replace(part, weight=1.0)])
         return self._environments[name]
+
+
+def _reads_record(form: Form) -> bool:
+    """Whether a function asks for what only a played episode has."""
+    return form.reads_environments or EPISODE in form.values.values()
+
+
+def _asks_for_form(part: RewardSettings, text: str) -> bool:
+    request = BUILT_IN[part.name].request.format(tag=re.escape(_tag(part)))
+    return bool(re.search(request, text, re.IGNORECASE))
 
 
 def _graded(environment: WeightedRewards, task: Task, responses: Iterable[str]) -> Iterator[tuple[str, Score]]:

@@ -1,5 +1,6 @@
 """`omni check`: reads every row as a run would, and lists the faults that it finds."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from omni.app.check.findings import Findings, Kind
 from omni.app.check.flags import make_parser
 from omni.app.check.rows import RowChecker, check_rows
 from omni.app.check.survey import Survey, counted
+from omni.app.check.tools import ToolCheck
 from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
 from omni.app.run.summary import example
@@ -76,18 +78,30 @@ def _check_data(options: Options, findings: Findings, workers: int) -> None:
         show(*example(family, (prompt for prompt in prompts if prompt.fault is None)))
     context = options.model.policy.context_length
     new_tokens = options.model.rollout.max_new_tokens if options.generates else 1
-    checker = RowChecker(MeasuringEncoder(family, context, new_tokens), is_supervised=not options.generates)
+    encoder = MeasuringEncoder(family, context, new_tokens)
+    checker = RowChecker(encoder, is_supervised=not options.generates)
     survey = Survey(findings, context, new_tokens, Kind.OVERLAP if data.val else Kind.HELD_OUT_TWICE)
-    sources = [(source, "validation") for source in val] + [(source, "train") for source in train]
+    sources: list[tuple[Source, Split]] = [(source, "validation") for source in val]
+    sources += [(source, "train") for source in train]
     total = sum(len(source) for source, _ in sources)
+    answers = {(source.name, split): AnswerCheck(findings) for source, split in sources}
+    media_kinds: dict[str, set[str]] = defaultdict(set)  # by data set
     with progress("Checking", total) as advance:
         for source, split in sources:
-            answers = AnswerCheck(findings)
             for row in check_rows(checker, source, workers):
                 survey.add(row, f"{source.name} ({split})", is_training=split == "train")
-                answers.check(row)
+                answers[source.name, split].check(row)
+                media_kinds[source.name] |= row.media_kinds
                 advance(1)
-            answers.finish(f"{source.name} ({split})")
+    openings = {}
+    for source, split in sources:
+        if data.val or split == "train":  # held-out rows have the tools of their data set
+            tools = ToolCheck(findings, encoder, source, data.datasets(split)[source.name], f"{source.name} ({split})")
+            for line in tools.lines(media_kinds[source.name]):
+                show(line)
+            openings[source.name] = tools.opening
+    for (name, split), check in answers.items():
+        check.finish(f"{name} ({split})", openings.get(name, ""))
     show(*survey.lines())
 
 

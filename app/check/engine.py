@@ -7,7 +7,7 @@ another token, so every engine can be asked through `generate` alone.
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
@@ -15,16 +15,16 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from omni.app.memory.start import plan_start
 from omni.app.options.parser import parse_options
+from omni.app.run.stops.unplayable import RefuseUnplayable
 from omni.datamodules.datamodule import Steps
 from omni.modules.engines.engine import Request
 from omni.modules.errors import require
-from omni.modules.families.family import Family
 from omni.modules.methods.grpo import GRPO
 from omni.modules.rollout.collector import Sampling
 from omni.modules.rollout.gathering import whole_groups
 from omni.modules.settings.rollout import GuardSettings
 from omni.modules.training.passes import Passes
-from omni.modules.types.rollouts import Encoded, Group, Step
+from omni.modules.types.rollouts import Group, Rollout, Step
 from omni.modules.types.samples import Sample
 
 _PROMPTS = 16
@@ -102,12 +102,13 @@ def compare_engine(arguments: Sequence[str]) -> dict[str, Comparison]:
     """
     options = parse_options(arguments, "validate", overrides={"trainer": {"logger": False, "limit_val_batches": 1}})
     probe = _Probe()
-    trainer = options.build_trainer([probe])
+    trainer = options.build_trainer([RefuseUnplayable(options.data), probe])
     options.data.setup("fit")
     module = plan_start(options, trainer, trains=False).build_grpo()
-    limit = min(options.model.rollout.max_new_tokens, _NEW_TOKENS)
+    rollout = options.model.rollout
+    limit = min(rollout.max_new_tokens, _NEW_TOKENS)
     module.guard_settings = GuardSettings(max_prob_error=None)  # or wrong CUDA graphs would be left before the check
-    module.val_sampling = Sampling(count=1, temperature=0.0, max_new_tokens=limit)
+    module.val_sampling = Sampling(count=1, temperature=0.0, max_new_tokens=limit, max_turns=rollout.max_turns)
     steps = Steps(1, lambda _: Step(options.data.stream, _PROMPTS))
     trainer.validate(module, steps, ckpt_path=options.ckpt_path, verbose=False, weights_only=True)
     return probe.comparisons if trainer.is_global_zero else {}
@@ -129,17 +130,16 @@ class _Probe(Callback):
 def _compare(module: GRPO, groups: Sequence[Group]) -> dict[str, Comparison]:
     """Has the engine prefill up to some tokens of each decoded response, and the trainer score both results."""
     places = [
-        (group, token, context)
+        (group, token, group.encoded.followed_by(_start_of(group, token).tail))
         for group in groups
         for token in _places(len(group.rollouts[0].ids))
-        if (context := _continued(module.family, group.encoded, group.rollouts[0].ids[:token]))
     ]
     require(places, "No response had a second token to compare. Raise model.rollout.max_new_tokens.")
     prefills = module.generate_rollouts([Request(context, 1, 1) for *_, context in places], temperature=0.0)
 
-    decoded = {group: Sample.of_response(group.encoded, group.rollouts[0].ids) for group in groups}
+    decoded = {group: Sample.of_rollout(group.encoded, group.rollouts[0]) for group in groups}
     others = {  # where the prefill chose another token
-        (group, token): Sample.of_response(group.encoded, torch.cat([decoded[group].targets[:token], prefill.ids]))
+        (group, token): _start_of(group, token, prefill)
         for (group, token, _), (prefill,) in zip(places, prefills, strict=True)
         if prefill.ids[0] != decoded[group].targets[token]
     }
@@ -165,10 +165,9 @@ def _places(length: int) -> range:
     return range(length - 1, 0, -math.ceil(length / _PLACES))
 
 
-def _continued(family: Family, prompt: Encoded, ids: torch.Tensor) -> Encoded | None:
-    """The prompt with the start of a response. None if the engine takes text, and would split it otherwise."""
-    text = prompt.text + family.tokenizer.decode(ids)
-    takes_text = prompt.media and not family.engine_takes_features
-    if takes_text and family.tokenize(text) != family.tokenize(prompt.text) + ids.tolist():
-        return None
-    return replace(prompt.followed_by(Encoded.of_tokens(ids)), text=text)
+def _start_of(group: Group, count: int, then: Rollout | None = None) -> Sample:
+    """A response's first sampled tokens, with the results that it has read before the next. `then` is that next one."""
+    (rollout,) = group.rollouts
+    ids = rollout.ids[:count] if then is None else torch.cat([rollout.ids[:count], then.ids])
+    read = tuple(observation for observation in rollout.observations if observation.after <= count)
+    return Sample.of_rollout(group.encoded, Rollout(ids, rollout.logprobs[: len(ids)], True, observations=read))

@@ -19,7 +19,7 @@ from omni.modules.encoding.conversations import conversation_samples
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.encoding.prompts import Fault, attempt
 from omni.modules.errors import OmniError
-from omni.modules.types.prompts import Prompt
+from omni.modules.types.prompts import Prompt, media_parts
 
 _ROWS_PER_TASK = 16
 # A process keeps every page of a mapped data set that it has read, so it is replaced after this many rows.
@@ -36,6 +36,7 @@ class CheckedRow:
     fingerprint: bytes = b""  # equal for rows with the same prompt
     task: Task | None = None  # what its rewards are given; None under supervised training
     rewards: Sequence[RewardSettings] = ()
+    media_kinds: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class RowChecker:
         length = attempt(self._length, prompt)
         if isinstance(length, Fault):
             return CheckedRow(prompt.id, (Kind.UNENCODABLE, length.cause))
-        row = CheckedRow(prompt.id, None, length, _fingerprint(prompt, source.template))
+        kinds = frozenset(part.kind for part in media_parts(prompt.messages))
+        row = CheckedRow(prompt.id, None, length, _fingerprint(prompt, source.template), media_kinds=kinds)
         return row if self.is_supervised else replace(row, task=Task.of(prompt), rewards=source.rewards_of(prompt))
 
     def _length(self, prompt: Prompt) -> int:

@@ -17,7 +17,7 @@ from omni.app.evaluation import sampling
 from omni.app.evaluation.explanations import explain_shortfalls
 from omni.app.evaluation.flags import make_parser
 from omni.app.evaluation.predictions import PREDICTIONS, predict, read_predictions
-from omni.app.evaluation.regrading import Regrading
+from omni.app.evaluation.regrading import Regrading, without_own_settings
 from omni.app.evaluation.summary import compare, comparison_text, summarize, summary_text
 from omni.app.export.source import run_of
 from omni.app.options import held_out
@@ -39,6 +39,8 @@ from omni.modules.settings.chat_template import template_of_model
 from omni.modules.sharding.store import StoredCheckpoint, verify
 
 log = logging.getLogger(__name__)
+
+_TOOL_KEYS = ("tools", "environment")  # as a flag, each also replaces what a run's data sets have of their own
 
 
 @dataclass(frozen=True)
@@ -186,6 +188,8 @@ def _options(target: _Target, run_config: Record | None, arguments: Sequence[str
     trainer = {"logger": False, "callbacks": None, "limit_val_batches": None}
     # The run's loggers and callbacks are not even parsed, since their packages need not be installed here.
     base = [run_config | {"trainer": run_config["trainer"] | trainer}] if run_config else []
+    replaced = [key for key in _TOOL_KEYS if is_given(rf"--data\.{key}(?!\.)")]
+    base = [layer | {"data": without_own_settings(layer["data"], replaced)} for layer in base]
     overrides: Record = {"method": "grpo", "trainer": trainer}
     if is_given("--data.val") and not is_given("--data.max_val_prompts"):  # a benchmark means all of its rows
         overrides["data"] = {"max_val_prompts": None}
@@ -243,8 +247,8 @@ def _with_initial_model(options: Options, stored: Identity) -> Options:
 
 def _check_held_out(target: _Target, data: Record) -> None:
     """Refuse data settings under which the held-out rows would be others than the run's, which it has trained on."""
-    trained = with_paths(target.config, one_spelling).get("data")
-    data = with_paths({"data": data}, one_spelling)["data"]
+    trained = without_own_settings(with_paths(target.config, one_spelling).get("data") or {}, _TOOL_KEYS)
+    data = without_own_settings(with_paths({"data": data}, one_spelling)["data"], _TOOL_KEYS)
     if trained and target.checkpoint and not data["val"]:
         is_by_content = not (target.data_state or {}).get("held_out", {}).get("by_position", True)
         for key in ("train", "val", "val_fraction", *(() if is_by_content else ["max_val_prompts"])):

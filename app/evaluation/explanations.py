@@ -1,14 +1,13 @@
 """Explains stored responses as a run explains its own. It imports no torch, since `omni report` uses it too."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 
+from omni.app.run.logs.scores import read_score
 from omni.app.run.records import Record
 from omni.datamodules.rewards.catalog import advice_on_form
 from omni.modules.rollout import causes
 from omni.modules.rollout.causes import Advice, Groups, Response
-from omni.modules.types.prompts import Score
 
 
 def explain_shortfalls(rows: Sequence[Record]) -> Iterator[str]:
@@ -35,7 +34,5 @@ def advice_for(groups: Groups) -> Advice:
 
 
 def _response(record: Record, rollout: Record) -> Response:
-    parts = rollout.get("reward_parts") or {}
-    score = Score(rollout["reward"] or 0.0, rollout["correct"], parts, extracted=rollout.get("extracted"))
-    score = replace(score, is_partial=bool(rollout.get("partial")))
+    score = read_score(rollout)
     return Response(record["id"], record["answer"], rollout["text"], rollout.get("truncated", False), score)

@@ -15,8 +15,10 @@ from omni.app.evaluation.sampling import sampling_record
 from omni.app.memory.start import plan_start
 from omni.app.options.options import Options
 from omni.app.run import formats
+from omni.app.run.previews import NO_PREVIEWS, Previews
 from omni.app.run.records import Record, read_records
 from omni.app.run.rollout_log import rollout_record
+from omni.app.run.stops.unplayable import RefuseUnplayable
 from omni.datamodules.grading.grader import Task
 from omni.modules.common.files import write_whole
 from omni.modules.errors import require
@@ -28,13 +30,14 @@ from omni.modules.types.rollouts import Group, Rollout, Step
 log = logging.getLogger(__name__)
 
 PREDICTIONS = "predictions.jsonl"
+PREVIEWS = "previews"  # the folder beside it, of the media that episodes were shown
 
 
 def predict(options: Options, samples: int, model: str, out: Path) -> list[Record]:
     """Sample responses to every validation prompt. Every rank gets the rows, and the first writes them to `out`."""
     sampling = replace(Sampling.for_validation(options.model.rollout), count=samples)
-    recorder = _Recorder(model, sampling)
-    trainer = options.build_trainer([recorder])
+    recorder = _Recorder(model, sampling, Previews(out / PREVIEWS, options.log.preview_mib))
+    trainer = options.build_trainer([RefuseUnplayable(options.data), recorder])
     if trainer.is_global_zero:
         log.info("Evaluating %s.", model)
         write_whole(out / "config.yaml", options.config_text)
@@ -49,10 +52,15 @@ def predict(options: Options, samples: int, model: str, out: Path) -> list[Recor
 class _Recorder(Callback):
     """Makes a row of every prompt that a validation takes, also of those that get no rollouts."""
 
-    def __init__(self, model: str, sampling: Sampling) -> None:
+    def __init__(self, model: str, sampling: Sampling, previews: Previews) -> None:
         self._model = model
-        self._sampling = sampling_record(sampling.temperature, sampling.filters, sampling.max_new_tokens, sampling.stop)
+        self._sampling = sampling
+        self._previews = previews
         self.rows: list[Record] = []
+
+    def on_validation_start(self, trainer: Trainer, pl_module: GRPO) -> None:
+        if not trainer.is_global_zero:
+            self._previews = NO_PREVIEWS
 
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: GRPO, outputs: None, batch: Step, batch_idx: int
@@ -62,25 +70,30 @@ class _Recorder(Callback):
         if trainer.is_global_zero:
             log.info("%d of %d batches done, %d prompts.", batch_idx + 1, sum(trainer.num_val_batches), len(self.rows))
 
+    def on_validation_end(self, trainer: Trainer, pl_module: GRPO) -> None:
+        """Only now is it known whether any data set has episodes, and so whether `max_turns` has applied."""
+        used = self._sampling
+        has_episodes = any("episode" in rollout for row in self.rows for rollout in row["rollouts"])
+        max_turns = used.max_turns if has_episodes else None
+        record = sampling_record(used.temperature, used.filters, used.max_new_tokens, used.stop, max_turns)
+        head = {"format_version": formats.PREDICTIONS.version, "model": self._model, "sampling": record}
+        self.rows = [head | row for row in self.rows]
+
     def _row(self, prompt: Prompt, group: Group | None, step: Step) -> Record:
         why_dropped = "too_long" if prompt.id in step.dropped else "unreadable"
         return {
-            "format_version": formats.PREDICTIONS.version,
-            "model": self._model,
-            "sampling": self._sampling,
             "source": prompt.source,
             "id": prompt.id,
             "prompt": group and group.encoded.text,
             "answer": prompt.answer,
             "dropped": None if group else why_dropped,
-            "rollouts": [_with_token_ids(rollout) for rollout in group.rollouts] if group else [],
+            "rollouts": [self._rollout(rollout) for rollout in group.rollouts] if group else [],
             **(task_record(prompt) if group else {}),
         }
 
-
-def _with_token_ids(rollout: Rollout) -> Record:
-    """A reward that regrades the response may ask for them."""
-    return rollout_record(rollout) | {"token_ids": rollout.ids.tolist()}
+    def _rollout(self, rollout: Rollout) -> Record:
+        """With its token ids, for which a reward that regrades it may ask."""
+        return rollout_record(rollout, self._previews) | {"token_ids": rollout.ids.tolist()}
 
 
 def task_record(prompt: Prompt) -> Record:

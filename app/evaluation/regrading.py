@@ -1,27 +1,33 @@
 """Grading stored responses anew, with other rewards and without the model that wrote them."""
 
+import copy
 import logging
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import yaml
 from lightning.pytorch.utilities import rank_zero_only
 
-from omni.app.evaluation.predictions import read_predictions, task_record, write_predictions
+from omni.app.evaluation.predictions import PREVIEWS, read_predictions, task_record, write_predictions
 from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
+from omni.app.run.logs.episodes import fault_of, read_episode
+from omni.app.run.logs.scores import score_record
 from omni.app.run.records import Record, read_config
-from omni.app.run.rollout_log import score_record
 from omni.datamodules import PromptDataModule, RewardSettings
 from omni.datamodules.datamodule import Split
 from omni.datamodules.grading.environment import WeightedRewards
+from omni.datamodules.grading.episodes.rewards import ENVIRONMENT, OF_EPISODES
 from omni.datamodules.grading.functions import FunctionGrader
 from omni.datamodules.grading.grader import Task
 from omni.datamodules.rewards.catalog import BUILT_IN
 from omni.modules.common.files import write_whole
 from omni.modules.errors import OmniError, require
 from omni.modules.rollout.grading import score_groups
-from omni.modules.types.prompts import Message, Prompt, SampledTexts
+from omni.modules.types.episodes import Episode
+from omni.modules.types.prompts import Message, Prompt, SampledTexts, ToolCall
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +47,8 @@ class Regrading:
         self._environment = WeightedRewards(self._rewards)
 
     def run(self, out: Path) -> list[Record]:
-        """Grade every response. The rows are returned, and the first rank writes them to `out`."""
-        answered = [row for row in self._rows if row["rollouts"]]
+        """Grade every response but masked episodes. The rows are returned, and the first rank writes them to `out`."""
+        answered = [row for row in self._rows if _gradable(row)]
         log.info("Regrading %s with %s.", self._path, ", ".join(part.name for part in self._rewards))
         incomplete = [row for row in answered if row.get("row") is None]
         if incomplete and (askers := [part.name for part in self._rewards if _reads_the_row(part)]):
@@ -56,12 +62,8 @@ class Regrading:
 
     def _parse(self, reward_arguments: Sequence[str]) -> Options:
         """The stored data settings, with these rewards in place of all that they had. Nothing else is needed."""
-        data = self._config.get("data") or {}
+        data = without_own_settings(self._config.get("data") or {}, ["rewards"])
         data.pop("rewards", None)
-        for entries in (data.get("train"), data.get("val")):
-            for entry in entries.values() if isinstance(entries, dict) else ():
-                if isinstance(entry, dict):
-                    entry.pop("rewards", None)
         return parse_options(reward_arguments, base=[{"model": {"name_or_path": "unused"}, "data": data}])
 
     def _complete(self, rows: Sequence[Record], askers: Sequence[str]) -> None:
@@ -83,22 +85,43 @@ class Regrading:
         for source in dict.fromkeys(row["source"] for row in rows):
             tasks = (Task.of(self._prompt(row)) for row in rows if row["source"] == source)
             self._environment.check_columns(dict.fromkeys(name for task in tasks for name in task.columns), source)
+            self._check_episodes([row for row in rows if row["source"] == source], source)
         for name, form in self._environment.forms.items():
             require(
                 not form.needs_token_ids or all(_responses(row).token_ids is not None for row in rows),
                 f"`{name}` reads `completion_ids`, which {self._path} does not hold. Evaluate the model again.",
             )
 
+    def _check_episodes(self, rows: Sequence[Record], source: str) -> None:
+        episodes = [episode for row in rows for episode in _responses(row).episodes or ()]
+        for part in self._rewards:
+            require(
+                episodes or part.name not in OF_EPISODES,
+                f"`{part.name}` grades episodes, and {self._path} holds none of `{source}`. Evaluate the model again, "
+                "with data.tools or data.environment.",
+            )
+            require(
+                part.name != ENVIRONMENT or any(map(_has_rewards, episodes)),
+                f"No environment has rewarded the episodes of `{source}` in {self._path}. Choose another reward than "
+                f"`{ENVIRONMENT}`.",
+            )
+        for name, form in self._environment.forms.items():
+            require(
+                not (episodes and form.reads_environments),
+                f"`{name}` reads `environments`, which exist only while their episodes are played. Evaluate the model "
+                "again, with this reward.",
+            )
+
     def _grade(self, rows: Sequence[Record]) -> None:
         texts = list(map(_responses, rows))
         for row, scores in zip(rows, score_groups([self._prompt(row) for row in rows], texts), strict=True):
-            for rollout, score in zip(row["rollouts"], scores, strict=True):
+            for rollout, score in zip(_gradable(row), scores, strict=True):
                 for key in ("notes", "partial"):  # which only some scores have
                     rollout.pop(key, None)
                 rollout |= score_record(score)
 
     def _prompt(self, row: Record) -> Prompt:
-        messages = tuple(Message(turn["role"], (turn["content"],)) for turn in row.get("messages") or ())
+        messages = tuple(map(_message, row.get("messages") or ()))
         columns = row.get("row") or {}
         others = row.get("other_columns") or {}
         return Prompt(
@@ -111,18 +134,50 @@ class Regrading:
             config = self._config | {"data": yaml.safe_load(self._options.config_text)["data"]}
             write_whole(out / "config.yaml", yaml.safe_dump(config, sort_keys=False))
         write_predictions(out, self._rows)
+        if (previews := self._path.with_name(PREVIEWS)).is_dir():
+            shutil.copytree(previews, out / PREVIEWS, dirs_exist_ok=True)
+
+
+def without_own_settings(data: Record, keys: Sequence[str]) -> Record:
+    """A copy of a configuration's `data`, in which no data set has these settings of its own."""
+    data = copy.deepcopy(data)
+    for entries in (data.get("train"), data.get("val")):
+        for entry in entries.values() if isinstance(entries, dict) else ():
+            for key in keys if isinstance(entry, dict) else ():
+                entry.pop(key, None)
+    return data
 
 
 def _reads_the_row(part: RewardSettings) -> bool:
     """Whether a reward asks for more than the response and the reference."""
     if part.name in ("gym", "reward_model"):
         return True
-    return FunctionGrader(part).form.reads_prompt_or_row
+    return part.name not in OF_EPISODES and FunctionGrader(part).form.reads_prompt_or_row
+
+
+def _gradable(row: Record) -> list[Record]:
+    """A row's rollouts, without episodes that a fault has masked."""
+    return [rollout for rollout in row["rollouts"] if not fault_of(rollout)]
 
 
 def _responses(row: Record) -> SampledTexts:
-    token_ids = [rollout.get("token_ids") for rollout in row["rollouts"]]
-    return SampledTexts((rollout["text"] for rollout in row["rollouts"]), None if None in token_ids else token_ids)
+    rollouts = _gradable(row)
+    token_ids: list[Any] = [rollout.get("token_ids") for rollout in rollouts]
+    return SampledTexts(
+        (rollout["text"] for rollout in rollouts),
+        None if None in token_ids else token_ids,
+        episodes=[read_episode(rollout["episode"]) for rollout in rollouts if rollout.get("episode")] or None,
+    )
+
+
+def _message(turn: Record) -> Message:
+    functions = (call["function"] for call in turn.get("tool_calls", ()))
+    calls = tuple(ToolCall(function["name"], function["arguments"]) for function in functions)
+    return Message(turn["role"], (turn["content"],), calls)
+
+
+def _has_rewards(episode: Episode) -> bool:
+    return episode.verdict is not None or any(turn.reward is not None for turn in episode.turns)
 
 
 def _fill_from_data(rows: Sequence[Record], data: PromptDataModule) -> None:
@@ -143,8 +198,8 @@ def _fill_from_data(rows: Sequence[Record], data: PromptDataModule) -> None:
 
 def _check_graders(rows: Sequence[Record]) -> None:
     """Warn of a few failures, and stop if most responses could not be graded, as an evaluation does."""
-    total = sum(len(row["rollouts"]) for row in rows)
-    errors = [(row["id"], rollout["grader_error"]) for row in rows for rollout in row["rollouts"]]
+    errors = [(row["id"], rollout["grader_error"]) for row in rows for rollout in _gradable(row)]
+    total = len(errors)
     if failures := [f"{where}: {error}" for where, error in errors if error]:
         summary = f"Grading failed for {len(failures)} of {total} responses, first at {failures[0]}"
         require(2 * len(failures) <= total, f"{summary}\nMend the reward function, or choose another.")

@@ -16,7 +16,8 @@ _FLAGS = (
     ("top_p", float, "P", "Keep the fewest likeliest tokens whose probabilities add up to P."),
     ("top_k", int, "K", "Keep the K likeliest tokens."),
     ("min_p", float, "P", "Keep the tokens that are at least P times as likely as the likeliest."),
-    ("max_new_tokens", int, "N", "Limit on a response."),
+    ("max_new_tokens", int, "N", "Limit on a response, over all its turns."),
+    ("max_turns", int, "N", "With tools: how often the model may write in one response."),
 )
 NAMES = (*(name for name, *_ in _FLAGS), "stop")
 
@@ -48,9 +49,12 @@ def _with_options(arguments: Sequence[str], values: Mapping[str, Any]) -> list[s
     return [*arguments, *added]
 
 
-def sampling_record(temperature: float, filters: Filters, max_new_tokens: int, stop: Sequence[str]) -> Record:
-    """What predictions store under `sampling`."""
-    return {"temperature": temperature, **asdict(filters), "max_new_tokens": max_new_tokens, "stop": list(stop)}
+def sampling_record(
+    temperature: float, filters: Filters, max_new_tokens: int, stop: Sequence[str], max_turns: int | None = None
+) -> Record:
+    """What predictions store under `sampling`. `max_turns` is given only where episodes are played."""
+    record = {"temperature": temperature, **asdict(filters), "max_new_tokens": max_new_tokens, "stop": list(stop)}
+    return record if max_turns is None else record | {"max_turns": max_turns}
 
 
 def like_saved(arguments: Sequence[str], record: Mapping[str, Any]) -> list[str]:
@@ -63,6 +67,8 @@ def sampling_text(record: Mapping[str, Any]) -> str:
     parts = [f"temperature {record['temperature']:g}" if record["temperature"] else "greedy"]
     parts += [f"{name} {record[name]:g}" for name, off in _FILTERS.items() if record[name] != off]
     parts.append(f"at most {record['max_new_tokens']} tokens")
+    if "max_turns" in record:
+        parts[-1] += f" in {record['max_turns']} turn{'s' * (record['max_turns'] != 1)}"
     if record["stop"]:
         parts.append(f"ending at {' or '.join(map(repr, record['stop']))}")
     return ", ".join(parts)

@@ -1,12 +1,15 @@
 """From predictions to figures: per data set, and for two models on the rows that both answered."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 
 from omni.app.evaluation.estimates import Estimate, pass_at, share, share_difference, sign_test, unbounded_mean
 from omni.app.evaluation.sampling import sampling_text
+from omni.app.run.logs.episodes import fault_of
 from omni.app.run.records import Record
 from omni.modules.errors import require
+from omni.modules.types.episodes import ENDINGS
 
 
 def summarize(rows: Sequence[Record]) -> Record:
@@ -16,8 +19,8 @@ def summarize(rows: Sequence[Record]) -> Record:
 
 def compare(rows: Sequence[Record], others: Sequence[Record]) -> Record:
     """Compare two models on the rows that both answered. A difference is the first's figure less the other's."""
-    ours = _by_key(rows)
-    theirs = _by_key(others)
+    ours = _by_key(_without_masked(rows))
+    theirs = _by_key(_without_masked(others))
     answered = (key for key, row in ours.items() if row["rollouts"] and key in theirs and theirs[key]["rollouts"])
     pairs = [ours[key] | {"other": theirs[key]} for key in answered]
     require(
@@ -57,11 +60,17 @@ def summary_text(summary: Record) -> str:
     sampled = [f"Sampling: {sampling_text(summary['sampling'])}."] if summary.get("sampling") else []
     text = [summary["model"], *sampled]
     text += _table([*head, "dropped", "grader errors", "cut off", "no answer"], lines)
+    text += _episode_table(parts)
     total = summary["all"]
     if total["dropped"]:
         text.append(
             f"Left out of these figures: {total['dropped']} of {total['dropped'] + total['prompts']} prompts, which "
             "were dropped. The predictions say why; for long ones, raise model.policy.context_length."
+        )
+    if masked := total.get("episodes", {}).get("masked"):
+        text.append(
+            f"Left out of these figures: {masked} of {masked + total['rollouts']} samples, whose tools failed or "
+            "timed out. The predictions give the `fault` of each."
         )
     if total["grader_errors"]:
         text.append(f"Counted as wrong: {total['grader_errors']} of {total['rollouts']} samples, whose grader failed.")
@@ -98,23 +107,62 @@ def _by_data_set(rows: Sequence[Record], figures: Callable[[Sequence[Record]], R
 
 
 def _figures(rows: Sequence[Record]) -> Record:
-    answered = [row for row in rows if row["rollouts"]]
+    answered = [row for row in _without_masked(rows) if row["rollouts"]]
     rollouts = [rollout for row in answered for rollout in row["rollouts"]]
+    episodes = [rollout["episode"] for row in rows for rollout in row["rollouts"] if rollout.get("episode")]
     verdicts = [_verdicts(row) for row in _judged(answered)]
-    samples = min(map(len, verdicts), default=1)
+    samples = max(map(len, verdicts), default=1)  # a prompt has fewer if some of its episodes were masked
     ks = sorted({*(2**power for power in range(samples.bit_length())), samples} - {1})  # for pass@2, 4, 8, ...
     extracted = [rollout.get("extracted") for rollout in rollouts if rollout["grader_error"] is None]
     return {
         "prompts": len(answered),
         "rollouts": len(rollouts),
         "accuracy": share([fmean(found) for found in verdicts]) if verdicts else None,
-        "pass_at": {str(k): share([pass_at(k, len(found), sum(found)) for found in verdicts]) for k in ks},
+        "pass_at": {
+            str(k): share([pass_at(k, len(found), sum(found)) for found in verdicts if len(found) >= k]) for k in ks
+        },
         "reward": unbounded_mean([_reward(row) for row in answered]) if answered else None,
-        "dropped": len(rows) - len(answered),
+        "dropped": sum(not row["rollouts"] for row in rows),
         "grader_errors": sum(rollout["grader_error"] is not None for rollout in rollouts),
         "truncated": sum(rollout["truncated"] for rollout in rollouts),
         "no_answer": extracted.count("") if any(text is not None for text in extracted) else None,
+        **({"episodes": _episode_figures(episodes)} if episodes else {}),
     }
+
+
+def _without_masked(rows: Sequence[Record]) -> list[Record]:
+    """An episode that a fault has ended says nothing about the model, so it is neither right nor wrong."""
+    return [row | {"rollouts": [rollout for rollout in row["rollouts"] if not fault_of(rollout)]} for row in rows]
+
+
+def _episode_figures(episodes: Sequence[Record]) -> Record:
+    """As in a run's metrics, a masked episode counts for its ending alone."""
+    whole = [episode["turns"] for episode in episodes if not episode["fault"]]
+    calls = sum(turn["answered_calls"] for turns in whole for turn in turns)
+    mistakes = sum(turn["mistakes"] for turns in whole for turn in turns)
+    return {
+        "masked": len(episodes) - len(whole),
+        "turns": fmean(map(len, whole)) if whole else None,
+        "tool_calls": calls / len(whole) if whole else None,
+        "tool_mistake_fraction": mistakes / calls if calls else None,
+        "ended": dict(Counter(episode["ending"] for episode in episodes).most_common()),
+    }
+
+
+def _episode_table(parts: Mapping[str, Record]) -> Iterator[str]:
+    played = {name: figures["episodes"] for name, figures in parts.items() if "episodes" in figures}
+    endings = [ending for ending in ENDINGS if any(ending in found["ended"] for found in played.values())]
+    means = {"turns": "turns", "tool_calls": "tool calls", "tool_mistake_fraction": "mistaken share"}
+    lines = [
+        [
+            name,
+            *("-" if found[mean] is None else f"{found[mean]:.2f}" for mean in means),
+            *(str(found["ended"].get(ending, 0)) for ending in endings),
+        ]
+        for name, found in played.items()
+    ]
+    if lines:
+        yield from _table(["episodes", *means.values(), *(f"ended: {ending}" for ending in endings)], lines)
 
 
 def _difference(pairs: Sequence[Record]) -> Record:

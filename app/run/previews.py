@@ -38,7 +38,11 @@ class Previews:
         return [self.describe_part(part) for part in media_parts(prompt.messages)]
 
     def describe_part(self, part: MediaPart) -> Record:
-        return {"kind": part.kind, "name": part.name, "preview": self._store(part)}
+        """A stretch of a video also has the `seconds` at which it begins and ends in the whole one."""
+        record: Record = {"kind": part.kind, "name": part.name, "preview": self._store(part)}
+        if isinstance(part, Video) and part.whole is not None:
+            record["seconds"] = [round(part.times()[0], 3), round(part.seconds(), 3)]
+        return record
 
     def _store(self, part: MediaPart) -> str | None:
         if not self._limit:
@@ -77,8 +81,8 @@ def _thumbnail(image: Image) -> bytes:
 
 def _sheet(video: Video) -> bytes:
     """Draw evenly spaced frames in two columns, each above its time."""
-    count, fps = video.timing()
-    indices = sorted({round(place * (count - 1) / (_FRAMES - 1)) for place in range(_FRAMES)})
+    times = video.times()
+    indices = sorted({round(place * (len(times) - 1) / (_FRAMES - 1)) for place in range(_FRAMES)})
     frames = [_shrunk(frame, _SIDE // 2 - 2 * _GAP) for frame in video.frames(indices)]
     width = max(48, *(frame.width for frame in frames)) + _GAP
     height = max(frame.height for frame in frames) + 4 * _GAP
@@ -87,7 +91,7 @@ def _sheet(video: Video) -> bytes:
         left = _GAP + place % 2 * width
         top = _GAP + place // 2 * height
         sheet.paste(frame, (left, top))
-        ImageDraw.Draw(sheet).text((left, top + frame.height + 1), f"{index / fps:.2f} s", fill="white")
+        ImageDraw.Draw(sheet).text((left, top + frame.height + 1), f"{times[index]:.2f} s", fill="white")
     return _jpeg(sheet)
 
 

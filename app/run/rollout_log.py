@@ -11,13 +11,13 @@ from lightning.pytorch import Callback, Trainer
 
 from omni.app.run.folder import RunFolder
 from omni.app.run.logs.episodes import episode_record
+from omni.app.run.logs.scores import score_record
 from omni.app.run.logs.settings import LogSettings as LogSettings  # programs import it from here
 from omni.app.run.previews import NO_PREVIEWS, Previews
 from omni.app.run.records import Record
 from omni.app.run.start import Start
 from omni.modules.methods.base import PolicyModule
 from omni.modules.rollout.gathering import readable_groups
-from omni.modules.types.prompts import Score
 from omni.modules.types.rollouts import Group, Rollout, Step
 from omni.modules.types.samples import Credit
 
@@ -88,18 +88,6 @@ def rollout_record(rollout: Rollout, previews: Previews = NO_PREVIEWS) -> Record
         "truncated": rollout.truncated,
         **score_record(rollout.score),
         **({"episode": episode_record(rollout.episode, previews.describe_part)} if rollout.episode else {}),
-    }
-
-
-def score_record(score: Score) -> Record:
-    return {
-        "reward": score.reward,
-        "reward_parts": dict(score.parts),
-        "extracted": score.extracted,
-        "correct": score.correct,
-        "grader_error": score.error,
-        **({"partial": True} if score.is_partial else {}),
-        **({"notes": dict(score.notes)} if score.notes else {}),
     }
 
 

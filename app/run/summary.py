@@ -9,6 +9,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from omni.datamodules import PromptDataModule
 from omni.modules.common.console import shortened
+from omni.modules.encoding.chat_text import ChatText
+from omni.modules.encoding.typed_tokens import unmarked
 from omni.modules.engines.choice import resolve_engine
 from omni.modules.errors import OmniError
 from omni.modules.families.family import Family
@@ -44,6 +46,8 @@ class Summary(Callback):
                 f"tokens at temperature {rollout.temperature:g}, with {optimizer.rollouts_per_update or 'all'} "
                 "rollouts in an update"
             )
+            if self._data.has_tools:
+                yield f"Episodes: up to {rollout.max_turns} turns, which share those tokens"
         else:
             yield f"Batch: {prompts} rows a step"
         adapters = f", on LoRA adapters of rank {module.lora_settings.rank}" if module.lora_settings.rank else ""
@@ -54,7 +58,7 @@ def example(family: Family, prompts: Iterable[Prompt]) -> Iterator[str]:
     """The first prompt that the chat template takes, with a placeholder for each image, video and sound."""
     for prompt in islice(prompts, _PROMPTS_TRIED):
         with suppress(OmniError):  # the row is named when it is drawn
-            text = family.render(prompt.messages, prompt.template_kwargs)
+            text = unmarked(ChatText(family).render(prompt.messages, prompt.template_kwargs))
             yield f"A prompt, as the model reads it ({prompt.id}):"
             yield from (f"  | {line}" for line in shortened(text, _SHOWN_CHARACTERS).splitlines())
             if prompt.answer:

@@ -27,6 +27,7 @@ class ReplySettings:
     filters: Filters
     stop: tuple[str, ...]
     seed: int
+    max_turns: int = RolloutSettings.max_turns  # of a reply that may call tools
 
     @classmethod
     def choose(
@@ -40,6 +41,7 @@ class ReplySettings:
         min_p: float | None = None,
         stop: str | Sequence[str] | None = None,
         seed: int | None = None,
+        max_turns: int | None = None,
     ) -> "ReplySettings":
         """What the user asks for, and for the rest what the run's validation uses. Without a seed, a new one."""
         given = {"top_p": top_p, "top_k": top_k, "min_p": min_p}
@@ -66,6 +68,8 @@ class ReplySettings:
         inherited = {name: value for name, value in run.val_filters.in_use.items() if given[name] is None}
         limit = run.max_new_tokens if max_new_tokens is None else max_new_tokens
         require(isinstance(limit, int) and limit >= 1, f"max_new_tokens is {limit}; it must be a whole number from 1.")
+        turns = run.max_turns if max_turns is None else max_turns
+        require(type(turns) is int and turns >= 1, f"max_turns is {turns!r}; it must be a whole number from 1.")
         require(seed is None or (isinstance(seed, int) and seed >= 0), f"seed is {seed}; give a whole number from 0.")
         return cls(
             limit,
@@ -73,6 +77,7 @@ class ReplySettings:
             replace(asked, **inherited) if temperature else NO_FILTERS,  # type: ignore[arg-type]
             run.stop_strings if stop is None else stop_strings(stop, "stop"),
             secrets.randbits(62) if seed is None else seed,  # not from a generator that training uses
+            turns,
         )
 
 

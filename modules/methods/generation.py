@@ -15,10 +15,12 @@ from torch.distributed.distributed_c10d import _get_default_store
 
 from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.distributed.ranks import ALONE, Ranks
+from omni.modules.distributed.seeds import request_seed
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.encoding.messages import is_turn, read_messages
 from omni.modules.engines.replies import ReplySettings, sample_replies
 from omni.modules.errors import OmniError, require
+from omni.modules.methods.playing import last_turn, prompt_with_tools
 from omni.modules.methods.standalone import best_device, load_for_replies
 from omni.modules.policy.policy import Policy
 from omni.modules.types.prompts import Message, Prompt
@@ -71,13 +73,19 @@ class Framing(NamedTuple):
 
 
 def generate(
-    module: PolicyHolder, prompt: Question | Sequence[Question], settings: ReplySettings, seeded: bool
+    module: PolicyHolder,
+    prompt: Question | Sequence[Question],
+    settings: ReplySettings,
+    seeded: bool,
+    uses_tools: bool = True,
 ) -> str | list[str]:
     """See `PolicyHolder.generate`. Unless the user has `seeded` the call, all ranks take the first one's seed."""
     is_list = isinstance(prompt, Sequence) and not isinstance(prompt, str) and not (prompt and is_turn(prompt[0]))
     given: Any = prompt if is_list else [prompt]
     names = [f"prompt {index}" for index in range(len(given))] if is_list else ["the prompt"]
     questions = [_read(name, question, _framing(module)) for name, question in zip(names, given, strict=True)]
+    toolbox = _toolbox(module) if uses_tools and not all(isinstance(each, Prompt) for each in given) else None
+    questions = [_equipped(question, toolbox) if uses_tools else _without_tools(question) for question in questions]
     with isolate_rng(), torch.inference_mode(False), torch.no_grad():  # a fit may train what is loaded or moved here
         policy = _policy(module)
         ranks = _all_ranks(module) if policy.lockstep.is_sharded else ALONE
@@ -86,8 +94,12 @@ def generate(
         encoder = Encoder(policy, policy.settings.context_length, settings.max_new_tokens)
         encoded: list[Encoded] = []
         with outer_weights_gathered(policy):
-            ranks.gather(lambda: encoded.extend(_encode(encoder, question) for question in questions))
+            ranks.gather(lambda: encoded.extend(_encode(encoder, each) for each in questions if not each.has_tools))
         texts = [reply.text for reply in sample_replies(policy, encoded, settings)]
+        for index, question in enumerate(questions):
+            if question.has_tools:
+                own = replace(settings, seed=request_seed(settings.seed, index))
+                texts.insert(index, _play(encoder, question, own, ranks))
     return texts if is_list else texts[0]
 
 
@@ -106,13 +118,18 @@ class _Asked(NamedTuple):
     name: str  # in messages
     messages: Sequence[Message]
     template_kwargs: Mapping[str, Any] | None = None
+    prompt: Prompt | None = None  # if it is one, or has been given tools
+
+    @property
+    def has_tools(self) -> bool:
+        return self.prompt is not None and self.prompt.toolbox is not None
 
 
 def _read(name: str, question: object, framing: Framing) -> _Asked:
     try:
         if isinstance(question, Prompt):
             require(question.fault is None, str(question.fault))
-            return _Asked(question.id, question.messages, question.template_kwargs)
+            return _Asked(question.id, question.messages, question.template_kwargs, question)
         if isinstance(question, str):
             return _Asked(name, [*framing.opening(), Message("user", (framing.around(question),))])
         if not isinstance(question, Sequence) or not question:
@@ -125,6 +142,36 @@ def _read(name: str, question: object, framing: Framing) -> _Asked:
         return _Asked(name, messages)
     except OmniError as error:
         raise OmniError(f"Cannot ask {name}: {error}") from error
+
+
+def _toolbox(module: PolicyHolder) -> Any:
+    """The tools of the Trainer's data, chosen as its `Framing` is. Its environment would need a row."""
+    data: Any = getattr(module._trainer, "datamodule", None)
+    if not getattr(data, "has_tools", False):
+        return None
+    first, *others = data.datasets("train").values()
+    tools = first.tools if all(other.tools == first.tools for other in others) else data.tools
+    return data.toolbox(replace(first, tools=tools, environment=None))
+
+
+def _equipped(question: _Asked, toolbox: Any) -> _Asked:
+    """A text or a conversation gets these tools. A `Prompt` has its own, or none."""
+    if question.prompt is not None or toolbox is None:
+        return question
+    return question._replace(prompt=prompt_with_tools(question.name, question.messages, toolbox, toolbox.schemas()))
+
+
+def _without_tools(question: _Asked) -> _Asked:
+    options = {key: value for key, value in (question.template_kwargs or {}).items() if key != "tools"}
+    return _Asked(question.name, question.messages, options)
+
+
+def _play(encoder: Encoder, question: _Asked, settings: ReplySettings, ranks: Ranks) -> str:
+    assert question.prompt is not None
+    try:
+        return last_turn(encoder, question.prompt, settings, ranks)
+    except OmniError as error:
+        raise OmniError(f"Cannot ask {question.name}: {error}") from error
 
 
 def _encode(encoder: Encoder, question: _Asked) -> Encoded:

@@ -116,6 +116,8 @@ class PolicyHolder(LightningModule):
         min_p: float | None = None,
         stop: str | Sequence[str] | None = None,
         seed: int | None = None,
+        max_turns: int | None = None,
+        tools: bool = True,
     ) -> str | list[str]:
         """The model's reply to a text or a conversation, or a list of replies to a list of them.
 
@@ -133,6 +135,9 @@ class PolicyHolder(LightningModule):
             min_p: Sample from the tokens that are at least this share as likely as the likeliest.
             stop: Texts that end a reply. They stay part of it.
             seed: Makes the replies repeatable. Without one, each call samples anew.
+            max_turns: With tools, how often the model may write. Unset, as in the module's validation.
+            tools: Let the model call tools, and return its last turn. A `Prompt` brings its own, with its environment.
+                A text or a conversation gets the tools of the Trainer's data module.
         """
         settings = ReplySettings.choose(
             getattr(self, "rollout_settings", RolloutSettings()),
@@ -143,8 +148,12 @@ class PolicyHolder(LightningModule):
             min_p=min_p,
             stop=stop,
             seed=seed,
+            max_turns=max_turns,
         )
-        return generation.generate(self, prompt, settings, seeded=seed is not None)
+        require(
+            isinstance(tools, bool), f"tools is {tools!r:.80}. Give True or False; the data module names the tools."
+        )
+        return generation.generate(self, prompt, settings, seeded=seed is not None, uses_tools=tools)
 
     @torch.inference_mode(False)  # a callback may save during a validation
     def save_pretrained(

@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         "omni chat",
         usage="omni chat RUN|MODEL [QUESTION] [--step N] [--image PATH] [--temperature T] ...",
         description="Talk to a model. A run is asked as it was in training: with its chat template, system prompt, "
-        "prompt template, stop strings and processor settings. /help lists the commands of a session.",
+        "prompt template, tools, stop strings and processor settings. /help lists the commands of a session.",
         allow_abbrev=False,
     )
     parser.add_argument("model", metavar="RUN|MODEL", help="A run or checkpoint, an export, a hub name or an adapter.")
@@ -63,6 +63,16 @@ def _parser() -> argparse.ArgumentParser:
     ):
         group.add_argument(f"--{name}", metavar=letter, help=text)
         group.add_argument(f"--{option}", dest=name.replace("-", "_"), help=argparse.SUPPRESS)
+    group.add_argument(
+        "--tools",
+        action="append",
+        metavar="TOOL",
+        help="In place of the run's: an entry of data.tools, or a list of them. Repeatable. `none` is none.",
+    )
+    group.add_argument("--data.tools", dest="tools", action="append", help=argparse.SUPPRESS)
+    formats = ("auto", "json", "xml", "short")
+    group.add_argument("--tool-format", choices=formats, help="How the model writes a call.")
+    group.add_argument("--model.policy.tool_format", dest="tool_format", choices=formats, help=argparse.SUPPRESS)
     group.add_argument("--context-length", type=int, metavar="N", help="Limit on the conversation, in tokens.")
     group.add_argument("--model.policy.context_length", dest="context_length", type=int, help=argparse.SUPPRESS)
     parser.add_argument(

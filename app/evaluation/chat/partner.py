@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from omni.app.evaluation.chat.tools import RunTools
 from omni.app.export.source import find_saved, run_of
 from omni.app.options.stored_runs import base_model_of
 from omni.app.run.folder import RunFolder
@@ -48,6 +49,7 @@ class Partner:
     framing: Framing = field(default_factory=Framing)
     checkpoint: StoredCheckpoint | None = None
     base_model: Identity | None = None  # of its run
+    tools: RunTools = field(default_factory=RunTools)
     fits_context: bool = False  # whether to lower the context length to what the model knows
 
     def load_family(self) -> Family:
@@ -83,11 +85,13 @@ def find_partner(flags: argparse.Namespace) -> Partner:
         partner = _exported(path, flags)
     trusts = flags.trust_remote_code and flags.trust_remote_code == "true"
     policy = _given(chat_template=flags.chat_template, context_length=flags.context_length, trust_remote_code=trusts)
+    policy |= _given(tool_format=flags.tool_format)
     framing = _given(system_prompt=flags.system, prompt_template=flags.prompt_template)
     return replace(
         partner,
         policy=replace(partner.policy, **policy | _WITHOUT_TRAINING),
         framing=partner.framing._replace(**framing),
+        tools=partner.tools.with_flags(flags.tools),
     )
 
 
@@ -146,6 +150,7 @@ def _trained(path: Path, flags: argparse.Namespace) -> Partner:
         _framing(run.read_config()["data"], run) if run else Framing(**history.stage_of(history.steps).framing),
         checkpoint,
         base_model,
+        RunTools.of_data(as_seen_from_here(run, run.read_config(), warn=False)["data"]) if run else RunTools(),
     )
 
 

@@ -14,16 +14,21 @@ import torch
 from omni.app.evaluation import sampling
 from omni.app.evaluation.chat.attachments import open_attachment
 from omni.app.evaluation.chat.partner import Partner, find_device, find_partner
-from omni.app.evaluation.chat.streaming import Stream
+from omni.app.evaluation.chat.streaming import Speaker
+from omni.app.evaluation.chat.tools import as_history, exchange
 from omni.app.run.terminal import show, show_error
+from omni.datamodules.tools.schemas import name_in
+from omni.datamodules.tools.toolbox import Toolbox
 from omni.modules.distributed.seeds import request_seed
 from omni.modules.distributed.threads import take_core_share
 from omni.modules.encoding.encoder import Encoder
-from omni.modules.engines.replies import ReplySettings, reply_text, sample_replies
+from omni.modules.engines.replies import ReplySettings, sample_replies
 from omni.modules.errors import OmniError, require
 from omni.modules.methods.generation import Framing
+from omni.modules.methods.playing import play, prompt_with_tools
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.policy import PolicySettings
+from omni.modules.types.episodes import Turn
 from omni.modules.types.prompts import MediaPart, Message
 from omni.modules.types.rollouts import Encoded
 
@@ -37,6 +42,11 @@ HELP = """\
 A line that ends in \\ goes on in the next. To begin a question with a slash, write two."""
 
 _MEDIA_COMMANDS = ("image", "video", "audio", "video+audio")
+_LIMITS = {
+    "max_turns": "turns. --max-turns",
+    "max_tokens": "tokens. --max-new-tokens",
+    "context": "context. --context-length",
+}
 _COMMAND = re.compile(r"/([a-z+]+)(?:\s+(.*))?", re.DOTALL)
 
 
@@ -49,8 +59,10 @@ def chat(flags: argparse.Namespace) -> int:
     device = find_device(flags.device)
     take_core_share(ranks_on_node=1)
     family = partner.load_family()
-    log.info("%s", "\n".join(_description(partner, family.settings, settings, device)))
-    session = Session(partner.load_policy(family, device), partner.framing, settings)
+    toolbox = partner.tools.open(family)
+    require(toolbox or flags.max_turns is None, "--max-turns has no effect without tools. Add --tools, or drop it.")
+    log.info("%s", "\n".join(_description(partner, family.settings, settings, device, toolbox)))
+    session = Session(partner.load_policy(family, device), partner.framing, settings, toolbox)
     for part in media:
         session.attach(part)
     if isinstance(sys.stdin, io.TextIOWrapper):
@@ -64,8 +76,12 @@ def chat(flags: argparse.Namespace) -> int:
 class Session:
     """A conversation. A question or a file that cannot be used leaves it as it was."""
 
-    def __init__(self, policy: Policy, framing: Framing, settings: ReplySettings) -> None:
+    def __init__(
+        self, policy: Policy, framing: Framing, settings: ReplySettings, toolbox: Toolbox | None = None
+    ) -> None:
         self._policy = policy
+        self._toolbox = toolbox
+        self._template_kwargs = {"tools": toolbox.schemas()} if toolbox else {}
         self._framing = framing
         self._settings = settings
         self._encoder = Encoder(policy, policy.settings.context_length, settings.max_new_tokens)
@@ -89,28 +105,44 @@ class Session:
         prompt = self._encode(messages, "With this question, the conversation fills", "/reset begins a new one. ")
         settings = replace(self._settings, seed=request_seed(self._settings.seed, self._replies))
         self._replies += 1
-        ids: list[int] = []
-        stream = Stream()
-
-        def on_tokens(tokens: list[int]) -> None:
-            ids.extend(tokens)
-            stream.update(reply_text(self._policy, prompt, ids))
-
+        speaker = Speaker(self._policy)
+        turns: list[Turn] = []  # those that are over
         try:
-            (reply,) = sample_replies(self._policy, [prompt], settings, on_tokens)
+            if self._toolbox is None:
+                self._reply(prompt, settings, speaker)
+            else:
+                self._play(messages, settings, speaker, turns)
         finally:
-            text = reply_text(self._policy, prompt, ids)
-            stream.finish(text)
-            if ids:
-                self.messages = [*messages, Message("assistant", (text,))]
+            if turns or speaker.text is not None:
+                self.messages = [*messages, *as_history(turns, speaker.text, self._encoder)]
                 self.attached = []
+
+    def _reply(self, prompt: Encoded, settings: ReplySettings, speaker: Speaker) -> None:
+        with speaker.streaming(prompt) as on_tokens:
+            (reply,) = sample_replies(self._policy, [prompt], settings, on_tokens)
         if reply.truncated:
-            flag = "--max-new-tokens" if len(ids) == settings.max_new_tokens else "--context-length"
-            log.info("(Cut off after %d tokens. %s allows more.)", len(ids), flag)
+            flag = "--max-new-tokens" if len(reply.ids) == settings.max_new_tokens else "--context-length"
+            log.info("(Cut off after %d tokens. %s allows more.)", len(reply.ids), flag)
+
+    def _play(self, messages: list[Message], settings: ReplySettings, speaker: Speaker, turns: list[Turn]) -> None:
+        """Each question is an episode, with a session of its own."""
+
+        def on_turn(turn: Turn) -> None:
+            turns.append(turn)
+            speaker.text = None
+            for line in exchange(turn):
+                show(line, file=sys.stderr)
+
+        assert self._toolbox is not None
+        prompt = prompt_with_tools("the question", messages, self._toolbox, self._template_kwargs["tools"])
+        episode = play(self._encoder, speaker, prompt, settings, on_turn)
+        require(episode.fault is None, f"The reply has ended early, since {episode.fault}")
+        if episode.ending in _LIMITS:
+            log.info("(The reply has run out of %s allows more.)", _LIMITS[episode.ending])
 
     def _encode(self, messages: Sequence[Message], too_long: str, remedy: str) -> Encoded:
         try:
-            encoded = self._encoder.encode(messages)
+            encoded = self._encoder.encode(messages, self._template_kwargs)
         except OmniError as error:
             cause = re.sub(r" or remove the row| from the row", "", str(error))
             raise OmniError(f"This turn cannot be asked: {cause}") from error
@@ -185,16 +217,21 @@ def _obey(session: Session, line: str) -> bool:
 
 
 def _description(
-    partner: Partner, policy: PolicySettings, settings: ReplySettings, device: torch.device
+    partner: Partner, policy: PolicySettings, settings: ReplySettings, device: torch.device, toolbox: Toolbox | None
 ) -> Iterator[str]:
     """What shapes the prompts and the replies. `policy` includes what an adapter's folder has added."""
-    record = sampling.sampling_record(settings.temperature, settings.filters, settings.max_new_tokens, settings.stop)
+    limits = (settings.max_new_tokens, settings.stop, settings.max_turns if toolbox else None)
+    record = sampling.sampling_record(settings.temperature, settings.filters, *limits)
+    environment = partner.tools.environment
     given = policy.chat_template and f"model.policy.chat_template, {policy.chat_template[:50]!r}..."
     rows = {
         "chat template": given or "the model's own",
         "template arguments": policy.chat_template_kwargs,
         "system prompt": repr(partner.framing.system_prompt) if partner.framing.system_prompt else "none",
         "prompt template": partner.framing.prompt_template and repr(partner.framing.prompt_template),
+        "tools": toolbox and ", ".join(map(name_in, toolbox.schemas())),
+        "environment": environment
+        and f"{environment} is left out with its tools, since it needs a row. `omni eval` plays it.",
         "processor settings": policy.processor_kwargs,
         "sampling": sampling.sampling_text(record),
     }

@@ -33,7 +33,8 @@ function mediaView(run, media, pattern = null) {
   let view = el("div.absent", `No preview of this ${media.kind}`);
   if (source && media.kind === "audio") view = el("audio", { controls: true, src: source, "aria-label": label });
   else if (source) view = el("img", { src: source, alt: label });
-  return el("figure", view, el("figcaption", marked(media.name, pattern)));
+  const stretch = Boolean(media.seconds) && ` · ${media.seconds.join(" to ")} s`;
+  return el("figure", view, el("figcaption", marked(media.name, pattern), stretch));
 }
 
 /** Texts and media that the model read and did not write. */
