@@ -88,7 +88,7 @@ def _as_message(message: Row) -> Row:
 
 def _written_calls(message: Row) -> Row:
     """The calls that a message consists of. LLaMA-Factory lets thinking precede them, and tags enclose them."""
-    content = message.get("content")
+    content: Any = message.get("content")
     if is_blank(content):
         return {"tool_calls": _objects(message.get("tool_calls") or message, "function_call")}
     thinking = _THINKING.match(content) if isinstance(content, str) else None
@@ -138,7 +138,7 @@ def _call(item: Row) -> tuple[ToolCall, str | None]:
     function = item["function"] if isinstance(item.get("function"), dict) else item
     name = function.get("name")
     require(isinstance(name, str) and name.strip(), f"a tool call needs a `name`, which {reprlib.repr(item)} lacks.")
-    arguments = next((function[key] for key in _ARGUMENT_KEYS if not is_blank(function.get(key))), {})
+    arguments: Any = next((function[key] for key in _ARGUMENT_KEYS if not is_blank(function.get(key))), {})
     return ToolCall(str(name).strip(), _inner(arguments, f"{name}.arguments")), id_of(item, "call_id", "id")
 
 

@@ -144,7 +144,7 @@ def _root(number: Fraction, degree: int) -> Fraction | None:
 def _whole(number: Number, largest: int = _TOO_LARGE) -> int:
     if number != int(number):
         raise ToolError("That function takes whole numbers.")
-    if abs(number) > largest:
+    if abs(int(number)) > largest:
         raise OverflowError
     return int(number)
 
