@@ -54,7 +54,7 @@ def _call(entry: Any) -> ToolCall:
         return entry
     function = entry.get("function", entry) if isinstance(entry, Mapping) else None
     fields = function if isinstance(function, Mapping) else {}
-    arguments = fields.get("arguments") or {}
+    arguments: Any = fields.get("arguments") or {}
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)

@@ -151,7 +151,8 @@ class Dialect:
         results = [probes.result("tool", index, kinds) for index in range(count)]
         calls = (probes.CALL,) * count if follow_calls else ()
         turn = Message("assistant", () if calls else (probes.MARKER,), calls)
-        for placement in ("tool", "media as user")[: 2 if kinds else 1]:
+        placements: list[Placement] = ["tool", "media as user"] if kinds else ["tool"]
+        for placement in placements:
             exchange = [turn, *_PLACED[placement](results)]
             text = self._rendered([probes.QUESTION, *exchange])
             ending = text.rpartition(probes.ARGUMENT if calls else probes.MARKER)[2]

@@ -228,6 +228,14 @@ def test_words_of_the_prompt_that_switch_thinking_off_hold_for_every_turn(checkp
     assert bridge(encoder, tool("7"), prompt=question(1, text="So? /no_think")).text.endswith("<think></think>")
 
 
+def test_several_images_reach_a_tool_turn_that_takes_only_text(checkpoint):
+    policy = load_policy(checkpoint("omni-published"))
+    words = policy.family.tokenizer
+    as_given = "message.content if message.role == 'tool' else flattened(message.content)"
+    words.chat_template = words.chat_template.replace("flattened(message.content)", as_given)
+    assert "tool\n<image>\n<image><|im_end|>" in bridge(Encoder(policy, 4096, 16), tool(picture(), picture(1))).text
+
+
 def test_a_template_that_numbers_pictures_across_turns_is_refused(policy_with):
     encoder = Encoder(policy_with("qwen3-vl"), 4096, 16)
     with pytest.raises(OmniError, match=r"according to the turns before it.*add_vision_id"):
@@ -303,6 +311,12 @@ def test_a_supervised_row_may_end_with_a_call_and_give_its_words_as_a_turn_of_th
     said = replace(row, messages=(*row.messages, Message("assistant", ("Wait.",))))
     taught = [encoder.family.tokenizer.decode(conversation_samples(encoder, one)[0].targets) for one in (row, said)]
     assert taught == [" zoom(red)<end_of_utterance>", " Wait.\nzoom(red)<end_of_utterance>"]
+
+
+def test_in_a_run_with_tools_a_row_without_calls_is_taught_after_the_prompt_of_its_episodes(policy_with):
+    encoder = Encoder(policy_with("nemotron"), 4096, 1)
+    (taught,) = conversation_samples(encoder, replace(prompt(question()), template_kwargs=OPTIONS, toolbox=object()))
+    assert taught.tail.ids[~taught.is_target].equal(encoder.encode(question(), OPTIONS).ids)
 
 
 def test_a_supervised_row_keeps_room_for_its_later_turns_or_is_dropped(policy_with):
