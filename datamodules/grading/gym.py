@@ -62,7 +62,7 @@ class GymGrader(ConcurrentGrader):
         return self.start_calls(works, cleanup)
 
     async def grade(self, task: Task, response: str) -> Score:
-        body = json.dumps(verify_request(task, single_turn(response)), default=str)
+        body = json.dumps(verify_request(task, response), default=str)
         pause = _FIRST_PAUSE
         for attempt in range(self._retries + 1):
             if attempt:
@@ -96,8 +96,9 @@ def may_pass(status: int) -> bool:
     return status >= 500 or status in (408, 429)
 
 
-def verify_request(task: Task, episode: Episode) -> dict[str, Any]:
+def verify_request(task: Task, response: str | Episode) -> dict[str, Any]:
     """The body that Gym's simple agent would post: the row, and the turns in the form of OpenAI's Responses API."""
+    episode = single_turn(response) if isinstance(response, str) else response
     request = run_request(task)
     return request | {"response": response_of(episode, request["responses_create_params"])}
 

@@ -55,6 +55,8 @@ class Gym(TableLayout):
                 f"its `tool_choice` is {choice!r:.80}, but a model is trained only on what it chooses itself. Set it "
                 "to auto.",
             )
+            for tool in tools:
+                tool["function"].pop("strict", None)  # it is meant for the API, and Gym does not show it to the model
             arguments = arguments | {"tools": tools}
         answer = ground_truth(row, "expected_answer", *self.found.roles.get("answer", ()))
         return Example(turns, media, answer, template_kwargs=arguments)

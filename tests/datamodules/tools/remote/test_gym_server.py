@@ -157,7 +157,8 @@ def test_a_prompt_may_hold_earlier_calls_and_a_row_may_allow_one_call_a_turn(url
     ]
     prompt = prompt_of(row(input=earlier, parallel_tool_calls=False, tool_choice="auto"), environment=url)
     assert [(turn.role, turn.calls) for turn in prompt.messages[1:]] == [("assistant", (ToolCall(READ),)), ("tool", ())]
-    assert prompt.template_kwargs["tools"][1]["function"]["name"] == READ
+    function = {"name": READ, "description": "", "parameters": {"type": "object", "properties": {}}}
+    assert prompt.template_kwargs["tools"][1] == {"type": "function", "function": function}
     (_, feedback), verdict = episode_of(prompt, [ToolCall(ADD, {"count": 3})] * 2)
     assert ("at most 1" in texts(feedback.messages)[1], verdict.reward) == (True, 1)
 
