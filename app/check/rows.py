@@ -37,6 +37,7 @@ class CheckedRow:
     task: Task | None = None  # what its rewards are given; None under supervised training
     rewards: Sequence[RewardSettings] = ()
     media_kinds: frozenset[str] = frozenset()
+    has_environment: bool = False  # which may draw a task of its own, whatever the row says
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ class RowChecker:
         if isinstance(length, Fault):
             return CheckedRow(prompt.id, (Kind.UNENCODABLE, length.cause))
         kinds = frozenset(part.kind for part in media_parts(prompt.messages))
-        row = CheckedRow(prompt.id, None, length, _fingerprint(prompt, source.template), media_kinds=kinds)
+        has_environment = bool(source.toolbox and source.toolbox.environment)
+        fingerprint = _fingerprint(prompt, source.template, has_environment)
+        row = CheckedRow(prompt.id, None, length, fingerprint, media_kinds=kinds, has_environment=has_environment)
         return row if self.is_supervised else replace(row, task=Task.of(prompt), rewards=source.rewards_of(prompt))
 
     def _length(self, prompt: Prompt) -> int:
@@ -100,12 +103,17 @@ def _check_in_worker(index: int) -> CheckedRow:
     return checker.check(source, index)
 
 
-def _fingerprint(prompt: Prompt, template: str) -> bytes:
-    """Hashes a prompt's media and text. Case, spacing and the prompt template make no difference."""
+def _fingerprint(prompt: Prompt, template: str, has_environment: bool) -> bytes:
+    """Hashes a prompt's media and text. Case, spacing and the prompt template make no difference.
+
+    An environment may pose its task from any column, or where there are none from its seed, so those count too.
+    """
     parts = [part for message in prompt.messages for part in message.parts]
     text = _squeezed("".join(part for part in parts if isinstance(part, str)))
     for piece in template.split(QUESTION):
         text = text.replace(_squeezed(piece), "", 1)
+    if has_environment:
+        text += repr(sorted(Task.of(prompt).columns.items()) or prompt.id)
     content = " ".join([text, *(part.digest() for part in parts if not isinstance(part, str))])
     return hashlib.blake2b(content.encode(errors="replace"), digest_size=8).digest()
 

@@ -41,7 +41,8 @@ class Survey:
         if not is_training:
             self._validation.setdefault(row.fingerprint, row.where)
         elif twin := self._validation.get(row.fingerprint):
-            self._findings.add(self._overlap, row.where, f"it has the prompt of {twin}. Remove one of the two.")
+            kind = Kind.HELD_OUT_TWICE if row.has_environment else self._overlap
+            self._findings.add(kind, row.where, f"it has the prompt of {twin}. Remove one of the two.")
 
     def lines(self) -> Iterator[str]:
         for dataset, lengths in self._lengths.items():

@@ -1,8 +1,14 @@
-"""An episode of each sort, for the tests of what stores and shows them."""
+"""An episode of each sort, for the tests of what stores and shows them, and a model that says what it is told."""
+
+import json
+from dataclasses import replace
+
+import torch
 
 from omni.app.run.folder import RunFolder
 from omni.app.run.previews import Previews
 from omni.app.run.rollout_log import rollout_record
+from omni.modules.engines.torch_engine import TorchEngine
 from omni.modules.types.episodes import Episode, Turn
 from omni.modules.types.prompts import Message, Score, ToolCall
 from omni.modules.types.rollouts import Rollout
@@ -11,6 +17,70 @@ from tests.app.stored_runs import stored_run
 from tests.helpers import picture, random_ids
 
 MARKUP = "<img src=x onerror=alert(1)></script>"
+
+
+TOOLS = '''
+from pathlib import Path
+
+def shout(text: str) -> str:
+    """Repeat a text in capitals.
+
+    Args:
+        text: What to repeat.
+    """
+    with Path("calls.txt").open("a") as file:
+        print(text, file=file)
+    assert text != "crash"
+    return text.upper() + "\\x1b[2J"
+
+class Guess:
+    def reset(self, answer):
+        self.number = answer
+        return " Put your guess in <answer> tags."
+
+    def step(self, text: str) -> tuple:
+        return "No.", float(self.number in text), self.number in text
+
+    def close(self):
+        Path("closed.txt").touch()
+
+class Broken:
+    def reset(self):
+        raise KeyError("board")
+
+def counted(response, episode):
+    return episode.turns[-2].calls + 10 * episode.turns[0].results[0].parts[0].count("<image>")
+
+def live(completions, environments, **_):
+    return [float(each.number == "1") for each in environments]
+'''
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def saying(turns, prompts):
+    """A `TorchEngine` that runs the model, and then puts the next of `turns` in place of what it sampled.
+
+    It takes them from that list, and adds what it is asked to `prompts`.
+    """
+
+    class Saying(TorchEngine):
+        def generate(self, requests, temperature, seed):
+            TorchEngine(self.policy).generate([replace(each, max_new_tokens=2) for each in requests], 1.0, seed)
+            return [[self._say(each.prompt)] for each in requests]
+
+        def _say(self, prompt):
+            family = self.policy.family
+            prompts.append(family.tokenizer.decode(prompt.ids))
+            text = "</think>" * prompts[-1].endswith("<think>") + turns.pop(0)
+            ids = torch.tensor([*family.tokenize(text), family.turn_end_id])
+            if self._on_tokens:
+                self._on_tokens(ids.tolist())
+            return Rollout(ids, ids * 0.0, truncated=False)
+
+    return Saying
 
 
 def turn(text, *answered, reward=None, mistakes=0):

@@ -4,11 +4,13 @@ from pathlib import Path
 
 import numpy
 import PIL.Image
+import PIL.ImageDraw
 import pytest
 
 from omni.app.run.previews import Previews
 from omni.datamodules.media.audio import AudioFile
 from omni.datamodules.media.images import ImageFile
+from omni.datamodules.media.views import VideoStretch
 from omni.modules.types.prompts import Message
 from tests import recordings
 from tests.helpers import picture, prompt
@@ -38,6 +40,13 @@ def test_each_kind_is_stored_small_and_once():
     files = {path: path.stat().st_mtime_ns for path in FOLDER.iterdir()}
     assert describe(Previews(FOLDER, 1), *parts) == found
     assert {path: path.stat().st_mtime_ns for path in FOLDER.iterdir()} == files
+
+
+def test_a_stretch_of_a_video_keeps_its_true_times(monkeypatch):
+    stamps = []
+    monkeypatch.setattr(PIL.ImageDraw.ImageDraw, "text", lambda _, place, text, **__: stamps.append(text))
+    (found,) = describe(Previews(FOLDER, 1), VideoStretch(recordings.video(30), range(15, 22)))
+    assert (found["seconds"], stamps) == ([0.5, 0.733], ["0.50 s", "0.57 s", "0.63 s", "0.70 s"])
 
 
 def test_the_folder_stays_within_its_limit_across_restarts(caplog):

@@ -13,8 +13,10 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelSummary, TQDMProgres
 from omni.datamodules import PromptDataModule, RewardSettings
 from omni.modules import GRPO, SFT, Progress, RolloutSettings
 from omni.modules.engines.torch_engine import TorchEngine
-from omni.modules.methods.display import screen
-from tests.helpers import Recorder, wait_until, write_jsonl
+from omni.modules.methods.display import screen, texts
+from omni.modules.types.rollouts import Encoded, Group, Step
+from tests.app.episodes import MARKUP, rollouts
+from tests.helpers import Recorder, prompt, question, random_ids, wait_until, write_jsonl
 
 SCRIPT = """
 from lightning import Trainer
@@ -72,6 +74,21 @@ def test_a_log_has_each_steps_own_figures_and_the_responses_that_were_asked_for(
         assert shown.count("    > Say \\x1b[2J") == 2
         for group in step.groups:
             assert f"{group.prompt.id}: reward {group.rollouts[0].score.reward:.3f}" in shown
+
+
+def test_an_episode_is_shown_turn_by_turn():
+    step = Step(None, 1)
+    step.groups = [Group(prompt(question()), Encoded.of_tokens(random_ids(3)), tuple(rollouts()))]
+    answered, _, masked = texts.completions(step, 3)
+    assert answered.splitlines() == [
+        "  row: reward 1.000, ended: answer",
+        "    > What is shown?You have three looks.",
+        "    | Closer.",
+        f"    > A crop {MARKUP}[media] ",
+        "    > [media] ",
+        "    | It is red.",
+    ]
+    assert masked.startswith("  row: not graded: zoom raised KeyError, ended: fault")
 
 
 @pytest.mark.parametrize("output", [Terminal, io.StringIO], ids=["terminal", "log"])

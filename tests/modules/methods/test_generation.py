@@ -1,7 +1,9 @@
 """`module.generate`, against transformers' own and in every phase of a module's life."""
 
 import random
+from dataclasses import replace
 from datetime import timedelta
+from pathlib import Path
 
 import PIL.Image
 import pytest
@@ -12,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from omni.datamodules import PromptDataModule
 from omni.datamodules.media.audio import AudioFile
 from omni.datamodules.media.images import ImageFile
+from omni.datamodules.tools.toolbox import open_toolbox
 from omni.modules import (
     GRPO,
     SFT,
@@ -24,8 +27,10 @@ from omni.modules import (
     ZeROStrategy,
 )
 from omni.modules.encoding.messages import Picture
-from omni.modules.methods import generation
+from omni.modules.methods import generation, playing
+from omni.modules.types.prompts import Message
 from tests import processes
+from tests.app.episodes import TOOLS, call, saying
 from tests.helpers import encoded_image, picture, quiet_trainer, write_jsonl
 from tests.recordings import sound, video
 
@@ -175,6 +180,25 @@ def test_a_callback_that_generates_leaves_training_as_it_was(checkpoint):
     assert all(map(torch.equal, asked, plain))
 
 
+def test_it_plays_episodes_with_the_tools_of_its_data(checkpoint, monkeypatch):
+    Path("tools.py").write_text(TOOLS)
+    data = sums(tools="tools.py:shout", environment="tools.py:Guess")
+    module = SFT(checkpoint("llama"))
+    quiet_trainer(max_steps=1).fit(module, data)
+    row = next(data.prompts())
+    turns = ["7", "1", call("shout", text="a"), "Text.", call("shout", text="b"), "Talk.", call("shout", text="crash")]
+    prompts = []
+    monkeypatch.setattr(playing, "TorchEngine", saying(turns, prompts))
+    plain = replace(row, toolbox=None, template_kwargs={})
+    replies = module.generate([row, plain, "Why?", turn("Why?")], temperature=0, max_new_tokens=200, stop="e")
+    assert [replies[0], *replies[2:]] == ["1", "Text.", "Talk."]
+    assert ["<answer> tags" in text for text in prompts] == [True] * 2 + [False] * 4  # only a row has an environment
+    with pytest.raises(OmniError, match="Cannot ask the prompt: the tool `shout` raised AssertionError"):
+        module.generate("Why?")
+    assert module.generate(row, tools=False, **GREEDY) == module.generate(plain, **GREEDY)
+    assert Path("calls.txt").read_text().split() == ["a", "b", "crash"]
+
+
 def after_forked_ranks(path):
     module = SFT(path)
     quiet_trainer(max_steps=1, devices=2, strategy="ddp_fork").fit(module, datamodule=sums())
@@ -202,6 +226,12 @@ def on_two_ranks(path, strategy):
     trainer.fit(module, datamodule=PromptDataModule(prompts_per_step=2, val_fraction=0))
     assert replies == [expected]
     assert len(set(module.ranks.gather(lambda: module.generate("Why?")))) == 1
+    zoom = open_toolbox("zoom")
+    question = playing.prompt_with_tools("row", [Message("user", (picture(), "Which?"))], zoom, zoom.schemas())
+    prompts = []
+    playing.TorchEngine = saying([call("zoom", bbox_2d=[0, 0, 500, 500]), "Red."], prompts)
+    assert module.generate(question, max_new_tokens=200) == "<think></think>Red."
+    assert len(prompts) == (2 if module.ranks.index == 0 else 0)  # the first rank alone runs the tools
     if trainer.is_global_zero:
         generation._WAIT_FOR_RANKS = timedelta(seconds=0.2)
         with pytest.raises(OmniError, match="every rank must call"):

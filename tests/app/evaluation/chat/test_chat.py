@@ -11,12 +11,14 @@ import pytest
 import yaml
 
 from omni.app.commands import run
-from omni.app.evaluation.chat import session
+from omni.app.evaluation.chat import session, streaming
 from omni.app.evaluation.chat.streaming import Stream
 from omni.app.run.terminal import printable
 from omni.datamodules.layouts.clevr import Clevr
 from omni.datamodules.samples import write_samples
+from omni.datamodules.tools.session import ToolSession
 from tests import processes
+from tests.app.episodes import TOOLS, call, saying
 from tests.helpers import picture, read_jsonl, write_jsonl
 
 FIT = "fit --config tiny.yaml --data.train rows.jsonl --data.val rows.jsonl --trainer.max_steps 1"
@@ -153,6 +155,73 @@ def test_ctrl_c_stops_a_reply_and_keeps_the_session(chat, monkeypatch):
     assert "Stopped" in err
 
 
+@pytest.fixture
+def with_tools(trained_run):
+    """A run whose data set has tools and an environment, and that lies in another folder than the current one."""
+    folder = shutil.copytree(trained_run, Path("elsewhere/run"))
+    Path("elsewhere/tools.py").write_text(TOOLS)
+    write_jsonl(folder / "origin.jsonl", [{"working_dir": str(Path("elsewhere").absolute()), "run_folder": "run"}])
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    config["data"]["train"] = {"rows": {"path": "gone.jsonl", "tools": ["zoom", "tools.py:shout"]}}
+    config["data"] |= {"environment": "tools.py:Guess", "tool_limits": {"result_characters": 30}}
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    return folder
+
+
+def test_a_runs_tools_answer_its_calls_and_stay_in_the_conversation(chat, with_tools, monkeypatch):
+    picture().load().save("a.png")
+    look = call("zoom", bbox_2d=[0, 0, 500, 500]) + call("shout", text="hey")
+    turns = [look, "<tool_call>{</tool_call>", "Red.", call("shout", text="crash"), *[call("shout", text="a" * 40)] * 3]
+    prompts = []
+    monkeypatch.setattr(streaming, "TorchEngine", saying(turns, prompts))
+    limits = "--context-length 4000 --max-new-tokens 400 --max-turns 3"
+    status, out, err = chat(f"{with_tools} --image a.png {limits}", "Which?\nAnd?\nAgain?\n")
+    assert out.replace("<think></think>", "").startswith(f"{look}\n<tool_call>{{</tool_call>\nRed.\n")
+    for shown in (
+        "tools: zoom, shout",
+        "tools.py:Guess is left out",
+        "call: zoom(bbox_2d=[0, 0, 500, 500])\n  result: [image: ",
+        'pixels [0, 0, 48, 32]]\n  call: shout(text="hey")\n  result: HEY\\x1b[2J\n',
+        "call: (malformed)\n  result: Error",
+        "ended early, since the tool `shout` raised AssertionError",
+        "14 more characters are left out",
+        "run out of turns. --max-turns allows more",
+    ):
+        assert shown in err
+    assert (status, turns) == (1, [])
+    assert Path("calls.txt").read_text().split() == ["hey", "crash", "a" * 40, "a" * 40]
+    order = [prompts[-1].index(text) for text in ("Which?", '"hey"', "HEY", "Error", "Red.", "And?", "crash", "Again?")]
+    assert order == sorted(order)
+    assert prompts[3].count("<img>") == 2  # the picture and its crop
+
+
+def test_flags_name_other_tools_or_none(chat, with_tools, monkeypatch):
+    monkeypatch.setattr(streaming, "TorchEngine", saying(["calculator(6 * 7)", "So."], []))
+    Path("elsewhere/tools.py").unlink()
+    flags = "--tools calculator --tools [zoom] --tool-format short --max-new-tokens 99"
+    assert "result: 42" in chat(f"{with_tools} Why? {flags}")[2]
+    assert chat(f"{with_tools} Why? --tools none --max-new-tokens 2")[0] == 0
+    assert "zoom" not in chat.prompts[0].text
+
+
+def test_ctrl_c_during_a_call_closes_its_session_and_keeps_the_conversation(chat, monkeypatch):
+    sessions = []
+
+    def interrupted(tool_session, *_):
+        sessions.append(tool_session)
+        raise KeyboardInterrupt
+
+    prompts = []
+    monkeypatch.setattr(streaming, "TorchEngine", saying([call("calculator", expression="1+1"), "Two."], prompts))
+    monkeypatch.setattr(ToolSession, "step", interrupted)
+    closed = []
+    close = ToolSession.close
+    monkeypatch.setattr(ToolSession, "close", lambda each: closed.append(each) or close(each))
+    assert chat("builtin:tiny-omni --tools calculator", "One?\nTwo?\n", Keyboard)[0] == 0
+    assert closed == sessions and len(closed) == 2
+    assert prompts[1].index("One?") < prompts[1].index("1+1") < prompts[1].index("Two?")
+
+
 def test_a_reply_is_written_in_whole_characters_and_without_escapes(capsys):
     data = "a€\x1b[2J😀".encode() + b"\xe2"
     stream = Stream()
@@ -191,6 +260,9 @@ def test_a_seed_repeats_a_reply_to_all_of_stdin(chat):
         ("RUN --device nowhere", "--device nowhere cannot be used"),
         ("RUN --prompt-template Hello", "lacks {question}"),
         ("RUN ''", "The question is empty"),
+        ("RUN --tools zom", "`--tools none` does without"),
+        ("RUN --tools '[zoom'", "is no YAML"),
+        ("RUN --max-turns 3", "--max-turns has no effect without tools"),
     ],
 )
 def test_a_mistake_is_named_before_the_model_loads(chat, trained_run, arguments, message):
