@@ -44,7 +44,7 @@ class GymServer(Provider):
         for name in _names(offered):
             require(
                 _is_tool(name),
-                f"it lists a tool named {name!r}, which is not a tool's route on a NeMo Gym server. Use letters, "
+                f"it lists a tool named {name!r}, which is not a tool's route on a NeMo Gym server. Use A to Z, "
                 f"digits, `_`, `-` and `.`, and none of {', '.join(_OWN_ROUTES)}.",
             )
         return list(offered)
