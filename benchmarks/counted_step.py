@@ -1,7 +1,8 @@
 """One step of a recipe at the real model's sizes, on the rehearsal's simulated GPU, with its work counted.
 
 Only the first rank runs. It has the dearest micro-batch of every pass, so the others wait for it. Its experts get their
-even share of tokens. Prompts are plain tokens, so the towers are moved but not run.
+even share of tokens. Prompts are plain tokens, so the towers are moved but not run. So are the results of tools,
+which stand in the middle of each rollout: no episode is played.
 """
 
 from collections import Counter
@@ -23,7 +24,7 @@ from omni.modules.engines.engine import Engine, Request
 from omni.modules.policy.batching import plain_batch, row_length
 from omni.modules.rollout.collector import Collector
 from omni.modules.training.passes import Passes, packing_for
-from omni.modules.types.rollouts import Encoded, Rollout, Step
+from omni.modules.types.rollouts import Encoded, Observation, Rollout, Step
 from omni.modules.types.samples import Sample
 from tests.full_size import rehearsal
 from tests.full_size.lengths import DrawnGroup, Task, draw_groups
@@ -76,7 +77,8 @@ class _Watcher(Callback):
 
     def groups(self, count: int, seed: int) -> list[DrawnGroup]:
         rollout = self.options.model.rollout
-        limit = rollout.token_limit(self.task.prompt, self.options.model.policy.context_length)
+        read = self.task.prompt + self.task.observed
+        limit = rollout.token_limit(read, self.options.model.policy.context_length)
         return draw_groups(self.task, count, rollout.group_size, limit, seed)
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Step, batch_idx: int) -> None:
@@ -133,11 +135,11 @@ class _Watcher(Callback):
 
     def _samples(self, group: DrawnGroup) -> list[Sample]:
         prompt = _prompt(self.task.prompt)
-        samples = [Sample.of_response(prompt, torch.zeros(length, dtype=torch.long)) for length in group.lengths]
+        samples = [Sample.of_rollout(prompt, _rollout([0] * length, self.task)) for length in group.lengths]
         return [replace(sample, advantage=float(not group.is_flat)) for sample in samples]
 
     def _one_pass(self, module: GRPO) -> int:
-        (sample,) = self._samples(DrawnGroup([PASS_TOKENS + 1 - self.task.prompt], is_flat=False))
+        (sample,) = self._samples(DrawnGroup([PASS_TOKENS + 1 - self.task.prompt - self.task.observed], is_flat=False))
         assert row_length(sample) == PASS_TOKENS
         WORK.clear()
         with torch.enable_grad(), module.policy.attention_kernels():
@@ -168,7 +170,7 @@ class _DrawnLengths(Engine):
 
     def _rollout(self, length: int, is_rewarded: bool) -> Rollout:
         ids = ((self._answer if is_rewarded else []) + [self._filling] * length)[:length]
-        return Rollout(torch.tensor(ids), torch.zeros(length), truncated=False)
+        return _rollout(ids, self._watcher.task)
 
 
 def _stand_in_for_other_ranks(watcher: _Watcher) -> None:
@@ -187,6 +189,12 @@ def _stand_in_for_other_ranks(watcher: _Watcher) -> None:
     GRPO.configure_callbacks = lambda module: [watcher, configure_callbacks(module)]
     Encoder.encode = lambda *_: _prompt(watcher.task.prompt)
     Passes.send_home = send_home
+
+
+def _rollout(ids: list[int], task: Task) -> Rollout:
+    results = Observation(len(ids) // 2, Encoded.of_tokens(torch.zeros(task.observed, dtype=torch.long)))
+    observations = (results,) if task.observed else ()
+    return Rollout(torch.tensor(ids), torch.zeros(len(ids)), truncated=False, observations=observations)
 
 
 def _prompt(length: int) -> Encoded:

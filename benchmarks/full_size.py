@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # the simulation is the rehearsal's, in tests/
@@ -19,6 +20,7 @@ from counted_step import PASS_TOKENS, Counts, count_step
 
 from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
+from omni.datamodules.tools.settings import ToolLimits
 from tests import real_sizes
 from tests.full_size.commands import SHORT_RUN
 from tests.full_size.lengths import TASKS
@@ -72,6 +74,8 @@ def measure(recipe: str, layers: str, more: Sequence[str], scratch: str) -> tupl
     model = real_sizes.nemotron_omni("model", layers) if is_omni else real_sizes.llama_nemotron("model")
     rows = write_jsonl("rows.jsonl", [{"question": "What is shown?", "answer": "1"}])
     own = SHORT_RUN | {"model.name_or_path": model, "data.train": rows, "data.rewards": "[{name: format}]"}
+    if TASKS[recipe].observed:  # the drawn lengths stand for the episodes
+        own |= {"data.tools": "[]", "data.tool_limits": json.dumps(asdict(ToolLimits()))}
     arguments = ["--config", recipe, *more, *(f"--{key}={value}" for key, value in own.items())]
     counts = count_step(arguments, TASKS[recipe])
     return counts, estimate(counts, parse_options(arguments), has_mamba=is_omni)

@@ -51,8 +51,8 @@ def _print(plan: Plan, checkpoint: CheckpointSettings) -> None:
     setup = plan.setup
     print(f"{plan.trained:,} trained parameters. GB per {'GPU' if setup.gpu_memory else 'rank'}:\n")
     print(f"{'':<14}" + "".join(f"{phase:>10}" for phase in plan.phases))
-    for part in plan.phases["update"]:
-        print(f"{part:<14}" + "".join(f"{parts[part] / GB:>10.1f}" for parts in plan.phases.values()))
+    for part in plan.phases["update"] | plan.phases.get("generate", {}):
+        print(f"{part:<14}" + "".join(f"{parts.get(part, 0) / GB:>10.1f}" for parts in plan.phases.values()))
     print(f"{'total':<14}" + "".join(f"{sum(parts.values()) / GB:>10.1f}" for parts in plan.phases.values()))
     print(f"\nPrecision: {'bf16-mixed' if setup.is_bf16 else '32-true'}")
     if plan.engine_share is not None:
@@ -61,6 +61,8 @@ def _print(plan: Plan, checkpoint: CheckpointSettings) -> None:
     for option in ("offload_by_phase", "reduce_once"):
         print(f"model.sharding.{option}: {'true' if getattr(setup.sharding, option) else 'false'}")
     print(f"Offloaded to each node's host memory: {plan.host / GB:.0f} GB")
+    if plan.episodes_on_host:
+        print(f"Host memory for the episodes' media: up to {plan.episodes_on_host / GB:.1f} GB on a node")
     if plan.loading:
         print(f"Host memory while the model loads: {plan.loading / GB:.0f} GB")
     kept = checkpoint.keep

@@ -32,6 +32,7 @@ class Plan:
     phases: dict[str, Parts]
     counted: float  # of the fuller phase: only the tensors that are certain to be there at once
     host: float  # what is offloaded there
+    episodes_on_host: float  # the features of a step's episodes, if results with media fill all their contexts
     loading: float  # the host's copies of the model, on their way to the GPUs
     checkpoint: float
     engine_share: float | None  # of each GPU, given or derived; None without vLLM on a GPU of known size
@@ -74,6 +75,8 @@ def estimate(sizes: ModelSizes, setup: Setup) -> Plan:
         resting["gradients"] = _lasting_gradients(state["gradients"], setup)
         generate = resting | {"runtime": runtime, "gathered": _gathered_in_refit(sizes, setup), "bf16 copies": 0.0}
         generate["activations"] = max(_tower_pass(sizes, setup), _adapter_merge(sizes, setup))
+        if embeddings := _episodes_in_engine(sizes, setup):
+            generate["episodes"] = embeddings
         engine = _torch_cache(sizes, setup) if setup.engine == "torch" else 0.0
         if setup.runs_vllm:
             minimum = _engine_minimum(sizes, setup)
@@ -96,6 +99,7 @@ def estimate(sizes: ModelSizes, setup: Setup) -> Plan:
         phases=phases,
         counted=counted,
         host=setup.devices * on_host,
+        episodes_on_host=_episodes_on_host(sizes, setup),
         loading=4.0 * base * setup.devices if loads_whole else 0.0,
         checkpoint=(12 if setup.saves_optimizer else 4) * sizes.trained,
         engine_share=share,
@@ -236,12 +240,14 @@ def _activations(sizes: ModelSizes, setup: Setup) -> float:
     if policy.activation_checkpointing:
         per_token = setup.width * len(per_block) * sizes.hidden_size + 2 * max(per_block)
     head = 2 * 4 * policy.head_chunk_tokens * sizes.vocabulary + 4 * sizes.head
-    towers = setup.width * _patches(setup) * sizes.trained_tower_activations
+    # A trained tower keeps its values for all results of an episode, and not just for the largest.
+    patches = _PATCHES_PER_TOKEN * policy.context_length if setup.episodes else _patches(setup)
+    towers = setup.width * patches * sizes.trained_tower_activations
     return tokens * per_token + head + towers
 
 
 def _tower_pass(sizes: ModelSizes, setup: Setup) -> float:
-    """The bytes for encoding media while the engine is awake. Only one layer's values exist at a time."""
+    """The bytes for encoding prompts' and results' media while the engine is awake, one layer at a time."""
     return _tower_bytes_per_patch(sizes, setup) * _patches(setup)
 
 
@@ -264,6 +270,34 @@ def _patches(setup: Setup) -> int:
     return min(_PATCHES_PER_TOKEN * setup.policy.context_length, _MOST_PATCHES)
 
 
+def _episode_features(sizes: ModelSizes, setup: Setup) -> float:
+    """The bytes for a context full of media. Results can fill it, however low `max_new_tokens` is."""
+    return setup.width * setup.policy.context_length * sizes.feature_size
+
+
+def _episodes_in_engine(sizes: ModelSizes, setup: Setup) -> float:
+    """The bytes that vLLM holds on each GPU beside its share: embeddings for the whole context of each running turn."""
+    if not (setup.runs_vllm and setup.gpu_memory and sizes.engine_takes_features):
+        return 0.0
+    asked = setup.episodes * setup.vllm.tensor_parallel_size
+    running = min(asked, setup.vllm.engine_kwargs.get("max_num_seqs") or asked)
+    cached = setup.gpu_memory / max(_keys_of_a_context(sizes, setup), 1)  # it runs no more than it has keys for
+    return min(running, cached) * _episode_features(sizes, setup)
+
+
+def _episodes_on_host(sizes: ModelSizes, setup: Setup) -> float:
+    """The bytes on the fullest node. Rollouts share their prompt's features, but each has its own results.
+
+    A rank also holds the features of the other ranks whose requests it hands to vLLM, and each request's embeddings.
+    """
+    own = setup.episodes * _episode_features(sizes, setup)
+    if setup.engine == "server":  # the first rank sends them all
+        return own * (setup.devices - 1 + 2 * setup.ranks)
+    if setup.runs_vllm:
+        return own * setup.devices * setup.vllm.tensor_parallel_size * (2 if sizes.engine_takes_features else 1)
+    return own * setup.devices
+
+
 def _torch_cache(sizes: ModelSizes, setup: Setup) -> float:
     tokens = max(_TORCH_BATCH * setup.policy.micro_batch_tokens, setup.policy.context_length)
     return setup.width * tokens * sizes.cache_per_token
@@ -271,12 +305,17 @@ def _torch_cache(sizes: ModelSizes, setup: Setup) -> float:
 
 def _engine_minimum(sizes: ModelSizes, setup: Setup) -> float:
     """The least with which vLLM starts on a GPU: its weights, its workspace, and the cache for one context."""
-    split = setup.vllm.tensor_parallel_size
-    keys = setup.width * setup.policy.context_length * sizes.cache_per_token / min(split, sizes.key_value_heads)
+    keys = _keys_of_a_context(sizes, setup)
     # An engine with a tower sets aside what the processor's largest image takes, however short the context is.
     tower = _tower_bytes_per_patch(sizes, setup) * min(sizes.engine_patches, _MOST_PATCHES)
     workspace = _ENGINE_WORKSPACE + tower if setup.gpu_memory else 0.0
-    return _engine_weights(sizes, setup) + keys + 4 * sizes.mamba_state / split + workspace
+    return _engine_weights(sizes, setup) + keys + 4 * sizes.mamba_state / setup.vllm.tensor_parallel_size + workspace
+
+
+def _keys_of_a_context(sizes: ModelSizes, setup: Setup) -> float:
+    """The bytes of vLLM's keys and values on each GPU."""
+    split = min(setup.vllm.tensor_parallel_size, sizes.key_value_heads)
+    return setup.width * setup.policy.context_length * sizes.cache_per_token / split
 
 
 def _engine_share(setup: Setup, taken: float) -> float | None:

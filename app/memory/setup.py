@@ -1,5 +1,6 @@
 """The options of a run that decide its memory, and the device that it is planned for."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -32,6 +33,7 @@ class Setup:
     gpu_memory: float  # bytes of each GPU; 0 on a CPU, and for GPUs of unknown size
     gpu_occupied: float = 0  # bytes of it that other programs hold
     has_reward_model: bool = False
+    episodes: int = 0  # that the busiest rank plays at once; 0 without tools and environments
     trains: bool = True  # false for a validation
     saves_optimizer: bool = True
 
@@ -102,5 +104,13 @@ def read_setup(options: Options, devices: int, gpu_memory: float) -> Setup:
         nodes=options.trainer.num_nodes,
         gpu_memory=gpu_memory,
         has_reward_model=bool(options.data.reward_models()),
+        episodes=_episodes_of_a_rank(options, devices * options.trainer.num_nodes),
         saves_optimizer=not options.checkpoint.weights_only,
     )
+
+
+def _episodes_of_a_rank(options: Options, ranks: int) -> int:
+    """In a training step. A rank plays whole groups."""
+    if not (options.generates and options.data.has_tools):
+        return 0
+    return math.ceil(options.data.prompts_per_step / ranks) * options.model.rollout.group_size

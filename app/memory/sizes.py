@@ -46,6 +46,8 @@ class ModelSizes:
     mamba_state: int  # of one sequence, over all layers
     widest_tower_projection: int  # inputs plus outputs
     trained_tower_activations: int  # the values that a pass keeps for each patch
+    feature_size: int  # the values of one media token; 0 for a model without towers
+    engine_takes_features: bool
     engine_parameters: int
     engine_patches: int  # of the largest image, if the engine has a tower of its own
     experts: int  # of each layer, if they can be spread over ranks
@@ -90,6 +92,8 @@ def measure(family: Family, lora: LoRASettings) -> ModelSizes:
         mamba_state=sum(mixer.intermediate_size * mixer.ssm_state_size for mixer in mixers),
         widest_tower_projection=max(map(_inputs_and_outputs, tower_layers), default=0),
         trained_tower_activations=2 * sum(_inputs_and_outputs(x) for x in tower_layers if x.weight.requires_grad),
+        feature_size=config.hidden_size if towers else 0,
+        engine_takes_features=family.engine_takes_features,
         engine_parameters=_count(language) + (0 if family.engine_takes_features else _count(towers)),
         engine_patches=family.engine_patches(),
         experts=expert_count(policy.decoder),

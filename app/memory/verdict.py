@@ -50,7 +50,8 @@ class Planner:
     def plan(self, setup: Setup) -> Plan:
         """The plan, in whose setup `offload_by_phase` and `reduce_once` are set: to the fastest choice that fits."""
         plans = [self._estimate(choice) for choice in _choices(setup)]
-        fitting = (plan for plan in plans if not gravest_shortage(plan, self._host_memory))
+        # No choice helps with the episodes' features, so their worst case must not turn offloading on.
+        fitting = (p for p in plans if not gravest_shortage(replace(p, episodes_on_host=0), self._host_memory))
         within_host = [plan for plan in plans if plan.host <= self._host_memory] or plans
         return next(fitting, None) or min(within_host, key=lambda plan: (plan.counted, plan.peak))
 
@@ -88,7 +89,7 @@ class Planner:
 def gravest_shortage(plan: Plan, host_memory: float = math.inf, swap: float = 0) -> Shortage | None:
     """The verdict of `omni fit`, `omni plan` and `omni doctor` alike. A certain shortage comes before a likely one."""
     found = list(_gpu_shortages(plan, plan.setup)) if plan.setup.gpu_memory else []
-    if (needed := plan.on_host(plan.peak)) > host_memory:
+    if (needed := plan.on_host(plan.peak) + plan.episodes_on_host) > host_memory:
         text = (
             f"it needs about {needed / GB:.1f} GB of host memory, and this machine, container or job allows "
             f"{host_memory / GB:.1f} GB (SLURM gives all of a node's with --mem=0)"

@@ -28,6 +28,7 @@ SMALL = "--model.engine torch --model.rollout.group_size 2 --model.rollout.max_n
     [
         pytest.param("geometry3k", ["val/accuracy"], marks=pytest.mark.slow),
         pytest.param("helpsteer3", ["val/reward"], marks=pytest.mark.slow),
+        pytest.param("zoom", ["train/turns", "val/turns", "val/accuracy"], marks=pytest.mark.slow),
         ("mixture", [f"{stage}/{name}/accuracy" for stage in ("train", "val") for name in ("clevr", "mmpr", "maths")]),
     ],
 )
@@ -40,6 +41,8 @@ def test_two_steps(hub, recipe, metrics):
     write("hub/agentica-org/DeepScaleR-Preview-Dataset/deepscaler.json", json.dumps(maths))
 
     options = f"--config {recipe}.yaml --config tiny.yaml {SMALL} --trainer.max_steps 2 --trainer.default_root_dir run"
+    if recipe == "zoom":  # whose own fraction holds out none of 20 rows
+        options += " --data.val_fraction 0.1"
     assert run(["fit", *options.split()]) == 0
     records = read_jsonl("run/metrics.jsonl")
     steps = [record for record in records if "train/loss" in record]

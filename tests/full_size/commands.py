@@ -30,10 +30,11 @@ def command(options, model, media):
             "data.train": _prompts(media, context),
             "data.rewards": "[{name: format}]",
             "data.prompts_per_step": 1,
-            "model.rollout.max_new_tokens": context,  # which stands for a prompt long enough to fill the context
             # Of two ranks, that with the long rollout gets short ones too. A cluster's ranks get at most one each.
             "model.rollout.group_size": {1: 4, 2: 32}.get(ranks, 2),
         }
+        if not recipe.data.has_tools:  # with them, the results fill the context
+            step["model.rollout.max_new_tokens"] = context  # which stands for a prompt long enough to fill it
     for key, value in (*SHORT_RUN.items(), *step.items()):
         arguments += [f"--{key}", str(value)]
     return arguments

@@ -16,6 +16,7 @@ class Task(NamedTuple):
     prompt: int  # tokens
     mean_response: int  # before the limit cuts it
     flat_share: float = 0.0  # of the groups, whose rewards are all equal
+    observed: int = 0  # tokens of tools' results in each rollout
 
 
 class DrawnGroup(NamedTuple):
@@ -26,6 +27,7 @@ class DrawnGroup(NamedTuple):
 CLEVR = Task(400, 1000)
 MMPR = Task(800, 2000, flat_share=0.4)
 VIDEO = Task(4500, 1500)
+ZOOM = Task(1100, 2000, flat_share=0.4, observed=1000)  # MMPR with the tool's description, and two crops
 TASKS = {
     "clevr.yaml": CLEVR,
     "geometry3k.yaml": CLEVR,
@@ -34,6 +36,7 @@ TASKS = {
     "video.yaml": VIDEO,
     "video-async.yaml": VIDEO,
     "audio.yaml": CLEVR,
+    "zoom.yaml": ZOOM,
     "helpsteer3.yaml": Task(800, 2000),
 }
 

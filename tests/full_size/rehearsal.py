@@ -47,6 +47,11 @@ class Report:
     collectives: list = field(default_factory=list)
     peaks: dict[str, int] = field(default_factory=dict)  # bytes on the GPU, by phase
     trained: list[tuple[int, bool]] = field(default_factory=list)  # of each pass: its tokens, and whether it shared
+    trained_media: list[int] = field(default_factory=list)  # of each pass: how many of its tokens are features
+    # Of each image that the towers encoded while the engine was awake: the engine's calls so far, and its tokens.
+    encoded: list[tuple[int, int]] = field(default_factory=list)
+    waves: list[int] = field(default_factory=list)  # of each call of the engine: its bytes of embeddings
+    metrics: dict[str, float] = field(default_factory=dict)  # of the last step
     received: set[int] = field(default_factory=set)  # how many tokens its experts got, in any layer of any pass
     updated: int = 0  # parameters for which Adam has moments at the end
     refits: list[int] = field(default_factory=list)
@@ -90,6 +95,7 @@ def _run_rank(cluster, arguments, expert_parallel_size, fault, result):
             fault(cluster.rank)
         trainer = fit(parse_options(arguments, "fit"))
         cluster.meet("the end")
+        report.metrics = trainer.lightning_module.latest_metrics
         report.updated = sum(state["exp_avg"].numel() for state in trainer.optimizers[0].state.values())
     except Exception:
         report.error = traceback.format_exc()
@@ -98,6 +104,7 @@ def _run_rank(cluster, arguments, expert_parallel_size, fault, result):
     report.exchanged = cluster.exchanged
     report.received = cluster.received
     report.refits = engines.REFITS
+    report.waves = engines.WAVES
     report.first_mamba_length = next(iter(kernels.MAMBA_LENGTHS), None)
     for pipe in cluster.pipes.values():
         pipe.close()
@@ -145,6 +152,15 @@ def _observe(report):
     def note_pass(policy, batch, *_):
         if torch.is_grad_enabled():
             report.trained.append((batch.tokens.ids.numel(), batch.shares_prefixes))
+            report.trained_media.append(int(batch.tokens.is_media.sum()))
+
+    def run_and_note_tower(policy, media, run_tower=Policy.run_tower):
+        features = run_tower(policy, media)
+        if phase == "generate":
+            report.encoded.append((len(engines.WAVES), len(features)))
+        return features
+
+    Policy.run_tower = run_and_note_tower
 
     _before(RolloutCallback, "on_train_batch_start", lambda *_: begin("generate"))
     for method in (GRPO, SFT):

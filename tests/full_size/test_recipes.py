@@ -51,7 +51,7 @@ def run(options, model, media):
 def test_no_gpu_recipe_is_left_out():
     recipes = {name: yaml.safe_load(path.read_text()) for name, path in shipped_recipes().items()}
     for_gpus = {name for name, recipe in recipes.items() if recipe.get("trainer", {}).get("accelerator") == "gpu"}
-    assert for_gpus == {*CLUSTER_RECIPES, *LIKE_CLEVR, "one-gpu.yaml"}
+    assert for_gpus == {*CLUSTER_RECIPES, *LIKE_CLEVR, "one-gpu.yaml", "zoom.yaml"}
 
 
 @pytest.mark.parametrize("recipe", CLUSTER_RECIPES)
@@ -77,6 +77,29 @@ def test_a_recipe_with_the_plan_of_clevr_runs_four_layers(weightless, recipe):
     own, clevrs = (make_plan(parse_options(arguments)) for arguments in commands)
     assert own.phases == clevrs.phases
     run(f"--config {recipe}", weightless("four layers of Nemotron Omni"), "image")
+
+
+def test_zoom_updates_as_mmpr_does_and_plays_episodes_on_four_layers(weightless):
+    commands = (command(f"--config {name}", weightless(OMNI), "image") for name in ("zoom.yaml", "mmpr.yaml"))
+    own, mmprs = (make_plan(parse_options(arguments)) for arguments in commands)
+    assert own.phases["update"] == mmprs.phases["update"]
+    options, (home, other, idle) = run("--config zoom.yaml", weightless("four layers of Nemotron Omni"), "image")
+    assert [home.metrics[f"train/{name}"] for name in ("turns", "tool_calls", "ended/answer")] == [3, 2, 1]
+
+    # A step has four waves. The image is encoded once, and each crop at its group's home, before the next wave.
+    waves, (image, first, small, second, last, *of_next_step) = zip(*home.encoded, strict=True)
+    assert waves == (0, 1, 1, 2, 3, 5, 5, 6, 7)
+    assert (image, first, small, second) == (57**2, 23**2, 16**2, 20**2)  # a token for 32 pixels, and at least 16
+    assert small < last < 50**2  # shrunk to the room that was left
+    assert of_next_step == [first, small, second, last]
+    assert other.encoded == idle.encoded == []
+
+    # Prompt, results and answer fill the context. The short episode is trained away from home.
+    assert [tokens for tokens, _ in home.trained][::2] == [options.model.policy.context_length - 1] * 2
+    assert home.trained_media[::2] == [image + first + second + last] * 2
+    assert other.trained_media[::2] == [image + small] * 2
+    assert home.waves == other.waves  # both ranks of the engine got all features
+    assert 2688 * 2 * (image + first + second + last) < max(home.waves) <= own.phases["generate"]["episodes"]
 
 
 @pytest.mark.parametrize(("model", "overlay"), [("Qwen2.5-VL 3B", ""), ("Qwen2.5-VL 7B", "--config lora.yaml")])

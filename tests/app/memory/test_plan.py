@@ -1,6 +1,7 @@
 """`omni plan`, and what `omni fit` does with the plan before it downloads weights."""
 
 import re
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +12,9 @@ import yaml
 
 from omni.app.commands import run
 from omni.app.memory.command import make_plan
+from omni.app.memory.setup import read_setup
 from omni.app.memory.start import plan_start
+from omni.app.memory.verdict import Planner
 from omni.app.options import hardware
 from omni.app.options.parser import parse_options
 from omni.modules import GRPO, OmniError, VLLMSettings
@@ -190,6 +193,70 @@ def test_experts_outside_fsdp_keep_their_bf16_copies(weightless):
         resolved(f"--config clevr.yaml {weightless('omni')} --model.policy.activation_checkpointing false")
     )
     assert plan.phases["update"]["bf16 copies"] == 2 * 23 * 16 * 2 * 2688 * 1856  # 16 experts in each of 23 layers
+
+
+def test_episodes_count_with_contexts_that_results_have_filled(weightless, capsys):
+    options = f"--config zoom.yaml {weightless('omni')} --model.rollout.max_new_tokens 16"
+    assert run(f"plan {options}".split()) == 0
+    output = capsys.readouterr().out
+    # A rank plays 2 groups of 16, and an engine has two ranks. A context of features is 8192 * 2688 * 2 bytes.
+    assert re.search(r"\nepisodes +2\.8 +0\.0\n", output)
+    assert "episodes' media: up to 45.1 GB on a node" in output  # 8 ranks hold 64 contexts, and their embeddings
+
+
+@pytest.fixture(scope="module")
+def planned(tmp_path_factory):
+    """What it takes to plan zoom.yaml on four layers."""
+    folder = real_sizes.nemotron_omni(tmp_path_factory.mktemp("layers"), "ME*E")
+    options = resolved(f"--config zoom.yaml --model.name_or_path {folder}")
+    family = options.load_family()
+    return SimpleNamespace(planner=Planner(family), family=family, setup=read_setup(options, 8, 80e9))
+
+
+def test_what_episodes_take_follows_the_engine(planned):
+    def plan(**changes):
+        return planned.planner.plan(replace(planned.setup, **changes))
+
+    context = 8192 * 2688 * 2
+    few_at_once = replace(planned.setup.vllm, engine_kwargs={"max_num_seqs": 8})
+    assert plan(vllm=few_at_once).phases["generate"]["episodes"] == 8 * context
+    keys = 8192 * 2 * 128 * 2  # of the one attention layer, on each of two GPUs
+    assert plan(episodes=10**6).phases["generate"]["episodes"] == 80e9 / keys * context
+    # With servers, the first rank also holds the features of the 15 others, and the embeddings of all.
+    for engine, contexts in [("torch", 8), ("server", 8 + 15 + 16)]:
+        assert "episodes" not in plan(engine=engine).phases["generate"]
+        assert plan(engine=engine).episodes_on_host == 32 * contexts * context
+    assert "episodes" not in plan(episodes=0).phases["generate"]
+    assert plan(episodes=0).episodes_on_host == 0
+
+
+def test_vllm_leaves_room_for_episodes(planned):
+    setup = replace(planned.setup, vllm=replace(planned.setup.vllm, gpu_memory_utilization=None))
+    shares = [planned.planner.plan(replace(setup, episodes=count)).engine_share for count in (0, 256)]
+    assert shares[0] - shares[1] == pytest.approx(512 * 8192 * 2688 * 2 / 80e9, abs=0.01)
+
+
+def test_episodes_that_may_fill_the_host_neither_stop_a_run_nor_make_it_offload(planned):
+    setup = replace(planned.setup, sharding=replace(planned.setup.sharding, offload_by_phase=None))
+    planner = Planner(planned.family, host_memory=40e9)
+    assert planner.shortage(replace(setup, episodes=0)) is None
+    shortage = planner.shortage(setup)
+    assert "45.1 GB of host memory" in shortage.text and not shortage.is_certain
+    assert planner.plan(setup).setup.sharding.offload_by_phase is False
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "episodes"),
+    [
+        ("--config mmpr.yaml", 0),
+        ("--config zoom.yaml --data.prompts_per_step 33", 48),
+        ("--config tulu3.yaml --data.tools [zoom]", 0),
+        ('--config mmpr.yaml --data.train {"own":{"path":"rows.csv","tools":["zoom"]}}', 32),
+    ],
+)
+def test_the_busiest_rank_plays_whole_groups(options, episodes):
+    assert read_setup(resolved(f"{options} --model.name_or_path builtin:tiny-omni"), 8, 80e9).episodes == episodes
 
 
 def test_a_single_step_is_only_warned(weightless, caplog):
