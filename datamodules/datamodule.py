@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from lightning.pytorch import LightningDataModule
 
@@ -183,7 +183,7 @@ class PromptDataModule(LightningDataModule):
                 prompt_template=settings.prompt_template or self.prompt_template,
                 system_prompt=self.system_prompt if settings.system_prompt is None else settings.system_prompt,
                 rewards=self.rewards if settings.rewards is None else settings.rewards,
-                tools=self.tools if settings.tools is None else settings.tools,
+                tools=cast(Any, self.tools if settings.tools is None else settings.tools),
                 environment=settings.environment or self.environment,
             )
         return found

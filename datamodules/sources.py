@@ -120,7 +120,8 @@ class Source:
     def _told_apart(self, layout: TableLayout, keys: "array[int]") -> "array[int]":
         """The rows' content keys. Rows that ask the same are different tasks if they set up their environment so."""
         others = [*layout.found.unused, *layout.table.declared_unused, *layout.found.roles.get("answer", ())]
-        if not (columns := self.toolbox.setup_columns(sorted(set(others))) if self.toolbox else []):
+        environment = self.toolbox.own_environment if self.toolbox else None
+        if not (columns := environment.taken(sorted(set(others))) if environment else []):
             return keys
 
         def setup_key(index: int) -> int:
@@ -253,7 +254,7 @@ def open_source(
         reward_reads_row |= any(environment.names_one_of(table.columns) for environment in environments.values())
         reward_reads_row |= toolbox is not None and toolbox.reads(table.columns)
         kind = layout_of(table)
-        is_setup = kind is OwnRows and toolbox is not None and toolbox.setup_columns(table.columns)
+        is_setup = kind is OwnRows and toolbox is not None and toolbox.own_environment is not None
         layout = (SetupRows if is_setup else kind)(table, reader, reward_reads_row)
     source = Source(
         name,

@@ -44,7 +44,9 @@ def load_tools(entry: ToolSettings) -> list[Provider]:
         f"{_TOOLS}: `{name}` is a class with `reset`. Give it to {_ENVIRONMENT}.",
     )
     function = _made(found, entry, _TOOLS) if isinstance(found, type) else found
-    require(callable(function), f"{_TOOLS}: `{name}` cannot be called. Name a function.")
+    require(
+        _has_signature(function), f"{_TOOLS}: `{name}` cannot be called. Name a function that is written in Python."
+    )
     is_built_in = any(function is own for own in BUILT_IN.values())
     return [FunctionTool(function, entry.options if function is found else {}, is_built_in)]
 
@@ -67,7 +69,8 @@ def load_environment(entry: ToolSettings, limits: ToolLimits) -> Provider:
     if provider := _as_provider(found, entry, _ENVIRONMENT):
         return provider
     require(
-        callable(found), f"{_ENVIRONMENT}: `{name}` is no class. Name the class, or a function that makes instances."
+        _has_signature(found),
+        f"{_ENVIRONMENT}: `{name}` is no Python class. Name one, or a function that makes instances.",
     )
     return EnvironmentClass(found, entry.options, label, limits.timeout)
 
@@ -121,7 +124,16 @@ def _as_provider(found: Any, entry: ToolSettings, option: str) -> Provider | Non
     return _made(found, entry, option) if isinstance(found, type) and issubclass(found, Provider) else None
 
 
+def _has_signature(found: Any) -> bool:
+    try:
+        inspect.signature(found)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
 def _made(kind: type, entry: ToolSettings, option: str) -> Any:
+    require(_has_signature(kind), f"{option}: `{entry.name}` is not written in Python. Wrap it in a function.")
     signature = inspect.signature(kind)
     try:
         signature.bind(**entry.options)

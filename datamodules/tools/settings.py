@@ -30,7 +30,7 @@ class ToolSettings:
     def __post_init__(self) -> None:
         name: Any = self.name
         if callable(name) or isinstance(name, Provider):
-            object.__setattr__(self, "name", name_of(name))  # type: ignore[arg-type]
+            object.__setattr__(self, "name", name_of(name))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,6 +53,11 @@ class Toolbox:
     def gives_rewards(self) -> bool:
         return any(provider.gives_rewards for provider in self.providers)
 
+    @property
+    def own_environment(self) -> EnvironmentClass | None:
+        """The environment, if it is a class of the user's and not a server."""
+        return last if isinstance(last := self.providers[-1], EnvironmentClass) else None
+
     def identity(self) -> object:
         """All that decides whether the tools which a row lists can be run."""
         return [(type(provider).__name__, list(map(name_in, provider.schemas(())))) for provider in self.providers]
@@ -60,11 +65,6 @@ class Toolbox:
     def reads(self, columns: Collection[str]) -> bool:
         """Whether the user's code or a server gets one of these columns."""
         return any(provider.reads(columns) for provider in self.providers)
-
-    def setup_columns(self, columns: Collection[str]) -> list[str]:
-        """Those of these columns that the `reset` of the user's environment class takes."""
-        last = self.providers[-1]
-        return last.taken(columns) if isinstance(last, EnvironmentClass) else []
 
     def schemas(self, listed: Listed = (), must_run: bool = True) -> list[Schema]:
         """What the model is shown: all tools, or those that the row has `listed`.

@@ -163,6 +163,7 @@ def of_pixels(x: PIL.Image.Image):
         ("zom", "a built-in tool (zoom,"),
         ("gone.py:f", "there is no file"),
         ("json.nothing", "cannot import `json.nothing`"),
+        (dict, "is not written in Python"),
         ("math.pi", "cannot be called"),
         ("http://127.0.0.1:1", "{name: mcp"),
     ],

@@ -131,6 +131,14 @@ def test_an_environment_may_pose_all_tasks_but_a_prompt_may_not_stay_empty():
     assert "the row has no question" in empty.toolbox.open(empty, 0).reset()().fault
 
 
+@pytest.mark.parametrize("roles", [["user"], ["system"], ["system", "user"]])
+def test_a_conversation_may_leave_its_user_turn_to_reset(roles):
+    messages = [{"role": role, "content": "Play." if role == "system" else ""} for role in roles]
+    prompt = first([{"prompt": messages}], environment=GAME)
+    expected = [("system", ("Play.",))] * ("system" in roles) + [("user", ())]
+    assert [(message.role, message.parts) for message in prompt.messages] == expected
+
+
 def test_reset_gets_an_embedded_image_as_pixels():
     prompt = first([ROW | {"image": picture().load()}], environment=Counter)
     session = prompt.toolbox.open(prompt, 0)
