@@ -152,7 +152,7 @@ def _episode_figures(episodes: Sequence[Record]) -> Record:
 def _episode_table(parts: Mapping[str, Record]) -> Iterator[str]:
     played = {name: figures["episodes"] for name, figures in parts.items() if "episodes" in figures}
     endings = [ending for ending in ENDINGS if any(ending in found["ended"] for found in played.values())]
-    means = {"turns": "turns", "tool_calls": "tool calls", "tool_mistake_fraction": "mistaken share"}
+    means = {"turns": "turns", "tool_calls": "tool calls", "tool_mistake_fraction": "mistakes per call"}
     lines = [
         [
             name,

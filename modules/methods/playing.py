@@ -58,7 +58,7 @@ def last_turn(encoder: Encoder, prompt: Prompt, settings: ReplySettings, ranks: 
             episode = play(encoder, engine, prompt, settings)
         finally:
             ranks.broadcast(False, source=0)
-        require(episode.fault is None, f"{episode.fault}")
+        require(episode.fault is None, str(episode.fault))
         return episode.turns[-1].text
 
     with ExitStack() as gathered:

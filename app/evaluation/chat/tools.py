@@ -38,7 +38,7 @@ class RunTools:
         own = {key: value for key, value in first.items() if value is not None} if isinstance(first, dict) else {}
         settings = data | own
         environment = as_environment(settings.get("environment"))
-        return cls(settings.get("tools"), data.get("tool_limits") or {}, environment and environment.name)
+        return cls(settings.get("tools"), data.get("tool_limits") or {}, environment.name if environment else None)
 
     def with_flags(self, typed: Sequence[str] | None) -> "RunTools":
         """With the values of `--tools`, if there are any, in place of the entries."""
