@@ -15,7 +15,7 @@ PATH="$(CURDIR)/$(BIN):$$PATH" MAMBA_FORCE_BUILD=TRUE CAUSAL_CONV1D_FORCE_BUILD=
 $(BIN)/python -c 'import causal_conv1d, mamba_ssm'
 endef
 
-.PHONY: setup kernels demo test test-slow test-all test-gpu test-full-size test-installation test-cluster bench lint
+.PHONY: setup kernels demo demo-tools test test-slow test-all test-gpu test-full-size test-installation test-cluster bench lint
 
 setup: .venv/installed
 
@@ -47,6 +47,14 @@ kernels: setup
 
 demo: setup
 	$(BIN)/omni fit --config demo.yaml $(ARGS)
+
+# The supervised start is made once. ARGS go to the RL stage.
+demo-tools: setup | runs/tools-demo-model
+	$(BIN)/omni fit --config tools-demo.yaml $(ARGS)
+
+runs/tools-demo-model: | setup
+	$(BIN)/omni fit --config tools-demo-start.yaml --trainer.default_root_dir runs/tools-demo-start
+	$(BIN)/omni export runs/tools-demo-start $@ --float32
 
 test: setup
 	$(PYTEST) -m "not slow" $(ARGS)

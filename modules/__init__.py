@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from omni.modules.settings.training import OptimizerSettings, ShardingSettings
     from omni.modules.sharding.strategy import FSDP2Strategy
     from omni.modules.sharding.zero import ZeROStrategy
+    from omni.modules.types.episodes import Episode
     from omni.modules.types.prompts import Message, Prompt, Score
     from omni.modules.types.rollouts import Group, Rollout, Step
 
@@ -25,6 +26,7 @@ __all__ = [
     "GRPO",
     "SFT",
     "AdvantageSettings",
+    "Episode",
     "FSDP2Strategy",
     "Group",
     "GuardSettings",
@@ -61,6 +63,7 @@ _HOMES = {
     "settings.training": ("OptimizerSettings", "ShardingSettings"),
     "sharding.strategy": ("FSDP2Strategy",),
     "sharding.zero": ("ZeROStrategy",),
+    "types.episodes": ("Episode",),
     "types.prompts": ("Message", "Prompt", "Score"),
     "types.rollouts": ("Group", "Rollout", "Step"),
 }

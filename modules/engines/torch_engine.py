@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy
 import torch
@@ -263,8 +264,11 @@ def _choose(logprobs: Tensor, uniforms: Tensor) -> Tensor:
 def _batches(requests: Sequence[Request], budget: int, shares_keys: bool) -> Iterator[list[int]]:
     """Rollouts, named by their request, in batches whose prefill and cache both fit, each with one set of filters."""
     batch: list[int] = []
-    prompts: set[Encoded] = set()  # of the batch. Requests may have the same one.
-    for owner in sorted(range(len(requests)), key=lambda owner: len(requests[owner].prompt)):
+    prompts: set[Encoded] = set()  # of the batch
+    askers: dict[Encoded, list[int]] = {}  # requests may have the same prompt, and its rollouts must be neighbours
+    for owner, request in enumerate(requests):
+        askers.setdefault(request.prompt, []).append(owner)
+    for owner in chain.from_iterable(askers[prompt] for prompt in sorted(askers, key=len)):
         request = requests[owner]
         for _ in range(request.count):
             is_new = request.prompt not in prompts

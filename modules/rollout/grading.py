@@ -44,7 +44,7 @@ def start_grading(
 
     Episodes come with their `sessions`. One with a fault is not graded, and has that fault as its score's error.
     """
-    faults = [rollout.episode and rollout.episode.fault for rollout in group.rollouts]
+    faults = [rollout.episode.fault if rollout.episode else None for rollout in group.rollouts]
     sound = [number for number, fault in enumerate(faults) if fault is None]
     rollouts = [group.rollouts[number] for number in sound]
     texts = SampledTexts(

@@ -15,6 +15,7 @@ from omni.modules.sharding.store import StoredCheckpoint
 from tests import processes
 from tests.app.run.test_killed_runs import run_until_killed
 from tests.helpers import OMNI, read_jsonl
+from tests.modules.rollout.episodes.playing import PLAYS
 
 TWO = "fit --config tiny.yaml --trainer.devices 2 --data.prompts_per_step 3 --data.max_val_prompts 1"
 SHARDED = f"{TWO} --trainer.strategy fsdp --model.sharding.expert_parallel_size 2 --model.loss.kl_coefficient 0.1"
@@ -81,6 +82,14 @@ def test_vllm_on_each_rank_agrees_after_updates(options, bound):
         record["train/grad_norm"] > 0 and record["train/token_mult_prob_error"] < bound for record in steps("run")
     )
     assert len({group["id"] for group in read_jsonl("run/rollouts/train-000003.jsonl")}) == 3
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+def test_two_ranks_that_form_one_vllm_play_episodes():
+    options = f"{TWO} {PLAYS} --trainer.strategy fsdp --model.engine vllm --model.vllm.tensor_parallel_size 2"
+    assert fit(f"{options} --model.rollout.group_size 4 --trainer.max_steps 2", "run") == 0
+    assert all(r["train/turns"] > 1 and r["train/token_mult_prob_error"] < 1.001 for r in steps("run"))
 
 
 def test_the_torch_engine_samples_from_a_sharded_model(sharded_run):

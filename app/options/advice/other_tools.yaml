@@ -226,10 +226,20 @@ Sampling:
   omni: model.rollout.routing_replay
   note: Write `old_policy` or `engine`.
 - trl: max_tool_calling_iterations
-  verl: actor_rollout_ref.rollout.multi_turn actor_rollout_ref.rollout.agent
+  verl: actor_rollout_ref.rollout.multi_turn.max_assistant_turns actor_rollout_ref.rollout.multi_turn.max_user_turns
   nemo: grpo.max_rollout_turns
-  omni: not supported
-  note: A rollout is one reply, without tools.
+  omni: model.rollout.max_turns
+  note: It counts the model's turns, with the last, whose calls are not run. Add 1 to TRL's value.
+- verl: actor_rollout_ref.rollout.multi_turn.format
+  omni: model.policy.tool_format
+  note: The default follows the chat template. Write `json` for hermes, and `xml` for qwen3_coder.
+- verl: actor_rollout_ref.rollout.multi_turn.max_parallel_calls
+  omni: data.tool_limits.calls_per_turn
+- verl: actor_rollout_ref.rollout.multi_turn.max_tool_response_length
+  omni: data.tool_limits.result_characters
+- verl: actor_rollout_ref.rollout.multi_turn actor_rollout_ref.rollout.agent
+  omni: data.tools data.environment
+  note: Either makes rollouts episodes. Tools are typed functions, and an environment is a class.
 
 The engine:
 - trl: use_vllm vllm_mode

@@ -12,6 +12,7 @@ from omni.app.commands import run
 from omni.app.run.folder import RunFolder
 from tests import processes
 from tests.helpers import read_jsonl
+from tests.modules.rollout.episodes.playing import PLAYS
 
 # An epoch is four steps, and a step two updates.
 RUN = "fit --config tiny.yaml --data.train rows.csv --data.val rows.csv --data.prompts_per_step 2 --trainer.max_steps 8"
@@ -80,6 +81,21 @@ def test_a_killed_run_ends_on_the_same_weights(command, whole, moments):
     weights = [torch.load(f"{folder}/checkpoints/step-000008.ckpt")["state_dict"] for folder in ("run", whole)]
     torch.testing.assert_close(*weights, atol=0, rtol=0)
     assert sum(record.get("train/grad_norm", 0) > 0 for record in read_jsonl("run/metrics.jsonl")) > 4
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_during_an_episode_ends_on_the_same_weights():
+    options = f"fit --config tiny.yaml {PLAYS} --data.prompts_per_step 2 --model.rollout.group_size 4"
+    options += " --data.val_fraction 0 --trainer.max_steps 3 --checkpoint.every_n_steps 1 --trainer.default_root_dir"
+    assert run(f"{options} whole".split()) == 0
+    # A step has at most three waves. After one of them, its results have been appended and its sessions are open.
+    moment = ("omni.modules.rollout.episodes.waves:Waves", "_answer", 4)
+    assert processes.finish(processes.start(run_until_killed, f"{options} run", *moment)) == -signal.SIGKILL
+    assert RunFolder(Path("run")).latest_whole_step() == 1
+    assert run(f"{options} run".split()) == 0
+    weights = [torch.load(f"{folder}/checkpoints/step-000003.ckpt")["state_dict"] for folder in ("run", "whole")]
+    torch.testing.assert_close(*weights, atol=0, rtol=0)
+    assert all(r["train/turns"] > 1 and r["train/grad_norm"] > 0 for r in read_jsonl("run/metrics.jsonl"))
 
 
 @pytest.mark.vllm

@@ -25,6 +25,7 @@ from tests import processes
 from tests.helpers import disagreement, encode, load_policy, perturb, question, read_jsonl, wait_until
 from tests.modules.engines.sampling_checks import assert_filters_as_in_torch, assert_stop_strings_end_rollouts
 from tests.modules.engines.test_vllm_engine import assert_rollouts_follow_their_own_seeds
+from tests.modules.rollout.episodes.playing import PLAYS
 
 pytestmark = pytest.mark.vllm
 
@@ -113,6 +114,19 @@ def test_a_server_follows_the_trainer_that_has_its_token_and_refuses_all_others(
         for headers in ({}, {"Authorization": "Bearer another"}):
             with pytest.raises(urllib.error.HTTPError, match="401"):
                 direct.open(urllib.request.Request(f"{server.url}/{route}", b"{}", headers), timeout=60)
+
+
+@pytest.mark.slow
+def test_two_sharded_ranks_play_episodes_whose_first_turns_ran_ahead(server):
+    more = f"{PLAYS} {AHEAD} --data.prompts_per_step 4 --model.rollout.group_size 4 --trainer.max_steps 2"
+    assert processes.omni(server.options(f"{more} --trainer.devices 2 --trainer.strategy fsdp"), ranks=2) == 0
+    assert [(record["train/rollout_age"], record["train/turns"] > 1) for record in steps()] == [(0, True), (1, True)]
+    assert steps()[0]["train/token_mult_prob_error"] < 1.001
+    last = [rollout for group in read_jsonl("run/rollouts/train-000002.jsonl") for rollout in group["rollouts"]]
+    resumed = [
+        (each["policy_version"], each["resumptions"][0]["policy_version"]) for each in last if "resumptions" in each
+    ]
+    assert set(resumed) == {(0, 1)}
 
 
 @pytest.mark.slow

@@ -23,6 +23,7 @@ from omni.modules.types.samples import Sample
 from tests import processes
 from tests.helpers import disagreement, encode, load_policy, perturb, picture, question
 from tests.modules.engines.sampling_checks import assert_filters_as_in_torch, assert_stop_strings_end_rollouts
+from tests.modules.rollout.episodes.playing import assert_agrees_on_every_turn
 from tests.recordings import as_vllm_takes, everything, sound, video
 
 pytestmark = pytest.mark.vllm
@@ -87,6 +88,11 @@ def test_engine_and_trainer_agree_on_video_and_sound(running, kind):
     policy, engine = running(kind)
     encoded = encode(policy, everything() if kind == "omni" else (Message("user", (video(3), picture(), "Which?")),))
     assert agrees(disagreement(policy, engine, encoded))
+
+
+@pytest.mark.parametrize(("kind", "media"), [("omni", ("image", "video", "audio")), slow("qwen2.5-vl", ("image",))])
+def test_engine_and_trainer_agree_on_every_turn_of_episodes(running, kind, media):
+    assert_agrees_on_every_turn(*running(kind), media)
 
 
 @pytest.mark.parametrize("kind", ["omni", slow("smolvlm")])

@@ -20,6 +20,13 @@ from tests.recordings import sound, video
 
 DIGITS = tuple("0123456789")  # as stop strings, they end a turn of tiny Omni after a few tokens
 
+# For a command: a game with pictures, mixed with rows that get a single reply.
+_GAME = {"path": "builtin:colors", "environment": f"{__name__}.Gallery"}
+MIXTURE = json.dumps({"game": _GAME, "plain": "builtin:colors"}, separators=(",", ":"))
+PLAYS = f"--data.train {MIXTURE} --model.rollout.stop {json.dumps(DIGITS, separators=(',', ':'))}"
+PLAYS += " --model.rollout.max_turns 3 --model.rollout.max_new_tokens 24"
+PLAYS += ' --model.policy.chat_template_kwargs {"enable_thinking":false}'  # a game reads no thinking
+
 
 def echo(text: str) -> str:
     """Says a text again.
@@ -47,7 +54,7 @@ class Gallery:
         return " Go on."
 
     def step(self, text):
-        self.written += text
+        self.written += f"{text}."
         number = zlib.crc32(self.written.encode())
         return picture(number % 3), number % 5 / 4, number % 4 == 0
 
@@ -131,7 +138,7 @@ def assert_agrees_on_every_turn(policy, engine, kinds=("image", "video", "audio"
     encoder.calls = [calls[kind] for kind in kinds]
     messages = (Message("user", (*(media[kind] for kind in kinds), "Which?")),)
     asked = with_tools(messages, tools=[call.name for call in encoder.calls])
-    (group,) = collect(policy, engine, [asked], 3, encoder=encoder, stop=DIGITS).groups
+    (group,) = collect(policy, engine, [asked], 3, encoder=encoder, stop=(*DIGITS, *"abcdefgh")).groups
     worst = 0.0
     for rollout, errors in zip(group.rollouts, errors_by_turn(policy, group), strict=True):
         fetched = [media.kind for observation in rollout.observations for media in observation.encoded.media]

@@ -204,13 +204,13 @@ def test_the_prompt_and_each_distinct_result_are_run_once(policy, monkeypatch):
 
 
 def test_the_torch_engine_prefills_a_context_once_for_all_that_share_it(policy):
-    _, scripted = play(policy, [[LOOK, ANSWER]] * 3)
+    _, scripted = play(policy, [["a" + LOOK, ANSWER], ["b" + LOOK, ANSWER]] * 2)
     requests = [replace(request, max_new_tokens=4) for request in scripted.requests[1:]]
     rows = []
     hook = policy.decoder.register_forward_pre_hook(lambda _, __, named: rows.append(named), with_kwargs=True)
     together = TorchEngine(policy).generate(requests, 1.0, seed=0)
     hook.remove()
-    assert len(rows[0]["inputs_embeds"]) == 1
+    assert len(rows[0]["inputs_embeds"]) == 2
     apart = [TorchEngine(policy).generate([request], 1.0, seed=0)[0] for request in requests]
     assert [each[0].ids.tolist() for each in together] == [each[0].ids.tolist() for each in apart]
 
