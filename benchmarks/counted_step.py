@@ -135,7 +135,8 @@ class _Watcher(Callback):
 
     def _samples(self, group: DrawnGroup) -> list[Sample]:
         prompt = _prompt(self.task.prompt)
-        samples = [Sample.of_rollout(prompt, _rollout([0] * length, self.task)) for length in group.lengths]
+        rollouts = [_rollout(torch.zeros(length, dtype=torch.long), self.task) for length in group.lengths]
+        samples = [Sample.of_rollout(prompt, rollout) for rollout in rollouts]
         return [replace(sample, advantage=float(not group.is_flat)) for sample in samples]
 
     def _one_pass(self, module: GRPO) -> int:
@@ -170,7 +171,7 @@ class _DrawnLengths(Engine):
 
     def _rollout(self, length: int, is_rewarded: bool) -> Rollout:
         ids = ((self._answer if is_rewarded else []) + [self._filling] * length)[:length]
-        return _rollout(ids, self._watcher.task)
+        return _rollout(torch.tensor(ids), self._watcher.task)
 
 
 def _stand_in_for_other_ranks(watcher: _Watcher) -> None:
@@ -191,10 +192,10 @@ def _stand_in_for_other_ranks(watcher: _Watcher) -> None:
     Passes.send_home = send_home
 
 
-def _rollout(ids: list[int], task: Task) -> Rollout:
+def _rollout(ids: torch.Tensor, task: Task) -> Rollout:
     results = Observation(len(ids) // 2, Encoded.of_tokens(torch.zeros(task.observed, dtype=torch.long)))
     observations = (results,) if task.observed else ()
-    return Rollout(torch.tensor(ids), torch.zeros(len(ids)), truncated=False, observations=observations)
+    return Rollout(ids, torch.zeros(len(ids)), truncated=False, observations=observations)
 
 
 def _prompt(length: int) -> Encoded:
