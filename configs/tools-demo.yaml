@@ -16,7 +16,7 @@ data:
   train: builtin:cards
   tools: [omni.datamodules.generated.cards.zoom]
   prompts_per_step: 4
-  max_val_prompts: 128
+  max_val_prompts: 96
 trainer:
   max_steps: 25
   val_check_interval: 100  # so only before and after

@@ -69,7 +69,7 @@ def _outcome_of_game(episode: Episode) -> Score:
 
 def _unrewarded(episode: Episode) -> Score:
     if len(episode.turns) == 1 and episode.ending in ("max_tokens", "context"):  # the model never finished a move
-        return Score(0.0, False, extracted="")
+        return Score(0.0, False)
     return failure(
         f"got neither a reward for a turn nor a verdict, in an episode that ended by `{episode.ending}`. "
         "Let the environment give 0, and not None, for what earns nothing"

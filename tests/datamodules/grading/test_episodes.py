@@ -75,7 +75,7 @@ def test_an_environment_that_gave_nothing_is_no_silent_zero():
         episode(said("a", 1), verdict=Score(0, error="it crashed")),
     )
     assert "neither a reward for a turn nor a verdict" in silent.error
-    assert (cut.reward, cut.error, cut.correct, cut.has_no_answer) == (0, None, False, True)
+    assert (cut.reward, cut.error, cut.correct, cut.extracted) == (0, None, False, None)
     assert "it crashed" in broken.error
     assert (
         "Set data.tools or data.environment" in WeightedRewards([RewardSettings("environment")]).grade("7", "7").error
