@@ -114,9 +114,7 @@ class Message:
 
     role: str
     parts: tuple[str | MediaPart, ...]
-    calls: tuple[
-        ToolCall, ...
-    ] = ()  # that end an assistant's turn. A `tool` message follows for each, in order.
+    calls: tuple[ToolCall, ...] = ()  # that end an assistant's turn. A `tool` message follows for each, in order.
 
 
 def media_parts(messages: Sequence[Message]) -> Iterator[MediaPart]:
