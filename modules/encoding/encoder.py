@@ -56,7 +56,7 @@ class Encoder:
         `room` is how many tokens it and the response may have, if that is less than the context.
         """
         parts = self._media(messages)
-        return self._encoded(self.text.render(messages, template_kwargs), parts, room)
+        return self._encoded(self.text.render(messages, template_kwargs), parts, room, self._answer_room)
 
     def read_turn(
         self, ids: Sequence[int] | Tensor, context_text: str, template_kwargs: Mapping[str, Any] | None = None
@@ -79,6 +79,7 @@ class Encoder:
         template_kwargs: Mapping[str, Any] | None,
         room: int,
         prompt: Sequence[Message] = (),
+        tokens_left: int | None = None,
     ) -> Encoded | None:
         """All tokens between the last sampled one and the next. None unless they are fewer than `room`.
 
@@ -89,10 +90,13 @@ class Encoder:
             template_kwargs: The row's.
             room: The tokens left in the context. Images that can shrink do so to fit, once and for all.
             prompt: The messages with which the episode began, for a template that heeds words such as /no_think.
+            tokens_left: How many more the episode may sample. Images leave no more room than that.
         """
         parts = self._media(results)
         bridge = self.bridges.between(reply, results, template_kwargs or {}, prompt)
-        return self._encoded(bridge.text, parts, room, bridge.closing_id, int(last_token) == bridge.closing_id)
+        answer_room = self._answer_room if tokens_left is None else min(self._answer_room, tokens_left)
+        is_closed = int(last_token) == bridge.closing_id
+        return self._encoded(bridge.text, parts, room, answer_room, bridge.closing_id, is_closed)
 
     def check_episodes(self, template_kwargs: Mapping[str, Any] | None = None) -> None:
         """Raise an `OmniError` if the template cannot be bridged, or calls of the listed tools could not be read."""
@@ -112,6 +116,7 @@ class Encoder:
         text: str,
         placed: Sequence[tuple[MediaPart, str]],
         room: int | None,
+        answer_room: int,
         closing_id: int | None = None,
         is_closed: bool = False,
     ) -> Encoded | None:
@@ -127,7 +132,7 @@ class Encoder:
         fixed = {key: part for key, part in zip(keys, parts, strict=True) if part.kind != "image"}
         found = self._cached_or_processed(fixed)
         all_but_images = _join(texts, [found[key].text if key in found else "" for key in keys])
-        keys = self._with_image_limits(keys, parts, all_but_images, room)
+        keys = self._with_image_limits(keys, parts, all_but_images, room - answer_room)
         images = {key: part for key, part in zip(keys, parts, strict=True) if key not in found}
         found |= self._cached_or_processed(images)
         tokens = self.text.tokenize(_join(texts, [found[key].text for key in keys]))
@@ -178,7 +183,7 @@ class Encoder:
         sizes = {index: part.size() for index, part in enumerate(parts) if isinstance(part, Image)}
         if not sizes:
             return keys
-        budget = room - self._answer_room - len(self.text.tokenize(all_but_images))
+        budget = room - len(self.text.tokenize(all_but_images))
         with _refusal_as_bad_row():
             limits = dict(zip(sizes, self.family.image_limits(list(sizes.values()), budget), strict=True))
         return [key._replace(limit=limits.get(index)) for index, key in enumerate(keys)]
