@@ -223,11 +223,19 @@ class PromptDataModule(LightningDataModule):
         option = f"data.{argument}.{name}.columns" if entry.columns else "data.columns"
         if not self.val and len(datasets) == 1 and not is_generated(entry):
             entry = replace(entry, columns=self.columns | entry.columns)  # so that a column that it lacks is an error
-        permissions = (self.media_roots, self.allow_media_urls)
-        wording = (option, place_of(argument, name))
-        tools = (self.toolbox(entry), self.runs_tools)
         return open_source(
-            name, entry, split, *permissions, max_bad_fraction, self._commits, self.columns, *wording, *tools
+            name,
+            entry,
+            default_split=split,
+            media_roots=self.media_roots,
+            allow_urls=self.allow_media_urls,
+            max_bad_fraction=max_bad_fraction,
+            commits=self._commits,
+            shared_columns=self.columns,
+            columns_option=option,
+            place=place_of(argument, name),
+            toolbox=self.toolbox(entry),
+            runs_tools=self.runs_tools,
         )
 
     def division(self, train: Sequence[Source], val: Sequence[Source]) -> Division:

@@ -68,6 +68,7 @@ class Source:
     census: Census = field(default_factory=Census)  # empty unless the source is `surveyed`
     toolbox: Toolbox | None = None
     runs_tools: bool = True  # supervised training only shows them, so its rows may list any
+    setup_columns: Sequence[str] = ()  # those that the keys of its `census` depend on, besides the question
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -108,30 +109,33 @@ class Source:
         if self.census.keys or not isinstance(self.layout, TableLayout):
             return self
         settings: tuple[Any, ...] = (self.template, self.system_prompt, [part.name for part in self.rewards or ()])
-        if self.toolbox is not None:
-            settings += (self.toolbox.identity(), self.runs_tools)
+        settings += (self.toolbox and self.toolbox.identity(), self.runs_tools)
         census = kept_census(self.name, self.layout, self._check if self.layout.check_at_start else None, settings)
         for parts in census.rewards:
             self._environment(parts)
         rows = [row for row in self.rows if row not in census.left_out] if census.left_out else self.rows
         require(rows, f"All rows of `{self.name}` are left out, since {next(iter(census.left_out.values()), '')}.")
-        return replace(self, census=replace(census, keys=self._told_apart(self.layout, census.keys)), rows=rows)
+        return replace(self, census=census, rows=rows).told_apart(self.columns_for_reset())
 
-    def _told_apart(self, layout: TableLayout, keys: "array[int]") -> "array[int]":
-        """The rows' content keys. Rows that ask the same are different tasks if they set up their environment so."""
-        others = [*layout.found.unused, *layout.table.declared_unused, *layout.found.roles.get("answer", ())]
+    def columns_for_reset(self) -> list[str]:
+        """The columns that the model is not shown, and that its environment's `reset` takes."""
+        layout = self.layout
         environment = self.toolbox.own_environment if self.toolbox else None
-        if not (columns := environment.taken(sorted(set(others))) if environment else []):
-            return keys
+        if environment is None or not isinstance(layout, TableLayout):
+            return []
+        others = {*layout.found.unused, *layout.table.declared_unused, *layout.found.roles.get("answer", ())}
+        return environment.taken(sorted(others))
 
-        def setup_key(index: int) -> int:
-            with suppress(OmniError):  # such a row has no key anyway
-                row = layout.table.row(index)
-                return key_of(layout.table.as_text([plain(row.get(name)) for name in columns]).encode(errors="replace"))
-            return 0
-
-        setups = layout.table.remembered(("setup keys", columns), lambda: list(map(setup_key, range(len(layout)))))
-        return array("Q", (key if key == NO_KEY else key ^ setup for key, setup in zip(keys, setups, strict=True)))
+    def told_apart(self, columns: Sequence[str]) -> "Source":
+        """The surveyed source, in which rows that ask the same are different tasks if they differ in these columns."""
+        layout = self.layout
+        if not self.census.keys or not isinstance(layout, TableLayout) or list(columns) == list(self.setup_columns):
+            return self
+        keys = self.census.keys
+        for names in filter(None, (self.setup_columns, columns)):  # mixing the former ones in again takes them out
+            pairs = zip(keys, _setup_keys(layout, names), strict=True)
+            keys = array("Q", (key if key == NO_KEY else key ^ setup for key, setup in pairs))
+        return replace(self, census=replace(self.census, keys=keys), setup_columns=columns)
 
     def check_columns(self) -> None:
         """Refuses a reward or an environment that takes a column which the data set lacks."""
@@ -180,7 +184,8 @@ class Source:
     def _grading(self, example: Example) -> tuple[Sequence[RewardSettings], str]:
         """The row's rewards, and the answer that they get. Raises if the row cannot be asked or graded."""
         _check_texts(example)
-        self.layout.check_providers(example, [each.name for each in self.toolbox.providers] if self.toolbox else ())
+        if self.runs_tools:
+            self.layout.check_providers(example, [each.name for each in self.toolbox.providers] if self.toolbox else ())
         parts = self.rewards or self.layout.rewards_for(example)
         # A reward model, or a grader of the user's, may do without an answer, and gets it as it is written.
         needs_answer = not _NEED_ANSWERS.isdisjoint([part.name for part in parts])
@@ -235,10 +240,8 @@ def open_source(
     origin = settings.path
     if is_generated(settings):
         layout = _generated_layout(settings, default_split)
-        require(
-            not isinstance(layout, Blank) or (toolbox and toolbox.environment),
-            f"{Blank.name} has empty prompts, for an environment to fill. Set data.environment, or give other data.",
-        )
+        if isinstance(layout, Blank):
+            _check_blank(settings.rewards, toolbox)
     else:
         check_mapping([*(shared_columns or {}), *settings.columns])
         processor = load_processor(settings.processor) if settings.processor else None
@@ -256,6 +259,8 @@ def open_source(
         kind = layout_of(table)
         is_setup = kind is OwnRows and toolbox is not None and toolbox.own_environment is not None
         layout = (SetupRows if is_setup else kind)(table, reader, reward_reads_row)
+        if toolbox is not None and toolbox.schemas():
+            layout.allow_tool_names()
     source = Source(
         name,
         layout,
@@ -274,7 +279,13 @@ def open_source(
     source.check_columns()
     for environment in environments.values():
         columns = layout.table.columns if isinstance(layout, TableLayout) else ()
-        environment.check_episodes(name, columns, toolbox is not None, bool(settings.environment))
+        environment.check_episodes(
+            name,
+            columns,
+            has_tools=toolbox is not None,
+            names_environment=settings.environment is not None,
+            has_instances=toolbox is not None and toolbox.own_environment is not None,
+        )
     if not layout.check_at_start or max_bad_fraction is None:
         return source
     source = source.surveyed()  # which finds bad rows now, and not at step 400
@@ -300,6 +311,30 @@ def _with_own_reward(
         "to a game or to a class with `get_reward`, or remove that reward.",
     )
     return [*(rewards or ()), RewardSettings(ENVIRONMENT)] if is_given and not is_named else rewards
+
+
+def _check_blank(rewards: Sequence[RewardSettings] | None, toolbox: Toolbox | None) -> None:
+    require(
+        toolbox and toolbox.environment,
+        f"{Blank.name} has empty prompts, for an environment to fill. Set data.environment, or give other data.",
+    )
+    require(
+        rewards and _NEED_ANSWERS.isdisjoint(part.name for part in rewards),
+        f"{Blank.name} has no answers to compare a response with. Add `get_reward` to the environment, or set "
+        "data.rewards to rewards that need no answer.",
+    )
+
+
+def _setup_keys(layout: TableLayout, columns: Sequence[str]) -> list[int]:
+    """For each row, a hash of these columns."""
+
+    def key(index: int) -> int:
+        with suppress(OmniError):  # such a row has no key anyway
+            row = layout.table.row(index)
+            return key_of(layout.table.as_text([plain(row.get(name)) for name in columns]).encode(errors="replace"))
+        return 0
+
+    return layout.table.remembered(("setup keys", list(columns)), lambda: list(map(key, range(len(layout)))))
 
 
 def _generated_layout(settings: DatasetSettings, default_split: str) -> Layout:

@@ -57,6 +57,13 @@ def nested_schemas(cell: Any, column: str) -> list[Row]:
     return [_schema(tool, column) for tool in _objects(cell, column)]
 
 
+def with_names_as_schemas(cell: Any, column: str) -> Any:
+    """A row's tools, with a schema in place of each that is given by its name alone."""
+    items = items_of(cell, column, objects=True)
+    names = [item for item in items if isinstance(item, str) and not item.lstrip().startswith("{")]
+    return [{"name": item.strip()} if item in names else item for item in items] if names else cell
+
+
 def json_text(value: Any) -> str:
     """A result that a row holds as an object."""
     return json.dumps(_json_value(value, drops_nulls=True), ensure_ascii=False)

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from omni.datamodules.grading.episodes.rewards import OF_EPISODES, TOOL_USE, EpisodeGrader
+from omni.datamodules.grading.episodes.rewards import ENVIRONMENT, OF_EPISODES, TOOL_USE, EpisodeGrader
 from omni.datamodules.grading.episodes.transcript import single_turn
 from omni.datamodules.grading.forms.form import ENVIRONMENTS, Form
 from omni.datamodules.grading.functions import FunctionGrader
@@ -79,20 +79,33 @@ class WeightedRewards:
                     "parameter a value in the reward's `options`."
                 )
 
-    def check_episodes(self, dataset: str, columns: Collection[str], has_tools: bool, has_environment: bool) -> None:
-        """Refuses a reward that needs what the data set's rollouts will not have."""
+    def check_episodes(
+        self, dataset: str, columns: Collection[str], *, has_tools: bool, names_environment: bool, has_instances: bool
+    ) -> None:
+        """Refuses a reward that needs what the data set's rollouts will not have.
+
+        A data set that `names_environment` has no instances if that is a server, or `""` for none.
+        """
         require(
             has_tools or not self._bonuses,
             f"data.rewards has `{TOOL_USE}`, but `{dataset}` has no tools. Set data.tools, or remove that reward.",
         )
+        for name, its in self.forms.items():
+            takes_instance = has_instances and its.second and its.second.name == ENVIRONMENT  # and would get the answer
+            require(
+                not takes_instance or ENVIRONMENT in map(str.lower, columns),
+                f"data.rewards: `{name}` takes `{ENVIRONMENT}`, which is not a column of `{dataset}`. For the "
+                f"instances, write it as in TRL: `(completions, {ENVIRONMENTS}, **kwargs)`.",
+            )
         for name, grader in self._graders.items():
-            if isinstance(grader, FunctionGrader) and has_environment:
-                grader.check_beside_environments()
-            elif name in self.forms and ENVIRONMENTS in self.forms[name].required:
+            if isinstance(grader, FunctionGrader) and has_instances:
+                grader.stay_with_environments()
+            elif (form := self.forms.get(name)) and ENVIRONMENTS in form.values:
+                is_needed = ENVIRONMENTS in form.required or (names_environment and form.reads_environments)
                 require(
-                    ENVIRONMENTS in map(str.lower, columns) or ENVIRONMENTS not in self.forms[name].values,
-                    f"data.rewards: `{name}` takes `{ENVIRONMENTS}`, but `{dataset}` has no environment and no such "
-                    "column. Set data.environment, or remove the parameter.",
+                    not is_needed or ENVIRONMENTS in map(str.lower, columns),
+                    f"data.rewards: `{name}` takes `{ENVIRONMENTS}`, but `{dataset}` has no environment class and no "
+                    "such column. Set data.environment to a class, or give that data set other `rewards`.",
                 )
 
     def score(self, prompt: Prompt, responses: Sequence[str]) -> list[Score]:
@@ -186,7 +199,9 @@ class WeightedRewards:
         judges = {name: score for name, score in scores.items() if score.correct is not None}
         bare = [name for name, score in judges.items() if name in self.forms and isinstance(score, BareScore)]
         of_trl = [name for name in bare if self.forms[name].kind == "trl"]
-        chosen = max(of_trl, key=self._shares.__getitem__, default=None) if len(bare) == len(judges) else None
+        shaping = [name for name, score in judges.items() if name == ENVIRONMENT and score.is_partial]
+        has_verdict = bool(judges.keys() - {*bare, *shaping})
+        chosen = None if has_verdict else max(of_trl, key=self._shares.__getitem__, default=None)
         return {name: score for name, score in judges.items() if name == chosen or name not in of_trl}
 
 

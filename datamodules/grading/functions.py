@@ -41,7 +41,7 @@ class FunctionGrader(ConcurrentGrader):
     `async`      together, on one worker's loop      together, in the thread that waits
 
     One that is named runs in workers. One that is given as an object stays with its owner, and with what it refers to.
-    So does one that reads `environments`.
+    So does one that reads `environments`, or that could, where there are any.
     """
 
     def __init__(self, part: RewardSettings) -> None:
@@ -56,10 +56,11 @@ class FunctionGrader(ConcurrentGrader):
         self.form = recognise(part, called, {} if self._is_factory or inspect.isclass(found) else part.options)
         self._is_async = _is_async(called)
         self._timeout = part.timeout or (_MATHS_SECONDS if part.name in MATHS else SLOW_SECONDS)
-        self._builder = self._pickled(found) if self._uses_workers() else None
+        self._builder = self._pickled(found) if self._uses_workers(self.form.reads_environments) else None
         # What a factory has made may hold a model, so this process does not make it again.
         is_made = self._is_factory and self._builder is None
-        self._build = partial(build, called, {}) if is_made else partial(build, self._name, part.options)
+        anew = partial(build, self._name, part.options, self._is_factory)
+        self._build = partial(build, called, {}) if is_made else anew
         is_parallel = self._builder is not None and not self._is_async
         super().__init__(part, part.workers or (USUAL_WORKERS if is_parallel else _ASYNC_CALLS_AT_ONCE))
 
@@ -82,18 +83,27 @@ class FunctionGrader(ConcurrentGrader):
     def event_loop(self) -> loop.Loop:
         return loop.foreground() if self._builder is None else loop.background()
 
-    def check_beside_environments(self) -> None:
-        """Refuses a function that reads the instances of `data.environment`, but is told to run in workers."""
+    def stay_with_environments(self) -> None:
+        """Keeps a function that may read the instances of `data.environment` in their process, or says why not."""
+        if self._builder is None or not self.form.may_read_environments:
+            return
+        if not self._uses_workers(needs_instances=True):
+            self._builder = None
+            return
         require(
-            self._builder is None or not self.form.reads_environments,
+            not self.form.reads_environments,
             f"data.rewards: `{self._part.name}` reads `environments`, which exist only in the trainer's process. "
             "Remove its `timeout` and `workers`.",
+        )
+        _warn_once(
+            f"The reward `{self._part.name}` runs in workers, so its `**kwargs` hold no `environments`. If it needs "
+            "them, remove its `timeout` and `workers`."
         )
 
     def _calls(self, task: Task, responses: Sequence[str]) -> list[Call]:
         if self.form.is_batch:
             if task.environments is not None:
-                self.check_beside_environments()
+                self.stay_with_environments()
             sent = task if self._builder is None else replace(task, environments=None)
             return [((sent, list(responses)), {})] if responses else []
         if self._name in BUILT_IN:  # they read only this column
@@ -133,9 +143,9 @@ class FunctionGrader(ConcurrentGrader):
             outcomes.append(begun)
         return outcomes
 
-    def _uses_workers(self) -> bool:
+    def _uses_workers(self, needs_instances: bool) -> bool:
         part = self._part
-        stays = isinstance(part.name, CallableName) or self.form.reads_environments
+        stays = isinstance(part.name, CallableName) or needs_instances
         if stays and self._is_async:  # its limits need no other process
             return False
         if part.workers is not None:

@@ -5,6 +5,7 @@
 
 import asyncio
 import json
+import math
 import random
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -142,7 +143,8 @@ def read_verdict(text: str) -> Score:
         return failure(f"was told to mask the sample: {reason!s:.500}")
     components = verdict.get("reward_components")
     named = components.items() if isinstance(components, dict) else ()
-    return Score(reward, reward >= 1, {name: float(value) for name, value in named if isinstance(value, int | float)})
+    parts = {name: float(value) for name, value in named if isinstance(value, int | float) and math.isfinite(value)}
+    return Score(reward, reward >= 1, parts)
 
 
 def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:

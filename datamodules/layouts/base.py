@@ -11,7 +11,7 @@ from omni.datamodules.columns.calls import Turn, question_index
 from omni.datamodules.columns.choices import Choices
 from omni.datamodules.columns.roles import TEMPLATE_KWARGS, Columns, assign_roles
 from omni.datamodules.columns.row_media import RowMedia
-from omni.datamodules.columns.tool_forms import nested_schemas
+from omni.datamodules.columns.tool_forms import nested_schemas, with_names_as_schemas
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.media.reader import MediaReader
 from omni.datamodules.tables.processing import ProcessedTable
@@ -94,6 +94,7 @@ class TableLayout(Layout):
     columns: ClassVar[frozenset[str]]  # by which it is recognised, and which `read` uses
     roles: ClassVar[Collection[str]] = ("system", "options", "tools")  # that it looks for among the other columns
     notes: ClassVar[Collection[str]] = ()  # columns that its publisher does not mean for the model
+    _allows_tool_names = False
 
     def __init__(self, table: ProcessedTable, media: MediaReader, reward_reads_row: bool = False) -> None:
         self.table = table
@@ -110,6 +111,12 @@ class TableLayout(Layout):
     def __len__(self) -> int:
         return len(self.table)
 
+    def allow_tool_names(self) -> None:
+        """Lets `tools` hold mere names. That is for a run with tools: in any other, such a column is data."""
+        self._allows_tool_names = True
+        if "tools" in self.roles and "tools" in self.found.unused and "tools" not in self.table.mapping:
+            self.found = self.found.with_role("tools", "tools")
+
     def identity(self) -> object:
         """All that decides what its examples and their faults are, but for the state of the media files."""
         columns = (self.found.roles, self.found.media, self.found.unused, self.found.withheld)
@@ -125,6 +132,7 @@ class TableLayout(Layout):
             letter = None
         arguments = mapping_of(row.get(TEMPLATE_KWARGS), TEMPLATE_KWARGS) | dict(example.template_kwargs)
         column, cell = self.found.first(row, "tools")
+        cell = with_names_as_schemas(cell, column) if self._allows_tool_names else cell
         if tools := nested_schemas(cell, column) or nested_schemas(arguments.get("tools"), "tools"):
             arguments["tools"] = tools
         for_graders = {"options": options, **row} if options else row

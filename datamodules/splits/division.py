@@ -63,10 +63,12 @@ def divide(
     if past is not None:
         held_out = past.held_out or HeldOut.of_first_release(train, past.val_fraction, past.max_val_prompts)
         before = len(held_out.keys)
+        as_given = train
+        train = list(map(held_out.keyed_as_before, train))
         held_out = held_out.found_again(train) if fraction else held_out
-        new = [source for source in new if past.held_out and _is_new(source, held_out, past)]
+        new = [source for source in train if fraction and past.held_out and _is_new(source, held_out, past)]
         if past.is_of_another_run and (len(new) == len(train) or not fraction):
-            return divide(train, val, fraction, limit)
+            return divide(as_given, val, fraction, limit)
         is_lowered = fraction < held_out.fraction
         warnings += _limits_of_the_past(held_out, fraction, new)
         held_out = held_out.narrowed(train, fraction)

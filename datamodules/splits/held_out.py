@@ -8,8 +8,8 @@ import math
 import random
 from array import array
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -34,14 +34,19 @@ class HeldOut:
     by_name: bool = False  # its keys then also hold the data set's name, if the run has several
     # Hashes of the same rows as they are stored. They find them again if other options give the rows other keys.
     stored: frozenset[int] = frozenset()
+    # By data set, the columns for an environment's `reset` that the keys depend on. They outlast that environment.
+    setup_columns: Mapping[str, list[str]] = field(default_factory=dict)
 
     def state(self) -> dict[str, Any]:
-        return vars(self) | {"keys": _packed(self.keys), "stored": _packed(self.stored)}
+        state = vars(self) | {"keys": _packed(self.keys), "stored": _packed(self.stored)}
+        return {key: value for key, value in state.items() if value or key != "setup_columns"}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "HeldOut":
         keys = _unpacked(state["keys"])
-        return cls(keys, state["fraction"], state["by_position"], state["by_name"], _unpacked(state["stored"]))
+        stored = _unpacked(state["stored"])
+        columns = state.get("setup_columns", {})
+        return cls(keys, state["fraction"], state["by_position"], state["by_name"], stored, columns)
 
     @classmethod
     def of_first_release(cls, sources: Sequence[Source], fraction: float, limit: int | None) -> "HeldOut":
@@ -67,6 +72,11 @@ class HeldOut:
             count = max(count, 1)
         return replace(self, keys=self.keys | set(distinct[: max(min(count, len(distinct) - 1), 0)].tolist()))
 
+    def keyed_as_before(self, source: Source) -> Source:
+        """The data set with the keys that its rows had in the run, whatever its environment is now."""
+        columns = self.setup_columns.get(source.name)
+        return source.told_apart(columns) if columns else source
+
     def found_again(self, sources: Sequence[Source]) -> "HeldOut":
         """With the keys that held-out rows have now, if `columns` or a processor reads them in another way."""
         if not self.stored or self._present_in(sources) == self.keys:
@@ -79,13 +89,14 @@ class HeldOut:
         return replace(self, keys=self.keys | (held - others - {NO_KEY}))
 
     def with_stored(self, sources: Sequence[Source]) -> "HeldOut":
-        """Ready for a later `found_again`."""
+        """Ready for a later `keyed_as_before` and `found_again`."""
         stored: set[int] = set()
         for source in sources if self.keys and not self.by_position else ():
             if isinstance(source.layout, TableLayout):
                 rows = _indices(source)
                 stored.update(_stored_keys(source.layout, rows[self._holds(source.census.keys)[rows]].tolist()))
-        return replace(self, stored=frozenset(stored))
+        columns = {source.name: list(source.setup_columns) for source in sources if source.setup_columns}
+        return replace(self, stored=frozenset(stored), setup_columns=columns)
 
     def narrowed(self, sources: Sequence[Source], fraction: float) -> "HeldOut":
         """Without the rows that a lower fraction gives to training, and those that are gone.

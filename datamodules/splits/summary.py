@@ -7,6 +7,8 @@ from omni.datamodules.columns.chat import unread_keys
 from omni.datamodules.grading.settings import RewardSettings
 from omni.datamodules.layouts.base import TableLayout
 from omni.datamodules.sources import Source
+from omni.datamodules.splits.tool_columns import remarks_on_tool_columns
+from omni.datamodules.tools.schemas import name_in
 
 _DOUBTS_SHOWN = 3
 
@@ -35,7 +37,9 @@ def remarks_on_columns(source: Source) -> Iterator[str]:
         return
     table = layout.table
     found = layout.found
-    unused = [name for name in found.unused if name not in layout.notes]
+    about_tools = remarks_on_tool_columns(layout, source.toolbox) if source.runs_tools else {}
+    yield from about_tools.values()
+    unused = [name for name in found.unused if name not in (*layout.notes, *about_tools)]
     if source.reward_reads_row:
         unused = [name for name in unused if name in found.withheld]
     if unused:
@@ -91,8 +95,18 @@ def _lines(source: Source, uses: str, is_graded: bool) -> Iterator[str]:
             for cell in layout.found.values[name]
             for key in unread_keys(cell)
         )
+        taken = source.columns_for_reset()
+        if taken:
+            yield f"  Columns for the environment: {', '.join(taken)}"
+        rest = [name for name in (*layout.found.unused, *layout.table.declared_unused, *unread) if name not in taken]
         heading = "Columns for the reward alone" if source.reward_reads_row else "Unused columns"
-        yield f"  {heading}: {', '.join([*layout.found.unused, *layout.table.declared_unused, *unread]) or 'none'}"
+        if rest or not taken:
+            yield f"  {heading}: {', '.join(rest) or 'none'}"
+    if toolbox := source.toolbox:
+        if toolbox.environment:
+            yield f"  Environment: {toolbox.providers[-1].name}"
+        if names := list(map(name_in, toolbox.schemas())):
+            yield f"  Tools: {', '.join(names)}"
     if is_graded:
         yield f"  Reward: {' or '.join(map(_reward, source.rewards_in_use()))}"
 

@@ -11,17 +11,22 @@ import typing
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from numbers import Integral
 from types import MethodType
 from typing import Any
 
+import numpy
+
 from omni.datamodules.grading import loop
 from omni.datamodules.grading.calling import describe
+from omni.datamodules.grading.episodes.rewards import as_verdict
 from omni.datamodules.grading.grader import Task
 from omni.datamodules.rewards.markup import split_reasoning
 from omni.datamodules.tools import threads
 from omni.datamodules.tools.clock import Overdue, limited, paused
-from omni.datamodules.tools.functions import as_parts, invoke, refusing
+from omni.datamodules.tools.functions import as_parts, as_result, invoke, refusing
 from omni.datamodules.tools.provider import Connection, Provider, Result, Schema
+from omni.datamodules.tools.results import is_block
 from omni.datamodules.tools.schemas import VARIADIC, function_schema, hint_of, parameters, prompt_parameters
 from omni.datamodules.tools.seeding import Starts
 from omni.modules.errors import OmniError, require
@@ -38,7 +43,8 @@ class EnvironmentClass(Provider):
     def __init__(self, factory: Callable[..., Any], options: Mapping[str, Any], name: str, seconds: float) -> None:
         self.name = name
         self.starts = Starts()
-        self.make = partial(factory, **options)
+        self._factory = factory
+        self._options = dict(options)
         try:
             inspect.signature(factory).bind(**options)
         except TypeError as error:
@@ -51,7 +57,14 @@ class EnvironmentClass(Provider):
         if "reset" not in methods:
             raise self._error("has no method `reset`. Add one, or if it is a single tool, give it to data.tools.")
         self._reset = methods.pop("reset")
-        self.has_verdict = methods.pop("get_reward", None) is not None
+        self.starts_overlap = inspect.iscoroutinefunction(self._reset)
+        self.has_verdict = hasattr(kind, "get_reward")
+        get_reward = methods.pop("get_reward", None)
+        if self.has_verdict and (get_reward is None or _required(get_reward)):
+            raise self._error(
+                "must define its reward as `def get_reward(self)`, which is called without arguments. Keep what it "
+                "needs on the instance. A reward that reads the response belongs in data.rewards."
+            )
         self.has_close = "close" in methods and not _required(methods["close"])
         if self.has_close:
             del methods["close"]
@@ -75,6 +88,10 @@ class EnvironmentClass(Provider):
 
     def connect(self, prompt: Prompt, seed: int) -> Connection:
         return _Instance(self, prompt, seed)
+
+    def make(self) -> Any:
+        """A new instance, with its own copies of the lists and dicts among the options."""
+        return self._factory(**_copied(self._options))
 
     def reset_arguments(self, prompt: Prompt, seed: int) -> dict[str, Any]:
         """The row's columns, as far as `reset` takes them. Each rollout gets copies, which it may change."""
@@ -178,7 +195,7 @@ class _Instance(Connection):
             return await self._run(reset)
 
         self._worker = threads.Worker()
-        value = await self._provider.starts.run(start, self._seed)
+        value = await (start() if self._provider.starts_overlap else self._provider.starts.run(start, self._seed))
         if isinstance(value, tuple) and len(value) == 2 and _is_info(value[1]):
             value = value[0]
         parts = () if value is None else await as_parts(value)
@@ -192,30 +209,35 @@ class _Instance(Connection):
     async def call(self, name: str, arguments: Mapping[str, Any]) -> Result:
         method = getattr(self.environment, name)
         given = {**arguments, **dict.fromkeys(prompt_parameters(method), self._prompt)}
-        return Result(await as_parts(await refusing(self._run(partial(invoke, method, given)))))
+        return await as_result(name, await refusing(name, self._run(partial(invoke, method, given))))
 
     async def move(self, text: str) -> Result | None:
         if not self._provider.is_game:
             return None
-        value = await refusing(self._run(partial(self.environment.step, split_reasoning(text)[1].strip())))
+        value = await refusing("step", self._run(partial(self.environment.step, split_reasoning(text)[1].strip())))
         require(
             isinstance(value, tuple | list) and 3 <= len(value) <= 5,
             f"`step` returned {value!r:.80}. A game's must return (observation, reward, done), perhaps with `info` "
             "after them, or Gymnasium's five values. A tool needs type hints and a docstring",
         )
-        observation, reward, is_done = value[:3]
-        is_cut = len(value) > 3 and not _is_info(value[3]) and value[3]
+        observation, reward = value[:2]
+        ends = value[2:4] if len(value) == 5 else value[2:3]
+        for flag in ends:
+            require(
+                isinstance(flag, Integral | numpy.bool_) and flag in (0, 1),
+                f"`step` returned {flag!r:.80} where True or False must say whether the game is over. The order is "
+                "(observation, reward, done)",
+            )
         parts = () if observation is None else await as_parts(observation)
-        return Result(parts, _number(reward, "step"), bool(is_done or is_cut))
+        return Result(parts, _reward_of_move(reward), any(ends))
 
     async def verdict(self, episode: Episode) -> Score | None:
-        if not self._provider.has_verdict:
+        value = await self._run(self.environment.get_reward) if self._provider.has_verdict else None
+        if value is None:
             return None
-        value = await self._run(self.environment.get_reward)
-        if isinstance(value, Score):
-            return value
-        reward = _number(value, "get_reward")
-        return None if reward is None else Score(reward, value if isinstance(value, bool) else None)
+        score = as_verdict(value, episode)
+        require(score.error is None, f"`get_reward` {score.error}")
+        return score
 
     async def close(self) -> None:
         if self._worker is None:
@@ -268,9 +290,7 @@ def _could_be_tool(method: Callable[..., Any]) -> bool:
 
 def _is_info(value: Any) -> bool:
     """Whether it is Gymnasium's `info`, and not a content block."""
-    return value is None or (
-        isinstance(value, Mapping) and not (isinstance(kind := value.get("type"), str) and kind in value)
-    )
+    return value is None or (isinstance(value, Mapping) and not is_block(value))
 
 
 def _is_embedded(cell: Any) -> bool:
@@ -278,15 +298,16 @@ def _is_embedded(cell: Any) -> bool:
 
 
 def _copied(value: Any) -> Any:
-    if isinstance(value, dict):
+    """Plain containers are copied. Any other object, such as a client or a model, stays shared."""
+    if type(value) is dict:
         return {key: _copied(item) for key, item in value.items()}
-    return list(map(_copied, value)) if isinstance(value, list) else value
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple, set) else value
 
 
-def _number(reward: Any, method: str) -> float | None:
+def _reward_of_move(reward: Any) -> float | None:
     if reward is None:
         return None
     with suppress(TypeError, ValueError, RuntimeError, OverflowError):
         if not isinstance(reward, str) and math.isfinite(number := float(reward)):
             return number
-    raise OmniError(f"`{method}` gave the reward {reward!r:.80}, which is not a finite number")
+    raise OmniError(f"`step` gave the reward {reward!r:.80}, which is not a finite number")

@@ -1,11 +1,15 @@
 """A Python function as a tool, in TRL's convention: typed, with a docstring in Google's style, plain or `async`."""
 
 import inspect
+import logging
 import re
+import traceback
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial
+from numbers import Real
 from typing import Any
 
+from omni.datamodules.grading.calling import describe
 from omni.datamodules.tools import threads
 from omni.datamodules.tools.provider import Connection, Provider, Result, Schema, ToolError
 from omni.datamodules.tools.results import parts_of
@@ -13,8 +17,12 @@ from omni.datamodules.tools.schemas import function_schema, parameters, prompt_p
 from omni.modules.errors import OmniError, require
 from omni.modules.types.prompts import MediaPart, Prompt
 
+log = logging.getLogger(__name__)
+
 _REFUSALS = (ToolError, ValueError, ArithmeticError)
 _NO_SIGNALS = "only works in main thread"  # a `ValueError` of `signal`, for which the model is not to blame
+
+_said: set[object] = set()
 
 
 class FunctionTool(Provider):
@@ -68,7 +76,7 @@ class _Calls(Connection):
         self._given = given
 
     async def call(self, name: str, arguments: Mapping[str, Any]) -> Result:
-        return Result(await as_parts(await refusing(self._value(arguments))))
+        return await as_result(name, await refusing(name, self._value(arguments)))
 
     async def _value(self, arguments: Mapping[str, Any]) -> Any:
         # In a list, so that the thread hands on what an `async` function returns, and does not await it.
@@ -85,14 +93,36 @@ def invoke(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
     return function(*first, **rest)
 
 
-async def refusing(call: Awaitable[Any]) -> Any:
-    """The result of the user's code. What it raises to refuse a call becomes a `ToolError`."""
+async def refusing(name: str, call: Awaitable[Any]) -> Any:
+    """The result of the user's function of this name. What it raises to refuse a call becomes a `ToolError`."""
     try:
         return await call
     except threads.Raised as raised:
-        if isinstance(raised.error, _REFUSALS) and _NO_SIGNALS not in str(raised.error):
-            raise ToolError(str(raised.error) or type(raised.error).__name__) from raised.error
-        raise
+        error = raised.error
+        if not isinstance(error, _REFUSALS) or _NO_SIGNALS in str(error):
+            raise
+        if not isinstance(error, ToolError):  # it may as well be a bug
+            *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+            _say_once(
+                (name, frame.f_code.co_filename, line),
+                f"`{name}` raised {describe(error)}. The model reads that as its own mistake. If it is one, raise "
+                "omni.datamodules.ToolError, which is not reported.",
+            )
+        raise ToolError(str(error) or type(error).__name__) from error
+
+
+async def as_result(name: str, value: Any) -> Result:
+    """What a tool has returned. Of verl's (text, reward, metrics), the model reads only the text."""
+    if type(value) is tuple and len(value) == 3:
+        text, reward, metrics = value
+        if (isinstance(text, str) or hasattr(text, "text")) and isinstance(reward, Real) and isinstance(metrics, dict):
+            _say_once(
+                name,
+                f"`{name}` returns (text, reward, metrics), as in verl. The model reads only the text. The reward "
+                'counts only where a reward reads it, as from `extra_info["tool_rewards"]`.',
+            )
+            return Result(await as_parts(text), float(reward))
+    return Result(await as_parts(value))
 
 
 async def as_parts(value: Any) -> tuple[str | MediaPart, ...]:
@@ -103,6 +133,12 @@ async def as_parts(value: Any) -> tuple[str | MediaPart, ...]:
         return tuple(await threads.in_new_thread(partial(parts_of, value)))
     except threads.Raised as raised:  # never the model's mistake
         raise OmniError(f"its result cannot be shown to the model: {raised.error}") from raised.error
+
+
+def _say_once(key: object, text: str) -> None:
+    if key not in _said:
+        _said.add(key)
+        log.warning("%s This is said only once.", text)
 
 
 def _name_of(function: Any) -> str:

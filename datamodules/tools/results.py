@@ -52,6 +52,11 @@ def part_of_bytes(data: bytes, mime_type: str | None = None, name: str = _NAME) 
     return _of_bytes(str(kind), data, name)
 
 
+def is_block(value: Mapping[Any, Any]) -> bool:
+    """Whether an object is a content block, and not data that happens to have a `type`."""
+    return _is_text(value) or _kind_of_block({key: item for key, item in value.items() if item is not None}) is not None
+
+
 def _parts(value: Any) -> list[Part] | None:
     """None for a value that holds neither media nor content blocks."""
     if value is None or isinstance(value, str | int | float):
@@ -115,14 +120,16 @@ def _single(value: Any) -> Part | None:
 
 
 def _block(block: Mapping[Any, Any]) -> Part | None:
-    """A content block. An object with other keys is the tool's data, whatever its `type` says."""
     if _is_text(block):
         return str(block["text"])
+    return _media(kind, block, {}) if (kind := _kind_of_block(block)) else None
+
+
+def _kind_of_block(block: Mapping[Any, Any]) -> str | None:
+    """The kind of media in a content block. An object with other keys is the tool's data, whatever its `type` says."""
     is_sound = "array" in block and "sampling_rate" in block  # as `datasets` gives it
     kind = _KINDS.get(str(block.get("type", "audio" if is_sound else "")))
-    if kind is None or not block.keys() <= _BLOCK_KEYS or block.keys().isdisjoint(_SOURCE_KEYS):
-        return None
-    return _media(kind, block, {})
+    return kind if block.keys() <= _BLOCK_KEYS and not block.keys().isdisjoint(_SOURCE_KEYS) else None
 
 
 def _media(kind: str, source: Any, options: Mapping[str, Any]) -> MediaPart:

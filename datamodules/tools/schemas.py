@@ -34,6 +34,10 @@ def function_schema(function: Callable[..., Any], name: str, hidden: Collection[
     """
     from transformers.utils.chat_template_utils import get_json_schema, parse_google_format_docstring
 
+    require(
+        not (inspect.isgeneratorfunction(definition(function)) or inspect.isasyncgenfunction(definition(function))),
+        "uses `yield`, but a call has one result. Use `return`, with a list for several parts.",
+    )
     text = _docstring(function)
     require(text, "has no docstring. Write one that tells the model what it does, with `Args:` for its parameters.")
     described = parse_google_format_docstring(str(text).strip())[1] or {}

@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -13,63 +13,49 @@ from omni.datamodules.tools.clock import paused
 
 Value = TypeVar("Value")
 
-_BRIEF_SECONDS = 0.05
-_STALLS = 2  # starts in a row that time out before the others stop waiting for them
+_STALLS = 2  # starts in a row that time out before the others stop waiting for their turns
 
 
 class Starts:
-    """Runs the starts of one environment's instances.
+    """Runs the starts of one environment's instances. The generators belong to the whole process, so they take turns.
 
-    The generators belong to the whole process, so starts that draw from them take turns. Once the environment has been
-    seen to start without a draw, each start is watched only briefly, and the rest of it overlaps with the others.
+    While its starts keep timing out, they run together and unseeded, so that a step does not wait for each in turn.
     """
 
     def __init__(self) -> None:
-        self._draws: bool | None = None  # None until a start has been watched to its end
         self._stalls = 0
 
     async def run(self, start: Callable[[], Coroutine[Any, Any, Value]], seed: int) -> Value:
         turn = _turn(asyncio.get_running_loop())
         with paused():
             await turn.acquire()
-        task = asyncio.create_task(start())  # which begins at the first `await`, and so with the seeded generators
-        try:
+        with ExitStack() as loan:
+            loan.callback(turn.release)
+            if self._stalls < _STALLS:
+                loan.enter_context(seeded(seed))
+            else:
+                loan.close()
             try:
-                await self._watch(task, seed)
-            finally:
-                turn.release()
-            return await task
-        finally:
-            self._stalls = 0 if task.done() and not task.cancelled() else self._stalls + 1
-            task.cancel()
-
-    async def _watch(self, task: asyncio.Task[Any], seed: int) -> None:
-        with seeded(seed) as has_drawn:
-            await asyncio.wait([task], timeout=_BRIEF_SECONDS)
-            if (self._draws is not False or has_drawn()) and self._stalls < _STALLS:
-                await asyncio.wait([task])
-            if has_drawn() or (self._draws is None and task.done() and not task.exception()):
-                self._draws = has_drawn()
+                value = await start()
+            except asyncio.CancelledError:  # which is how its time limit ends it
+                self._stalls += 1
+                raise
+            self._stalls = 0
+            return value
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[Callable[[], bool]]:
-    """Seeds both generators, and puts them back afterwards. Gives a function that tells whether either was used."""
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds both generators, and puts them back afterwards."""
     python = random.getstate()
     legacy = numpy.random.get_state(legacy=False)
     random.seed(seed)
     numpy.random.seed(seed % 2**32)
-    at_first = _states()
     try:
-        yield lambda: _states() != at_first
+        yield
     finally:
         random.setstate(python)
         numpy.random.set_state(legacy)
-
-
-def _states() -> tuple[Any, ...]:
-    state: Any = numpy.random.get_state(legacy=False)
-    return random.getstate(), [numpy.asarray(value).tolist() for value in state["state"].values()]
 
 
 @cache

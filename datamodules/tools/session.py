@@ -105,15 +105,18 @@ class ToolSession:
         for provider, connection in self._connections.items():
             if type(connection).move is Connection.move:
                 continue
+            mistakes = 0
             try:
                 result = await self._limited(partial(connection.move, text))
             except ToolError as error:
                 result = replace(_mistake(str(error)).result, reward=0.0)  # so that such a game has a score
+                mistakes = 1
             except Exception as error:
                 return _feedback([_fault(f"the step of `{provider.name}`", error)])
             if result is not None:
                 outcome = self._shortened(_Outcome(result))
-                return _feedback([outcome], [Message("user", outcome.result.parts)])
+                feedback = _feedback([outcome], [Message("user", outcome.result.parts)])
+                return replace(feedback, calls=1, mistakes=mistakes)
         return Feedback()
 
     async def _answer(self, calls: Sequence[ToolCall]) -> Feedback:

@@ -33,7 +33,7 @@ class Feedback:
     messages: tuple[Message, ...] = ()  # a `tool` message for each call, in call order, or an environment's `user` turn
     is_done: bool = False  # the environment has ended the episode. The model is not shown `messages` then.
     reward: float | None = None  # for this turn, if the environment gave one
-    calls: int = 0  # how many of the turn's calls were answered, with a result or with an error
+    calls: int = 0  # how many of the turn's calls were answered, with a result or an error. A game's move is one.
     mistakes: int = 0  # how many of those with an error of the model's making
     fault: str | None = None  # what went wrong on our side. It ends the episode, and masks it.
     timed_out: bool = False  # whether the `fault` is a time limit
@@ -75,6 +75,11 @@ class Episode:
     def mistakes(self) -> int:
         return sum(turn.mistakes for turn in self.turns)
 
+    def without_media(self) -> Episode:
+        """With a marker such as `<image>` in the place of each image, video and sound."""
+        turns = (replace(turn, results=tuple(map(_without_media, turn.results))) for turn in self.turns)
+        return replace(self, turns=tuple(turns), opening=_texts(self.opening))
+
     def outline(self) -> Episode:
         """Its counts, without texts and media, for ranks other than its group's home."""
         empty = Message("assistant", ())
@@ -110,3 +115,11 @@ class Toolbox(Protocol):
 
     def open(self, prompt: Prompt, seed: int) -> Session:
         """A new session, which does nothing until its `reset`. The rollouts of a group get the same `seed`."""
+
+
+def _without_media(message: Message) -> Message:
+    return replace(message, parts=_texts(message.parts))
+
+
+def _texts(parts: tuple[str | MediaPart, ...]) -> tuple[str, ...]:
+    return tuple(part if isinstance(part, str) else f"<{part.kind}>" for part in parts)

@@ -3,9 +3,13 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy
+
+from omni.datamodules.grading.episodes.transcript import is_move
 from omni.datamodules.grading.grader import PendingScores, Task
-from omni.datamodules.grading.results import as_score, failure
+from omni.datamodules.grading.results import BareScore, as_score, failure
 from omni.modules.types.episodes import Episode
 from omni.modules.types.prompts import Score
 
@@ -35,9 +39,20 @@ def environment(episode: Episode) -> Score:
     )
 
 
+def as_verdict(value: Any, episode: Episode) -> Score:
+    """The score for what `get_reward` returned. A bare number below 1 may only shape, and leaves a game its outcome."""
+    if isinstance(value, bool | numpy.bool_):
+        return Score(float(value), bool(value))
+    score = as_score(value)
+    is_played = any(is_move(turn) and turn.reward is not None for turn in episode.turns)
+    if isinstance(score, BareScore) and not score.correct and is_played:
+        return replace(score, correct=None, is_partial=False)
+    return score
+
+
 def tool_use(episode: Episode) -> Score:
     """1 if a call was answered without an error. `WeightedRewards` pays it only for a correct response."""
-    return Score(float(episode.calls > episode.mistakes))
+    return Score(float(any(turn.calls > turn.mistakes and not is_move(turn) for turn in episode.turns)))
 
 
 OF_EPISODES: dict[str, Callable[[Episode], Score]] = {ENVIRONMENT: environment, TOOL_USE: tool_use}
@@ -68,7 +83,9 @@ def _outcome_of_game(episode: Episode) -> Score:
 
 
 def _unrewarded(episode: Episode) -> Score:
-    if len(episode.turns) == 1 and episode.ending in ("max_tokens", "context"):  # the model never finished a move
+    is_cut_off = episode.ending in ("max_tokens", "context")
+    whole_turns = episode.turns[:-1] if is_cut_off else episode.turns
+    if (is_cut_off or episode.ending == "max_turns") and not any(map(is_move, whole_turns)):  # it never made a move
         return Score(0.0, False)
     return failure(
         f"got neither a reward for a turn nor a verdict, in an episode that ended by `{episode.ending}`. "

@@ -26,6 +26,11 @@ def single_turn(response: str, tokens: int = 0) -> Episode:
     return Episode((Turn(response, Message("assistant", (response,)), tokens),), "answer")
 
 
+def is_move(turn: Turn) -> bool:
+    """Whether a turn was not one for tools. In a game that has none, even a call is a move, and a user answers it."""
+    return not turn.reply.calls or any(message.role == "user" for message in turn.results)
+
+
 def as_chat(messages: Sequence[Message]) -> list[dict[str, Any]]:
     """The messages as chat templates and TRL hold them. A `tool` message has the `name` of the call that it answers."""
     chat = []
@@ -57,8 +62,8 @@ def as_extra_info(episode: Episode) -> dict[str, Any]:
     rewarded = [turn for turn in episode.turns if turn.reward is not None]
     return {
         "num_turns": 2 * len(episode.turns),
-        "tool_rewards": [turn.reward for turn in rewarded if turn.calls],
-        "turn_scores": [turn.reward for turn in rewarded if not turn.calls],
+        "tool_rewards": [turn.reward for turn in rewarded if not is_move(turn)],
+        "turn_scores": [turn.reward for turn in rewarded if is_move(turn)],
     }
 
 

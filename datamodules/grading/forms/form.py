@@ -75,6 +75,11 @@ class Form:
         """Whether it looks at the instances of `data.environment`, which only the trainer's process has."""
         return ENVIRONMENTS in self.values and ENVIRONMENTS in self.reads
 
+    @property
+    def may_read_environments(self) -> bool:
+        """Whether it looks at them, or uses its `**kwargs`, from which a helper might take them."""
+        return self.reads_environments or (ENVIRONMENTS in self.values and self.keys is not None)
+
     def missing_columns(self, present: Collection[str]) -> list[str]:
         """The parameters that need a column, and that none of these names fits."""
         names = {name.lower() for name in present}

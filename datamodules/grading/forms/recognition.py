@@ -7,7 +7,7 @@ from functools import partial
 from inspect import Parameter
 from typing import Any
 
-from omni.datamodules.grading.forms.form import ANSWER, COLUMN_OR_ANSWER, ENVIRONMENTS, RESPONSE, Form, Kind
+from omni.datamodules.grading.forms.form import ANSWER, COLUMN_OR_ANSWER, ENVIRONMENTS, EPISODE, RESPONSE, Form, Kind
 from omni.datamodules.grading.forms.second import SecondParameter
 from omni.datamodules.grading.forms.usage import used_by, wrapped_by
 from omni.datamodules.grading.names import CallableName
@@ -63,6 +63,9 @@ class _Signature:
     def first_of(self, names: Collection[str]) -> str | None:
         """Further back, a parameter with a default is an option, whatever its name."""
         return next((name for name in (*self.positional[:2], *self.required) if name in names), None)
+
+    def leads_with(self, name: str) -> bool:
+        return self.required[:1] == [name]
 
 
 def _signature(function: Callable[..., Any], options: Collection[str]) -> _Signature:
@@ -172,7 +175,7 @@ def _second(signature: _Signature, values: Mapping[str, str]) -> SecondParameter
 def _kind(signature: _Signature) -> Kind | None:
     """None for a function that asks for one response and for a batch."""
     single = signature.first_of(_RESPONSES)
-    batch = signature.first_of(_BATCHES)
+    batch = signature.first_of(_BATCHES) or (not single and signature.leads_with(ENVIRONMENTS))
     if batch and single:
         return None
     if batch:
@@ -189,7 +192,7 @@ def _their_values(signature: _Signature, kind: Kind | None) -> dict[str, str] | 
     if kind == "verl":  # it may ask for what Omni's form offers, too
         asked = {*signature.required, *signature.unset, "row", "messages"} & signature.named.keys()
         values |= {name: name for name in (*_CONTEXT, ANSWER) if name in asked}
-    return values if {RESPONSE, "completion_ids"} & {*values.values()} else None
+    return values if {RESPONSE, "completion_ids", ENVIRONMENTS} & {*values.values()} else None
 
 
 def _our_values(signature: _Signature, part: RewardSettings) -> dict[str, str] | None:
@@ -200,6 +203,8 @@ def _our_values(signature: _Signature, part: RewardSettings) -> dict[str, str] |
     if signature.takes_args:
         positional = [*positional, *("*response", "*answer")[len(positional) :]]
     response = signature.first_of(_RESPONSES)
+    if response is None and signature.leads_with(EPISODE):  # which holds the response, and stands in its place
+        response = EPISODE
     if response is None and (len(positional) < 2 or positional[0] in _NO_RESPONSE):
         return None
     response = response or positional[0]

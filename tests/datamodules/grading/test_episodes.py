@@ -10,8 +10,10 @@ import pytest
 
 from omni.datamodules import PromptDataModule, RewardSettings
 from omni.datamodules.grading.environment import WeightedRewards
+from omni.datamodules.grading.episodes.rewards import as_verdict
 from omni.datamodules.grading.forms import batches
 from omni.datamodules.grading.grader import Task
+from omni.datamodules.grading.gym import read_verdict
 from omni.datamodules.grading.settings import as_rewards
 from omni.datamodules.rewards.catalog import BUILT_IN
 from omni.modules import OmniError, Score
@@ -65,6 +67,68 @@ def test_the_environments_reward_is_the_sum_and_a_game_is_won_at_its_end(
     (result,) = score("environment", episode(*(said("x", each) for each in rewards), ending=ending, verdict=verdict))
     logged = {"environment": reward} | {f"environment/{name}": value for name, value in parts.items()}
     assert result == Score(reward, correct, logged)
+
+
+def accuracy(completions, answer, **kwargs):
+    return [float(completion[-1]["content"] == right) for completion, right in zip(completions, answer, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("value", "last_move", "others", "correct"),
+    [
+        (1.0, None, ["tool_use"], True),
+        (0.0, None, ["final_answer"], False),
+        (0.2, None, [], False),
+        (0.2, None, ["final_answer"], True),
+        (-0.1, None, [accuracy], True),
+        ({"reward": 0}, None, ["final_answer"], True),
+        (1, 0, [], True),
+        (0, 1, [], True),
+        (0.2, 0, ["final_answer"], False),
+        (False, 1, [], False),
+        ({"reward": 0, "correct": True}, 0, [], True),
+        (Score(5, False), 1, [], False),
+    ],
+)
+def test_get_reward_judges_unless_it_may_only_shape(value, last_move, others, correct):
+    played = episode(called("7"), said("7", last_move), ending="answer" if last_move is None else "environment")
+    (result,) = score(["environment", *others], replace(played, verdict=as_verdict(value, played)))
+    assert (result.correct, result.error) == (correct, None)
+
+
+@pytest.mark.parametrize("ending", ["max_turns", "max_tokens", "context"])
+def test_a_game_in_which_a_limit_came_before_any_move_is_lost(ending):
+    last = called("7") if ending == "max_turns" else said("cut o")
+    (result,) = score("environment", episode(called("7"), replace(last, results=(), calls=0), ending=ending))
+    assert (result.reward, result.correct, result.error) == (0, False, None)
+
+
+def test_a_move_is_no_use_of_a_tool():
+    played = episode(replace(said("7", 1), calls=1), ending="environment")
+
+    def verls(solution_str, ground_truth, extra_info):
+        return extra_info["turn_scores"] == [1] and not extra_info["tool_rewards"]
+
+    parts = score(["environment", "tool_use", verls], played)[0].parts
+    assert (parts["tool_use"], parts["verls"]) == (0, 1)
+
+
+def test_a_component_that_is_not_finite_does_not_spoil_gyms_verdict():
+    assert read_verdict('{"reward": 1, "reward_components": {"a": NaN, "b": 2}}').parts == {"b": 2}
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        lambda environments, **kwargs: environments,
+        lambda environments: environments,
+        lambda environments, target, **kwargs: [environments[0] * target[0] / 2],
+        lambda episode: 3 * episode.calls,
+        lambda episode, answer: int(answer) - 4 * episode.calls,
+    ],
+)
+def test_a_reward_may_take_the_instances_or_the_episode_in_place_of_the_response(reward):
+    assert score(reward, episode(called("a"), said("7")), instances=[3], row={"target": 2})[0].reward == 3
 
 
 def test_an_environment_that_gave_nothing_is_no_silent_zero():
@@ -175,6 +239,12 @@ def trls(completions, **kwargs):
 
 def of_instances(completions, environments):
     return [environment.locked() for environment in environments]
+
+def _instances(extra):
+    return extra.get("environments") or [0]
+
+def by_helper(completions, **kwargs):
+    return _instances(kwargs)
 """
 
 
@@ -191,6 +261,11 @@ def test_each_form_tells_equal_responses_apart_in_workers_which_get_no_media():
     assert first.parts == {"ours": 1, "verls": 4, "trls": 3, "of_instances": 0}
     assert second.parts == {"ours": 2, "verls": 6, "trls": 5, "of_instances": 1}
     assert (first.notes["ours/result"], first.notes["verls/info"]) == ("<image>", "[[0.5], [2], 'kept']")
+
+
+def test_a_helper_finds_the_instances_in_the_keywords():
+    Path("mine.py").write_text(REWARDS)
+    assert score("mine.py:by_helper", episode(said("7")), instances=[3])[0].reward == 3
 
 
 def test_equal_episodes_are_graded_once():
@@ -237,7 +312,9 @@ def of_instances(completions, environments):
         ({"rewards": "tool_use", "tools": "calculator"}, "Add a reward that says which are correct"),
         ({"rewards": ["final_answer", "tool_use"]}, "has no tools"),
         ({"rewards": RewardSettings("environment", timeout=1), "environment": Game}, "takes only a `weight`"),
-        ({"rewards": of_instances, "tools": "calculator"}, "has no environment and no such column"),
+        ({"rewards": of_instances, "tools": "calculator"}, "has no environment class and no such column"),
+        ({"rewards": lambda completions, **more: more["environments"], "environment": ""}, "no environment class"),
+        ({"rewards": lambda response, environment: environment.won, "environment": Game}, "write it as in TRL"),
         ({"rewards": RewardSettings(of_instances, workers=2), "environment": Game}, "only in the trainer's process"),
     ],
 )

@@ -13,6 +13,7 @@ import numpy
 import pytest
 from transformers.utils import get_json_schema
 
+from omni.datamodules import ToolError
 from omni.datamodules.tools.toolbox import open_toolbox
 from omni.modules import OmniError, Score
 from tests.datamodules.tools.playing import EPISODE, add, begun, call, names, results, sessions, start, step, texts
@@ -90,7 +91,7 @@ def test_each_rollout_has_an_instance_whose_calls_run_in_order_on_one_thread(env
     calls = [call("increment", by=1), call("increment", by=4), call("read"), call("get_reward"), call("close")]
     feedback = step(first, *calls)
     assert (texts(feedback)[:3], feedback.mistakes) == (["1", "5", "5"], 2)
-    assert results([first.finish(EPISODE), second.finish(EPISODE)]) == [Score(0.5), Score(0)]
+    assert [verdict.reward for verdict in results([first.finish(EPISODE), second.finish(EPISODE)])] == [0.5, 0]
     results([first.close(), second.close(), first.close()])
     assert first.environment.events == second.environment.events == ["closed"]
 
@@ -114,7 +115,8 @@ def test_reset_gets_copies_of_the_columns_that_it_takes_and_the_seed():
 def test_reset_may_return_nothing_a_text_blocks_or_gymnasiums_pair():
     blocks = [{"type": "image", "image": picture().load()}, {"type": "text", "text": "Go."}]
     cases = [(None, []), ("", []), ("Go.", ["Go."]), (blocks, ["<image>Go."]), (tuple(blocks), ["<image>Go."])]
-    for opening, expected in [*cases, (("Go.", {"type": "secret"}), ["Go."]), ((None, {}), [])]:
+    infos = [{"type": "secret"}, {"type": "puzzle", "puzzle": 3}, {"type": "image", "solution": 3}]
+    for opening, expected in [*cases, *((("Go.", info), ["Go."]) for info in infos), ((None, {}), [])]:
         assert texts(sessions(None, game(None, opening))[0].reset()()) == expected
 
 
@@ -124,6 +126,8 @@ def test_reset_may_return_nothing_a_text_blocks_or_gymnasiums_pair():
         (("Higher.", 0, False, False, {}), (["Higher."], 0, False)),
         (("Out.", numpy.float32(0.5), numpy.False_, numpy.True_, {}), (["Out."], 0.5, True)),
         (("Higher.", -1, False, {"turn": 1}), (["Higher."], -1, False)),
+        (("Higher.", 0, 0, {"type": "move", "move": "5"}), (["Higher."], 0, False)),
+        (("Higher.", 0, False, "legal move"), (["Higher."], 0, False)),
         ((None, 1, True), ([""], 1, True)),
         ((["Now:", picture().load()], None, False), (["Now:<image>"], None, False)),
         (ValueError("No number."), (["Error: No number."], 0, False)),
@@ -134,6 +138,7 @@ def test_a_game_answers_the_reply_even_on_the_last_turn(outcome, expected):
     feedback = step(session, text="<think>7?</think>\n5", is_last=True)
     assert (texts(feedback), feedback.reward, feedback.is_done) == expected
     assert feedback.messages[0].role == "user"
+    assert (feedback.calls, feedback.mistakes) == (1, isinstance(outcome, ValueError))
     assert session.environment.action == "5"
 
 
@@ -142,6 +147,8 @@ def test_a_game_answers_the_reply_even_on_the_last_turn(outcome, expected):
     [
         (("x", float("nan"), False), "reward nan, which is not a finite number"),
         (("x", "1", False), "reward '1', which is not a finite number"),
+        (("x", False, 0.1), "returned 0.1 where True or False must say"),
+        (("x", 0, False, {}, {}), "returned {} where True or False must say"),
         ("text", "must return (observation, reward, done)"),
         (KeyError("board"), "the step of `Game` raised KeyError: 'board'"),
     ],
@@ -150,7 +157,10 @@ def test_a_broken_move_is_a_fault(outcome, words):
     assert words in step(begun(None, game(outcome)), text="5").fault
 
 
-@pytest.mark.parametrize("reward", [lambda self: float("inf"), lambda self: int("x"), lambda self: Score(float("nan"))])
+@pytest.mark.parametrize(
+    "reward",
+    [lambda self: float("inf"), lambda self: int("x"), lambda self: Score(float("nan")), lambda self: {"points": 1}],
+)
 def test_a_broken_reward_masks_the_episode(reward):
     broken = type("Broken", (Counter,), {"get_reward": reward})
     assert "the reward of `Broken`" in begun(None, broken).finish(EPISODE)().error
@@ -204,6 +214,9 @@ SHARED = game(None)()
         (type("Idle", (), {}), "`Idle` has no method `reset`"),
         (type("Open", (Counter,), {"helper": lambda self: 1}), "rename it to `_helper`"),
         ({"name": Counter, "options": {"size": 1}}, "unexpected keyword argument 'size'"),
+        (type("Late", (Counter,), {"get_reward": lambda self, completion: 1}), "called without arguments"),
+        (type("Plain", (Counter,), {"get_reward": property(lambda self: 1)}), "`def get_reward(self)`"),
+        (type("Lazy", (Counter,), {"read": lambda self: (yield)}), "`read` uses `yield`"),
         (SHARED, "Give the class"),
         (lambda: SHARED, "the same instance each time"),
         (lambda: 1 / 0, "raised ZeroDivisionError"),
@@ -221,27 +234,57 @@ def test_a_file_alone_means_its_only_environment():
     assert texts(sessions(None, {"name": "own.py", "options": {"n": 3}})[0].reset()()) == ["3"]
 
 
-@pytest.mark.parametrize("is_async", [False, True])
-def test_the_global_generators_follow_the_groups_seed_and_are_put_back(is_async):
+def test_each_instance_has_its_own_copy_of_plain_options():
+    class Cards:
+        def __init__(self, piles):
+            self.deck = piles["deck"]
+
+        def reset(self):
+            return str(self.deck.pop())
+
+    group = sessions(None, {"name": Cards, "options": {"piles": {"deck": [1, 2]}}}, seeds=(0, 0))
+    assert [texts(each.reset()()) for each in group] == [["2"], ["2"]]
+
+
+def test_a_refusal_that_may_be_a_bug_is_logged_once_with_its_line(caplog):
+    class Buggy:
+        def reset(self): ...
+
+        def step(self, text):
+            if text == "illegal":
+                raise ToolError("Not allowed.")
+            return "No.", 1 / len(text), False
+
+    session = begun(None, Buggy)
+    assert [step(session, text=text).mistakes for text in ("illegal", "", "", "a")] == [1, 1, 1, 0]
+    [message] = caplog.messages
+    assert re.match(r"`step` raised ZeroDivisionError: .*test_environments.py line \d+", message)
+
+
+def test_the_model_does_not_read_the_reward_in_verls_result():
+    def run() -> tuple:
+        """Run."""
+        return "Done.", 0.5, {"hidden": 1}
+
+    feedback = step(begun(run), call("run"))
+    assert (texts(feedback), feedback.reward) == (["Done."], 0.5)
+
+
+def test_the_global_generators_follow_the_groups_seed_and_are_put_back():
     class Dice:
         def __init__(self):
             self.first = random.random()
 
         def reset(self):
-            time.sleep(0.06)
+            time.sleep(0.01)
             return str([self.first, random.random(), numpy.random.rand()])
-
-    class AsyncDice(Dice):
-        async def reset(self):
-            await asyncio.sleep(0)
-            return super().reset()
 
     def expected(seed):
         own = random.Random(seed)
         return [str([own.random(), own.random(), numpy.random.RandomState(seed % 2**32).rand()])]
 
     seeds = (5, 2**40 + 6, 5, 5)
-    group = sessions(None, AsyncDice if is_async else Dice, seeds)
+    group = sessions(None, Dice, seeds)
     random.seed(1)
     numpy.random.seed(1)
     assert list(map(texts, results(each.reset() for each in group))) == list(map(expected, seeds))
@@ -249,15 +292,27 @@ def test_the_global_generators_follow_the_groups_seed_and_are_put_back(is_async)
     assert numpy.random.rand() == numpy.random.RandomState(1).rand()
 
 
-def test_resets_that_draw_nothing_overlap_after_the_first():
+def test_async_resets_overlap_even_if_they_block():
     barrier = threading.Barrier(3)
 
     class Slow:
-        def reset(self, seed):
-            if seed:
-                barrier.wait()
+        async def reset(self):
+            barrier.wait()
 
-    assert not any(feedback.fault for feedback in results(each.reset() for each in sessions(None, Slow, range(4))))
+    assert not any(feedback.fault for feedback in results(each.reset() for each in sessions(None, Slow, range(3))))
+
+
+def test_starts_that_hang_do_not_hold_up_the_others_one_by_one():
+    barrier = threading.Barrier(2)
+    release = threading.Event()
+
+    class Stuck:
+        def reset(self, seed):
+            (release if seed < 2 else barrier).wait()
+
+    group = sessions(None, Stuck, range(4), timeout=0.3)
+    assert [feedback.timed_out for feedback in results(each.reset() for each in group)] == [True, True, False, False]
+    release.set()
 
 
 def test_an_instance_is_closed_after_a_failed_reset_and_a_failing_close_warns_once(caplog):
@@ -317,7 +372,7 @@ def test_the_manuals_examples_play():
     exec("".join(re.findall("```python\n(.*?)```", (ROOT / "docs/tools.md").read_text(), re.DOTALL)), page)
     counter = begun(page["population"], page["Counter"], row={"target": 3})
     assert texts(step(counter, call("population", city="Oslo"), call("increment", by=3))) == ["693494", "3"]
-    assert counter.finish(EPISODE)() == Score(1)
+    assert vars(counter.finish(EPISODE)()) == vars(Score(1, True))
     guessing = begun(None, page["Guessing"])
     assert texts(step(guessing, text="0")) == ["Higher."]
     assert step(guessing, text=str(guessing.environment.secret)).is_done

@@ -16,7 +16,7 @@ from omni.app.run.origin import with_paths
 from omni.app.slurm.cluster import Cluster
 from omni.app.slurm.mounts import local_paths
 from omni.datamodules import DatasetSettings, PromptDataModule
-from omni.datamodules.splits.summary import warnings
+from omni.datamodules.splits.summary import summary, warnings
 from omni.datamodules.tools.settings import as_tools
 from omni.modules import OmniError, RolloutSettings
 from tests.datamodules.tools.playing import add, call, names, step, texts
@@ -76,6 +76,68 @@ def test_a_rows_list_selects_the_tools_that_are_shown_and_run():
     assert first([listing("calculator")]).toolbox is None
 
 
+def test_a_row_may_list_mere_names_where_the_run_has_tools():
+    rows = [ROW | {"tools": cell} for cell in (["calculator"], '["add"]', [], listing("add")["tools"])]
+    data = PromptDataModule(rows, tools=[add, "calculator"], val_fraction=0)
+    assert list(map(shown, data.prompts())) == [["calculator"], ["add"], ["add", "calculator"], ["add"]]
+    carpenter = [ROW | {"tools": ["hammer"]}]
+    assert shown(first(carpenter)) == []
+    assert shown(first(carpenter, tools=add, columns={"unused": "tools"})) == ["add"]
+    with pytest.raises(OmniError, match="lists the tool `hammer`"):
+        first(carpenter, tools=add)
+
+
+def test_supervised_training_takes_gyms_rows_with_tools(monkeypatch):
+    monkeypatch.setattr("omni.datamodules.tables.table.CACHED_FROM_ROWS", 0)
+    request = {"input": [{"role": "user", "content": "1 + 1?"}], "tools": [{"type": "function", "name": "f"}]}
+    path = write_jsonl("rows.jsonl", [{"responses_create_params": request, "expected_answer": "2"}])
+    with pytest.raises(OmniError, match="resources server"):
+        first(path)
+    data = PromptDataModule(path, val_fraction=0)
+    data.runs_tools = False
+    assert shown(next(data.prompts())) == ["f"]
+
+
+VERL = {"prompt": [{"role": "user", "content": "1 + 1?"}], "reward_model": {"ground_truth": "2"}}
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "words"),
+    [
+        ([VERL | {"agent_name": "tool_agent"}], {}, "`agent_name` says that the rows are meant for verl's tools"),
+        ([VERL | {"extra_info": {"tools_kwargs": {"f": 1}}}], {}, "`extra_info` says"),
+        ([VERL | {"extra_info": {"tools_kwargs": {"f": 1}}}], {"tools": add}, None),
+        ([ROW | {"environment": name} for name in "a" * 30 + "b"], {"environment": Counter}, "all rows are played in"),
+        ([ROW | {"environment": "a"}] * 2, {"environment": Counter}, None),
+    ],
+)
+def test_columns_that_choose_tools_elsewhere_are_pointed_out(rows, options, words):
+    found = list(warnings(PromptDataModule(rows, **options).open("train", "train")))
+    assert [words in text for text in found] == ([True] if words else [])
+
+
+def test_the_summary_names_the_tools_and_the_columns_of_reset():
+    source = PromptDataModule([ROW | {"target": 1}], tools=add, environment=Guess).open("train", "train")
+    lines = list(summary([source], [], False))
+    assert lines[-5:-2] == ["  Columns for the environment: target", "  Environment: Guess", "  Tools: add"]
+
+
+@pytest.mark.parametrize("other", [None, GAME, Counter])
+def test_the_held_out_rows_outlast_the_environment(other):
+    def held(environment, state=None):
+        rows = [ROW | {"target": n, "level": n % 3} for n in range(40)]
+        data = PromptDataModule(rows, environment=environment, val_fraction=0.25)
+        if state:
+            data.follow(json.loads(json.dumps(state)))
+        return {prompt.row["target"] for prompt in data.prompts("validation")}, data.state_dict()
+
+    targets, state = held(Guess)
+    again, later = held(other, state)
+    assert len(targets) > 3 and again == targets == held(None, later)[0]
+    del state["held_out"]["setup_columns"]
+    assert held(Guess, state)[0] == targets
+
+
 def test_a_listed_tool_that_nothing_runs_is_a_fault_of_the_row_but_not_in_supervised_training(monkeypatch):
     monkeypatch.setattr("omni.datamodules.tables.table.CACHED_FROM_ROWS", 0)
     flags = ["--config", "tiny.yaml", "--data.train", write_jsonl("rows.jsonl", [listing("calculator", "zoom")])]
@@ -108,6 +170,8 @@ def test_an_environments_reward_is_never_dropped_and_needs_no_answer(rewards, ex
         ({"tools": add, "rewards": "environment"}, "no environment that gives a reward"),
         ({"environment": Guess}, "takes `target` in its `reset`, which is not a column"),
         ({"rows": "builtin:blank", "tools": add}, "Set data.environment"),
+        ({"rows": "builtin:blank", "environment": type("Mute", (), {"reset": lambda self: "Go."})}, "Add `get_reward`"),
+        ({"rows": "builtin:blank", "environment": GAME, "rewards": "final_answer"}, "rewards that need no answer"),
     ],
 )
 def test_data_that_does_not_suit_the_environment_is_refused(options, words):
