@@ -122,7 +122,7 @@ def _episode_values(rollout: Rollout) -> Iterator[tuple[str, float]]:
     if episode.fault is None:
         yield "turns", len(episode.turns)
         yield "tool_calls", episode.calls
-        yield "observation_length", sum(len(observation.encoded) for observation in rollout.observations)
+        yield "observation_length", sum(len(encoded) for after, encoded in rollout.observations if after)
         for call in range(episode.calls):
             yield "tool_mistake_fraction", call < episode.mistakes
 

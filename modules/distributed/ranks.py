@@ -49,6 +49,12 @@ class Ranks:
                 raise outcome
         return outcomes
 
+    def together(self, work: Callable[[], Result]) -> Result:
+        """This rank's own result, which is sent nowhere. As in `gather`, all ranks raise a mistake that one meets."""
+        own: list[Result] = []
+        self.gather(lambda: own.append(work()))
+        return own[0]
+
     def from_first(self, work: Callable[[], Result]) -> Result:
         """The result of work that the first rank alone does, on every rank."""
         outcomes: list[Any] = self.gather(work if self.index == 0 else lambda: None)

@@ -239,11 +239,12 @@ class GRPO(PolicyModule):
         return groups
 
     def _shaped_rewards(self, group: Group) -> Rewards:
-        limit = self.rollout_settings.token_limit(len(group.encoded), self.policy_settings.context_length)
-        return [
-            shaped_reward(rollout, limit, self.shaping_settings) if rollout.score.error is None else None
-            for rollout in group.rollouts
-        ]
+        def shaped(rollout: Rollout) -> float:
+            read = len(group.encoded) + rollout.observed_count
+            limit = self.rollout_settings.token_limit(read, self.policy_settings.context_length)
+            return shaped_reward(rollout, limit, self.shaping_settings)
+
+        return [shaped(rollout) if rollout.score.error is None else None for rollout in group.rollouts]
 
     def _samples(self, groups: Sequence[Group], warns: bool = True) -> list[Sample]:
         """A sample for each rollout, masked where it cannot be trained on."""

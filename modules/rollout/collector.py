@@ -7,7 +7,7 @@ no further. All other ranks get its outline: lengths and scores.
 import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from omni.modules.engines.stopping import ended_at_stop
 from omni.modules.errors import require
 from omni.modules.families.tags import opened_tag as opened_tag  # programs import it from here
 from omni.modules.rollout.episodes.waves import Waves
-from omni.modules.rollout.grading import response_text, start_grading
+from omni.modules.rollout.grading import Grading, response_text
 from omni.modules.rollout.link import EngineLink
 from omni.modules.rollout.progress import Progress, Quota
 from omni.modules.rollout.progress import Sampling as Sampling  # likewise
@@ -80,50 +80,37 @@ class Collector:
         that of the engine's weights, if a refit has come since the draw was submitted.
         """
         progress = draw.progress
-        started: dict[int, Rollouts] = {}  # of the groups whose home this is
-        grading: dict[int, Callable[[], Rollouts]] = {}
-        first_turns: list[list[Rollout]] = []
-        own: dict[int, Group] = {}
+        version = draw.policy_version if policy_version is None else policy_version
+        grading = Grading(self.trainer_state)
+        started: dict[int, Rollouts] = {}  # of the single replies whose home this is
 
         def grade_replies(place: int, rollouts: Rollouts) -> None:
-            group = draw.groups[place]
+            group = replace(draw.groups[place], rollouts=rollouts)
             if self._link.home(group.encoded) == self.ranks.index and started.get(place) != rollouts:
                 started[place] = rollouts
-                with_texts = self._with_texts(replace(group, rollouts=rollouts), draw.sampling)
-                grading[place] = start_grading(with_texts, self.trainer_state, None, cleanup)
+                grading.start(place, self._with_texts(group, draw.sampling))
 
         def on_taken(place: int) -> None:
             step.answered = len(progress.taken)
             grade_replies(place, progress.groups[place].rollouts)
 
-        def receive() -> None:
-            results = draw.collect()
-            replies = len(progress.requests)
-            progress.finish(results[:replies])
-            first_turns.extend(results[replies:])
-
-        def outlines() -> dict[int, tuple[Encoded, Rollouts]]:
-            for place, rollouts in finished.items():  # those that the engine has not reported early
+        def grade_the_rest(replies: dict[int, Rollouts], episodes: dict[int, Group]) -> dict[int, Group]:
+            for place, rollouts in replies.items():  # those that the engine has not reported early
                 grade_replies(place, rollouts)
-            for place, group in played.items():
-                grading[place] = start_grading(group, self.trainer_state, draw.waves.sessions(place), cleanup)
-            for place, wait in sorted(grading.items()):
-                own[place] = replace(played.get(place, draw.groups[place]), rollouts=wait())
-            return {place: _outline(group) for place, group in own.items()}
+            for place, group in episodes.items():
+                grading.start(place, group, draw.waves.sessions(place))
+            return grading.wait()
 
         step.answered = 0
         step.asked = progress.quota.count
-        with ExitStack() as cleanup:
-            cleanup.callback(draw.waves.close)
+        progress.on_taken = on_taken
+        with closing(draw.waves), grading:
             with step.timed("generate"):
-                progress.on_taken = on_taken
-                self.ranks.gather(receive)
-            version = draw.policy_version if policy_version is None else policy_version
-            played = draw.waves.play(step, first_turns, draw.policy_version, version)
+                first_turns = self.ranks.together(partial(_receive, draw))
+            episodes = draw.waves.play(step, first_turns, draw.policy_version, version)
             with step.timed("grade"):
-                finished = self._finished_at_home(draw)
-                graded = {place: outline for share in self.ranks.gather(outlines) for place, outline in share.items()}
-        groups = [own.get(place) or Group(draw.groups[place].prompt, *graded[place]) for place in sorted(graded)]
+                graded = self._with_outlines(draw, partial(grade_the_rest, self._finished_at_home(draw), episodes))
+        groups = [graded[place] for place in sorted(graded)]
         self._check_graders(groups, (draw.policy_version, draw.sampling))
         step.groups += groups
         return set(graded)
@@ -238,6 +225,19 @@ class Collector:
         finished = {place: draw.progress.groups[place].rollouts for place in draw.progress.taken}
         return self._link.to_homes(finished, lambda place: self._link.home(draw.groups[place].encoded))
 
+    def _with_outlines(self, draw: Draw, grade: Callable[[], dict[int, Group]]) -> dict[int, Group]:
+        """The groups that this rank has graded, and the outlines of all other ranks' groups."""
+        own: dict[int, Group] = {}
+
+        def outlines() -> dict[int, tuple[Encoded, Rollouts]]:
+            own.update(grade())
+            return {place: _outline(group) for place, group in own.items()}
+
+        shares = self.ranks.gather(outlines)
+        return {
+            place: Group(draw.groups[place].prompt, *each) for share in shares for place, each in share.items()
+        } | own
+
     def _encode(self, prompt: Prompt) -> Encoded | None:
         return self.encoder.encode(prompt.messages, prompt.template_kwargs)
 
@@ -272,6 +272,14 @@ class Collector:
             )
         if self.ranks.index == 0:
             log.warning("%s. They are left out of training and of the mean reward.", summary)
+
+
+def _receive(draw: Draw) -> list[list[Rollout]]:
+    """Wait for the engine, and give its single replies to the draw's progress. Returns the episodes' first turns."""
+    results = draw.collect()
+    replies = len(draw.progress.requests)
+    draw.progress.finish(results[:replies])
+    return results[replies:]
 
 
 def _outline(group: Group) -> tuple[Encoded, Rollouts]:

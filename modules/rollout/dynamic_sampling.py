@@ -27,5 +27,5 @@ def draw_until_full(step: Step, settings: RolloutSettings, add_draw: Callable[[]
 
 def _for_reports(group: Group) -> Group:
     """Drop the features and routes that only training needs, so that they do not pile up over the draws."""
-    rollouts = tuple(replace(rollout, routes=None) for rollout in group.rollouts)
+    rollouts = tuple(rollout.without_features() for rollout in group.rollouts)
     return replace(group, encoded=replace(group.encoded, media=()), rollouts=rollouts)

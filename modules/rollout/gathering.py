@@ -4,16 +4,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from omni.modules.distributed.ranks import Ranks
-from omni.modules.types.rollouts import Encoded, Group, Observation, Rollout
+from omni.modules.types.rollouts import Encoded, Group, Rollout
+
+_Readable = tuple[Encoded, tuple[Rollout, ...]]
 
 
 def readable_groups(groups: Sequence[Group], ranks: Ranks, on_first_rank_only: bool = False) -> list[Group]:
-    """The groups with their texts, tokens and log-probs. Features and routes stay at home. All ranks must ask."""
+    """The groups with their texts, tokens and log-probs. All ranks must ask.
+
+    Features and routes stay at home. The media that tools returned go only to the first rank, which stores them.
+    """
     if all(group.encoded.home is None for group in groups):
         return list(groups)
-    own = {index: _readable(group) for index, group in enumerate(groups) if group.encoded.home == ranks.index}
-    readers = [rank for rank in range(1 if on_first_rank_only else ranks.count) if rank != ranks.index]
-    arrived = ranks.send(own, lambda _: readers)
+    own = {index: group for index, group in enumerate(groups) if group.encoded.home == ranks.index}
+    parcels: list[dict[int, _Readable]] = [{} for _ in range(ranks.count)]
+    if not on_first_rank_only:
+        parcels = [{index: _readable(group, with_results=False) for index, group in own.items()}] * ranks.count
+    parcels[0] = {index: _readable(group, with_results=True) for index, group in own.items()}
+    parcels[ranks.index] = {}
+    arrived = {index: item for parcel in ranks.exchange(parcels) for index, item in parcel.items()}
     return [Group(group.prompt, *arrived[index]) if index in arrived else group for index, group in enumerate(groups)]
 
 
@@ -29,10 +38,8 @@ def whole_groups(groups: Sequence[Group], ranks: Ranks) -> list[Group]:
     return whole
 
 
-def _readable(group: Group) -> tuple[Encoded, tuple[Rollout, ...]]:
-    return replace(group.encoded, media=()), tuple(map(_without_features, group.rollouts))
-
-
-def _without_features(rollout: Rollout) -> Rollout:
-    observations = tuple(Observation(after, replace(encoded, media=())) for after, encoded in rollout.observations)
-    return replace(rollout, routes=None, observations=observations)
+def _readable(group: Group, with_results: bool) -> _Readable:
+    rollouts = [rollout.without_features() for rollout in group.rollouts]
+    if not with_results:
+        rollouts = [replace(each, episode=each.episode and each.episode.without_media()) for each in rollouts]
+    return replace(group.encoded, media=()), tuple(rollouts)

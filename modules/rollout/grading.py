@@ -37,13 +37,27 @@ def start_scoring(prompt: Prompt, texts: Sequence[str], cleanup: ExitStack) -> C
     return partial(prompt.environment.score, prompt, texts)
 
 
-def start_grading(
+class Grading(ExitStack):
+    """The groups of one draw that this rank grades. Leaving its block cancels whatever is still running."""
+
+    def __init__(self, state: TrainerState) -> None:
+        super().__init__()
+        self._state = state
+        self._started: dict[int, tuple[Group, Callable[[], tuple[Rollout, ...]]]] = {}
+
+    def start(self, place: int, group: Group, sessions: Sequence[Session] | None = None) -> None:
+        """Begin with a group whose rollouts have their texts. Episodes come with their `sessions`."""
+        self._started[place] = (group, _start_grading(group, self._state, sessions, self))
+
+    def wait(self) -> dict[int, Group]:
+        """The groups with their scores, by their place in the draw."""
+        return {place: replace(group, rollouts=wait()) for place, (group, wait) in sorted(self._started.items())}
+
+
+def _start_grading(
     group: Group, state: TrainerState, sessions: Sequence[Session] | None, cleanup: ExitStack
 ) -> Callable[[], tuple[Rollout, ...]]:
-    """Begin to grade a group whose rollouts have their texts. Returns a function that gives them with their scores.
-
-    Episodes come with their `sessions`. One with a fault is not graded, and has that fault as its score's error.
-    """
+    """An episode with a fault is not graded, and has that fault as its score's error."""
     faults = [rollout.episode.fault if rollout.episode else None for rollout in group.rollouts]
     sound = [number for number, fault in enumerate(faults) if fault is None]
     rollouts = [group.rollouts[number] for number in sound]
@@ -54,7 +68,7 @@ def start_grading(
         episodes=[rollout.episode for rollout in rollouts if rollout.episode] or None,
         sessions=sessions and [sessions[number] for number in sound],
     )
-    pending = start_scoring(group.prompt, texts, cleanup) if rollouts else list
+    pending = start_scoring(group.prompt, texts, cleanup) if rollouts else lambda: []
 
     def graded() -> tuple[Rollout, ...]:
         scores = dict(zip(rollouts, pending(), strict=True))

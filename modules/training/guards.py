@@ -36,17 +36,18 @@ class Guard:
         self._disagreeing_steps = 0
 
     def compare_paths_once(self, samples: Sequence[Sample], policies: Sequence[Policy], ranks: Ranks) -> None:
-        """Try the shared-prompt path on the first group, and switch it off in all `policies` if it is wrong.
+        """Try the shared-prompt path on one group, and switch it off in all `policies` if it is wrong.
 
-        A GPU's kernels are not the ones that the tests ran.
+        A GPU's kernels are not the ones that the tests ran. The group is the first, or the first with a tool's result.
         """
         policy = policies[0]
         groups = by_prefix([sample for sample in samples if sample.target_count > 1])
         if self._has_compared_paths or not policy.shares_prompts or not groups:
             return
         self._has_compared_paths = True
-        compared = Homes(ranks).everywhere(groups[0][:_COMPARED_ROLLOUTS])
-        probes = [Sample.of_response(sample.prefix, sample.targets[:_COMPARED_TOKENS]) for sample in compared]
+        group = max(groups, key=lambda group: any(map(_has_observations, group)))
+        chosen = sorted(group, key=_has_observations, reverse=True)[:_COMPARED_ROLLOUTS]
+        probes = list(map(_probe, Homes(ranks).everywhere(chosen)))
         if fault := next(filter(None, ranks.gather(lambda: shared_prompt_fault(policy, probes))), None):
             self.warn(f"The shared-prompt path is switched off, because {fault}. Training goes on, more slowly.")
             for each in policies:
@@ -122,3 +123,15 @@ class Guard:
             f"{if_ahead if are_old else ''}"
             "Check model.vllm.engine_kwargs and the versions in constraints.txt, or use --model.engine torch.",
         )
+
+
+def _has_observations(sample: Sample) -> bool:
+    return len(sample.tail) > sample.target_count
+
+
+def _probe(sample: Sample) -> Sample:
+    """The start of a single reply, or the end of an episode with all that it has read."""
+    if not _has_observations(sample):
+        return Sample.of_response(sample.prefix, sample.targets[:_COMPARED_TOKENS])
+    is_late = sample.is_target.cumsum(0) > sample.target_count - _COMPARED_TOKENS
+    return Sample(sample.prefix, sample.tail, sample.is_target & is_late)

@@ -121,7 +121,7 @@ class Rollout:
     logprobs: Tensor  # [R], float32, after the ban and the temperature
     truncated: bool  # ran out of room before a stop token or a stop string
     policy_version: int = 0  # steps finished when its first token was sampled
-    text: str = ""  # what is graded: of an episode, the model's last turn
+    text: str = ""  # what is graded: of an episode, the model's last turn without its calls
     score: Score = _UNGRADED
     routes: Routes | None = None  # None unless the request asked for them
     observations: tuple[Observation, ...] = ()  # in order; a single reply has none
@@ -140,6 +140,16 @@ class Rollout:
             observations=observations,
             episode=self.episode and self.episode.outline(),
         )
+
+    def without_features(self) -> Rollout:
+        """For people to read: without the features and routes that only training needs."""
+        observations = (Observation(after, replace(encoded, media=())) for after, encoded in self.observations)
+        return replace(self, routes=None, observations=tuple(observations))
+
+    @property
+    def observed_count(self) -> int:
+        """How many tokens its observations take of the context."""
+        return sum(len(observation.encoded) for observation in self.observations)
 
     @property
     def policy_versions(self) -> Tensor:

@@ -46,11 +46,13 @@ class Sample:
     @classmethod
     def of_rollout(cls, prefix: Encoded, rollout: Rollout) -> Sample:
         """The sampled tokens are the targets, and observations only context."""
-        segments = rollout.segments
-        tail = reduce(Encoded.followed_by, (segment.encoded for segment in segments))
-        # Repeated without a copy, since every rank holds it, also for the outline of a sample.
-        masks = [torch.tensor(segment.is_sampled).expand(len(segment.encoded)) for segment in segments]
-        is_target = masks[0] if len(masks) == 1 else torch.cat(masks)
+        if rollout.ids.is_meta:  # every rank makes every outline, and joining empty tensors is slow
+            tail = Encoded.of_tokens(
+                torch.empty(len(rollout.ids) + rollout.observed_count, dtype=torch.long, device="meta")
+            )
+        else:
+            tail = reduce(Encoded.followed_by, (segment.encoded for segment in rollout.segments))
+        is_target = _sampled_places(rollout)
         return cls(
             prefix, tail, is_target, rollout.logprobs, routes=rollout.routes, policy_version=rollout.policy_version
         )
@@ -145,3 +147,15 @@ class MicroBatch:
             prefix_end = start.prefix + len(sample.prefix)
             places.append(torch.where(in_tail == 0, prefix_end, start.tail + in_tail) - 1)
         return torch.cat(places)
+
+
+def _sampled_places(rollout: Rollout) -> Tensor:
+    """[T]: which of all the tokens that follow the prompt were sampled."""
+    if not rollout.observations:  # repeated without a copy, since every rank holds it, also for an outline
+        return torch.tensor(True).expand(len(rollout.ids))
+    is_sampled = torch.ones(len(rollout.ids) + rollout.observed_count, dtype=torch.bool)
+    observed = 0
+    for after, encoded in rollout.observations:
+        is_sampled[after + observed : after + observed + len(encoded)] = False
+        observed += len(encoded)
+    return is_sampled

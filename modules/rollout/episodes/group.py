@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 from omni.modules.distributed.seeds import derived_seed, run_seed
 from omni.modules.encoding.encoder import Encoder
@@ -18,6 +19,13 @@ from omni.modules.types.prompts import MediaPart, Message, Score
 from omni.modules.types.rollouts import Encoded, Group, Rollout
 
 log = logging.getLogger(__name__)
+
+
+class _Appended(NamedTuple):
+    """A turn's results as tokens."""
+
+    bridge: Encoded
+    context: Encoded  # all of the episode up to the bridge's end
 
 
 class EpisodeGroup:
@@ -96,7 +104,7 @@ class EpisodeGroup:
 
         Episodes that have been alike so far get the very same context, which an engine may then run once.
         """
-        appended: dict[Hashable, tuple[Encoded, Encoded] | None] = {}
+        appended: dict[Hashable, _Appended | None] = {}
         for player, feedback in answers.items():
             player.add_feedback(feedback)
             if player.ending is not None:
@@ -164,22 +172,21 @@ class EpisodeGroup:
     def _add_sample(self, player: Player, sample: Rollout) -> None:
         before = player.context.text
         text = response_text(self._encoder.policy, before, sample, self._sampling.stop)
-        if sample.truncated:  # half a call is none
-            reply = Message("assistant", (text,))
-        else:
-            reply = self._encoder.read_turn(sample.ids.tolist(), before, self._group.prompt.template_kwargs)
+        reply = self._encoder.read_turn(sample.ids.tolist(), before, self._group.prompt.template_kwargs)
         player.add_sample(sample, text, reply)
 
-    def _bridged(self, player: Player, results: Sequence[Message]) -> tuple[Encoded, Encoded] | None:
-        """The bridge for these results, and the context that ends with it. None if the context has no room."""
+    def _bridged(self, player: Player, results: Sequence[Message]) -> _Appended | None:
+        """None if the context has no room."""
         ids = player.latest_ids
         prompt = self._group.prompt
         reply = player.turns[-1].reply
         options = prompt.template_kwargs
-        bridge = self._encoder.bridge(reply, results, int(ids[-1]), options, player.room, prompt.messages)
+        bridge = self._encoder.bridge(
+            reply, results, int(ids[-1]), options, player.room, prompt.messages, player.tokens_left
+        )
         if bridge is None:
             return None
-        return bridge, player.context.followed_by(Encoded.of_tokens(ids)).followed_by(bridge)
+        return _Appended(bridge, player.context.followed_by(Encoded.of_tokens(ids)).followed_by(bridge))
 
 
 def _all(pending: Sequence[Pending[Value]]) -> Pending[list[Value]]:

@@ -35,6 +35,7 @@ class Player:
         self._prefix_length = len(prompt)  # of what it shares with its group
         self._opening: tuple[str | MediaPart, ...] = ()
         self._samples: list[Rollout] = []  # one for each turn
+        self._response = ""  # what is graded: the latest turn, without its calls
         self._observations: list[Observation] = []
         self._routes: Routes | None = None
         self._verdict: Score | None = None
@@ -48,7 +49,12 @@ class Player:
     @property
     def is_last_turn(self) -> bool:
         """Whether no turn may follow the latest."""
-        return len(self.turns) >= self._sampling.max_turns or not self._tokens_left
+        return len(self.turns) >= self._sampling.max_turns or not self.tokens_left
+
+    @property
+    def tokens_left(self) -> int:
+        """How many it may still sample, in all its further turns."""
+        return self._sampling.max_new_tokens - self._sampled
 
     @property
     def latest_ids(self) -> torch.Tensor:
@@ -75,17 +81,19 @@ class Player:
     def request(self) -> Request:
         """Asks for its next turn."""
         seed = request_seed(self._seed, len(self.turns)) if self.turns else self._seed
-        sampling = replace(self._sampling, count=1, max_new_tokens=self._tokens_left)
+        sampling = replace(self._sampling, count=1, max_new_tokens=self.tokens_left)
         return sampling.request(self.context, self._context_length, seed)
 
     def add_sample(self, sample: Rollout, text: str, reply: Message) -> None:
-        """Take the turn that the engine has sampled. One that was cut off ends the episode."""
+        """Take the turn that the engine has sampled. One that was cut off ends the episode, and has no calls to run."""
+        # Were a call's arguments graded, a model could earn its reward without ever answering.
+        self._response = "".join(map(str, reply.parts)) if reply.calls else text
         self._samples.append(sample)
-        self.turns.append(Turn(text, reply, len(sample.ids)))
+        self.turns.append(Turn(text, replace(reply, calls=()) if sample.truncated else reply, len(sample.ids)))
         if sample.routes is not None:
             self._add_routes(sample.routes)
         if sample.truncated and self.ending is None:
-            self.ending = "context" if self._tokens_left else "max_tokens"
+            self.ending = "context" if self.tokens_left else "max_tokens"
 
     def add_feedback(self, feedback: Feedback) -> None:
         """Take the session's answer to the latest turn, and end the episode if no turn is to follow."""
@@ -96,7 +104,7 @@ class Player:
         elif feedback.is_done:
             self.ending = "environment"
         elif self.is_last_turn and (feedback.messages or turn.reply.calls):
-            self.ending = "max_turns" if self._tokens_left else "max_tokens"
+            self.ending = "max_turns" if self.tokens_left else "max_tokens"
         elif not feedback.messages:
             self.ending = "answer"
 
@@ -128,7 +136,7 @@ class Player:
             logprobs=torch.cat([sample.logprobs for sample in self._samples]),
             truncated=self.ending in ("max_tokens", "context"),
             policy_version=self._samples[0].policy_version,
-            text=self.turns[-1].text,
+            text=self._response,
             routes=self._routes,
             observations=tuple(self._observations),
             resumptions=self._resumptions(),
@@ -138,10 +146,6 @@ class Player:
     @property
     def _sampled(self) -> int:
         return sum(turn.tokens for turn in self.turns)
-
-    @property
-    def _tokens_left(self) -> int:
-        return self._sampling.max_new_tokens - self._sampled
 
     def _add_routes(self, new: Routes) -> None:
         """An engine reports the whole context again, perhaps otherwise. Each token keeps the routes it first had."""

@@ -77,15 +77,8 @@ class Waves:
             with step.timed("generate"):
                 results = self._generate()
             is_open = self._answer(step, results, version)
-        finished: dict[int, Group] = {}
-
-        def finish_own() -> None:
-            pending = {place: own.start_verdicts() for place, own in self._own.items()}
-            finished.update({place: wait() for place, wait in pending.items()})
-
         with step.timed("tools"):
-            self._ranks.gather(finish_own)
-        return finished
+            return self._ranks.together(self._with_verdicts)
 
     def sessions(self, place: int) -> list[Session]:
         """Those of a group whose home this is, in the order of its rollouts."""
@@ -108,15 +101,12 @@ class Waves:
 
     def _generate(self) -> Results:
         collect = self._link.submit(self._next_requests(), self._sampling.temperature)
-        results: list[list[Rollout]] = []
-        self._ranks.gather(lambda: results.extend(collect()))
-        return results
+        return self._ranks.together(collect)
 
     def _answer(self, step: Step, results: Results, version: int) -> bool:
         """Have the sessions answer a wave's turns, and append that. True if any rank has an episode that goes on."""
         count = self._sampling.count
-        checked: dict[int, list[Rollout]] = {}
-        self._ranks.gather(lambda: checked.update(self._checked(results, version)))
+        checked = self._ranks.together(lambda: self._checked(results, version))
         samples: dict[int, dict[int, list[Rollout]]] = {place: {} for place in self._own}
         for key, rollouts in sorted(self._link.to_homes(checked, lambda key: self._homes[key // count]).items()):
             place, number = divmod(key, count)
@@ -133,6 +123,10 @@ class Waves:
 
         with outer_weights_gathered(self._encoder.policy):
             return any(self._ranks.gather(answer_own))
+
+    def _with_verdicts(self) -> dict[int, Group]:
+        pending = {place: own.start_verdicts() for place, own in self._own.items()}
+        return {place: wait() for place, wait in pending.items()}
 
     def _checked(self, results: Results, version: int) -> dict[int, list[Rollout]]:
         checked = {}

@@ -85,9 +85,9 @@ def test_an_engine_that_is_wrong_without_graphs_too_stops_the_run(checkpoint, mo
 @pytest.mark.parametrize("engine", ["torch", pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.slow])])
 def test_a_finished_group_is_graded_once_while_the_others_generate(checkpoint, monkeypatch, engine):
     events = []
-    start_grading = collector.start_grading
+    start = collector.Grading.start
     finish = collector.Progress.finish
-    monkeypatch.setattr(collector, "start_grading", lambda *args: events.append("grade") or start_grading(*args))
+    monkeypatch.setattr(collector.Grading, "start", lambda *args: events.append("grade") or start(*args))
     monkeypatch.setattr(collector.Progress, "finish", lambda *args: events.append("returned") or finish(*args))
     module = GRPO(checkpoint("omni"), engine=engine, rollout=RolloutSettings(group_size=2, max_new_tokens=32))
     quiet_trainer(max_steps=1).fit(module, datamodule=PromptDataModule(prompts_per_step=4, val_fraction=0))

@@ -120,9 +120,11 @@ class InsistentEncoder(Encoder):
     """Reads the next of `calls` into whatever the model writes, so that a random one fetches media."""
 
     calls = ()
+    headers = 0
 
     def read_turn(self, ids, context_text, template_kwargs=None):
-        turn = context_text.count("<|im_start|>assistant") - 1
+        self.headers = self.headers or context_text.count("assistant")  # of a first turn
+        turn = context_text.count("assistant") - self.headers
         return Message("assistant", ("",), tuple(self.calls[turn : turn + 1]))
 
 

@@ -8,12 +8,23 @@ import pytest
 import torch
 
 from omni.datamodules import PromptDataModule
-from omni.modules import GRPO, LossSettings, OmniError, OptimizerSettings, RolloutSettings
+from omni.modules import (
+    GRPO,
+    GuardSettings,
+    LossSettings,
+    OmniError,
+    OptimizerSettings,
+    PolicySettings,
+    RolloutSettings,
+    ShapingSettings,
+)
+from omni.modules.distributed.ranks import ALONE
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.engines.torch_engine import TorchEngine
 from omni.modules.policy.batching import plain_batch, shared_batch
 from omni.modules.rollout.episodes.alone import play_alone
 from omni.modules.rollout.progress import Sampling
+from omni.modules.training import guards
 from omni.modules.types.prompts import Message
 from omni.modules.types.rollouts import Routes
 from omni.modules.types.samples import Sample
@@ -178,6 +189,38 @@ def test_an_episode_may_fill_the_context_but_never_exceeds_it(policy):
         assert len(sample.prefix) + len(sample.tail) <= second_start + room
         assert sample.is_target[-1]
     assert endings(roomy) == ["answer"]
+
+
+def test_the_overlong_penalty_counts_the_context_that_results_have_taken(checkpoint, policy):
+    _, engine = play(policy, [[ECHO, ANSWER]], with_tools(tools=[echo]))
+    context = len(engine.requests[1].prompt) + 20
+    shaping = ShapingSettings(overlong_penalty=1.0, overlong_buffer=0.1)
+    settings = {"policy": PolicySettings(context_length=context), "rollout": RolloutSettings(group_size=2)}
+    module = ScriptedGRPO(checkpoint("omni"), shaping=shaping, **settings)
+    module.scripts = [[ECHO, ANSWER + " #" * 20], [ECHO, ANSWER]]
+    rows = [{"question": "What is shown?", "answer": "1"}]
+    data = PromptDataModule(rows, tools=[echo], rewards="first_match", prompts_per_step=1, val_fraction=0)
+    quiet_trainer(max_steps=1).fit(module, datamodule=data)
+    metrics = module.latest_metrics
+    assert (metrics["train/reward"], metrics["train/ended/context"], metrics["train/shaped_reward"]) == (1, 0.5, 0.5)
+
+
+def test_the_start_up_comparison_of_the_shared_path_sees_a_tools_picture(policy, monkeypatch):
+    groups = [play(policy, scripts)[0] for scripts in ([[ANSWER]] * 2, [[ANSWER], [ANSWER], [LOOK, ANSWER]])]
+    samples = [Sample.of_rollout(group.encoded, rollout) for group in groups for rollout in group.rollouts]
+    compared = []
+    monkeypatch.setattr(guards, "shared_prompt_fault", lambda _, probes: compared.extend(probes))
+    guards.Guard(GuardSettings(), print).compare_paths_once(samples, [policy], ALONE)
+    assert [len(probe.tail.media) for probe in compared] == [1, 0]
+
+
+def test_an_outline_has_the_lengths_and_the_mask_of_its_episode(policy):
+    group, _ = play(policy, [[ECHO, LOOK, ANSWER]])
+    whole = Sample.of_rollout(group.encoded, group.rollouts[0])
+    outline = Sample.of_rollout(group.encoded.outline(), group.rollouts[0].outline())
+    assert (outline.tail.is_outline, len(outline.tail)) == (True, len(whole.tail))
+    assert torch.equal(outline.is_target, whole.is_target)
+    assert torch.equal(whole.targets, group.rollouts[0].ids)
 
 
 def test_a_result_that_the_model_cannot_take_masks_its_episode(checkpoint):

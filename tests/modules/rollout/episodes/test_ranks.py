@@ -60,10 +60,13 @@ def run_case(path, name, trains_tower, strategy=None):
     ranks = {"devices": 2, "strategy": STRATEGIES[strategy]()} if strategy else {}
     quiet_trainer(max_steps=1, callbacks=[recorder], **ranks).fit(module, datamodule=data)
     trained = [batch for _, has_gradient, batch in module.passes if has_gradient]
+    episodes = [rollout.episode for group in recorder.steps[0].groups for rollout in group.rollouts]
+    results = [result for episode in episodes for turn in episode.turns for result in turn.results]
     return {
         "gradients": module.gradients[0],
         "tokens": [rollout.ids.tolist() for group in recorder.steps[0].groups for rollout in group.rollouts],
         "metrics": {key: module.latest_metrics[f"train/{key}"] for key in ("turns", "observation_length", "reward")},
+        "results": {type(part).__name__ for result in results for part in result.parts},
         "has media": any(batch.tokens.media for batch in trained),
         "shares": any(len(group.responses) > 1 and group.prompt for batch in trained for group in batch.branches or ()),
     }
@@ -99,4 +102,5 @@ def test_two_ranks_equal_each_episode_alone(on_ranks, alone, strategy, name, tra
         assert_same_gradients(own["gradients"], expected["gradients"])
     assert any(own["shares"] for own in found) and not expected["shares"]
     if name == "one episode with pictures":
+        assert ["str" in own["results"] for own in found] == [False, True]  # the second is sent a marker for each
         assert sorted(own["has media"] for own in found) == [False, True]

@@ -195,6 +195,20 @@ def test_what_a_tool_prints_is_not_the_answer(writer):
     assert [rollout.score.reward for rollout in group.rollouts] == [0, 0, 1]
 
 
+def test_the_arguments_of_a_call_that_is_never_answered_are_not_the_answer(writer):
+    script = writer.echoes("\\boxed{1}")
+    length = len(writer.policy.family.tokenize(script))
+    prompt_length = len(play(writer.policy, [[script]], max_turns=1)[0].encoded)
+    for ending, limit in (
+        ("max_turns", {"max_turns": 1}),
+        ("max_tokens", {"max_new_tokens": length - 3}),
+        ("context", {"context": prompt_length + length + 5}),
+    ):
+        (rollout,) = play(writer.policy, [[script]], **limit)[0].rollouts
+        assert (rollout.episode.ending, rollout.score.reward, rollout.score.has_no_answer) == (ending, 0, True)
+        assert "boxed{1}" in rollout.episode.turns[-1].text
+
+
 def test_an_episode_counts_once_in_the_baseline_however_many_turns_it_has(writer):
     """Report 52."""
     group, _ = play(writer.policy, [[writer.echoes("a"), writer.echoes("b"), writer.says("1")], [writer.says("2")]])
