@@ -62,3 +62,14 @@ def test_a_build_that_cannot_be_imported_is_a_warning_in_setup_and_an_error_by_i
     status, messages, calls = make("setup")
     assert status == 0 and "kernels]" in calls and "make kernels tries again" in messages
     assert make("kernels")[0]
+
+
+def test_the_demo_with_a_tool_makes_its_start_once_and_gives_its_arguments_to_the_second_stage():
+    program(".venv/bin/omni", 'echo "$*" >> calls; [ "$1" != export ] || mkdir -p "$3"')
+    Path(".venv/installed").touch()
+    first, again = (make("demo-tools", "ARGS=--seed_everything 2")[2].splitlines() for _ in range(2))
+    assert [call.split()[:3] for call in first[:2]] == [
+        ["fit", "--config", "tools-demo-start.yaml"],
+        ["export", "runs/tools-demo-start", "runs/tools-demo-model"],
+    ]
+    assert first[2:] == again == ["fit --config tools-demo.yaml --seed_everything 2"]
