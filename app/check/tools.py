@@ -1,7 +1,6 @@
 """Whether a data set's episodes can be played: its template carries them, and a real session begins."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 
 from omni.app.check.findings import Findings, Kind
 from omni.app.run.stops.unplayable import explained, first_prompts, returned_media, with_all_tools
@@ -83,7 +82,6 @@ class ToolCheck:
         yield from self._lengths(prompt, opening)
 
     def _lengths(self, prompt: Prompt, opening: tuple[str | MediaPart, ...]) -> Iterator[str]:
-        *earlier, last = prompt.messages
         try:
             shown = len(self._encoder.encode(prompt.messages, prompt.template_kwargs) or ())
             bare = len(self._encoder.encode(prompt.messages, {**prompt.template_kwargs, "tools": None}) or ())
@@ -94,8 +92,7 @@ class ToolCheck:
         if not opening:
             return
         try:
-            opened = [*earlier, replace(last, parts=last.parts + opening)]
-            length = len(self._encoder.encode(opened, prompt.template_kwargs) or ())
+            length = len(self._encoder.encode_with_opening(prompt.messages, opening, prompt.template_kwargs) or ())
         except OmniError as error:
             self._findings.add(Kind.UNPLAYABLE, prompt.id, f"with what the environment's reset returns, {error}")
             return

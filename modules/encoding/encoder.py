@@ -1,11 +1,13 @@
 """Messages to tokens and features. Each image, video and sound is decoded, processed and encoded once."""
 
+import logging
+import math
 import re
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from cachetools import LRUCache
@@ -22,15 +24,20 @@ from omni.modules.policy.policy import Policy
 from omni.modules.types.prompts import Audio, Image, MediaPart, Message, Video, media_parts
 from omni.modules.types.rollouts import Encoded, Media
 
+log = logging.getLogger(__name__)
+
+_SMALL_SHARE = 0.25  # of its tokens: an image that keeps no more has lost half of its width and height
 _NOUNS = {"image": "an image", "video": "a video", "audio": "a sound"}
 
 
-class _Key(NamedTuple):
+@dataclass(frozen=True)
+class _Key:
     """What makes two media the same to the feature cache."""
 
     placeholder: str  # tells a video from its own sound track
     digest: str
-    limit: int | None = None  # on an image's tokens
+    grid: tuple[int, int] | None = None  # of an image that can shrink: its rows and columns of tokens
+    limit: int | None = field(default=None, compare=False)  # on those tokens; many limits give the same grid
 
 
 class Encoder:
@@ -47,6 +54,7 @@ class Encoder:
         self._answer_room = min(max_new_tokens, context_length // 4)
         capacity = 0 if policy.trains_towers else policy.settings.feature_cache_mib << 20
         self.cache: LRUCache[_Key, Media] = LRUCache(capacity, getsizeof=_bytes_held)
+        self._has_warned_of_shrinking = False
 
     def encode(
         self, messages: Sequence[Message], template_kwargs: Mapping[str, Any] | None = None, room: int | None = None
@@ -57,6 +65,17 @@ class Encoder:
         """
         parts = self._media(messages)
         return self._encoded(self.text.render(messages, template_kwargs), parts, room, self._answer_room)
+
+    def encode_with_opening(
+        self,
+        messages: Sequence[Message],
+        opening: tuple[str | MediaPart, ...],
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Encoded | None:
+        """The same, with what an environment has begun with at the end of the last turn. Its tags are a result's."""
+        *earlier, last = messages
+        observed = self.text.typed.marked(Message("user", opening), is_result=True)
+        return self.encode([*earlier, replace(last, parts=last.parts + observed.parts)], template_kwargs)
 
     def read_turn(
         self, ids: Sequence[int] | Tensor, context_text: str, template_kwargs: Mapping[str, Any] | None = None
@@ -96,7 +115,11 @@ class Encoder:
         bridge = self.bridges.between(reply, results, template_kwargs or {}, prompt)
         answer_room = self._answer_room if tokens_left is None else min(self._answer_room, tokens_left)
         is_closed = int(last_token) == bridge.closing_id
-        return self._encoded(bridge.text, parts, room, answer_room, bridge.closing_id, is_closed)
+        encoded = self._encoded(bridge.text, parts, room, answer_room, bridge.closing_id, is_closed)
+        if encoded is not None:
+            for (part, _), media in zip(parts, encoded.media, strict=True):
+                self._warn_if_much_shrunk(part, media)
+        return encoded
 
     def check_episodes(self, template_kwargs: Mapping[str, Any] | None = None) -> None:
         """Raise an `OmniError` if the template cannot be bridged, or calls of the listed tools could not be read."""
@@ -105,6 +128,21 @@ class Encoder:
             self.replies.parser()
             self.bridges.closing_id(Message("assistant", (), (probes.CALL,)), options)
         self.bridges.closing_id(Message("assistant", ()), options)
+
+    def _warn_if_much_shrunk(self, part: MediaPart, media: Media) -> None:
+        if self._has_warned_of_shrinking or not isinstance(part, Image) or media.features is None:
+            return
+        whole = self.family.image_grid(part.size(), None)
+        if whole is not None and len(media.features) <= _SMALL_SHARE * math.prod(whole):
+            self._has_warned_of_shrinking = True
+            log.warning(
+                "An image in a result was shrunk from %d to %d tokens for lack of room, so the model sees little of "
+                "its detail. A prompt's own images leave room for the response, but none for results. Raise "
+                "model.policy.context_length (now %d), or make all images smaller with model.policy.processor_kwargs.",
+                math.prod(whole),
+                len(media.features),
+                self.context_length,
+            )
 
     def _media(self, messages: Sequence[Message]) -> list[tuple[MediaPart, str]]:
         """Each with its placeholder. Those that the model cannot take are refused before the template sees them."""
@@ -186,7 +224,8 @@ class Encoder:
         budget = room - len(self.text.tokenize(all_but_images))
         with _refusal_as_bad_row():
             limits = dict(zip(sizes, self.family.image_limits(list(sizes.values()), budget), strict=True))
-        return [key._replace(limit=limits.get(index)) for index, key in enumerate(keys)]
+            grids = {index: self.family.image_grid(size, limits[index]) for index, size in sizes.items()}
+        return [replace(key, grid=grids.get(index), limit=limits.get(index)) for index, key in enumerate(keys)]
 
     def _cached_or_processed(self, parts: Mapping[_Key, MediaPart]) -> dict[_Key, Media]:
         return {key: self.cache.get(key) or self._process(part, key.limit) for key, part in parts.items()}

@@ -14,7 +14,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from omni.modules.errors import require
+from omni.modules.families import tags
 from omni.modules.families.family import Family
+from omni.modules.families.special_tokens import tag_tokens
 from omni.modules.types.prompts import MediaPart, Message, ToolCall
 
 # Digits pass unchanged through whatever a template does with a text: JSON, `repr`, upper case.
@@ -36,18 +38,27 @@ class TypedTokens:
         self._in_prompts = self._finder(tokens.control | unreadable | (tokens.special - tokens.markup))
         # A tool's text may hold no tag at all: it could close its own frame, or pose as thinking or as a call.
         self._in_results = self._finder(tokens.control | unreadable | tokens.special | tokens.tags)
+        # So it is with what an environment says, but that a game may ask for thinking or an answer in their tags.
+        spellings = tag_tokens(family.tokenizer).items()
+        asked_for = {token for token, text in spellings if tags.marks_thinking_or_answer(text)} & tokens.markup
+        self._in_observations = self._finder(tokens.control | unreadable | ((tokens.special | tokens.tags) - asked_for))
         self._spellable: set[str] = set()
 
-    def marked(self, message: Message) -> Message:
-        """The message with its special tokens broken. A token may begin in one part and end in the next."""
-        if message.role == "tool":
-            message = self.mended(message)
+    def marked(self, message: Message, is_result: bool = False) -> Message:
+        """The message with its special tokens broken. A token may begin in one part and end in the next.
+
+        A `tool` message is a result in any case. A `user` message is one if it comes from an environment.
+        """
+        is_result = is_result or message.role == "tool"
+        if is_result:
+            message = self._mended(message)
         if message.calls:
             message = replace(message, calls=tuple(self._marked_call(call, self._in_replies) for call in message.calls))
-        finder = {"assistant": self._in_replies, "tool": self._in_results}.get(message.role, self._in_prompts)
+        of_user = self._in_observations if is_result else self._in_prompts
+        finder = {"assistant": self._in_replies, "tool": self._in_results}.get(message.role, of_user)
         text = "".join(part for part in message.parts if isinstance(part, str))
         places = self._places(text, finder)
-        if not places and message.role == "tool" and any(finder.occurrences(self._normalized(text))):
+        if not places and is_result and any(finder.occurrences(self._normalized(text))):
             places = [len(text) - len(text.lstrip()) + 1]  # any mark calls the speller, which takes no look-alikes
         if not places:
             return message
@@ -70,7 +81,7 @@ class TypedTokens:
         name = _SURROGATE.sub("\ufffd", call.name) or "unknown"
         return self._marked_call(ToolCall(name, call.arguments if with_arguments else {}), self._in_results)
 
-    def mended(self, message: Message) -> Message:
+    def _mended(self, message: Message) -> Message:
         """The message without halves of characters, which no tokenizer takes. A tool may have cut its text anywhere."""
         parts = (_SURROGATE.sub("\ufffd", part) if isinstance(part, str) else part for part in message.parts)
         return replace(message, parts=tuple(parts))

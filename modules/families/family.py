@@ -221,6 +221,10 @@ class Family:
         """For each image, a token limit that brings them all within `budget`, or None to leave it as it is."""
         return [None] * len(sizes)
 
+    def image_grid(self, size: tuple[int, int], limit: int | None) -> tuple[int, int] | None:
+        """The rows and columns of tokens that an image gets under `limit`. None if its images cannot shrink."""
+        return None
+
     def process_image(self, image: PIL.Image.Image, limit: int | None) -> Media:
         raise NotImplementedError("a text-only model has no image processor")
 

@@ -56,6 +56,22 @@ def thinking_tags(text: str, start: int, end: int) -> Iterator[re.Match[str]]:
     return (tag for tag in _NAMED_TAG.finditer(text, start, end) if _THINKING.search(tag[0]))
 
 
+def thinking_pair_at_end(prompt: str) -> tuple[str, str] | None:
+    """The opening and the closing tag, if `prompt` ends with either of a pair such as <think> and </think>."""
+    ending = prompt.rstrip()[-_LONGEST_TAG:]
+    tag = next((tag[0] for tag in thinking_tags(ending, 0, len(ending)) if tag.end() == len(ending)), None)
+    if tag is None or "|" in tag:
+        return None
+    opening = tag.replace("/", "")
+    return opening, f"{opening[0]}/{opening[1:]}"
+
+
+def ends_in_thinking(text: str) -> bool:
+    """Whether the last of a text's tags for thinking opens it."""
+    found = list(thinking_tags(text, 0, len(text)))
+    return bool(found) and not is_closing(found[-1][0])
+
+
 def names_control(tag: str) -> bool:
     """Whether a tag is named after a role, the bounds of a turn, padding or media."""
     words = subject(tag)

@@ -78,7 +78,7 @@ class Bridges:
             self._openings[key, words] = self._opening(plan, shape, words)
         typed = self._text.typed
         calls = tuple(typed.marked_echo(call, plan.echoes_arguments) for call in calls)
-        marked = [typed.marked(typed.mended(result)) for result in results]
+        marked = [typed.marked(result, is_result=True) for result in results]
         return self._bridge(plan, calls, marked, self._openings[key, words])
 
     def closing_id(self, reply: Message, template_kwargs: Mapping[str, Any], results: Sequence[Message] = ()) -> int:

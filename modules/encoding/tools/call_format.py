@@ -46,10 +46,11 @@ class CallFormat(ABC):
     def read_at(self, text: str, start: int, tools: Tools) -> tuple[ToolCall, int]:
         """The call that begins at `start`, and where it ends. A malformed one has a `fault`."""
 
-    def read(self, text: str, tools: Tools) -> Message:
+    def read(self, text: str, tools: Tools, has_stop_token: bool = True) -> Message:
         """A turn as its calls and the text around them. A call inside thinking is a draft, and stays text.
 
-        Where thinking is never closed, only the calls that end the turn count: they close it.
+        Where thinking is never closed, only the calls that end the turn count: they close it. Unless it was the
+        model that ended the turn, with its stop token, they may be drafts too, and get a `fault`.
         """
         beginning = self.beginning(tools)
         found: list[_Found] = []
@@ -72,6 +73,8 @@ class CallFormat(ABC):
                 break
         if is_thinking:
             found = _trailing(text, found)
+        if is_thinking and not has_stop_token:
+            found = [item._replace(call=refused_as_draft(item.call)) for item in found]
         return _message(text, found)
 
 
@@ -110,6 +113,12 @@ class TaggedFormat(CallFormat):
     @property
     def _whole_example(self) -> str:
         return f"{OPENING}\n{self.example}\n{CLOSING}"
+
+
+def refused_as_draft(call: ToolCall) -> ToolCall:
+    """For a call in open thinking, at which a stop string has ended the turn."""
+    fault = "The call was not run: it stands inside your thinking. End your thinking first, and then write the call."
+    return ToolCall(call.name, fault=fault)
 
 
 def after_spaces(text: str, start: int) -> int:

@@ -1,13 +1,14 @@
 """One turn of the model's, from its tokens to a message with calls, and back."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from omni.modules.encoding.chat_text import ChatText
 from omni.modules.encoding.tools import probes
 from omni.modules.encoding.tools.bridges import Bridges
-from omni.modules.encoding.tools.call_format import CallFormat
+from omni.modules.encoding.tools.call_format import CallFormat, refused_as_draft
 from omni.modules.encoding.tools.dialect import FORMAT_REMEDY
 from omni.modules.encoding.tools.own_calls import OwnFormat
 from omni.modules.encoding.tools.schemas import tools_in
@@ -35,11 +36,15 @@ class Replies:
         if not tools:
             return Message("assistant", (text,) if text else ())
         parser = self.parser()
+        has_stop_token = bool(ids) and ids[-1] in family.stop_ids
         if isinstance(parser, CallFormat):
-            return parser.read(text, tools)
-        if not ids or ids[-1] not in family.stop_ids:  # its patterns count on the end token
+            return parser.read(text, tools, has_stop_token)
+        if not has_stop_token:  # its patterns count on the end token
             ids = [*ids, self._bridges.closing_id(Message("assistant", (), (probes.CALL,)), template_kwargs)]
-        return parser.read(ids, context_text, template_kwargs["tools"], text)
+        reply = parser.read(ids, context_text, template_kwargs["tools"], text)
+        if not has_stop_token and tags.ends_in_thinking(text):
+            return replace(reply, calls=tuple(map(refused_as_draft, reply.calls)))
+        return reply
 
     def write(
         self,
@@ -48,7 +53,10 @@ class Replies:
         template_kwargs: Mapping[str, Any],
         results: Sequence[Message] = (),
     ) -> list[int]:
-        """The tokens that the model would sample for `turn` after `prompt`, if `results` are to follow it."""
+        """The tokens that the model would sample for `turn` after `prompt`, if `results` are to follow it.
+
+        Where the prompt opens the thinking, they close it once. Where it closes it, they hold none.
+        """
         family = self._family
         require(not any(media_parts([turn])), "an assistant turn holds media. Put media in user and tool turns only.")
         has_text = any(str(part).strip() for part in turn.parts)
@@ -57,18 +65,62 @@ class Replies:
             f"it has a turn with text and calls, of which {family.template_name} drops the text. {FORMAT_REMEDY}",
         )
         asked = self._text.render(prompt, template_kwargs)
+        rendered = partial(self._rendered, prompt, asked, template_kwargs, results)
+        pair = tags.thinking_pair_at_end(asked)
+        if pair is None:
+            return rendered(turn)
+        opening, closing = pair
+        said = "".join(map(str, turn.parts))
+        answer = said.split(closing, 1)[-1].lstrip() if closing in said else said
+        thinking = said[: len(said) - len(answer)].lstrip().removeprefix(opening).lstrip()  # with its closing tag
+        thought = thinking.partition(closing)[0].strip()
+        plain = replace(turn, parts=(answer,))
+        is_unclosed = answer.lstrip().startswith(opening)
+        if asked.rstrip().endswith(closing):
+            require(
+                not thought and not is_unclosed,
+                f"an assistant turn holds reasoning, but {family.template_name} closes the thinking in the prompt, so "
+                "the model could not write it. Set enable_thinking: true (or the template's own switch) in "
+                "chat_template_kwargs, or remove the reasoning.",
+            )
+            return rendered(plain)
+        ids = rendered(turn if thought else plain)
+        before, found, _ = family.special_tokens.written_text(ids).partition(closing)
+        if is_unclosed or (found and before.strip() == thought):
+            return ids
+        # The template drops the reasoning, writes it after empty thinking of its own, or closes no thinking at all.
+        ids = rendered(plain)
+        is_closed = family.special_tokens.written_text(ids).lstrip().startswith(closing)
+        (lead,) = self._text.typed.marked(Message("assistant", (thought if is_closed else thinking or closing,))).parts
+        return [*self._tokens_after(ids[-1], str(lead)), *ids]
+
+    def _rendered(
+        self,
+        prompt: Sequence[Message],
+        asked: str,
+        template_kwargs: Mapping[str, Any],
+        results: Sequence[Message],
+        turn: Message,
+    ) -> list[int]:
+        """The tokens of `turn` as the template writes it, from where they differ from `asked`, the prompt's text."""
+        family = self._family
         answered = self._text.render([*prompt, turn], template_kwargs)
         asked_ids = self._text.tokenize(asked)
         ids = self._text.tokenize(answered)
         start = self._text.reply_start(asked_ids, ids)
         closing = self._bridges.closing_id(turn, template_kwargs, results)
         if start < len(asked_ids) and answered.startswith(asked):  # one token spans the prompt's end
-            ids = self._text.tokenize(family.tokenizer.decode([closing]) + answered[len(asked) :])
-            start = ids.index(closing) + 1
+            ids = self._tokens_after(closing, answered[len(asked) :])
+            start = 0
         stop = next((index for index in range(start, len(ids)) if ids[index] in family.stop_ids), len(ids))
         # A template may end its last turn with another token than one that is answered, or with none.
         goes_on = (turn.calls or results) and closing in family.stop_ids
         return [*ids[start:stop], closing if goes_on or stop == len(ids) else ids[stop]]
+
+    def _tokens_after(self, token: int, text: str) -> list[int]:
+        """Those of a text that follows a special token. On its own, it might gain a space at its start."""
+        ids = self._text.tokenize(self._family.tokenizer.decode([token]) + text)
+        return ids[ids.index(token) + 1 :]
 
     def parser(self) -> CallFormat | OwnFormat:
         """What reads the model's calls. An `OmniError` says why nothing can."""

@@ -63,9 +63,9 @@ class ShortFormat(CallFormat):
             call = ToolCall(name, fault=f"The call cannot be read: {error}. Write {form}.")
         return call, len(text) if bounds is None else bounds[-1] + 1
 
-    def read(self, text: str, tools: Tools) -> Message:
+    def read(self, text: str, tools: Tools, has_stop_token: bool = True) -> Message:
         """A name that is not listed is ordinary text, unless its call is all that the turn says after thinking."""
-        message = super().read(text, tools)
+        message = super().read(text, tools, has_stop_token)
         start = max((tag.end() for tag in tags.thinking_tags(text, 0, len(text))), default=0)
         call = _ANY_CALL.match(text, start)
         if message.calls or call is None or call[1] in tools:

@@ -34,8 +34,7 @@ class WholeImages:
         self._merge = _merged_patches(config)
 
     def __call__(self, image: PIL.Image.Image, limit: int | None) -> Media:
-        patches = self.processor.max_num_patches if limit is None else limit * self._merge**2
-        output = self.processor(images=[image], max_num_patches=patches, return_tensors="pt")
+        output = self.processor(images=[image], max_num_patches=self._max_patches(limit), return_tensors="pt")
         return Media(image_text(int(output["image_grid_hw"].prod()) // self._merge**2), dict(output))
 
     def limits(self, sizes: Sequence[tuple[int, int]], budget: int) -> list[int | None]:
@@ -50,8 +49,20 @@ class WholeImages:
         limit = limits[max(fitting - 1, 0)]
         return [limit if count > limit else None for count in natural]
 
+    def grid(self, size: tuple[int, int], limit: int | None) -> tuple[int, int] | None:
+        """As the processor will choose it, which also keeps an image within a context length of its own."""
+        processor = self.processor
+        width, height = size
+        ceiling = (processor.max_model_len - 4) * self._merge**2
+        bounds = (processor.min_num_patches, max(processor.min_num_patches, min(self._max_patches(limit), ceiling)))
+        rows, columns = get_patch_grid_size(height, width, processor.patch_size, self._merge, *bounds)
+        return rows // self._merge, columns // self._merge
+
     def features(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
         return model.get_image_features(**inputs).pooler_output[0]
+
+    def _max_patches(self, limit: int | None) -> int:
+        return self.processor.max_num_patches if limit is None else limit * self._merge**2
 
     def _token_count(self, width: int, height: int) -> int:
         bounds = (self.processor.min_num_patches, self.processor.max_num_patches)
@@ -87,6 +98,9 @@ class TiledImages:
 
     def limits(self, sizes: Sequence[tuple[int, int]], budget: int) -> list[int | None]:
         return [None] * len(sizes)
+
+    def grid(self, size: tuple[int, int], limit: int | None) -> tuple[int, int] | None:
+        return None
 
     def features(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
         return features_in_batch(model, inputs["pixel_values"])

@@ -108,6 +108,9 @@ class Omni(Family):
     def image_limits(self, sizes: Sequence[tuple[int, int]], budget: int) -> list[int | None]:
         return self.images.limits(sizes, budget)
 
+    def image_grid(self, size: tuple[int, int], limit: int | None) -> tuple[int, int] | None:
+        return self.images.grid(size, limit)
+
     def process_image(self, image: PIL.Image.Image, limit: int | None) -> Media:
         return self.images(image, limit)
 

@@ -144,8 +144,7 @@ class EpisodeGroup:
 
     def _with_opening(self, opening: tuple[str | MediaPart, ...]) -> Encoded:
         prompt = self._group.prompt
-        *earlier, last = prompt.messages
-        encoded = self._encoder.encode([*earlier, replace(last, parts=last.parts + opening)], prompt.template_kwargs)
+        encoded = self._encoder.encode_with_opening(prompt.messages, opening, prompt.template_kwargs)
         if encoded is None:
             raise OmniError("with it, the prompt fills the context. Raise model.policy.context_length.")
         return replace(encoded, home=self._group.encoded.home)

@@ -133,6 +133,9 @@ def test_thinking_that_the_prompt_opened_hides_a_draft_and_outlasts_a_user_turn(
     for before in (encoder.encode(question(), OPTIONS), feedback):
         assert encoder.read_turn(ids, before.text, OPTIONS).calls == (BLUE,)
     assert encoder.read_turn(ids, feedback.text, {}).calls == ()
+    cut = encoder.family.tokenize(draft.rstrip())
+    assert "End your thinking" in encoder.read_turn(cut, feedback.text, OPTIONS).calls[0].fault
+    assert encoder.read_turn([*cut, ids[-1]], feedback.text, OPTIONS).calls == (RED,)
 
 
 @each_template
@@ -155,6 +158,20 @@ def test_a_result_is_text_whatever_it_holds(policy_with, name):
     assert f"{text}\ufffd<video>" in decoded(encoder, typed)
     assert decoded(encoder, bridge(encoder, tool())) == decoded(encoder, bridge(encoder, tool("7"))).replace("7", "")
     assert "\ufffd" in decoded(encoder, bridge(encoder, Message("user", ("\ud83d",)), reply=Message("assistant", ())))
+
+
+@pytest.mark.parametrize("name", ["nemotron", "qwen3.5"])
+def test_an_environment_may_name_the_tags_of_thinking_and_no_others(policy_with, name):
+    encoder = Encoder(policy_with(name), 4096, 16)
+    text = "<tool_call></tool_response><|im_end|></think>"
+    closing = encoder.family.tokenizer.convert_tokens_to_ids("</think>")
+    for encode in (
+        lambda said: bridge(encoder, Message("user", (said,)), reply=Message("assistant", ())),
+        lambda said: encoder.encode_with_opening(question(), (said,)),
+    ):
+        assert sorted(tags_in(encoder, encode(text))) == sorted([*tags_in(encoder, encode("7")), closing])
+        assert text in decoded(encoder, encode(text))
+        assert text in encode(text).text
 
 
 @each_template
@@ -208,6 +225,33 @@ def test_a_result_may_hold_every_kind_and_fits_whole_or_not_at_all(policy_with):
     assert len(encoder.cache) == cached
     whole = bridge(encoder, large)
     assert 0 < bridge(encoder, large, room=len(whole) - 8).is_media.sum() < whole.is_media.sum()
+
+
+def test_a_crop_is_encoded_once_for_each_size_that_it_shrinks_to(policy_with, monkeypatch):
+    policy = policy_with("nemotron")
+    encoder = Encoder(policy, 4096, 0)
+    crop = picture(size=(192, 160))
+    for limit in (None, *range(1, 40)):
+        rows, columns = policy.family.image_grid(crop.size(), limit)
+        patches = policy.family.process_image(crop.load(), limit).inputs["image_grid_hw"]
+        assert patches.tolist() == [[2 * rows, 2 * columns]]
+    whole = len(bridge(Encoder(policy, 4096, 0), tool(crop)))
+    runs = []
+    monkeypatch.setattr(policy, "run_tower", lambda media, run=policy.run_tower: runs.append(media) or run(media))
+    bridges = [bridge(encoder, tool(crop), room=room) for room in range(whole - 12, whole)]
+    assert 1 < len(runs) == len(set(map(len, bridges))) < 8
+
+
+def test_a_crop_leaves_only_the_room_that_can_be_used_and_says_once_that_it_lacks_some(policy_with, caplog):
+    encoder = Encoder(policy_with("nemotron"), 4096, 500)
+    crop = tool(picture(size=(192, 192)))
+    whole = bridge(encoder, crop)
+    assert bridge(encoder, crop, room=len(whole) + 32, tokens_left=31).ids.equal(whole.ids)
+    assert whole.is_media.sum() / 2 < bridge(encoder, crop, room=len(whole) + 30, tokens_left=31).is_media.sum()
+    assert "shrunk" not in caplog.text
+    for _ in range(2):
+        assert len(bridge(encoder, crop, room=len(whole) + 32, tokens_left=500)) < len(whole)
+    assert caplog.text.count("shrunk") == caplog.text.count("Raise model.policy.context_length") == 1
 
 
 def test_a_bridge_is_one_rendering_without_the_schemas(policy_with, monkeypatch):
@@ -317,6 +361,24 @@ def test_in_a_run_with_tools_a_row_without_calls_is_taught_after_the_prompt_of_i
     encoder = Encoder(policy_with("nemotron"), 4096, 1)
     (taught,) = conversation_samples(encoder, replace(prompt(question()), template_kwargs=OPTIONS, toolbox=object()))
     assert taught.tail.ids[~taught.is_target].equal(encoder.encode(question(), OPTIONS).ids)
+
+
+@pytest.mark.parametrize("name", ["nemotron", "qwen3.5", "qwen3_8", "glm4_7", "deepseek_r1_distill", "olmo3_think"])
+def test_a_supervised_turn_thinks_once_and_only_where_the_prompt_lets_it(name):
+    encoder = text_encoder(template_text(name))
+
+    def taught(response, thinks):
+        row = replace(prompt(question()), response=response, toolbox=object())
+        (one,) = conversation_samples(encoder, replace(row, template_kwargs={"enable_thinking": thinks}))
+        return "".join(decoded(encoder, one.tail).partition("<think>")[2].split())
+
+    for response, thought in (("<think>\nHm.\n</think>\n\n7", "Hm."), ("<think>\n\n</think>\n\n7", ""), ("7", "")):
+        assert taught(response, True).startswith(f"{thought}</think>7<")
+    if name in ("nemotron", "qwen3.5", "qwen3_8"):
+        assert taught("<think>\n\n</think>\n\n7", False) == taught("7", False) == "</think>7<|im_end|>"
+        for response in ("<think>\nHm.\n</think>\n\n7", "Hm.</think>7", "<think>Hm."):
+            with pytest.raises(OmniError, match=r"holds reasoning.*enable_thinking"):
+                taught(response, False)
 
 
 def test_a_supervised_row_keeps_room_for_its_later_turns_or_is_dropped(policy_with):

@@ -75,6 +75,16 @@ def test_a_call_that_is_drafted_in_the_thinking_is_not_run(form, turn, run):
 
 
 @each_format
+def test_a_call_at_which_a_stop_string_ends_the_turn_is_run_only_after_the_thinking(form):
+    (draft,) = form.read(f"<think>Maybe {calc(form, '1')}", TOOLS, has_stop_token=False).calls
+    assert (draft.name, draft.arguments) == ("calc", {})
+    assert "End your thinking first" in draft.fault
+    for thinking in ("", "<think>Hm.</think>"):
+        calls = form.read(thinking + calc(form, "1"), TOOLS, has_stop_token=False).calls
+        assert calls == (ToolCall("calc", {"expression": "1"}),)
+
+
+@each_format
 def test_no_part_of_a_call_that_was_cut_off_is_run(form):
     text = form.write(ToolCall("zoom", {"image": 10, "box": [1, 2]}), TOOLS)
     for end in range(len("zoom(" if form is SHORT else "<tool_call>"), len(text)):
