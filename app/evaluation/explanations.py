@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from omni.app.run.logs.episodes import read_episode
 from omni.app.run.logs.scores import read_score
 from omni.app.run.records import Record
 from omni.datamodules.rewards.catalog import advice_on_form
@@ -35,4 +36,7 @@ def advice_for(groups: Groups) -> Advice:
 
 def _response(record: Record, rollout: Record) -> Response:
     score = read_score(rollout)
-    return Response(record["id"], record["answer"], rollout["text"], rollout.get("truncated", False), score)
+    episode = read_episode(rollout["episode"]) if rollout.get("episode") else None
+    has_tools = episode is not None and episode.ending == "answer"  # they are not stored, but no game ends so
+    truncated = rollout.get("truncated", False)
+    return Response(record["id"], record["answer"], rollout["text"], truncated, score, episode, has_tools)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
+from omni.modules.types.episodes import Ending, Episode
 from omni.modules.types.prompts import Score
 
 # From responses and the reference of each, to a few sentences on the form that their reward reads.
@@ -18,6 +19,23 @@ _ADVISED = 64  # responses that `Advice` is asked about
 _RESPONSE_CHARACTERS = 240
 _ANSWER_CHARACTERS = 80
 _RAISE_THE_LIMIT = "Raise model.rollout.max_new_tokens, and model.policy.context_length if prompts are long."
+_AT_A_LIMIT: dict[Ending, str] = {
+    "max_turns": (
+        "The episodes reach their last turn before they are over. Raise model.rollout.max_turns, or say in the prompt "
+        "how many turns the model has."
+    ),
+    "max_tokens": (
+        "The episodes are cut off at the token limit. Raise model.rollout.max_new_tokens, which covers all their turns."
+    ),
+    "context": (
+        "The episodes fill the context before they are over. Raise model.policy.context_length, shorten the results "
+        "with data.tool_limits, or use smaller media."
+    ),
+}
+_NEVER_CALLS = (
+    "The model also answers without calling a tool. If the task needs one, ask for calls in data.system_prompt, or "
+    "teach them with --method sft."
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +47,19 @@ class Response:
     text: str
     truncated: bool
     score: Score
+    episode: Episode | None = None  # without media
+    has_tools: bool = False  # whether it could have called one in that episode
+
+    @property
+    def written(self) -> str:
+        """All that the model wrote. Of an episode, `text` is only the last turn, without its calls."""
+        if self.episode is None:
+            return self.text
+        return "\n".join(turn.text for turn in self.episode.turns if turn.text)
+
+    @property
+    def leaves_tools_unused(self) -> bool:
+        return self.has_tools and self.episode is not None and not any(turn.reply.calls for turn in self.episode.turns)
 
     @property
     def ends_in_thinking(self) -> bool:
@@ -68,7 +99,10 @@ def likely_cause(groups: Groups, advice: Advice | None = None) -> str:
         return cause_of_no_answer(unanswered(groups), advice)
     if all(response.score.correct for response in responses):
         return "Every response is right, so these prompts are too easy. Stop here, or move on to harder data."
-    if _most([len(group) > 1 and len({response.text for response in group}) == 1 for group in groups]):
+    is_ever_right = any(response.score.correct for response in responses)
+    if not is_ever_right and (cause := _cause_in_the_episodes(responses)):
+        return cause
+    if _most([len(group) > 1 and len({response.written for response in group}) == 1 for group in groups]):
         cause = "The samples of a prompt are identical. Raise model.rollout.temperature."
         return _advised(cause, responses, advice) if all_wrong(groups) else cause
     if all_wrong(groups):
@@ -77,13 +111,16 @@ def likely_cause(groups: Groups, advice: Advice | None = None) -> str:
             "Otherwise the task is too hard: take a stronger model, or begin with --method sft."
         )
         return _advised(cause, responses, advice)
-    if any(response.score.correct for response in responses):
+    if is_ever_right:
         return "Each prompt is either always solved or never. Raise model.rollout.group_size or temperature."
-    return "The reward gives different responses the same value. Check data.rewards against those below."
+    cause = "The reward gives different responses the same value. Check data.rewards against those below."
+    return _advised(cause, responses, None)
 
 
 def cause_of_no_answer(responses: Sequence[Response], advice: Advice | None = None) -> str:
     """Why a reward found no answer in these responses, and what to do about it."""
+    if cause := _cause_in_the_episodes(responses):
+        return cause
     cause = _cause_in_the_ending(responses) or (
         "The responses are not in the form that the reward reads. Ask for that form in data.prompt_template, or "
         "choose another of data.rewards."
@@ -100,11 +137,29 @@ def explanation(symptom: str, groups: Groups, advice: Advice | None = None) -> s
         if extracted is not None:
             facts.append(f"extracted {_quoted(extracted, _ANSWER_CHARACTERS)}" if extracted else "no answer found")
         facts.append(f"reward {response.score.reward:.3g}")
-        if response.truncated:
+        if episode := response.episode:
+            facts.append(f"turns {len(episode.turns)}, ended by {episode.ending}")
+        elif response.truncated:
             facts.append("cut off")
         lines.append(f"  {response.row}: {', '.join(facts)}")
-        lines.append(f"    {_quoted(response.text, _RESPONSE_CHARACTERS)}")
+        lines.append(f"    {_quoted(response.written, _RESPONSE_CHARACTERS)}")
     return "\n".join(lines)
+
+
+def _cause_in_the_episodes(responses: Sequence[Response]) -> str | None:
+    """The cause, if most calls fail or most episodes end at a limit. The form of their last turn then says nothing."""
+    episodes = [response.episode for response in responses if response.episode is not None]
+    calls = sum(episode.calls for episode in episodes)
+    mistakes = sum(episode.mistakes for episode in episodes)
+    callers = sum(episode.calls > 0 for episode in episodes)
+    if 2 * mistakes > calls and 2 * callers > len(responses):
+        return (
+            f"{mistakes} of {calls} tool calls are malformed, do not fit their tool, or are refused by it. Read the "
+            "errors in `omni report`. Make the tools' descriptions clearer, try another model.policy.tool_format, or "
+            "teach the calls with --method sft."
+        )
+    limits = Counter(episode.ending for episode in episodes if episode.ending in _AT_A_LIMIT)
+    return _AT_A_LIMIT[max(limits, key=limits.__getitem__)] if 2 * limits.total() > len(responses) else None
 
 
 def _cause_in_the_ending(responses: Sequence[Response]) -> str | None:
@@ -126,11 +181,11 @@ def _cause_in_the_ending(responses: Sequence[Response]) -> str | None:
 
 
 def _advised(cause: str, responses: Sequence[Response], advice: Advice | None) -> str:
-    if advice is None:
-        return cause
+    """The cause, with what else these responses suggest."""
     sample = responses[:_ADVISED]
-    more = advice([response.text for response in sample], [response.answer for response in sample])
-    return f"{cause} {more}".strip()
+    on_form = advice and advice([response.text for response in sample], [response.answer for response in sample])
+    on_tools = _NEVER_CALLS if _most([response.leaves_tools_unused for response in responses]) else None
+    return " ".join(filter(None, (cause, on_form, on_tools))).strip()
 
 
 def _examples(groups: Groups) -> list[Response]:
@@ -141,8 +196,8 @@ def _examples(groups: Groups) -> list[Response]:
     seen: Counter[tuple[str, str]] = Counter()
 
     def repeats(response: Response) -> int:
-        seen[response.row, response.text] += 1
-        return seen[response.row, response.text]
+        seen[response.row, response.written] += 1
+        return seen[response.row, response.written]
 
     return sorted(in_turn, key=repeats)[:_EXAMPLES]
 

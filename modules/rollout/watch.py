@@ -9,7 +9,8 @@ from omni.modules.algorithm.advantages import is_flat
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.rollout import causes
 from omni.modules.rollout.causes import Advice, Groups, Response
-from omni.modules.types.rollouts import Group
+from omni.modules.types.prompts import Prompt
+from omni.modules.types.rollouts import Group, Rollout
 
 _FLAT_STEPS = 5
 _KEPT_GROUPS = 256  # of each data set
@@ -132,7 +133,7 @@ class RewardWatch:
     def _with_texts(self, groups: Groups) -> Groups:
         """On the first rank, which is the one that warns: the latest groups, with the texts that their homes hold."""
         latest = list(groups)[-_KEPT_GROUPS:]
-        own = {index: group for index, group in enumerate(latest) if any(response.text for response in group)}
+        own = {index: group for index, group in enumerate(latest) if any(response.written for response in group)}
         arrived = self._ranks.send(own, lambda _: [0])
         return [arrived.get(index, group) for index, group in enumerate(latest)]
 
@@ -143,7 +144,12 @@ class RewardWatch:
             prompt = group.prompt
             graded = [rollout for rollout in group.rollouts if rollout.score.error is None]
             if graded:
-                responses = [Response(prompt.id, prompt.answer, r.text, r.truncated, r.score) for r in graded]
-                found[prompt.source].append(responses)
+                found[prompt.source].append([_response(prompt, rollout) for rollout in graded])
                 self._advice[prompt.source] = getattr(prompt.environment, "advice_on_form", None)
         return found
+
+
+def _response(prompt: Prompt, rollout: Rollout) -> Response:
+    episode = rollout.episode and rollout.episode.without_media()
+    has_tools = bool(prompt.template_kwargs.get("tools"))
+    return Response(prompt.id, prompt.answer, rollout.text, rollout.truncated, rollout.score, episode, has_tools)

@@ -1,5 +1,7 @@
 """What a run says when its responses earn nothing or teach nothing."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -8,7 +10,8 @@ from omni.datamodules.grading.environment import WeightedRewards
 from omni.modules import Score
 from omni.modules.algorithm.metrics import Means, add_rollouts
 from omni.modules.rollout.watch import RewardWatch
-from omni.modules.types.prompts import Prompt
+from omni.modules.types.episodes import Episode, Turn
+from omni.modules.types.prompts import Message, Prompt, ToolCall
 from omni.modules.types.rollouts import Group, Rollout
 
 FAILED = Score(0.0, False, {"stale": 9.0}, error="timed out", extracted="")
@@ -166,3 +169,40 @@ def test_a_response_is_shown_on_one_short_line_with_its_end():
     assert line.startswith('    "Start\\n\\x1b[2J\\ud83d')
     assert line.endswith('the end"')
     assert len(line) < 300
+
+
+def played(ending, last="", calls=("zoom(1)", "zoom(2)"), mistakes=0, tools=("zoom",)):
+    """Two episodes with the same last turn. Each makes one of `calls` before it, if there are any."""
+    group = graded(last, last, truncated=ending in ("context", "max_tokens"))
+    calling = Message("assistant", (), (ToolCall("zoom"),))
+    starts = [(Turn(call, calling, 1, calls=1, mistakes=mistakes),) for call in calls] or [(), ()]
+    episodes = [Episode((*start, Turn(last, Message("assistant", (last,)), 1)), ending) for start in starts]
+    rollouts = (replace(rollout, episode=episode) for rollout, episode in zip(group.rollouts, episodes, strict=True))
+    return replace(group, prompt=replace(group.prompt, template_kwargs={"tools": tools}), rollouts=tuple(rollouts))
+
+
+WRONG = "<answer>7</answer>"
+
+
+@pytest.mark.parametrize(
+    ("groups", "said", "unsaid"),
+    [
+        ([played("max_turns")], "Raise model.rollout.max_turns", "form"),
+        ([played("max_turns", WRONG)], "ended by max_turns", "graded as wrong"),
+        ([played("context")], "Raise model.policy.context_length", "max_new_tokens"),
+        ([played("max_tokens")], "max_new_tokens, which covers all", "context_length"),
+        ([played("context"), played("context"), played("max_turns"), played("answer")], "fill the context", "form"),
+        ([played("max_turns", mistakes=1)], "16 of 16 tool calls are malformed", "Raise"),
+        ([played("answer", WRONG)], "zoom(2)", "identical"),
+        ([played("answer", WRONG, calls=["zoom(1)"] * 2)], "identical", "without calling"),
+        ([played("answer", WRONG, calls=())], "without calling a tool", "malformed"),
+        ([played("environment", WRONG, calls=(), tools=())], "none of 16", "without calling"),
+    ],
+)
+def test_the_cause_of_episodes_goes_by_their_endings_and_all_their_turns(groups, said, unsaid):
+    warnings, watch = warnings_of([])
+    watch.add_validation(groups * 8)
+    watch.after_validation()
+    (warning,) = warnings
+    assert said in warning
+    assert unsaid not in warning
