@@ -229,7 +229,7 @@ def _truncation(run: Run) -> Iterator[RunWarning]:
 
 
 def _unused_tools(run: Run) -> Iterator[RunWarning]:
-    """A game has no calls, so a run without any is warned only if it lists tools."""
+    """A run without any call is warned only if it lists tools. A game's moves count as calls."""
     calls = _trend(run, "train/tool_calls")
     if calls is None or _solved(run):
         return
