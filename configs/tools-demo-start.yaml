@@ -11,14 +11,14 @@ model:
       max_image_size: {longest_edge: 256}
       image_seq_len: 16
   optimizer:
-    learning_rate: 3.0e-5
-    schedule: cosine
+    learning_rate: 1.0e-5
 data:
   train: builtin:card-zooms
   tools: [omni.datamodules.generated.cards.zoom]
   prompts_per_step: 8
+  shuffle: false  # so that each step zooms on every colour equally often
   val_fraction: 0
 trainer:
-  max_steps: 12
+  max_steps: 5  # a longer start would teach it to ignore the question, which RL is slow to undo
 checkpoint:
   every_n_steps: 100

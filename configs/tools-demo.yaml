@@ -16,9 +16,10 @@ data:
   train: builtin:cards
   tools: [omni.datamodules.generated.cards.zoom]
   prompts_per_step: 4
+  shuffle: false  # each step then asks for all four colours, so that no favourite colour is rewarded
   max_val_prompts: 96
 trainer:
-  max_steps: 25
+  max_steps: 20
   val_check_interval: 100  # so only before and after
 checkpoint:
   every_n_steps: 100

@@ -47,7 +47,7 @@ class _Table(Image):
 
 
 class Cards(Scenes):
-    """Asks for the digit on the card of one colour. A guess is right one time in ten."""
+    """Asks for the digit on the card of one colour, and for the colours in turn. A guess is right one time in ten."""
 
     name = "builtin:cards"
     rewards = (RewardSettings("first_match"),)
@@ -60,7 +60,7 @@ class Cards(Scenes):
         """A row's picture, and the colour that it asks about."""
         rng = self._random(index)
         digits = {color: rng.randrange(10) for color in rng.sample(list(COLORS), len(COLORS))}
-        return _Table(self.where(index), digits), rng.choice(list(COLORS))
+        return _Table(self.where(index), digits), _color(index)
 
 
 class CardZooms(Cards):
@@ -70,7 +70,7 @@ class CardZooms(Cards):
 
     def example(self, index: int) -> Example:
         table, asked = self.task(index)
-        color = self._random(-1 - index).choice(list(COLORS))
+        color = _color(index + index // len(COLORS) + 1)  # any 16 rows in order pair each colour with each
         turns = [_question(asked), calling("", [ToolCall("zoom", {"color": color})]), ("tool", "<image>")]
         (crop,) = parts_of(_centre_of(color, table.load()))
         assert isinstance(crop, Image)
@@ -106,6 +106,10 @@ def _centre_of(color: str, table: PIL.Image.Image) -> PIL.Image.Image:
         if table.getpixel((x, y + _CARD // 4)) == COLORS.get(color.lower()):
             return table.crop(_square((x, y), _CROP)).resize((_ENLARGED, _ENLARGED), PIL.Image.Resampling.BICUBIC)
     raise ToolError(f"The cards are {', '.join(COLORS)}.")
+
+
+def _color(index: int) -> str:
+    return list(COLORS)[index % len(COLORS)]
 
 
 def _question(color: str) -> tuple[str, str]:
