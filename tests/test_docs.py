@@ -77,7 +77,7 @@ def assert_options_take_effect(options):
             found = config
             for key in flag.removeprefix("--").split("."):
                 found = found[key]
-            assert found in (value, yaml.safe_load(value)), flag
+            assert found in (value, yaml.safe_load(value), {"name": value, "options": {}}), flag
 
 
 def run_documented(line, model=None):

@@ -91,7 +91,8 @@ def test_the_words_for_strategies_and_accelerators_are_lightnings():
 
 
 def test_the_parser_has_the_same_flags_and_writes_the_same_text_with_and_without_classes():
-    light, whole = (make_parser("fit", with_classes) for with_classes in (False, True))
+    # Not the parsers that the tests share, to which parsing has added flags.
+    light, whole = (make_parser.__wrapped__("fit", with_classes) for with_classes in (False, True))
     assert list(light._option_string_actions) == list(whole._option_string_actions)
     arguments = "--model.name_or_path m --trainer.strategy ddp --trainer.logger false --trainer.profiler simple"
     assert light.text(light.read(arguments.split())) == whole.text(whole.read(arguments.split()))
