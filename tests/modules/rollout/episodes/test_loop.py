@@ -105,10 +105,11 @@ def endings(group):
     return [rollout.episode.ending for rollout in group.rollouts]
 
 
-def test_endless_wrong_and_hanging_calls_all_end_for_a_counted_reason(checkpoint, shop, caplog):
+def test_endless_wrong_and_hanging_calls_all_end_for_a_counted_reason(writer, shop, caplog):
     """Report 54."""
-    module = ScriptedGRPO(checkpoint("omni"), rollout=RolloutSettings(group_size=5, max_turns=3))
-    module.scripts = [[uses("buy", count=1)], [uses("buy", count="many")], [uses("hang")], [uses("crash")], [ANSWER]]
+    module = ScriptedGRPO(writer.path, rollout=RolloutSettings(group_size=5, max_turns=3))
+    calls = [("buy", {"count": 1}), ("buy", {"count": "many"}), ("hang", {}), ("crash", {})]
+    module.scripts = [*([writer.calls(*each)] for each in calls), [writer.says("1")]]
     rows = [{"question": "Shop.", "answer": "1"}]
     data = PromptDataModule(rows, environment=shop, tool_limits={"timeout": 2}, prompts_per_step=1, val_fraction=0)
     recorder = Recorder()
@@ -130,20 +131,21 @@ class Keeping(ScriptedGRPO):
 
 
 @pytest.mark.parametrize("aggregation", ["token", "sequence"])
-def test_a_masked_episode_leaves_the_baseline_and_every_denominator(checkpoint, shop, aggregation):
+def test_a_masked_episode_leaves_the_baseline_and_every_denominator(writer, shop, aggregation):
     """Report 55."""
 
     def gradients(*scripts):
         settings = {"loss": LossSettings(aggregation=aggregation), "optimizer": OptimizerSettings(max_grad_norm=None)}
-        module = Keeping(checkpoint("omni"), rollout=RolloutSettings(group_size=len(scripts)), **settings)
+        module = Keeping(writer.path, rollout=RolloutSettings(group_size=len(scripts)), **settings)
         module.scripts = scripts
         rows = [{"question": "Shop.", "answer": "1"}]
         data = PromptDataModule(rows, environment=shop, prompts_per_step=1, val_fraction=0)
         quiet_trainer(max_steps=1).fit(module, datamodule=data)
         return module.gradients
 
-    sound_ones = ([uses("buy", count=1), ANSWER], ["</think>2"])
-    assert_same_gradients(gradients(*sound_ones, [uses("buy", count=2), uses("crash")]), gradients(*sound_ones))
+    sound_ones = ([writer.calls("buy", {"count": 1}), writer.says("1")], [writer.says("2")])
+    masked = [writer.calls("buy", {"count": 2}), writer.calls("crash", {})]
+    assert_same_gradients(gradients(*sound_ones, masked), gradients(*sound_ones))
 
 
 def test_a_run_whose_tools_mostly_fail_stops_and_names_the_fault(policy, shop):
@@ -276,7 +278,7 @@ def test_a_draw_may_mix_episodes_with_single_replies(policy):
         ]
 
 
-def test_later_turns_do_not_overwrite_earlier_routes(policy):
+def test_later_turns_do_not_overwrite_earlier_routes(writer):
     """Report 53. Each turn reports its own number for all that it has seen."""
 
     class Numbering(ScriptedEngine):
@@ -288,7 +290,8 @@ def test_later_turns_do_not_overwrite_earlier_routes(policy):
             )
             return [[replace(sample, routes=Routes(*routes))]]
 
-    (group,) = collect(policy, Numbering(policy, [[ECHO, LOOK, ANSWER]]), [with_tools()], 1, routes=True).groups
+    engine = Numbering(writer.policy, [[writer.echoes("a"), writer.looks(1), writer.says("1")]])
+    (group,) = collect(writer.policy, engine, [with_tools()], 1, routes=True).groups
     (rollout,) = group.rollouts
     first, second, third = (turn.tokens for turn in rollout.episode.turns)
     bridges = [len(observation.encoded) for observation in rollout.observations]

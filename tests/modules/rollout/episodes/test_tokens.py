@@ -1,8 +1,5 @@
 """With real chat templates, an episode holds the very tokens that were sampled, and only those carry a loss."""
 
-from functools import cache
-
-import pytest
 import torch
 
 from omni.modules.algorithm.metrics import Means, add_rollouts
@@ -12,45 +9,9 @@ from omni.modules.encoding.encoder import Encoder
 from omni.modules.policy.batching import plain_batch, shared_batch
 from omni.modules.settings.objective import AdvantageSettings, LossSettings, ShapingSettings
 from omni.modules.types.samples import Sample
-from tests.helpers import assert_same_gradients, gradients_of, load_policy, picture, question
+from tests.helpers import assert_same_gradients, gradients_of, picture, question
 from tests.modules.rollout.episodes.playing import call, echo, errors_by_turn, look, play, with_tools
 from tests.modules.rollout.episodes.scripts import Unended
-from tests.templates import TEMPLATES, model_with
-
-
-class Writer:
-    """Writes turns as the model of a template does."""
-
-    def __init__(self, name, folder):
-        self.policy = load_policy(model_with(name, folder), context_length=4096)
-        self.thinks = name in ("nemotron", "qwen3.5")  # their prompts open the thinking
-        self.form = "xml" if self.thinks else "json"
-        self._after_thought = {"nemotron": "Hm.\n</think>\n", "qwen3.5": "Hm.\n</think>\n\n", "smolvlm": " "}.get(
-            name, ""
-        )
-        self._after_calls = "\n" if name == "nemotron" else ""
-
-    def says(self, text):
-        return self._after_thought + text
-
-    def calls(self, name, *arguments):
-        return self.says("\n".join(call(name, self.form, **each) for each in arguments)) + self._after_calls
-
-    def echoes(self, *texts):
-        return self.calls("echo", *({"text": text} for text in texts))
-
-    def looks(self, *numbers):
-        return self.calls("look", *({"number": number} for number in numbers))
-
-
-@pytest.fixture(scope="module")
-def writers(tmp_path_factory):
-    return cache(lambda name: Writer(name, tmp_path_factory.mktemp("model")))
-
-
-@pytest.fixture(params=TEMPLATES)
-def writer(request, writers):
-    return writers(request.param)
 
 
 def row_of(group, number=0):
