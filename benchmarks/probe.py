@@ -22,9 +22,9 @@ class Probe(Callback):
         policy = module.policy
         run_tower = policy.run_tower
         if self.forced_length:  # vLLM wants a stop token that exists, so take one that is banned or all but impossible
-            policy.stop_ids = policy.banned_ids[:1] or [
-                policy.family.tokenizer.convert_tokens_to_ids("<jupyter_script>")
-            ]
+            rare = policy.family.tokenizer.get_vocab().get("<jupyter_script>")
+            beyond = policy.head.out_features  # for a random model, which the torch engine runs
+            policy.stop_ids = policy.banned_ids[:1] or [rare or beyond]
 
         def timed_tower(media: Any) -> torch.Tensor:
             start = time.perf_counter()

@@ -8,7 +8,7 @@ from pathlib import Path
 import async_rewards
 from floor import matmul_rate
 from measuring import HERE, Result, omni_fit, python, timed
-from workloads import LARGER_OMNI, WORKLOADS, Workload, write_rows
+from workloads import BUILDERS, WORKLOADS, Workload, write_rows
 
 ASYNC_REWARDS = "async-rewards"  # a measurement of Omni alone
 PHASES = ("encode", "generate", "grade", "score", "update")
@@ -35,8 +35,8 @@ def compare(name: str, steps: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_rows(workload, steps + 1, folder)
-        if against_plain := workload.model == LARGER_OMNI:
-            python(HERE / "larger_omni.py", folder / "model")
+        if against_plain := workload.model in BUILDERS:
+            python(HERE / BUILDERS[workload.model], folder / "model")
         options = workload.omni_options(folder)
         rate = matmul_rate()
         ours = omni_fit(folder, steps, options, forced_length=workload.forced_length, counts_flops=True)
@@ -62,7 +62,7 @@ def compare(name: str, steps: int) -> dict[str, float]:
 def speedup(workload: Workload, ours: Result, other: Result) -> float:
     if not workload.forced_length:
         return other.per_token() / ours.per_token()
-    phase = "update" if workload.model == LARGER_OMNI else "step"
+    phase = "update" if workload.model in BUILDERS else "step"
     return other.median(phase) / ours.median(phase)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import string
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,9 @@ import PIL.Image
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER_OMNI = "a random Omni"
+LARGER_QWEN = "a random Qwen3.5"
+# The scripts that write these models, which are compared with the plain path.
+BUILDERS = {LARGER_OMNI: "random_models/larger_omni.py", LARGER_QWEN: "random_models/larger_qwen.py"}
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Workload:
     prompts: int = 2
     rollouts: int = 8
     image_size: tuple[int, int] = (480, 320)
+    question_bytes: int = 0  # if given, the question is so many random letters
     kl_coefficient: float = 0.0
     forced_length: bool = True  # or else rollouts end by themselves, and seconds are compared per generated token
 
@@ -30,7 +35,7 @@ class Workload:
         return {"do_image_splitting": False} if self.model == SMOLVLM else {}
 
     def model_path(self, folder: Path) -> str:
-        return str(folder / "model") if self.model == LARGER_OMNI else self.model
+        return str(folder / "model") if self.model in BUILDERS else self.model
 
     def omni_options(self, folder: Path) -> dict[str, Any]:
         return {
@@ -55,6 +60,7 @@ WORKLOADS = {
     "long": Workload(SMOLLM, images=0, new_tokens=128),
     "reasoning": Workload(SMOLLM, images=0, new_tokens=256, kl_coefficient=0.01, forced_length=False),
     "omni": Workload(LARGER_OMNI, images=8, new_tokens=64, prompts=1, rollouts=16, image_size=(512, 512)),
+    "qwen3.5": Workload(LARGER_QWEN, images=0, new_tokens=64, prompts=1, rollouts=16, question_bytes=2046),
 }
 
 
@@ -68,6 +74,8 @@ def write_rows(workload: Workload, steps: int, folder: Path) -> None:
             blocks = PIL.Image.frombytes("RGB", (12, 8), noise.randbytes(12 * 8 * 3))
             blocks.resize(workload.image_size, PIL.Image.Resampling.NEAREST).save(folder / name)
         question = "How many shapes are in the image?" if names else f"Write a long story about the number {row}."
+        if workload.question_bytes:
+            question = "".join(noise.choices(string.ascii_lowercase, k=workload.question_bytes))
         if not workload.forced_length:
             question = _word_problem(noise)
         rows.append(json.dumps({"question": question, "images": names, "answer": "any"}) + "\n")

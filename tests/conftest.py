@@ -26,7 +26,7 @@ os.environ |= {
 if not os.environ.get("OMNI_TEST_GPUS"):  # which `make test-gpu` sets
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     # Where the CUDA kernels are installed, transformers would call them for CPU tensors too.
-    sys.modules |= {"mamba_ssm": None, "causal_conv1d": None}
+    sys.modules |= {"mamba_ssm": None, "causal_conv1d": None, "fla": None}
 
 import logging  # noqa: E402
 from functools import cache  # noqa: E402
@@ -48,12 +48,20 @@ def pytest_collection_finish():
     gc.set_threshold(700, 10, 10)  # Python's own again, so that each test's models are freed soon
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_what_stays():
+    """What outlives a file of tests is mostly further libraries, which later collections need not walk through."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The folder of a tiny random model of the named kind, built once."""
-    from tests import models  # only now, or xdist would import torch before it starts its workers
+    from tests import tiny  # only now, or xdist would import torch before it starts its workers
 
-    return cache(lambda kind: str(models.BUILDERS[kind](tmp_path_factory.mktemp(kind))))
+    return cache(lambda kind: str(tiny.BUILDERS[kind](tmp_path_factory.mktemp(kind))))
 
 
 @pytest.fixture(scope="session")
@@ -68,6 +76,8 @@ def sample_data():
 def _isolated(monkeypatch, tmp_path):
     """Each test has its own folder, seed variable and log handlers."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    os.environ["PL_GLOBAL_SEED"] = "0"
     monkeypatch.setattr(logging.getLogger("omni"), "handlers", [])
     monkeypatch.setattr(logging.getLogger("omni"), "propagate", True)
+    yield
+    os.environ["PL_GLOBAL_SEED"] = "0"  # for the ranks that the next module's fixtures start before this one runs

@@ -92,7 +92,7 @@ def disagreement(policy, engine, encoded, temperature=1.0, count=4, tokens=12):
     """|engine - trainer| for each log-prob of freshly sampled rollouts."""
     (rollouts,) = engine.generate([Request(encoded, count, tokens)], temperature, seed=0)
     scored = policy(plain_batch([Sample.of_rollout(encoded, r) for r in rollouts]), temperature)
-    return (scored - torch.cat([rollout.logprobs for rollout in rollouts])).abs()
+    return (scored.cpu() - torch.cat([rollout.logprobs for rollout in rollouts])).abs()
 
 
 def cut_as_on_disk(weights):

@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of every family, built offline."""
+"""Tiny random checkpoints, built offline, and the parts from which tests/tiny builds those of further families."""
 
 import json
 from functools import partial
@@ -47,8 +47,10 @@ def tokenizer(*special, end="<end>"):
 def save(folder, model_class, config, processor):
     torch.manual_seed(0)
     model = model_class(config)
-    for parameter in model.parameters():
-        if parameter.ndim > 1:
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 3 and ".experts." in name:
+            parameter.normal_(std=parameter.shape[-1] ** -0.5)
+        elif parameter.ndim > 1:
             parameter.normal_(std=parameter[0].numel() ** -0.5)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
@@ -94,50 +96,6 @@ def llava(folder):
     return save(folder, transformers.LlavaForConditionalGeneration, config, processor)
 
 
-def gemma3(folder):
-    """The tokens of an image attend to each other in both directions."""
-    words = tokenizer("<start_of_image>", "<end_of_image>", "<soft>")
-    named = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<soft>"}
-    words = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words.backend_tokenizer, eos_token="<end>", pad_token="<end>", extra_special_tokens=named
-    )
-    config = transformers.Gemma3Config(
-        text_config={**TEXT, "head_dim": 32, "vocab_size": len(words), "eos_token_id": 256, "sliding_window": 8},
-        vision_config={"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-        | {"image_size": 32, "patch_size": 16},
-        mm_tokens_per_image=4,
-        boi_token_index=257,
-        eoi_token_index=258,
-        image_token_index=259,
-    )
-    images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
-    processor = transformers.Gemma3Processor(images, words, template("<start_of_image>"), image_seq_length=4)
-    return save(folder, transformers.Gemma3ForConditionalGeneration, config, processor)
-
-
-def qwen(name, video_processor, vision, folder, tokenizer=tokenizer):
-    words = tokenizer("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 6, 6]}
-    rope |= {"mrope_interleaved": True, "mrope_section": [6, 5, 5]} if name == "Qwen3VL" else {}
-    config = getattr(transformers, f"{name}Config")(
-        text_config={**TEXT, "head_dim": 32, "vocab_size": len(words), "eos_token_id": 256, "rope_parameters": rope},
-        vision_config={"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1, "out_hidden_size": 64}
-        | {"patch_size": 16, **vision},
-        vision_start_token_id=257,
-        vision_end_token_id=258,
-        image_token_id=259,
-        video_token_id=260,
-    )
-    sizes = {"patch_size": 16, "size": {"shortest_edge": 32 * 32, "longest_edge": 128 * 128}}
-    processor = getattr(transformers, f"{name}Processor")(
-        transformers.Qwen2VLImageProcessor(**sizes),
-        words,
-        getattr(transformers, video_processor)(**sizes),
-        chat_template=template("<|vision_start|><|image_pad|><|vision_end|>"),
-    )
-    return save(folder, getattr(transformers, f"{name}ForConditionalGeneration"), config, processor)
-
-
 def smolvlm2(folder):
     words = tokenizer("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>")
     config = transformers.SmolVLMConfig(
@@ -150,7 +108,8 @@ def smolvlm2(folder):
     sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 64}}
     images, videos = transformers.SmolVLMImageProcessor(**sizes), transformers.SmolVLMVideoProcessor(**sizes)
     videos.num_frames, videos.fps = 64, 1
-    processor = transformers.SmolVLMProcessor(images, words, videos, 4, chat_template=template("<image>"))
+    by_kind = template("<' ~ p.type ~ '>")
+    processor = transformers.SmolVLMProcessor(images, words, videos, 4, chat_template=by_kind)
     return save(folder, transformers.SmolVLMForConditionalGeneration, config, processor)
 
 
@@ -214,22 +173,12 @@ BUILDERS = {
     "v2-dense": partial(nemotron_v2, is_dense=True),
     "nemotron-h": nemotron_h,
     "decilm": decilm,
-    "qwen3-moe": partial(
-        causal, "Qwen3Moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=32, norm_topk_prob=True
-    ),
     "smolvlm2": smolvlm2,
     "llama": partial(causal, "Llama", tie_word_embeddings=True),
     "mistral": partial(causal, "Mistral", sliding_window=8),
     "deepseek": partial(causal, "DeepseekV3", num_key_value_heads=TEXT["num_attention_heads"], head_dim=64),
     "granite": partial(causal, "Granite", logits_scaling=4.0),
-    "gemma3": gemma3,
     "idefics": idefics,
     "llava": llava,
-    "qwen2.5-vl": partial(
-        qwen, "Qwen2_5_VL", "Qwen2VLVideoProcessor", {"fullatt_block_indexes": [1], "window_size": 64}
-    ),
-    "qwen3-vl": partial(
-        qwen, "Qwen3VL", "Qwen3VLVideoProcessor", {"deepstack_visual_indexes": [0], "num_position_embeddings": 16}
-    ),
     "smolvlm": lambda folder: SMOLVLM,
 }

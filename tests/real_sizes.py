@@ -11,6 +11,7 @@ import transformers
 
 from omni.modules import build_tiny_omni
 from tests import models
+from tests.tiny import qwen_omni, qwen_vl
 
 NEMOTRON_LAYERS = "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
 NEMOTRON_LANGUAGE = {
@@ -63,6 +64,28 @@ QWEN_LANGUAGE = {
         "num_key_value_heads": 4,
     },
 }
+QWEN3_5_LANGUAGE = {
+    "vocab_size": 248320,
+    "max_position_embeddings": 262144,
+    "num_attention_heads": 16,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+QWEN3_5_SIZES = {
+    "9B": {"hidden_size": 4096, "num_hidden_layers": 32, "num_key_value_heads": 4, "intermediate_size": 12288},
+    "35B-A3B": {
+        "hidden_size": 2048,
+        "num_hidden_layers": 40,
+        "num_key_value_heads": 2,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    },
+}
 
 
 def nemotron_omni(folder, layers=NEMOTRON_LAYERS):
@@ -102,6 +125,49 @@ def qwen(folder, size):
         models.tokenizer("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
         transformers.Qwen2VLVideoProcessor(**pixels),
         chat_template=models.template("<|vision_start|><|image_pad|><|vision_end|>"),
+    )
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
+def qwen3_5(folder, size):
+    """Qwen3.5, of the size "9B" or "35B-A3B"."""
+    language = QWEN3_5_LANGUAGE | QWEN3_5_SIZES[size] | {"eos_token_id": 256}
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    rope |= {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
+    tower = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16}
+    config_class = transformers.Qwen3_5MoeConfig if "num_experts" in language else transformers.Qwen3_5Config
+    config = config_class(
+        text_config=language | {"rope_parameters": rope},
+        vision_config=tower | {"num_position_embeddings": 2304, "out_hidden_size": language["hidden_size"]},
+        **qwen_vl.TOKEN_IDS,
+    )
+    config.save_pretrained(folder)
+    processor = transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(patch_size=16, size={"shortest_edge": 256**2, "longest_edge": 4096**2}),
+        models.tokenizer(*qwen_vl.SPECIAL_TOKENS),
+        transformers.Qwen3VLVideoProcessor(patch_size=16, size={"shortest_edge": 4096, "longest_edge": 25165824}),
+        chat_template=qwen_vl.TEMPLATE,
+    )
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
+def qwen2_5_omni(folder):
+    """Qwen2.5-Omni-7B. Its talker has transformers' default sizes, and is never loaded."""
+    thinker = qwen_omni.thinker_fields("Qwen2_5Omni")
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
+    thinker["text_config"] = QWEN_LANGUAGE["7B"] | {"rope_parameters": rope, "max_position_embeddings": 32768}
+    thinker["vision_config"] = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584}
+    thinker["audio_config"] = {"encoder_layers": 32, "d_model": 1280, "encoder_ffn_dim": 5120, "output_dim": 3584}
+    transformers.Qwen2_5OmniConfig(thinker_config=thinker).save_pretrained(folder)
+    pixels = {"size": {"shortest_edge": 56 * 56, "longest_edge": 3584 * 3584}}
+    processor = transformers.Qwen2_5OmniProcessor(
+        transformers.Qwen2VLImageProcessor(**pixels),
+        transformers.Qwen2VLVideoProcessor(**pixels),
+        transformers.WhisperFeatureExtractor(128, chunk_length=300),
+        qwen_omni.processor("Qwen2_5Omni").tokenizer,
+        qwen_omni.TEMPLATE,
     )
     processor.save_pretrained(folder)
     return str(folder)

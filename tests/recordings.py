@@ -11,6 +11,9 @@ from omni.datamodules.media.video import VideoFile
 from omni.modules.types.prompts import Message
 from tests.helpers import picture
 
+# With AVX-512, x264 otherwise encodes the same small frames differently from call to call.
+REPEATABLE = {"mbtree": "0"}
+
 
 def painted(number, size=(48, 32)):
     """A frame whose stripes spell its number in bits, which survives lossy coding."""
@@ -27,12 +30,12 @@ def movie(count, fps=30, form="mp4", codec="h264", options=None, times=None, tur
     """Frame i shows the number i. `times` are in units of 1 / fps."""
     data = io.BytesIO()
     with av.open(data, "w", format=form) as file:
-        stream = file.add_stream(codec, fps, options=options or {})
+        stream = file.add_stream(codec, fps, options=REPEATABLE | (options or {}))
         stream.width, stream.height = size
         if turn:
             stream.set_display_rotation(turn)
         if sound is not None:
-            _write_sound(file, "aac", sound[None], 16000)
+            write_sound(file, "aac", sound[None], 16000)
         for number in range(count):
             frame = av.VideoFrame.from_ndarray(painted(number, size))
             frame.pts, frame.time_base = times[number] if times else number, 1 / Fraction(fps)
@@ -51,7 +54,7 @@ def tone(seconds, pitch=440, rate=16000):
 def recording(channels, rate=16000, form="wav", codec="pcm_f32le"):
     data = io.BytesIO()
     with av.open(data, "w", format=form) as file:
-        _write_sound(file, codec, numpy.stack(channels), rate)
+        write_sound(file, codec, numpy.stack(channels), rate)
     return data.getvalue()
 
 
@@ -74,7 +77,7 @@ def as_vllm_takes(clip, indices):
     return frames, {"fps": clip.timing()[1], "frames_indices": indices}
 
 
-def _write_sound(file, codec, channels, rate):
+def write_sound(file, codec, channels, rate):
     layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(channels)]
     stream = file.add_stream(codec, rate, layout=layout)
     frame = av.AudioFrame.from_ndarray(channels, format="fltp", layout=layout)

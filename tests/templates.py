@@ -4,8 +4,8 @@ import importlib.util
 from functools import partial
 from pathlib import Path
 
-from omni.modules.families.given_template import write_template
-from tests import models
+from omni.modules.families.text.given_template import write_template
+from tests import models, tiny
 from tests.published_omni import published_omni
 
 TEMPLATES = ("nemotron", "qwen3.5", "qwen3-vl", "smolvlm")
@@ -29,7 +29,7 @@ def model_with(name, folder):
     elif name == "smolvlm":
         models.idefics(folder, partial(_tokenizer, "<end_of_utterance>", ()))
     else:
-        models.BUILDERS["qwen3-vl"](folder, partial(_tokenizer, "<|im_end|>", _TAGS))
+        tiny.BUILDERS["qwen3-vl"](folder, partial(_tokenizer, "<|im_end|>", _TAGS))
     write_template(template_text(name), folder)
     return str(folder)
 

@@ -102,7 +102,7 @@ def test_no_source_folder_has_more_than_sixteen_entries():
 def test_nemotron_is_named_only_in_its_own_folder():
     """Outside it stand only the package's path, and the one place that lists its families."""
     for name, path in SOURCES.items():
-        text = re.sub(r"families\.nemotron|families import nemotron|nemotron\.FAMILIES", "", path.read_text())
+        text = re.sub(r"families\.nemotron|families import [\w, ]+|nemotron\.FAMILIES", "", path.read_text())
         found = re.findall("nemotron|nano.vl|decilm", text, re.IGNORECASE)
         assert not found or name.startswith("modules.families.nemotron"), name
 
@@ -114,10 +114,11 @@ def test_each_line_makes_one_assignment():
             assert not (is_packed and isinstance(node.value, ast.Tuple)), f"{name}, line {node.lineno}"
 
 
-def test_three_files_know_vllm():
+def test_only_these_files_know_vllm():
     sources = [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")]
     importers = {path.name for path in sources if any(name.split(".")[0] == "vllm" for name in imports(path))}
-    assert importers == {"vllm_engine.py", "vllm_compat.py", "transfer.py"}
+    workarounds = {"vllm_compat.py", "vllm_cpu.py", "vllm_reload.py", "placed_media.py"}
+    assert importers == {"vllm_engine.py", "transfer.py", *workarounds}
 
 
 def test_every_package_is_shipped():

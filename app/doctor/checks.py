@@ -60,7 +60,7 @@ CHECKS = (
     Check("recipe", "omni.app.doctor.resources:recipe", "`omni plan` with the same options shows the details."),
     Check("host memory", "omni.app.doctor.resources:host_memory", "Compare `free -g` with `omni plan`."),
     Check("disk", "omni.app.doctor.resources:disk", "Check that the run folder and HF_HOME are on mounted disks."),
-    Check("Mamba kernels", "omni.app.doctor.kernels:mamba_kernels", "Run `make kernels`."),
+    Check("fused kernels", "omni.app.doctor.kernels:recurrent_kernels", "Run `make kernels`."),
     Check(
         "forward",
         "omni.app.doctor.kernels:forward",
@@ -70,7 +70,7 @@ CHECKS = (
     Check(
         "backward",
         "omni.app.doctor.kernels:backward",
-        "Mend the lines above first. If they pass, rebuild the Mamba kernels with `make kernels`, or uninstall them.",
+        "Mend the lines above first. If they pass, rebuild the fused kernels with `make kernels`, or uninstall them.",
         _COMPILES,
     ),
     Check(

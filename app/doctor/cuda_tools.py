@@ -47,7 +47,7 @@ def nvcc_version(cuda_major: int = CUDA_MAJOR) -> str:
     remedy = f"Install the CUDA {cuda_major} toolkit, set CUDA_HOME to it, and run `make kernels`."
     found = re.search(r"release ((\d+)\.\d+)", _output(nvcc, "--version"))
     if not found:
-        raise ToolError(f"There is no working nvcc at {nvcc}, so the fused Mamba kernels cannot be built. {remedy}")
+        raise ToolError(f"There is no working nvcc at {nvcc}, so the fused kernels cannot be built. {remedy}")
     if int(found[2]) != cuda_major:
         raise ToolError(f"{nvcc} is of CUDA {found[1]}, and torch builds only with CUDA {cuda_major}. {remedy}")
     return found[1]

@@ -122,7 +122,8 @@ def _state(sizes: ModelSizes, setup: Setup) -> tuple[Parts, Parts]:
     has_reference = setup.has_kl_term and setup.trains and not has_adapters
     nothing = dict.fromkeys(("weights", "gradients", "optimizer", "reference"), 0.0)
     if setup.strategy == "fsdp":
-        shards = Layout(setup.ranks, sizes.experts, shard_ranks=setup.sharding.shard_group_size).shards
+        sharding = setup.sharding
+        shards = Layout(setup.ranks, sizes.experts, sharding.expert_parallel_size, sharding.shard_group_size).shards
         untrained = setup.width if has_adapters else 4
         trained = _trained_state(sizes, setup, 4, 4, 8)
         base = nothing | {"weights": untrained * sizes.frozen / shards}
@@ -277,7 +278,7 @@ def _episode_features(sizes: ModelSizes, setup: Setup) -> float:
 
 def _episodes_in_engine(sizes: ModelSizes, setup: Setup) -> float:
     """The bytes that vLLM holds on each GPU beside its share: embeddings for the whole context of each running turn."""
-    if not (setup.runs_vllm and setup.gpu_memory and sizes.engine_takes_features):
+    if not (setup.runs_vllm and setup.gpu_memory and sizes.engine_takes_embeddings):
         return 0.0
     asked = setup.episodes * setup.vllm.tensor_parallel_size
     running = min(asked, setup.vllm.engine_kwargs.get("max_num_seqs") or asked)
@@ -288,13 +289,13 @@ def _episodes_in_engine(sizes: ModelSizes, setup: Setup) -> float:
 def _episodes_on_host(sizes: ModelSizes, setup: Setup) -> float:
     """The bytes on the fullest node. Rollouts share their prompt's features, but each has its own results.
 
-    A rank also holds the features of the other ranks whose requests it hands to vLLM, and each request's embeddings.
+    A rank also holds the features of the other ranks whose requests it hands to vLLM, and any embeddings that it makes.
     """
     own = setup.episodes * _episode_features(sizes, setup)
     if setup.engine == "server":  # the first rank sends them all
         return own * (setup.devices - 1 + 2 * setup.ranks)
     if setup.runs_vllm:
-        return own * setup.devices * setup.vllm.tensor_parallel_size * (2 if sizes.engine_takes_features else 1)
+        return own * setup.devices * setup.vllm.tensor_parallel_size * (2 if sizes.engine_takes_embeddings else 1)
     return own * setup.devices
 
 
@@ -309,7 +310,8 @@ def _engine_minimum(sizes: ModelSizes, setup: Setup) -> float:
     # An engine with a tower sets aside what the processor's largest image takes, however short the context is.
     tower = _tower_bytes_per_patch(sizes, setup) * min(sizes.engine_patches, _MOST_PATCHES)
     workspace = _ENGINE_WORKSPACE + tower if setup.gpu_memory else 0.0
-    return _engine_weights(sizes, setup) + keys + 4 * sizes.mamba_state / setup.vllm.tensor_parallel_size + workspace
+    state = 4 * sizes.recurrent_state / setup.vllm.tensor_parallel_size
+    return _engine_weights(sizes, setup) + keys + state + workspace
 
 
 def _keys_of_a_context(sizes: ModelSizes, setup: Setup) -> float:

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
 from omni.modules.families.family import Family
-from omni.modules.families.layers import Experts, Mamba, expert_count, layers_of
+from omni.modules.families.layers import Experts, Layers, Recurrent, expert_count, layers_of
 from omni.modules.families.loading import empty_model
 from omni.modules.families.transformers_compat import decoder_blocks
 from omni.modules.policy.policy import Policy
@@ -43,11 +42,11 @@ class ModelSizes:
     attention_heads: int
     key_value_heads: int
     cache_per_token: int  # keys and values, over all layers
-    mamba_state: int  # of one sequence, over all layers
+    recurrent_state: int  # of one sequence, over all layers
     widest_tower_projection: int  # inputs plus outputs
     trained_tower_activations: int  # the values that a pass keeps for each patch
     feature_size: int  # the values of one media token; 0 for a model without towers
-    engine_takes_features: bool
+    engine_takes_embeddings: bool  # of a whole prompt, which it copies for each rollout
     engine_parameters: int
     engine_patches: int  # of the largest image, if the engine has a tower of its own
     experts: int  # of each layer, if they can be spread over ranks
@@ -58,7 +57,7 @@ def measure(family: Family, lora: LoRASettings) -> ModelSizes:
     with isolate_rng(include_cuda=False):  # adapters are drawn at random, and the run must not notice the plan
         policy = Policy(family, empty_model(family))
         config = policy.decoder.config
-        blocks = tuple(_block(block, config) for block in decoder_blocks(policy.decoder))
+        blocks = tuple(_block(block, family.layers) for block in decoder_blocks(policy.decoder))
         language = {*policy.decoder.parameters(), *policy.head.parameters()}
         towers = [weight for weight in policy.parameters() if weight not in language]
         tower_layers = _tower_layers(policy, language)
@@ -73,7 +72,6 @@ def measure(family: Family, lora: LoRASettings) -> ModelSizes:
     heads = getattr(config, "num_attention_heads", None) or 1
     key_value_heads = getattr(config, "num_key_value_heads", None) or heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    mixers = layers_of(policy.decoder, Mamba)
     return ModelSizes(
         trained=trained,
         frozen=_count(policy.parameters()) - trained - frozen_towers,
@@ -89,26 +87,26 @@ def measure(family: Family, lora: LoRASettings) -> ModelSizes:
         can_fuse_attention=policy.can_fuse_attention,
         key_value_heads=key_value_heads,
         cache_per_token=2 * family.layers.attention_layers(policy.decoder) * key_value_heads * head_size,
-        mamba_state=sum(mixer.intermediate_size * mixer.ssm_state_size for mixer in mixers),
+        recurrent_state=sum(mixer.state_size for mixer in layers_of(policy.decoder, Recurrent)),
         widest_tower_projection=max(map(_inputs_and_outputs, tower_layers), default=0),
         trained_tower_activations=2 * sum(_inputs_and_outputs(x) for x in tower_layers if x.weight.requires_grad),
-        feature_size=config.hidden_size if towers else 0,
-        engine_takes_features=family.engine_takes_features,
+        feature_size=config.hidden_size * family.feature_levels() if towers else 0,
+        engine_takes_embeddings=family.engine_takes_features and not family.engine_takes_positions,
         engine_parameters=_count(language) + (0 if family.engine_takes_features else _count(towers)),
         engine_patches=family.engine_patches(),
         experts=expert_count(policy.decoder),
     )
 
 
-def _block(block: nn.Module, config: Any) -> Block:
-    """Each projection's input and output is kept about twice. Mamba is assumed to have its fused kernels."""
+def _block(block: nn.Module, layers: Layers) -> Block:
+    """Each projection's input and output is kept about twice. Recurrent layers are assumed to have their kernels."""
     stacks = [weight for experts in layers_of(block, Experts) for weight in experts.parameters()]
     values = sum(map(_inputs_and_outputs, layers_of(block, nn.Linear)))
-    values += sum(config.num_experts_per_tok * sum(stack.shape[1:]) for stack in stacks)
+    values += sum(layers.experts_per_token * sum(stack.shape[1:]) for stack in stacks if stack.ndim == 3)
     return Block(
         parameters=_count(block.parameters()),
         expert_parameters=_count(stacks),
-        activations=2 * values,
+        activations=2 * values + sum(mixer.inner_activations for mixer in layers_of(block, Recurrent)),
     )
 
 

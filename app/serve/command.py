@@ -81,6 +81,8 @@ def _server_arguments(options: Options, on_gpu: bool) -> tuple[str, Arguments]:
         "worker_extension_cls": "omni.modules.engines.server.worker.Extension",
         "disable_uvicorn_access_log": True,
     }
+    if family.engine_takes_positions:
+        flags["enable_scale_out"] = True  # opens the route for processed inputs
     if on_gpu:
         flags |= {"enable_sleep_mode": False, "weight_transfer_config": {"backend": "nccl"}}
     elif options.model.vllm.tensor_parallel_size == 1:

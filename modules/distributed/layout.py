@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from omni.modules.errors import require
 
+_MOST_PADDING = 0.1  # as a share of the experts
+
 
 @dataclass(frozen=True)
 class Layout:
     """The arithmetic of sharding, without a process group. A run builds its meshes from it, and `omni plan` its sums.
 
-    Always, `ranks == copies * shards`, and every shard holds a whole number of experts. The last axis of a mesh joins
+    Always, `ranks == copies * shards`, and every shard holds some whole experts. The last axis of a mesh joins
     neighbouring ranks, so most traffic stays within a node. For 24 ranks, 128 experts and `expert_ranks` 4:
 
         weight_axes    copies 3, shards 8
@@ -25,7 +27,8 @@ class Layout:
     @property
     def shards(self) -> int:
         """How many ranks hold one copy of the model between them."""
-        return math.gcd(self.shard_ranks or self.ranks, self.ranks, self.experts)
+        wanted = math.gcd(self.shard_ranks or self.ranks, self.ranks)
+        return wanted if self._may_be_uneven(wanted) else math.gcd(wanted, self.experts)
 
     @property
     def copies(self) -> int:
@@ -63,6 +66,12 @@ class Layout:
             f"{option} is {self.expert_ranks}, which does not divide the model's {self.experts} experts. "
             f"Use {self.shards}, or a divisor of it.",
         )
+
+    def _may_be_uneven(self, shards: int) -> bool:
+        """Whether the last shard may hold fewer experts than the others, as with 60 on 8 ranks. FSDP then pads it."""
+        each = math.ceil(self.experts / shards)
+        padding = each * shards - self.experts
+        return self.expert_ranks == 1 and padding < each and padding <= _MOST_PADDING * self.experts
 
     @property
     def _copies_axis(self) -> dict[str, int]:

@@ -47,18 +47,35 @@ def conversation_samples(encoder: Encoder, prompt: Prompt) -> list[Sample] | Non
         sample = _episode_sample(encoder, _joined(messages), prompt.template_kwargs)
         return None if sample is None else [sample]
     chains: list[list[_Turn]] = []
+    stripped: list[_Turn] = []  # the template drops their reasoning even where they are the last turn
     for turn in (_turn(encoder, prompt, messages[:end]) for end in ends):
-        if chains and turn.ids[: len(chains[-1][-1].ids)] == chains[-1][-1].ids:
+        if encoder.replies.lacks_reasoning(turn.ids[-turn.length :], turn.messages[-1]):
+            stripped.append(turn)
+        elif chains and turn.ids[: len(chains[-1][-1].ids)] == chains[-1][-1].ids:
             chains[-1].append(turn)
         else:
             chains.append([turn])
-    samples = []
-    for chain in chains:
-        encoded = encoder.encode(chain[-1].messages, prompt.template_kwargs)
-        if encoded is None:
-            return None
-        samples.append(_sample(encoded, chain, encoder.policy.stop_ids))
-    return samples
+    samples = [_chain_sample(encoder, chain, prompt.template_kwargs) for chain in chains]
+    samples += [_reply_sample(encoder, turn.messages, prompt.template_kwargs) for turn in stripped]
+    fitting = [sample for sample in samples if sample is not None]
+    return fitting if len(fitting) == len(samples) else None
+
+
+def _chain_sample(encoder: Encoder, chain: Sequence[_Turn], options: Mapping[str, Any]) -> Sample | None:
+    """The last turn's conversation, in which all turns of the chain are taught."""
+    encoded = encoder.encode(chain[-1].messages, options)
+    return None if encoded is None else _sample(encoded, chain, encoder.policy.stop_ids)
+
+
+def _reply_sample(encoder: Encoder, messages: Sequence[Message], options: Mapping[str, Any]) -> Sample | None:
+    """The last turn as it would be sampled, after the prompt that the template makes of the others."""
+    *earlier, reply = messages
+    ids = encoder.replies.write(earlier, reply, options)
+    asked = encoder.encode(earlier, options, encoder.context_length - len(ids))
+    if asked is None:
+        return None
+    encoded = asked.followed_by(Encoded.of_tokens(torch.tensor(ids), encoder.family.tokenizer.decode(ids)))
+    return _with_targets(encoded, torch.arange(len(asked), len(encoded)))
 
 
 def _has_content(message: Message) -> bool:

@@ -21,7 +21,7 @@ from omni.modules.encoding.typed_tokens import unmarked
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families.loading import media_advice
 from omni.modules.policy.policy import Policy
-from omni.modules.types.prompts import Audio, Image, MediaPart, Message, Video, media_parts
+from omni.modules.types.prompts import Audio, Image, MediaPart, Message, Video
 from omni.modules.types.rollouts import Encoded, Media
 
 log = logging.getLogger(__name__)
@@ -146,7 +146,7 @@ class Encoder:
 
     def _media(self, messages: Sequence[Message]) -> list[tuple[MediaPart, str]]:
         """Each with its placeholder. Those that the model cannot take are refused before the template sees them."""
-        return [(part, self._placeholder(part)) for part in media_parts(messages)]
+        return [(part, self._placeholder(part)) for part in self.family.media_of(messages)]
 
     @torch.no_grad()
     def _encoded(
@@ -165,7 +165,7 @@ class Encoder:
         parts = [part for part, _ in placed]
         placeholders = [placeholder for _, placeholder in placed]
         texts = _split(text, placeholders)
-        keys = [_Key(placeholder, part.digest()) for placeholder, part in zip(placeholders, parts, strict=True)]
+        keys = [_Key(placeholder, self.family.digest_of(part)) for part, placeholder in placed]
         # Videos and sounds have one size. Images share the room that they and the text leave.
         fixed = {key: part for key, part in zip(keys, parts, strict=True) if part.kind != "image"}
         found = self._cached_or_processed(fixed)
@@ -231,7 +231,8 @@ class Encoder:
         return {key: self.cache.get(key) or self._process(part, key.limit) for key, part in parts.items()}
 
     def _process(self, part: MediaPart, limit: int | None) -> Media:
-        with _refusal_as_bad_row():
+        # On a CPU, the trainer's autocast would reach the processor too, and round a sound's spectra.
+        with _refusal_as_bad_row(), torch.autocast("cpu", enabled=False):
             if isinstance(part, Video):
                 return self.family.process_video(part)
             if isinstance(part, Audio):

@@ -14,9 +14,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from omni.modules.errors import require
-from omni.modules.families import tags
 from omni.modules.families.family import Family
-from omni.modules.families.special_tokens import tag_tokens
+from omni.modules.families.text import tags
+from omni.modules.families.text.special_tokens import tag_tokens
 from omni.modules.types.prompts import MediaPart, Message, ToolCall
 
 # Digits pass unchanged through whatever a template does with a text: JSON, `repr`, upper case.

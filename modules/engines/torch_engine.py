@@ -30,7 +30,7 @@ from omni.modules.types.samples import Tokens
 # A cached token costs far less memory than one kept for a backward pass, so a decoding batch holds this many
 # times the tokens of a micro-batch.
 _CACHE_FACTOR = 8
-_MAX_ROLLOUTS = 256  # in a batch: each has a row of logits, and a state in every Mamba layer
+_MAX_ROLLOUTS = 256  # in a batch: each has a row of logits, and a state in every recurrent layer
 _WORTH_PACKING = 48  # tokens, from which decoding on a CPU repays a copy of the weights in a faster layout
 
 
@@ -45,6 +45,11 @@ class TorchEngine(Engine):
             "past_key_values" in inspect.signature(policy.decoder.forward).parameters,
             f"The torch engine cannot sample from models of type {policy.family.config.model_type}: they take no "
             "`past_key_values`, so each token would forget those before it. Choose another model, or --method sft.",
+        )
+        require(
+            not _has_own_cache(policy),
+            f"The torch engine cannot sample from models of type {policy.family.config.model_type}: they keep their "
+            "state in a cache of their own. Choose another model or engine, or --method sft.",
         )
         self.policy = policy
         self._on_tokens = on_tokens
@@ -236,6 +241,12 @@ class _RunningBatch:
         hidden, routes = with_routes(self._routers, run)
         self._passes.append((self.rows, routes.unflatten(0, tokens.ids.shape)))
         return hidden[:, -1]
+
+
+def _has_own_cache(policy: Policy) -> bool:
+    """MiniMax has a class of cache, and RecurrentGemma keeps its state inside its layers."""
+    takes_default = getattr(policy.model, "_supports_default_dynamic_cache", lambda: True)
+    return not takes_default() or hasattr(policy.decoder, "_setup_cache")
 
 
 def _with_one_prompt_route(rollouts: list[Rollout]) -> list[Rollout]:

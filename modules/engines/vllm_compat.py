@@ -1,4 +1,4 @@
-"""Everything that works around vLLM 0.32 or leans on its internals."""
+"""What works around vLLM 0.32 or leans on its internals. `vllm_cpu`, `vllm_reload` and `placed_media` do too."""
 
 import logging
 import os
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from omni.modules.engines import vllm_cpu, vllm_reload
 from omni.modules.families.family import Family
 from omni.modules.families.loading import matching_family
 
@@ -69,10 +70,10 @@ def patch_worker() -> None:
     from vllm.platforms import current_platform
 
     _keep_buffers_of_empty_models()
+    vllm_reload.reload_gpt_oss()
     if current_platform.is_cpu():
-        _add_cpu_relu2_experts()
-        _split_cpu_mamba_prefills()
-        _spare_cpu_generators_in_split_prefills()
+        vllm_reload.repack_cpu_experts()
+        vllm_cpu.patch_cpu_worker()
 
 
 def shut_down(llm: Any) -> None:
@@ -148,10 +149,12 @@ def unloaded_parameters(model: Any, family: type[Family] | None = None) -> Itera
     load_weights = target.load_weights
 
     def reporting(weights: Any) -> Any:
+        # What vLLM derives from other weights, as for latent attention, is absent during a reload.
+        remaining.intersection_update(dict(target.named_parameters()))
         loaded = load_weights(weights)
         if loaded is None:  # a model that keeps no account
             remaining.clear()
-        remaining.difference_update(loaded or ())
+        remaining.difference_update(set(loaded or ()) - vllm_reload.lost_parameters(target, loaded or ()))
         return loaded
 
     # It warns of every layer of the absent towers, at every refit.
@@ -250,83 +253,3 @@ def _keep_buffers_of_empty_models() -> None:
             scramble(tensor)
 
     dummy_loader.initialize_single_dummy_weight = scramble_parameter
-
-
-@cache
-def _split_cpu_mamba_prefills() -> None:
-    """Make the prefix cache end a pass where it needs a state, which the CPU scan cannot return from within one."""
-    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
-
-    del MambaMixer2.get_kv_cache_spec  # it only adds that claim to its base class's
-
-
-@cache
-def _spare_cpu_generators_in_split_prefills() -> None:
-    """Let a seeded request's prefill span several passes, without that changing its random numbers.
-
-    vLLM samples a token after every pass, discards it if the prompt is unfinished, and winds the request's generator
-    back. A CPU's generator cannot be wound back, so it is put aside for such a pass.
-    """
-    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
-
-    sample_tokens = CPUModelRunner.sample_tokens
-
-    def sample_sparing_generators(runner: Any, *arguments: Any, **options: Any) -> Any:
-        generators = runner.input_batch.generators  # by row; the sampler reads this very dictionary
-        spared = {row: generators.pop(row) for row in list(generators) if runner.discard_request_mask.np[row]}
-        try:
-            return sample_tokens(runner, *arguments, **options)
-        finally:
-            generators.update(spared)
-
-    CPUModelRunner.sample_tokens = sample_sparing_generators
-
-
-@cache
-def _add_cpu_relu2_experts() -> None:
-    """Add experts without a gate, which the CPU build lacks. Routing and loading stay vLLM's own."""
-    from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
-    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
-
-    validate = FusedMoEConfig.__post_init__
-
-    def validate_except_platform(config: Any) -> None:
-        try:
-            validate(config)
-        except NotImplementedError as error:  # raised by its last statement
-            if config.is_act_and_mul or "is_act_and_mul" not in str(error):
-                raise
-
-    class SquaredReluExperts(cpu_moe.CPUUnquantizedExperts):
-        @staticmethod
-        def _supports_no_act_and_mul() -> bool:
-            return True
-
-        @staticmethod
-        def _supports_activation(activation: Any) -> bool:
-            return activation.value == "relu2_no_mul"
-
-        def process_weights_after_loading(self, layer: nn.Module) -> None:
-            """The weights stay unpacked."""
-
-        def apply(
-            self,
-            output: Tensor,
-            hidden_states: Tensor,
-            w1: Tensor,
-            w2: Tensor,
-            topk_weights: Tensor,
-            topk_ids: Tensor,
-            **_: Any,
-        ) -> None:
-            gates = topk_weights.new_zeros(len(hidden_states), len(w1)).scatter_(1, topk_ids.long(), topk_weights)
-            total = torch.zeros_like(hidden_states, dtype=torch.float32)
-            for gate, up, down in zip(gates.T, w1, w2, strict=True):
-                routed = gate != 0
-                activated = nn.functional.linear(hidden_states[routed], up).relu().square()
-                total[routed] += gate[routed, None] * nn.functional.linear(activated, down)
-            output.copy_(total)
-
-    FusedMoEConfig.__post_init__ = validate_except_platform
-    # The list of candidates is fixed, so take the place of the one for POWER processors.
-    cpu_moe.PowerCPUUnquantizedExperts = SquaredReluExperts

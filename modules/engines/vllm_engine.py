@@ -18,7 +18,7 @@ from torch import Tensor
 
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.distributed.threads import torch_threads
-from omni.modules.engines import vllm_compat
+from omni.modules.engines import placed_media, vllm_compat
 from omni.modules.engines.engine import Engine, Request, with_seeds
 from omni.modules.engines.manifest import Manifest, Weights
 from omni.modules.engines.stopping import StopFinder
@@ -58,6 +58,7 @@ class VLLMEngine(Engine):
         self._scratch = tempfile.TemporaryDirectory(prefix="omni-vllm-")
 
         vllm_compat.prepare_environment(on_cpu=not self._on_gpu, one_machine=ranks.nodes == 1)
+        placed_media.patch_models()
         path, arguments = policy.family.engine_model(Path(self._scratch.name))
         arguments |= engine_arguments(policy, settings, context_length, self._on_gpu)
         if routes:  # vLLM files them under the prefix cache's block hashes
@@ -83,6 +84,7 @@ class VLLMEngine(Engine):
         with vllm_compat.unloaded_parameters(model, type(self.policy.family)) as unloaded:
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": manifest.ticked_off(weights)})
         self.llm.apply_model(vllm_compat.refresh_mamba_convolutions)
+        placed_media.clear_deepstack(model)
         manifest.check(unloaded)
         if self._has_graphs and (moved := addresses.items() - vllm_compat.addresses(model).items()):
             log.warning("A refit has moved %s, which CUDA graphs read by its address. They are now off.", min(moved)[0])
@@ -123,7 +125,7 @@ class VLLMEngine(Engine):
         ]
         inputs = [self._input(request.prompt) for request in requests]
         with isolate_rng(), self._own_threads():  # it draws from the global generators too, and discards that
-            self.llm.enqueue(inputs, parameters, use_tqdm=False)
+            placed_media.enqueue(self.llm, inputs, parameters)
             return self._run(requests)
 
     def sleep(self) -> bool:
@@ -187,7 +189,13 @@ class VLLMEngine(Engine):
         return torch_threads(1 if self._on_gpu else torch.get_num_threads())
 
     def _input(self, prompt: Encoded) -> Arguments:
-        return self.policy.family.engine_input(prompt) if prompt.media else {"prompt_token_ids": prompt.ids.tolist()}
+        family = self.policy.family
+        if not prompt.media:
+            return {"prompt_token_ids": prompt.ids.tolist()}
+        family.check_engine_prompt(prompt, self._on_gpu)
+        if family.engine_takes_positions:
+            return placed_media.engine_input(family, prompt)
+        return family.engine_input(prompt)
 
 
 def engine_arguments(policy: Policy, settings: VLLMSettings, context_length: int, on_gpu: bool) -> Arguments:
@@ -203,8 +211,8 @@ def engine_arguments(policy: Policy, settings: VLLMSettings, context_length: int
         "generation_config": "vllm",  # never the checkpoint's own top-p or penalties
         "enable_prefix_caching": settings.prefix_caching,
     }
-    if family.layers.has_mamba:
-        arguments["mamba_ssm_cache_dtype"] = "float32"
+    if family.layers.has_recurrent:
+        arguments |= family.layers.recurrent_class.engine_arguments(family.layers.config, policy.compute_dtype, on_gpu)
     if on_gpu:
         arguments |= {"enable_sleep_mode": True, "gpu_memory_utilization": settings.gpu_share}
         if layers_of(policy.decoder, Experts):
@@ -217,16 +225,16 @@ def engine_arguments(policy: Policy, settings: VLLMSettings, context_length: int
             graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
             arguments["compilation_config"] = graphs | {"pass_config": {"fuse_allreduce_rms": False}}
             arguments["max_num_seqs"] = _LARGEST_GRAPH
-        if family.layers.has_mamba and settings.prefix_caching:
+        if family.layers.has_recurrent and settings.prefix_caching:
             # Else only whole blocks are shared, and a block is as large as a Mamba state: 528 tokens or more for Omni.
             arguments["prefix_match_unit"] = 16
     else:
         arguments["kv_cache_memory_bytes"] = 1 << 30
-        if not family.layers.has_mamba:
+        if not family.layers.has_recurrent:
             arguments["block_size"] = 32  # rollouts share whole blocks of their prompt, and the default is 128
     if family.image_placeholder:
         arguments["mm_processor_cache_gb"] = 0  # vLLM's own media cache goes out of step when it sleeps
-        arguments |= family.engine_media_arguments()
+        arguments |= placed_media.ENGINE_ARGUMENTS if family.engine_takes_positions else family.engine_media_arguments()
     return arguments
 
 
@@ -244,11 +252,11 @@ def to_rollouts(request: Request, completions: Sequence[Any], family: Family) ->
     if not request.routes:
         return rollouts
     # Each completion repeats the prompt's rows, and a layer without experts has a column of zeros.
-    config = family.layers.config
+    layers = family.layers
     length = len(request.prompt)
     for completion in completions:
         shape = getattr(completion.routed_experts, "shape", None)
-        expected = (length + len(completion.token_ids) - 1, config.num_hidden_layers, config.num_experts_per_tok)
+        expected = (length + len(completion.token_ids) - 1, layers.config.num_hidden_layers, layers.experts_per_token)
         require(
             shape == expected,
             f"vLLM returned routes of shape {shape} instead of {expected}. Check that it has the version of "
@@ -256,8 +264,8 @@ def to_rollouts(request: Request, completions: Sequence[Any], family: Family) ->
         )
 
     def converted(rows: numpy.ndarray) -> Tensor:
-        chosen = rows[:, family.layers.moe_layers].astype(numpy.int16)
-        return torch.from_numpy(chosen).to(routes_dtype(config.num_local_experts))
+        chosen = rows[:, layers.moe_layers].astype(numpy.int16)
+        return torch.from_numpy(chosen).to(routes_dtype(layers.num_experts))
 
     prompt = converted(completions[0].routed_experts[:length])
     return [

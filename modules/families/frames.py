@@ -6,7 +6,9 @@ import numpy
 import PIL.Image
 import torch
 from torch import Tensor
+from transformers.video_utils import VideoMetadata
 
+from omni.modules.types import Arguments
 from omni.modules.types.prompts import Video
 
 
@@ -14,6 +16,17 @@ def frame_indices(total: int, wanted: int, patch: int = 1) -> list[int]:
     """Choose frames evenly from the first to the last, so many that they fill whole temporal patches."""
     count = max(patch, min(wanted, total) // patch * patch)
     return [round(step * (total - 1) / max(count - 1, 1)) for step in range(count)]
+
+
+def frame_metadata(video: Video, indices: Sequence[int]) -> VideoMetadata:
+    """What tells a processor when the chosen frames appear, and how many of them fall in a second."""
+    total, fps = video.timing()
+    if video.whole is None:
+        return VideoMetadata(total, fps=fps, duration=total / fps, frames_indices=list(indices))
+    # A stretch keeps the times of its whole video. Processors divide an index by `fps`, so at 1 an index is a time.
+    times = video.times()
+    in_seconds: Arguments = {"total_num_frames": total / fps, "frames_indices": [times[index] for index in indices]}
+    return VideoMetadata(fps=1, duration=total / fps, **in_seconds)
 
 
 def pixels_of(image: PIL.Image.Image) -> Tensor:

@@ -1,25 +1,27 @@
-"""Refuses, before any weight is read, a checkpoint that Omni would train as something that it is not."""
+"""Refuses a checkpoint that Omni cannot train as what it is, where possible before any weight is read."""
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers.utils import ADAPTER_CONFIG_NAME, cached_file
 
-from omni.modules.errors import OmniError, require
+from omni.modules.errors import OmniError, first_line, require
 from omni.modules.families.family import Family
-from omni.modules.families.given_template import missing_tokens
+from omni.modules.families.text.given_template import missing_tokens
 
 log = logging.getLogger(__name__)
 
 _QUANTIZATION_FIELDS = ("quantization_config", "compression_config", "quantization")
 _QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
-# What a language model does inside its layers, where the comparison with its own forward pass cannot see it.
-_UNSUPPORTED_FIELDS = {
-    "attn_logit_softcapping": "it caps attention scores, which fused attention leaves out",
-    "hidden_size_per_layer_input": "each of its layers has token embeddings of its own",
+# Fields of a config.json that only models of another kind have, although transformers lists these as language models.
+_OTHER_KINDS = {
+    "canvas_length": "it writes by diffusion, not token after token",
+    "backbone_hidden_size": "it only drafts tokens for another model",
 }
 
 
@@ -29,6 +31,24 @@ def unsupported(model_type: Any, cause: str) -> OmniError:
         f"Models of type {model_type} are not supported: {cause}. Choose another model. docs/families.md lists those "
         "that are, and says how to add one."
     )
+
+
+@contextmanager
+def on_trial(family: Family, step: str = "a trial pass") -> Iterator[None]:
+    """Around the first use of a model. If its type has no tests, a failure becomes an error that names the type.
+
+    Whoever has given a family of their own gets the traceback, since the fault may be in their code.
+    """
+    model_type = family.config.model_type
+    try:
+        yield
+    except (OmniError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # the model's code may want any input that Omni does not give it
+        if model_type in family.tested_model_types or family.settings.family is not None:
+            raise
+        cause = f"{step} fails ({type(error).__name__}: {first_line(error)[:200]})"
+        raise unsupported(model_type, cause) from error
 
 
 def check_no_adapter(path: str) -> None:
@@ -61,6 +81,9 @@ def check_not_quantized(path: str, fields: Mapping[str, Any]) -> None:
 def check_architecture(family: Family) -> None:
     """Refuse what the config alone shows to be beyond a family."""
     config = family.config
+    text = config.get_text_config()
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all") and text is config:
+        raise unsupported(config.model_type, "each token sees the later ones (`use_bidirectional_attention`)")
     if config.model_type in family.tested_model_types:
         return
     known = getattr(family.model_class, "_model_mapping", None)  # only an Auto class has one
@@ -68,9 +91,11 @@ def check_architecture(family: Family) -> None:
         raise unsupported(config.model_type, "transformers has it neither as a causal nor as an image-text model")
     if getattr(config, "is_encoder_decoder", False):
         raise unsupported(config.model_type, "it has an encoder beside its decoder")
-    for name, cause in _UNSUPPORTED_FIELDS.items():
-        if getattr(config.get_text_config(), name, None):
-            raise unsupported(config.model_type, f"{cause} (`{name}` in its config.json)")
+    for name, cause in _OTHER_KINDS.items():
+        if getattr(config, name, None):
+            raise unsupported(config.model_type, cause)
+    if getattr(text, "hidden_size_per_layer_input", None):
+        raise unsupported(config.model_type, "each of its layers has token embeddings of its own")
 
 
 def check_parts(family: Family, model: Any) -> None:

@@ -13,6 +13,7 @@ from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForImageTextToText,
     AutoProcessor,
+    ProcessorMixin,
 )
 from transformers.video_utils import VideoMetadata
 
@@ -27,19 +28,18 @@ from omni.modules.types.rollouts import Encoded, Media
 
 _PROCESSOR_TOKENS = ("image_token", "video_token", "audio_token", "fake_image_token", "global_image_tag")
 _ENCLOSING_TOKENS = ("vision_start_token", "vision_end_token", "boi_token", "eoi_token")
-_TEXT_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_OTHER_OUTPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "video_metadata")
+_TEMPLATE_PARAMETERS = inspect.signature(ProcessorMixin.apply_chat_template).parameters
 
 
 class VisionLanguage(Family):
     """Models whose image features simply replace token embeddings, such as SmolVLM and LLaVA."""
 
     model_class = AutoModelForImageTextToText
-    tested_model_types: ClassVar[tuple[str, ...]] = ("idefics3", "qwen2_5_vl", "qwen3_vl")
+    tested_model_types: ClassVar[tuple[str, ...]] = ("idefics3",)
 
     def __init__(self, path: str, config: Any, settings: PolicySettings) -> None:
-        self.processor = AutoProcessor.from_pretrained(
-            path, trust_remote_code=settings.trust_remote_code, **settings.processor_kwargs
-        )
+        self.processor = self.load_processor(path, settings)
         super().__init__(path, config, settings)
         self.image_placeholder = str(self.processor.image_token)
 
@@ -48,14 +48,21 @@ class VisionLanguage(Family):
         label = fields.get("model_type")
         return label in CONFIG_MAPPING and CONFIG_MAPPING[label] in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
+    def load_processor(self, path: str, settings: PolicySettings) -> Any:
+        options = settings.processor_kwargs
+        return AutoProcessor.from_pretrained(path, trust_remote_code=settings.trust_remote_code, **options)
+
     def load_tokenizer(self) -> Any:
         for name in self.settings.processor_kwargs:
             require(
-                hasattr(self.processor, name) or hasattr(self.processor.image_processor, name),
+                self.knows_processor_option(name),
                 f"model.policy.processor_kwargs has `{name}`, which the processor of {self.path} does not know.",
             )
         self.require_template(self.processor.chat_template)
         return self.processor.tokenizer
+
+    def knows_processor_option(self, name: str) -> bool:
+        return hasattr(self.processor, name) or hasattr(self.processor.image_processor, name)
 
     def use_template(self, text: str) -> None:
         super().use_template(text)
@@ -83,14 +90,22 @@ class VisionLanguage(Family):
         return f"{start}{super().media_text(kind)}{end}"
 
     def apply_template(self, turns: list[Arguments], **kwargs: Any) -> str:
-        return self.processor.apply_chat_template(turns, tokenize=False, **kwargs)
+        # Of a variable that its template never names, such as `enable_thinking`, a processor warns at every prompt.
+        template = f"{self.processor.chat_template} {kwargs.get('chat_template')}"
+        used = {name: value for name, value in kwargs.items() if name in _TEMPLATE_PARAMETERS or name in template}
+        return self.processor.apply_chat_template(turns, tokenize=False, **used)
 
     def process_image(self, image: PIL.Image.Image, limit: int | None) -> Media:
+        return self.processed("image", images=[image])
+
+    def processed(self, kind: MediaKind, **arguments: Any) -> Media:
+        """What the processor makes of the one image, video or sound in `arguments`, and of its placeholder."""
         output = self.processor(
-            text=self.image_placeholder, images=[image], add_special_tokens=False, return_tensors="pt"
+            text=self._placeholders[kind], add_special_tokens=False, return_tensors="pt", **arguments
         )
         text = self.tokenizer.decode(output["input_ids"][0], clean_up_tokenization_spaces=False)
-        return Media(text, {name: value for name, value in output.items() if name not in _TEXT_OUTPUTS})
+        inputs = {name: value for name, value in output.items() if name not in _OTHER_OUTPUTS}
+        return Media(text, inputs, kind=kind)
 
     def features(self, model: Any, media: Media) -> Tensor:
         accepted = inspect.signature(model.model.get_image_features).parameters
@@ -118,6 +133,29 @@ class VisionLanguage(Family):
     def save_processor(self, folder: Path) -> None:
         self.processor.save_pretrained(folder)
         self.processor.image_processor.save_pretrained(folder)  # the older file, which some servers still read
+
+    def engine_media_arguments(self) -> Arguments:
+        if self.engine_takes_features:
+            return super().engine_media_arguments()
+        return {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_kwargs": self.settings.processor_kwargs}
+
+    def engine_input(self, prompt: Encoded) -> Arguments:
+        if self.engine_takes_features:
+            return super().engine_input(prompt)
+        # vLLM expands the placeholders itself, and would expand expanded ones again.
+        images = [media.image for media in prompt.media]
+        return {"prompt_token_ids": self.unexpanded_ids(prompt), "multi_modal_data": {"image": images}}
+
+    def unexpanded_ids(self, prompt: Encoded) -> list[int]:
+        """The prompt with a placeholder for each image. Its text would not do: special tokens may be typed in it."""
+        rest = prompt.ids.tolist()
+        ids: list[int] = []
+        for media in prompt.media:
+            expanded = self.tokenize(media.text)
+            start = rest.index(self.config.image_token_id) - expanded.index(self.config.image_token_id)
+            ids += rest[:start] + self.tokenize(str(self.image_placeholder))
+            rest = rest[start + len(expanded) :]
+        return ids + rest
 
 
 class SmolVLM2(VisionLanguage):
@@ -151,9 +189,9 @@ class SmolVLM2(VisionLanguage):
 
 
 class MultiAxis(VisionLanguage):
-    """Qwen-VL: positions follow the image grid, which an engine cannot recover from features alone."""
+    """Models such as GLM-4V, whose positions follow the image grid. vLLM gets their images, and runs its own tower."""
 
-    position_inputs = ("image_grid_thw",)
+    position_inputs: tuple[str, ...] = ("image_grid_thw",)
     engine_takes_features = False
 
     @classmethod
@@ -167,6 +205,9 @@ class MultiAxis(VisionLanguage):
         # Qwen3-VL also feeds some of the tower's layers to the first decoder layers; they travel side by side.
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return torch.cat([_flatten(level) for level in levels], dim=-1)
+
+    def feature_levels(self) -> int:
+        return 1 + len(getattr(self.config.vision_config, "deepstack_visual_indexes", None) or ())
 
     def positions(self, model: Any, ids: Tensor, media: Sequence[Media]) -> Tensor:
         if not media:
@@ -183,28 +224,11 @@ class MultiAxis(VisionLanguage):
         arguments = super().insert_features(embeddings, is_media, first)
         return arguments | ({"visual_pos_masks": is_media, "deepstack_visual_embeds": deeper} if deeper else {})
 
-    def engine_media_arguments(self) -> Arguments:
-        return {"limit_mm_per_prompt": {"video": 0, "audio": 0}, "mm_processor_kwargs": self.settings.processor_kwargs}
-
-    def engine_input(self, prompt: Encoded) -> Arguments:
-        # vLLM expands the placeholders itself, and would expand expanded ones again.
-        images = [media.image for media in prompt.media]
-        return {"prompt_token_ids": self._unexpanded_ids(prompt), "multi_modal_data": {"image": images}}
-
     def engine_patches(self) -> int:
+        if self.engine_takes_features:
+            return 0
         images = self.processor.image_processor
         return images.size["longest_edge"] // images.patch_size**2  # these processors count that size in pixels
-
-    def _unexpanded_ids(self, prompt: Encoded) -> list[int]:
-        """The prompt with a placeholder for each image. Its text would not do: special tokens may be typed in it."""
-        rest = prompt.ids.tolist()
-        ids: list[int] = []
-        for media in prompt.media:
-            expanded = self.tokenize(media.text)
-            start = rest.index(self.config.image_token_id) - expanded.index(self.config.image_token_id)
-            ids += rest[:start] + self.tokenize(str(self.image_placeholder))
-            rest = rest[start + len(expanded) :]
-        return ids + rest
 
 
 def _flatten(features: Tensor | Sequence[Tensor]) -> Tensor:

@@ -47,7 +47,8 @@ from omni.modules.settings.training import OptimizerSettings, ShardingSettings
 from omni.modules.sharding.parallel import Parallel, parallel_for
 from omni.modules.training.passes import Losses
 from omni.modules.training.skipping import SkippedUpdates, spoiling_the_gradient
-from omni.modules.training.startup.choice import drop_faulty_kernels, prepare_mamba_kernels
+from omni.modules.training.startup.choice import drop_faulty_kernels, prepare_recurrent_kernels
+from omni.modules.training.startup.fast_paths import log_fast_paths
 from omni.modules.training.startup.paths import check_against_own_forward
 from omni.modules.types import Metrics
 from omni.modules.types.rollouts import Step
@@ -144,7 +145,8 @@ class PolicyModule(PolicyHolder):
             "This module already holds its model whole, and sharding begins as a model is read. Make a new module, "
             "and give the checkpoint to the Trainer as `ckpt_path`.",
         )
-        prepare_mamba_kernels(self.family, self.trainer.strategy.root_device, self.parallel.compute_dtype, self.warn)
+        device = self.trainer.strategy.root_device
+        prepare_recurrent_kernels(self.family, device, self.parallel.compute_dtype, self.warn)
 
     def configure_model(self) -> None:
         if not self.policies:
@@ -159,6 +161,8 @@ class PolicyModule(PolicyHolder):
         drop_faulty_kernels(self.policies, self.trainer.state.fn == "fit", self.ranks, self.warn)
         with outer_weights_gathered(self.policy):
             check_against_own_forward(self.policy, self.policies[1:])
+        if self.trainer.is_global_zero and self.trainer.state.fn == "fit":
+            log_fast_paths(self.policy)
 
     def on_validation_start(self) -> None:
         if self.trainer.state.fn == "validate":

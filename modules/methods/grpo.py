@@ -161,7 +161,7 @@ class GRPO(PolicyModule):
     def setup(self, stage: str) -> None:
         self._engine_factory.check_device(self.trainer.strategy.root_device)
         super().setup(stage)
-        self._engine_factory.check_family(self.family)
+        self._engine_factory.check_family(self.family, self.trainer.strategy.root_device, self.parallel.compute_dtype)
         require(
             self._replay is None or self.family.layers.moe_layers,
             "model.rollout.routing_replay needs a model with experts whose family can replay them, which "

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from omni.modules.distributed.gathering import partitions_gathered
 from omni.modules.distributed.seeds import run_seed
-from omni.modules.errors import OmniError
+from omni.modules.errors import OmniError, require
 from omni.modules.families.layers import Experts, Layers
-from omni.modules.families.loading.adapter_targets import chosen_targets
+from omni.modules.families.loading.adapter_targets import Target, chosen_targets
 from omni.modules.families.loading.peft_folder import MERGE, Factors, PeftFolder
 from omni.modules.settings.lora import LoRASettings
 
@@ -25,11 +25,23 @@ class Adapters:
     """The low-rank adapters of one policy. They stay whole and in float32, whatever the weights do."""
 
     def __init__(
-        self, model: nn.Module, decoder: nn.Module, layers: Layers, settings: LoRASettings, device: torch.device
+        self,
+        model: nn.Module,
+        decoder: nn.Module,
+        layers: Layers,
+        settings: LoRASettings,
+        device: torch.device,
+        freeze_router: bool = False,
     ) -> None:
         """Puts adapters into `decoder`, a part of `model`."""
         self.settings = settings
-        self.targets = chosen_targets(model, decoder, layers, settings.targets)
+        targets = chosen_targets(model, decoder, layers, settings.targets)
+        require(
+            targets,
+            f"The layers of models of type {layers.config.model_type} have no linear part that takes an adapter. "
+            "Set model.lora.rank to 0.",
+        )
+        self.targets = _outside_routers(targets, model, layers.routers(decoder), freeze_router)
         prefix = next(f"{name}." for name, module in model.named_modules() if module is decoder).lstrip(".")
         config = LoraConfig(
             r=settings.rank,
@@ -155,6 +167,18 @@ def base_name(name: str) -> str:
 
 def is_adapter(name: str) -> bool:
     return ".lora_" in name
+
+
+def _outside_routers(targets: list[Target], model: nn.Module, routers: list[nn.Module], frozen: bool) -> list[Target]:
+    """Leave out a router that is a linear layer but returns its choice too, and all parts of `frozen` ones."""
+    left_out = {part for router in routers for part in router.modules() if frozen or _chooses(part)}
+    kept = [target for target in targets if target.is_stack or model.get_submodule(target.name) not in left_out]
+    require(kept, "model.lora.targets names only routers, which take no adapter here. Name other layers.")
+    return kept
+
+
+def _chooses(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Router")
 
 
 class _Dropout(nn.Module):

@@ -22,6 +22,10 @@ class LogitTransform:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
+    def after_scaling(self, factor: float) -> "LogitTransform":
+        """The same, for logits that are first multiplied by `factor`."""
+        return LogitTransform(self.scale * factor, self.cap)
+
     def slope(self, logits: Tensor) -> Tensor | float:
         """The derivative of `apply` at `logits`."""
         if self.cap is None:

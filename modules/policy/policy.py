@@ -17,17 +17,19 @@ from torch.utils.checkpoint import checkpoint
 from omni.modules.distributed.gathering import full_shape, is_partitioned, partitions_gathered
 from omni.modules.distributed.ranks import Lockstep
 from omni.modules.errors import require
-from omni.modules.families.family import Family, as_ids
+from omni.modules.families.family import Family
 from omni.modules.families.layers import Experts, layers_of
 from omni.modules.families.loading import starting_adapter
 from omni.modules.families.loading.peft_folder import lora_settings
 from omni.modules.families.support import check_parts
+from omni.modules.families.text.chat import as_ids
 from omni.modules.families.transformers_compat import checkpoint_name, checkpoint_tensors, match_engine_numerics
 from omni.modules.policy.adapters import Adapters, base_name, is_adapter
 from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.compilation import compile_parts
 from omni.modules.policy.cpu_linear import speed_up_linear_layers
-from omni.modules.policy.head import LogitTransform, sampling_logits, token_logprobs
+from omni.modules.policy.head import sampling_logits, token_logprobs
+from omni.modules.policy.logit_trial import head_transforms
 from omni.modules.policy.routing import accept_routes
 from omni.modules.policy.shared_prompt import enable_shared_prompts
 from omni.modules.settings.lora import LoRASettings
@@ -76,19 +78,19 @@ class Policy(nn.Module):
         self.banned_ids = family.media_token_ids()
         self.register_buffer("_banned", torch.tensor(self.banned_ids, dtype=torch.long), persistent=False)
         self.stop_ids = _stop_ids(model, family)
-        # A run finds these two as it starts, from the model's own forward pass.
-        self.logit_transform = LogitTransform()
-        self.image_fault: str | None = None  # why the policy computes text alone as the model does
+        factor, transform = head_transforms(model, self.decoder, self.head)
+        self.logit_transform = transform.after_scaling(factor)
+        self.image_fault: str | None = None  # why a run has found that only text is computed as the model does it
 
         match_engine_numerics(model)
         family.layers.patch(self.decoder)
         speed_up_linear_layers(model)
         accept_routes(self.decoder)
-        self.can_share_prompts = enable_shared_prompts(self.decoder, family.layers)
+        self.sharing_obstacle = enable_shared_prompts(self.decoder, family.layers)  # a clause, or None
         self.can_fuse_attention = family.layers.can_fuse_attention(self.decoder)
-        can_group = self.decoder.config._experts_implementation == "grouped_mm"
-        self.kernels = Kernels(fused_attention=True, grouped_experts=can_group)
-        groups_experts = can_group and self.settings.grouped_experts
+        self.can_group_experts = self.decoder.config._experts_implementation == "grouped_mm"
+        self.kernels = Kernels(fused_attention=True, grouped_experts=self.can_group_experts)
+        groups_experts = self.can_group_experts and self.settings.grouped_experts
         self.use_kernels(Kernels(self.settings.fused_attention, groups_experts, self.settings.compile))
 
         language = {*self.decoder.state_dict(keep_vars=True).values(), *self.head.state_dict(keep_vars=True).values()}
@@ -105,8 +107,7 @@ class Policy(nn.Module):
         self.is_restored = False  # whether it had a checkpoint's weights before any Trainer saw it
         self.trains_towers = bool(self._trained_tower_names)
         if self.settings.activation_checkpointing:
-            self.decoder.gradient_checkpointing_enable({"use_reentrant": False})
-            self.decoder.disable_input_require_grads()  # only reentrant checkpointing needs that hook
+            _checkpoint_activations(self.decoder, family)
         self.train()
 
     @property
@@ -122,12 +123,21 @@ class Policy(nn.Module):
         return self._banned.device  # weights may be offloaded; buffers never are
 
     @property
+    def can_share_prompts(self) -> bool:
+        return self.sharing_obstacle is None
+
+    @property
     def shares_prompts(self) -> bool:
         return self.can_share_prompts and self.settings.share_prompts != "never"
 
     @property
     def fuses_attention(self) -> bool:
         return self.can_fuse_attention and self.kernels.fused_attention
+
+    @property
+    def caps_attention(self) -> bool:
+        """Whether attention scores are capped. No fused kernel does that, so they are computed in blocks."""
+        return bool(getattr(self.decoder.config, "attn_logit_softcapping", None))
 
     @property
     def has_dropout(self) -> bool:
@@ -137,9 +147,9 @@ class Policy(nn.Module):
         """Turn on the adapters' dropout, if they have any. An update needs this for its backward passes too."""
         return self.adapters.dropping_out(seed) if self.adapters and self.has_dropout else nullcontext()
 
-    def stop_sharing_prompts(self) -> None:
-        """Give each sample a row with its own copy of the prompt, because a start-up comparison has found a fault."""
-        self.can_share_prompts = False
+    def stop_sharing_prompts(self, obstacle: str = "a start-up comparison found a fault") -> None:
+        """Give each sample a row with its own copy of the prompt. `obstacle` is a clause that says why."""
+        self.sharing_obstacle = obstacle
 
     def compute_in(self, dtype: torch.dtype) -> None:
         """Change the precision of later passes, as a second `Trainer` may."""
@@ -188,6 +198,7 @@ class Policy(nn.Module):
                 features = {media: self._features(media, reuse_features) for media in dict.fromkeys(tokens.media)}
                 joined = torch.cat([features[media] for media in tokens.media]).to(embeddings.dtype)
                 inputs = self.family.insert_features(embeddings, tokens.is_media.to(self.device), joined)
+            inputs |= self.family.decoder_inputs(self.decoder, tokens)
             if tokens.routes is not None:
                 inputs["routes"] = tokens.routes.to(self.device)
             positions = tokens.positions.to(self.device).squeeze(0)
@@ -247,7 +258,9 @@ class Policy(nn.Module):
         """
         saved = starting_adapter(self.family)
         settings = lora_settings(saved, settings)
-        self.adapters = Adapters(self.model, self.decoder, self.family.layers, settings, self.device)
+        self.adapters = Adapters(
+            self.model, self.decoder, self.family.layers, settings, self.device, self.settings.freeze_router
+        )
         if saved is not None:
             self.adapters.start_from(saved)
         self.train()
@@ -256,7 +269,8 @@ class Policy(nn.Module):
     def projection_weights(self) -> set[nn.Parameter]:
         """The language weights that every pass rounds to the compute dtype. Embeddings and norms are used unrounded."""
         modules = (*layers_of(self.decoder, nn.Linear), *layers_of(self.decoder, Experts), self.head)
-        weights = {weight for module in modules for weight in module.parameters()}
+        rounded = (module for module in modules if not self.family.layers.keeps_float32(module))
+        weights = {weight for module in rounded for weight in module.parameters()}
         return weights - {self.decoder.get_input_embeddings().weight}
 
     def frozen_copy(self) -> Policy:
@@ -284,9 +298,12 @@ class Policy(nn.Module):
         return [(base_name(name), tensor) for name, tensor in state if name not in left_out and not is_adapter(name)]
 
     def _for_engine(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        if name.rpartition(".")[2] in self.family.layers.engine_stacks and tensor.ndim == 3:
-            return {checkpoint_name(self.model, name): tensor}
-        return checkpoint_tensors(self.model, {name: tensor})
+        if (stack := self.family.layers.engine_stack(name, tensor)) is not None:
+            stored = {checkpoint_name(self.model, name): stack}
+        else:
+            stored = checkpoint_tensors(self.model, {name: tensor})
+        named = {self.family.engine_name(stored_name): part for stored_name, part in stored.items()}
+        return {engine_name: part for engine_name, part in named.items() if engine_name}
 
     def _merged(self, name: str, tensor: Tensor) -> Tensor:
         """A weight, whole and with its adapter. Shards travel in the dtype in which the trainer computes."""
@@ -304,6 +321,16 @@ class Policy(nn.Module):
 def attention_table_bytes(heads: int, queries: int, keys: int) -> int:
     """The size of one layer's scores, which attention holds in float32 for every head unless it is fused."""
     return 4 * heads * queries * keys
+
+
+def _checkpoint_activations(decoder: Any, family: Family) -> None:
+    require(
+        decoder.supports_gradient_checkpointing,
+        f"transformers cannot recompute the activations of models of type {family.config.model_type}. Set "
+        "model.policy.activation_checkpointing to false.",
+    )
+    decoder.gradient_checkpointing_enable({"use_reentrant": False})
+    decoder.disable_input_require_grads()  # only reentrant checkpointing needs that hook
 
 
 def _freeze_routers(routers: list[nn.Module]) -> None:

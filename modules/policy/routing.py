@@ -18,7 +18,7 @@ def routes_dtype(experts: int) -> torch.dtype:
 
 
 def routers_of(module: nn.Module) -> list[Router]:
-    """The routers whose choices can be recorded and replayed. A model whose family names none has none."""
+    """The routers whose choices can be recorded and replayed."""
     return layers_of(module, Router)
 
 
@@ -26,8 +26,12 @@ def with_routes(routers: Sequence[Router], run: Callable[[], Tensor]) -> tuple[T
     """The result of one forward pass, and the experts that it used: [B * L, layers, experts per token]."""
     chosen: list[Tensor] = []
     dtype = routes_dtype(routers[0].num_experts)
+
+    def record(router: Any, inputs: Any, outputs: Sequence[Tensor]) -> None:
+        chosen.append(outputs[router.output_order[2]].to(dtype))
+
     # The hooks are gone before a backward pass recomputes anything.
-    hooks = [router.register_forward_hook(lambda _, __, out: chosen.append(out[2].to(dtype))) for router in routers]
+    hooks = [router.register_forward_hook(record) for router in routers]
     try:
         return run(), torch.stack(chosen, dim=1)
     finally:

@@ -20,7 +20,7 @@ from omni.modules.encoding.prompts import Fault, encode_at_home, note_unusable, 
 from omni.modules.engines.engine import Collect, Engine, Request, check_filters, check_rollouts, with_seeds
 from omni.modules.engines.stopping import ended_at_stop
 from omni.modules.errors import require
-from omni.modules.families.tags import opened_tag as opened_tag  # programs import it from here
+from omni.modules.families.text.tags import opened_tag as opened_tag  # programs import it from here
 from omni.modules.rollout.episodes.waves import Waves
 from omni.modules.rollout.grading import Grading, response_text
 from omni.modules.rollout.link import EngineLink

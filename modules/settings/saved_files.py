@@ -40,6 +40,12 @@ def saved_image_settings(folder: Path) -> dict[str, Any]:
     return newer or saved_fields(folder / "preprocessor_config.json")
 
 
+def saved_video_settings(folder: Path) -> dict[str, Any]:
+    """Those of the video processor in that folder, from the newer file or else the older."""
+    newer = saved_fields(folder / "processor_config.json").get("video_processor")
+    return newer or saved_fields(folder / "video_preprocessor_config.json")
+
+
 def differences(saved: Mapping[str, Any], used: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of `saved` for which `used` has another value. Both are compared as JSON would hold them."""
     saved, used = (json.loads(json.dumps(fields, default=str)) for fields in (saved, used))

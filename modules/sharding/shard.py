@@ -15,6 +15,7 @@ from omni.modules.distributed.ranks import Lockstep
 from omni.modules.families.family import Family
 from omni.modules.families.layers import Experts, Layers, expert_count, layers_of
 from omni.modules.families.loading import empty_model, fill_model
+from omni.modules.families.support import on_trial
 from omni.modules.families.transformers_compat import decoder_blocks
 from omni.modules.policy.policy import Policy
 from omni.modules.settings.training import ShardingSettings
@@ -52,7 +53,7 @@ class Sharder:
             _fill(policy, self.device, lambda block: None)
         towers = _place_whole_parts(policy, towers_of, self.device)
         fully_shard(policy, ignored_params=towers | _unshared_experts(policy), **self._options(self._meshes.weights))
-        with torch.no_grad():  # FSDP takes the first unit that is called for the root
+        with torch.no_grad(), on_trial(family):  # FSDP takes the first unit that is called for the root
             policy(policy.filler())
         return policy
 
@@ -67,9 +68,9 @@ class Sharder:
         in_float32 = self._options(meshes.weights, torch.float32)
         is_mixed = self.compute_dtype != torch.float32
         for block in decoder_blocks(decoder):
-            exact = [module for module in block.modules() if is_mixed and layers.keeps_float32(module)]
+            exact = _float32_units(block, layers) if is_mixed else {}
             # The block comes first and leaves their own weights out: it would not look inside a sharded module.
-            left_out = {weight for module in exact for weight in module.parameters(recurse=False)}
+            left_out = {weight for weights in exact.values() for weight in weights}
             fully_shard(block, ignored_params=left_out | _unshared_experts(block), **self._options(meshes.weights))
             for module in exact:
                 fully_shard(module, ignored_params=set(module.parameters()) - left_out, **in_float32)
@@ -83,6 +84,15 @@ class Sharder:
             # Pinned blocks are rounded up to powers of two, which would add some 200 GB per node at full size.
             "offload_policy": CPUOffloadPolicy(pin_memory=False) if self.settings.cpu_offload else OffloadPolicy(),
         }
+
+
+def _float32_units(module: nn.Module, layers: Layers) -> dict[nn.Module, set[nn.Parameter]]:
+    """The outermost parts that keep float32, each with all such weights within it. A router may read a child's."""
+    if not layers.keeps_float32(module):
+        return {unit: own for child in module.children() for unit, own in _float32_units(child, layers).items()}
+    parts = filter(layers.keeps_float32, module.modules())
+    weights = {weight for part in parts for weight in part.parameters(recurse=False)}
+    return {module: weights} if weights else {}
 
 
 def _unshared_experts(module: nn.Module) -> set[nn.Parameter]:

@@ -51,7 +51,7 @@ class Guard:
         if fault := next(filter(None, ranks.gather(lambda: shared_prompt_fault(policy, probes))), None):
             self.warn(f"The shared-prompt path is switched off, because {fault}. Training goes on, more slowly.")
             for each in policies:
-                each.stop_sharing_prompts()
+                each.stop_sharing_prompts(fault)
 
     def engine_fault(self, samples: Sequence[Sample], trainer: LogProbSource, tell: Tell) -> str | None:
         """How far engine and trainer differ on these fresh samples, if that is more than the settings allow."""

@@ -20,7 +20,7 @@ from omni.modules.types.samples import LogProbs, MicroBatch, Sample
 
 RouteObserver = Callable[[MicroBatch, Tensor], None]  # gets a pass and its routes [B * L, layers, experts per token]
 
-# Where the tails of a shared prefix are padded for attention alone, and not for a Mamba layer's projections too.
+# Where the tails of a shared prefix are padded for attention alone, and not for a recurrent layer's projections too.
 _ATTENTION_SHARE = 0.15
 
 
@@ -135,7 +135,8 @@ class Passes:
 
 def packing_for(policy: Policy) -> Packing:
     """What this model can pack and share, and what that costs it."""
-    padding_cost = 1.0 if policy.family.layers.has_mamba else _ATTENTION_SHARE
+    layers = policy.family.layers
+    padding_cost = 1.0 if layers.has_recurrent and layers.recurrent_class.pads_responses else _ATTENTION_SHARE
     preferred = fastest_pass_tokens(policy.head.in_features) if policy.device.type == "cpu" else math.inf
     budget = policy.settings.micro_batch_tokens
     return Packing(budget, min_sharing_saving(policy), policy.shares_prompts, padding_cost, preferred)

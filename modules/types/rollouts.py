@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import PIL.Image
@@ -30,6 +32,12 @@ class Media:
     features: Tensor | None = None  # [media tokens, width], in host memory; None until a tower has run
     image: PIL.Image.Image | None = None  # only for engines that need raw media
     kind: MediaKind = "image"
+
+    @cached_property
+    def features_digest(self) -> str:
+        """The same for equal features, on every rank. An engine keys its caches by it."""
+        assert self.features is not None
+        return hashlib.sha256(self.features.contiguous().view(torch.uint8).numpy().data).hexdigest()
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,8 +73,8 @@ class Encoded:
 
     @property
     def next_position(self) -> int:
-        """Where the tokens that follow begin, on every axis."""
-        return int(self.positions.max()) + 1 if len(self) and not self.is_outline else len(self)
+        """Where the tokens that follow begin, on every axis. A video's time may have run further than its last one."""
+        return int(self.positions[:, -1].max()) + 1 if len(self) and not self.is_outline else len(self)
 
     def followed_by(self, other: Encoded) -> Encoded:
         """Both as one stretch, in which the other's positions go on from these."""

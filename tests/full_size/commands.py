@@ -1,7 +1,10 @@
 """The command that rehearses a recipe. It keeps the recipe's hardware, sharding, precision, lengths and algorithm."""
 
+from pathlib import Path
+
 from omni.app.options.parser import parse_options
 from tests.helpers import picture, write_jsonl
+from tests.recordings import movie, tone
 
 # The second step is the first with Adam's state. No validation and no checkpoint, which need values.
 SHORT_RUN = {
@@ -44,6 +47,9 @@ def _prompts(media, context):
     if media in ("video", "sound"):
         return {"video": "builtin:blinks", "sound": "builtin:beeps"}[media]
     row = {"question": "What is shown?", "answer": "1"}
+    if media == "video with sound":  # 30 seconds in high definition
+        Path("clip.mp4").write_bytes(movie(30, fps=1, size=(1280, 720), sound=tone(30)))
+        row |= {"videos": ["clip.mp4"], "use_audio_in_video": True}
     if media == "image":
         side = 1820 if context >= 8192 else 1400  # about as large as Nemotron takes them, or most of a small context
         picture(size=(side, side)).load().save("large.bmp")

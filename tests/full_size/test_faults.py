@@ -3,7 +3,7 @@
 import torch
 
 from omni.modules import ShardingSettings
-from omni.modules.families import layers
+from omni.modules.families.layers import moe
 from omni.modules.sharding import parallel, shard
 from tests.full_size.commands import command
 from tests.full_size.rehearsal import rehearse
@@ -11,13 +11,13 @@ from tests.full_size.rehearsal import rehearse
 
 def answer_in_float32_if_starved(rank):
     """As transformers' own experts do. A rank without tokens runs a single row of padding."""
-    run = layers.run_experts
+    run = moe.run_experts
 
     def faulty(experts, stacks, rows, counts):
         answers = run(experts, stacks, rows, counts)
         return answers.float() if len(rows) == 1 else answers
 
-    layers.run_experts = faulty
+    moe.run_experts = faulty
 
 
 def skip_the_norms_all_reduce(rank):

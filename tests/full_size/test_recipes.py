@@ -20,6 +20,9 @@ CLUSTER_RECIPES = {
     "audio.yaml": (OMNI, "sound"),
     "helpsteer3.yaml": ("Llama-Nemotron 49B", None),
     "tulu3.yaml": ("Llama-Nemotron 49B", None),
+    "qwen3.5.yaml": ("Qwen3.5 9B", "image"),
+    "qwen3.5-moe.yaml": ("Qwen3.5 35B-A3B", "image"),
+    "qwen-omni.yaml": ("Qwen2.5-Omni 7B", "video with sound"),
 }
 LIKE_CLEVR = ("geometry3k.yaml", "mixture.yaml")  # but for their data and objective
 
@@ -67,6 +70,9 @@ def test_a_cluster_recipe(weightless, recipe):
         assert max(longest.received) >= 6 * context  # each token goes to six experts
         assert longest.first_mamba_length == options.model.policy.micro_batch_tokens
         assert longest.refits == [401, 401]
+    if model == "Qwen3.5 35B-A3B":
+        assert starved.received == {0}
+        assert max(longest.received) >= 8 * context
     if options.model.sharding.offload_by_phase:  # the passes copy their tokens and features, but no weights
         assert longest.work_of_last_passes["to GPU"] + longest.work_of_last_passes["to host"] < 1e9
 

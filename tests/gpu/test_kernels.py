@@ -5,7 +5,7 @@ import importlib
 import pytest
 import torch
 
-from omni.modules.families.transformers_compat import missing_mamba_kernels
+from omni.modules.families.layers import Mamba
 from omni.modules.policy.batching import plain_batch, shared_batch
 from omni.modules.training.startup.backward import backward_faults
 from omni.modules.training.startup.kernels import kernel_faults
@@ -49,7 +49,7 @@ def test_the_start_up_comparisons_find_no_fault(checkpoint, dtype):
 @pytest.mark.parametrize("make_batch", [plain_batch, shared_batch])
 def test_mamba_runs_on_its_fused_kernels(checkpoint, monkeypatch, make_batch):
     """transformers takes its fallback in silence."""
-    assert missing_mamba_kernels() == [], "run `make kernels`"
+    assert Mamba.missing_kernels() == [], "run `make kernels`"
     kernels = importlib.import_module("mamba_ssm.ops.triton.ssd_combined")
     scan = kernels._mamba_chunk_scan_combined_bwd
     calls = []

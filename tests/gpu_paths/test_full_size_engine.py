@@ -18,7 +18,8 @@ from tests.helpers import ROOT
 pytestmark = pytest.mark.vllm
 
 RECIPES = {path.name: yaml.safe_load(path.read_text()) for path in sorted(ROOT.glob("configs/*.yaml"))}
-OMNI_RECIPES = [name for name, recipe in RECIPES.items() if "Omni" in recipe.get("model", {}).get("name_or_path", "")]
+MODELS = {name: recipe.get("model", {}).get("name_or_path", "") for name, recipe in RECIPES.items()}
+OMNI_RECIPES = [name for name, model in MODELS.items() if "Nemotron-3-Nano-Omni" in model]
 PROMPTS = 4
 ROLLOUTS = 16
 

@@ -1,5 +1,7 @@
 """Does once what every command would do again. pytest imports this, and so does the server that forks the ranks."""
 
+import gc
+import inspect
 from copy import copy
 from functools import cache, wraps
 
@@ -19,3 +21,17 @@ def _make_parser(*arguments, **keywords):
 
 flags.make_parser = _make_parser
 flags.make_parser("fit", False)
+
+
+def _except_for_vllm(function):
+    @wraps(function)
+    def call():
+        if not inspect.currentframe().f_back.f_globals["__name__"].startswith("vllm."):
+            function()
+
+    return call
+
+
+# A closing engine would thaw the libraries' objects, and each of vLLM's many full collections would then take seconds.
+gc.freeze = _except_for_vllm(gc.freeze)
+gc.unfreeze = _except_for_vllm(gc.unfreeze)

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from omni.modules.encoding.tools.schemas import Tools
 from omni.modules.encoding.tools.values import as_json
-from omni.modules.families import tags
+from omni.modules.families.text import tags
 from omni.modules.types.prompts import Message, ToolCall
 
 OPENING = "<tool_call>"

@@ -5,8 +5,8 @@ from typing import Any
 
 from omni.modules.encoding.tools.values import checked
 from omni.modules.errors import first_line
-from omni.modules.families import tags
 from omni.modules.families.family import Family
+from omni.modules.families.text import tags
 from omni.modules.types.prompts import Message, ToolCall
 
 

@@ -13,8 +13,8 @@ from omni.modules.encoding.tools.dialect import FORMAT_REMEDY
 from omni.modules.encoding.tools.own_calls import OwnFormat
 from omni.modules.encoding.tools.schemas import tools_in
 from omni.modules.errors import OmniError, require
-from omni.modules.families import tags
 from omni.modules.families.family import Family
+from omni.modules.families.text import tags
 from omni.modules.types.prompts import Message, media_parts
 
 
@@ -67,22 +67,21 @@ class Replies:
         asked = self._text.render(prompt, template_kwargs)
         rendered = partial(self._rendered, prompt, asked, template_kwargs, results)
         pair = tags.thinking_pair_at_end(asked)
-        if pair is None:
-            return rendered(turn)
-        opening, closing = pair
         said = "".join(map(str, turn.parts))
+        if pair is None:
+            ids = rendered(turn)
+            if not self.lacks_reasoning(ids, turn):
+                return ids
+            require(not asked.rstrip().endswith(tags.THOUGHT_CHANNEL_TOKENS[1]), self._closed_thinking)
+            return self._led_by(tags.thinking_at_start(said), ids)
+        opening, closing = pair
         answer = said.split(closing, 1)[-1].lstrip() if closing in said else said
         thinking = said[: len(said) - len(answer)].lstrip().removeprefix(opening).lstrip()  # with its closing tag
         thought = thinking.partition(closing)[0].strip()
         plain = replace(turn, parts=(answer,))
         is_unclosed = answer.lstrip().startswith(opening)
         if asked.rstrip().endswith(closing):
-            require(
-                not thought and not is_unclosed,
-                f"an assistant turn holds reasoning, but {family.template_name} closes the thinking in the prompt, so "
-                "the model could not write it. Set enable_thinking: true (or the template's own switch) in "
-                "chat_template_kwargs, or remove the reasoning.",
-            )
+            require(not thought and not is_unclosed, self._closed_thinking)
             return rendered(plain)
         ids = rendered(turn if thought else plain)
         before, found, _ = family.special_tokens.written_text(ids).partition(closing)
@@ -91,8 +90,25 @@ class Replies:
         # The template drops the reasoning, writes it after empty thinking of its own, or closes no thinking at all.
         ids = rendered(plain)
         is_closed = family.special_tokens.written_text(ids).lstrip().startswith(closing)
-        (lead,) = self._text.typed.marked(Message("assistant", (thought if is_closed else thinking or closing,))).parts
+        return self._led_by(thought if is_closed else thinking or closing, ids)
+
+    def lacks_reasoning(self, ids: Sequence[int], turn: Message) -> bool:
+        """Whether `ids`, which the template has made of `turn`, leave out the reasoning that it holds."""
+        said = "".join(part for part in turn.parts if isinstance(part, str))
+        return tags.drops_thinking(self._family.special_tokens.written_text(ids), said)
+
+    def _led_by(self, thinking: str, ids: list[int]) -> list[int]:
+        """The tokens of a turn, after those of the thinking that the template has left out."""
+        (lead,) = self._text.typed.marked(Message("assistant", (thinking,))).parts
         return [*self._tokens_after(ids[-1], str(lead)), *ids]
+
+    @property
+    def _closed_thinking(self) -> str:
+        return (
+            f"an assistant turn holds reasoning, but {self._family.template_name} closes the thinking in the prompt, "
+            "so the model could not write it. Set enable_thinking: true (or the template's own switch) in "
+            "chat_template_kwargs, or remove the reasoning."
+        )
 
     def _rendered(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 from omni.modules.encoding.tools.call_format import OPENING, CallFormat, end_of_tagged
 from omni.modules.encoding.tools.schemas import Schema, Tools, cast, choices, parameters, types
 from omni.modules.encoding.tools.values import as_json, literal
-from omni.modules.families import tags
+from omni.modules.families.text import tags
 from omni.modules.types.prompts import Message, ToolCall
 
 # A quote opens a string only where a value can begin, so that an apostrophe does not.

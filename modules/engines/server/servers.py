@@ -13,7 +13,7 @@ from omni.modules.engines.engine import Request
 from omni.modules.engines.manifest import Weights
 from omni.modules.engines.server.calls import call_workers, describe_or_end
 from omni.modules.engines.server.client import Client, ServerLost
-from omni.modules.engines.server.completions import completion_body, read_rollouts
+from omni.modules.engines.server.completions import completion_body, read_rollouts, route_of
 from omni.modules.engines.server.transfer import FolderTransfer, NCCLTransfer
 from omni.modules.errors import require
 from omni.modules.policy.policy import Policy
@@ -164,7 +164,7 @@ class Servers:
     async def _complete(self, url: str, request: Request, body: Arguments) -> list[Rollout]:
         self._count(1)
         try:
-            reply = await self.client.call(url, "v1/completions", body)
+            reply = await self.client.call(url, route_of(body), body)
         finally:
             self._count(-1)
         # A server that came back unnoticed answers as well, but from random weights.

@@ -14,7 +14,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from omni.modules.engines import vllm_compat
+from omni.modules.engines import placed_media, vllm_compat
 from omni.modules.engines.server.calls import PROTOCOL
 from omni.modules.errors import OmniError, first_line, require
 from omni.modules.types import Arguments
@@ -22,6 +22,7 @@ from omni.modules.types import Arguments
 log = logging.getLogger(__name__)
 
 vllm_compat.patch_worker()  # vLLM imports this file before it builds the model
+placed_media.patch_models()
 
 
 def _reporting(method: Callable[..., Arguments | None]) -> Callable[..., Arguments]:
@@ -70,7 +71,7 @@ class Extension:
         """The folder route's whole refit."""
         tensors = _tensors(files)
         vllm_compat.close_open_update(self)
-        with vllm_compat.unloaded_parameters(self.get_model()) as unloaded:
+        with vllm_compat.unloaded_parameters(self.get_model()) as unloaded, placed_media.features_kept(self):
             self.reload_weights(weights_iterator=tensors)
         vllm_compat.refresh_mamba_convolutions(self.get_model())
         _check_all_loaded(unloaded)

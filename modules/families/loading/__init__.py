@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 from omni.modules.common.class_paths import import_class
 from omni.modules.common.export_record import export_record
 from omni.modules.errors import OmniError, first_line, require
-from omni.modules.families import nemotron, support
+from omni.modules.families import gemma, nemotron, qwen, support
 from omni.modules.families.family import Family
 from omni.modules.families.loading.adapter_settings import take_stop_tokens, warn_of_unused_settings
 from omni.modules.families.loading.adapter_targets import possible_targets
@@ -29,7 +29,15 @@ from omni.modules.settings.chat_template import template_of_model
 from omni.modules.settings.policy import PolicySettings
 
 # The first that matches a checkpoint is its family, so the more special ones come first. The last matches any.
-FAMILIES: tuple[type[Family], ...] = (*nemotron.FAMILIES, SmolVLM2, MultiAxis, VisionLanguage, Family)
+FAMILIES: tuple[type[Family], ...] = (
+    *nemotron.FAMILIES,
+    *qwen.FAMILIES,
+    *gemma.FAMILIES,
+    SmolVLM2,
+    MultiAxis,
+    VisionLanguage,
+    Family,
+)
 
 
 def load_family(name_or_path: str, settings: PolicySettings) -> Family:
@@ -43,7 +51,9 @@ def load_family(name_or_path: str, settings: PolicySettings) -> Family:
     support.check_turn_end(family)
     if adapter:
         model = empty_model(family)
-        adapter.check_fits(model, possible_targets(model, family.decoder(model), family.layers))
+        possible = possible_targets(model, family.decoder(model), family.layers)
+        adapter = adapter.placed_among(possible)
+        adapter.check_fits(model, possible)
         warn_of_unused_settings(adapter, family)
         family.adapter = adapter
     return family
@@ -133,13 +143,16 @@ def load_model(family: Family) -> Any:
             )
     except OSError as error:
         raise OmniError(f"Cannot read the weights of {family.path}: {first_line(error)}") from error
+    except Exception:
+        empty_model(family)  # which names a type that cannot even be built
+        raise
     _finish(model, set(report["missing_keys"]), family)
     return model
 
 
 def empty_model(family: Family) -> Any:
     """The model on the meta device: shapes without memory."""
-    with torch.device("meta"):
+    with torch.device("meta"), support.on_trial(family, "building one from this config.json"):
         model = _build(family)
     with suppress(OSError):  # it is optional
         model.generation_config = GenerationConfig.from_pretrained(family.path)
@@ -156,6 +169,7 @@ def model_folder(path: str, commit: str | None = None) -> Path:
     if Path(path).is_dir():
         return Path(path)
     wanted = ["model*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.py", "LICENSE*"]
+    wanted += [name for family in FAMILIES for name in family.side_files]
     try:
         return Path(
             snapshot_download(

@@ -3,8 +3,9 @@
 import json
 import logging
 
-from omni.modules.families.family import Family, as_ids
+from omni.modules.families.family import Family
 from omni.modules.families.loading.peft_folder import PeftFolder
+from omni.modules.families.text.chat import as_ids
 from omni.modules.settings.saved_files import saved_eos_token, saved_fields
 
 log = logging.getLogger(__name__)

@@ -47,18 +47,18 @@ def possible_targets(model: Any, decoder: nn.Module, layers: Layers) -> list[Tar
 
 
 def chosen_targets(model: Any, decoder: nn.Module, layers: Layers, wanted: list[str] | None) -> list[Target]:
-    """Those that `model.lora.targets` names, or all. An entry that names none is refused."""
+    """Those that `model.lora.targets` names, or the default ones. An entry that names none is refused."""
     possible = possible_targets(model, decoder, layers)
     if wanted is None:
-        return possible
+        return [target for target in possible if target.kind not in layers.optional_adapters]
     bypassed = {name.rpartition(".")[2] for name, _ in decoder.named_modules() if _is_bypassed(decoder, name, layers)}
     kinds = ", ".join(sorted({target.kind for target in possible}))
     for entry in wanted:
         if not any(target.is_named_by(entry) for target in possible):
             require(
                 entry.rpartition(".")[2] not in bypassed,
-                f"model.lora.targets has `{entry}`, but Mamba's fused kernel reads that weight directly and would skip "
-                "the adapter. Remove it; `in_proj` can be adapted.",
+                f"model.lora.targets has `{entry}`, but a fused kernel reads that weight directly and would skip the "
+                f"adapter. Remove it. These can be adapted: {kinds}.",
             )
             raise OmniError(f"model.lora.targets has `{entry}`, but this model has: {kinds}.")
     return [target for target in possible if any(map(target.is_named_by, wanted))]

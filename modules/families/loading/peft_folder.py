@@ -55,6 +55,7 @@ class PeftFolder:
     name: str  # as the user gave it
     folder: Path
     config: Mapping[str, Any]
+    part: str = ""  # the beginning that its names lack, if it was trained on one part of its base model
 
     @property
     def base(self) -> str:
@@ -76,12 +77,13 @@ class PeftFolder:
         paths = list(dict.fromkeys(key.removeprefix(PREFIX).rpartition(".lora_")[0] for key in tensors))
         require(len(tensors) == 2 * len(paths), damaged)
         saved = {
-            path: (tensors[f"{PREFIX}{path}.lora_A.weight"], tensors[f"{PREFIX}{path}.lora_B.weight"]) for path in paths
+            self.part + path: (tensors[f"{PREFIX}{path}.lora_A.weight"], tensors[f"{PREFIX}{path}.lora_B.weight"])
+            for path in paths
         }
         if not has_fused_rank(self.config):
             return saved
         return {
-            path: pair if self._is_fused(path, paths) else at_twice_the_rank(*pair, self.config["r"])
+            path: pair if self._is_fused(path, list(saved)) else at_twice_the_rank(*pair, self.config["r"])
             for path, pair in saved.items()
         }
 
@@ -104,6 +106,13 @@ class PeftFolder:
     def at_commit(self, commit: str | None) -> str:
         """What to load for an adapter of the hub at that commit: its name if that is the latest, or else a folder."""
         return self.name if commit in (None, self.folder.name) else str(_download(self.name, commit))
+
+    def placed_among(self, possible: list[Target]) -> "PeftFolder":
+        """The adapter under the whole model's names. Other trainers may have loaded only the part that writes text."""
+        own = set(self.targets())
+        splits = ((target.name, dot.end()) for target in possible for dot in re.finditer(r"^|\.", target.name))
+        parts = {name[:start] for name, start in splits if name[start:] in own}
+        return replace(self, part=parts.pop()) if len(parts) == 1 and "" not in parts else self
 
     def check_fits(self, model: Any, possible: list[Target]) -> None:
         """Refuse an adapter on layers that Omni does not adapt, or of another model. `model` needs no weights."""

@@ -63,17 +63,18 @@ class HybridLayers(Layers):
         ReLUSquaredActivation: SquaredReLUActivation,
     }
     engine_stacks = ("up_proj", "down_proj")
+    recurrent_class = BranchingMamba
 
     @property
     def moe_layers(self) -> list[int]:
         return [index for index, kind in enumerate(self.config.layer_types) if kind == "moe"]
 
     @property
-    def has_mamba(self) -> bool:
+    def has_recurrent(self) -> bool:
         return "linear_attention" in self.config.layer_types
 
     @torch.no_grad()
-    def random_mamba(self, device: torch.device) -> Mamba:
+    def random_recurrent(self, device: torch.device) -> Mamba:
         with torch.device(device):
             mixer: Any = BranchingMamba(self.config, self.config.layer_types.index("linear_attention"))
         self.patch(mixer)

@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.nn.functional import conv1d, pad, softplus
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mixer
 
-from omni.modules.families.branches import sequence_numbers, strip_padding, unpack
 from omni.modules.families.layers import Mamba
-from omni.modules.families.transformers_compat import missing_mamba_kernels
+from omni.modules.families.layers.branches import sequence_numbers, strip_padding, unpack
 from omni.modules.types.samples import Branches
 
 
@@ -32,7 +31,7 @@ class BranchingMamba(Mamba, NemotronHMamba2Mixer):
         outputs = []
         # The kernels take samples end to end, in one call. transformers' fallback would ignore their borders.
         lengths = tuple(length for group in branches if not group.prompt for length in group.responses)
-        if lengths and row.is_cuda and not missing_mamba_kernels():
+        if lengths and row.is_cuda and not self.missing_kernels():
             borders = sequence_numbers(lengths, row.device)
             branches = [group for group in branches if group.prompt]
             if not branches:

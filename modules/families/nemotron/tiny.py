@@ -95,12 +95,18 @@ def _point_to_remote_code(folder: Path, files: dict[str, dict[str, Any]], name: 
     (folder / "remote.py").write_text('raise RuntimeError("the remote code of this checkpoint must not run")\n')
 
 
-def _tokenizer() -> Any:
-    """Bytes, plus a few whole words from which answers can be made."""
+def byte_tokenizer() -> Tokenizer:
+    """For a random model: each byte of a text is one token."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, merges=[]))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
+    return core
+
+
+def _tokenizer() -> Any:
+    """Bytes, plus a few whole words from which answers can be made."""
+    core = byte_tokenizer()
     core.add_special_tokens(["<pad>", "<|im_start|>", _END, *MEDIA_TOKENS])
     core.add_tokens(list(_WORDS))
     return PreTrainedTokenizerFast(tokenizer_object=core, eos_token=_END, pad_token="<pad>", chat_template=_TEMPLATE)

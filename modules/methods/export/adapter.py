@@ -113,9 +113,10 @@ class AdapterOnly:
     def _target_modules(self) -> list[str]:
         """Short names such as `q_proj` where they mean no other layer, and else full ones.
 
-        Towers have layers of the same names, and peft takes a bare `up_proj` to mean the experts too.
+        Towers have layers of the same names, and peft takes a bare `up_proj` to mean the experts too. A part of the
+        model that Omni does not load may have any names.
         """
         names = [target.name for target in self._targets if not target.is_stack]
         kinds = sorted({name.rpartition(".")[2] for name in names})
         matched = [name for name in self._modules if name.rpartition(".")[2] in (*kinds, "experts")]
-        return kinds if matched == names else names
+        return kinds if matched == names and self._result.family.loads_whole_model else names

@@ -5,15 +5,26 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 
+from omni.modules.families.family import Family
 from omni.modules.families.identity import hub_origin
 from omni.modules.families.loading import model_folder
 from omni.modules.methods.export.result import TrainingResult
 from omni.modules.methods.history import HEADLINE_METRICS, History, Stage, Validation
+from omni.modules.settings.saved_files import saved_fields
 
 CARD = "README.md"
 
 _METHODS = {"grpo": "GRPO (reinforcement learning)", "sft": "supervised fine-tuning"}
+_PIPELINES = {
+    "AutoModelForCausalLM": "text-generation",
+    "AutoModelForImageTextToText": "image-text-to-text",
+    "AutoModelForMultimodalLM": "any-to-any",
+}
 
 
 def model_card(result: TrainingResult, is_adapter: bool, remarks: Sequence[str], has_own_stops: bool) -> str:
@@ -25,12 +36,12 @@ def model_card(result: TrainingResult, is_adapter: bool, remarks: Sequence[str],
     origin = hub_origin(folder)
     history = result.history
     stages = history.trained_stages
-    has_images = result.family.image_placeholder is not None
+    auto_class = _auto_class(result.family, folder)
     header = {
         "base_model": origin and origin[0],  # the hub takes only its own names here
         "base_model_relation": origin and ("adapter" if is_adapter else "finetune"),
         "library_name": "peft" if is_adapter else "transformers",
-        "pipeline_tag": "image-text-to-text" if has_images else "text-generation",
+        "pipeline_tag": _PIPELINES[auto_class],
         "datasets": list(dict.fromkeys(name for stage in stages for name in stage.hub_datasets)),
         "tags": [
             tag
@@ -38,7 +49,6 @@ def model_card(result: TrainingResult, is_adapter: bool, remarks: Sequence[str],
             if tag
         ],
     }
-    auto_class = "AutoModelForImageTextToText" if has_images else "AutoModelForCausalLM"
     sections = [
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False)}---",
         f"# {'A LoRA adapter for ' if is_adapter else ''}{_model_name(str(folder))}, trained with Omni",
@@ -53,6 +63,15 @@ def model_card(result: TrainingResult, is_adapter: bool, remarks: Sequence[str],
         *_prompting(history.stage_of(history.steps)),
     ]
     return "\n\n".join(sections) + "\n"
+
+
+def _auto_class(family: Family, folder: Path) -> str:
+    """The class of transformers that loads all of the model in `folder`."""
+    if family.image_placeholder is None:
+        return "AutoModelForCausalLM"
+    label = saved_fields(folder / "config.json").get("model_type")
+    is_any_to_any = label in MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.keys() - MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return "AutoModelForMultimodalLM" if is_any_to_any else "AutoModelForImageTextToText"
 
 
 def _facts(result: TrainingResult, folder: Path, is_adapter: bool) -> dict[str, str]:

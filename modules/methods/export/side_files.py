@@ -7,8 +7,9 @@ from typing import Any
 
 from omni.modules.common.export_record import EXPORT_RECORD
 from omni.modules.common.files import write_whole, writing
-from omni.modules.families.family import Family, as_ids
+from omni.modules.families.family import Family
 from omni.modules.families.loading import model_folder
+from omni.modules.families.text.chat import as_ids
 from omni.modules.methods.export.card import CARD
 
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -20,7 +21,8 @@ def write_side_files(family: Family, folder: Path) -> None:
     """Copy those of the base model, with what the run has changed in how the model is prompted and stopped."""
     for file in model_folder(family.path).iterdir():
         is_replaced = file.name.lower() in (CARD.lower(), EXPORT_RECORD)
-        if file.is_file() and file.suffix not in _WEIGHTS and not file.name.startswith(".") and not is_replaced:
+        is_weights = file.suffix in _WEIGHTS and file.name not in family.side_files
+        if file.is_file() and not is_weights and not file.name.startswith(".") and not is_replaced:
             with writing(folder / file.name) as copy:
                 shutil.copyfile(file, copy)
     family.save_settings(folder)

@@ -7,8 +7,14 @@ from torch import Tensor
 
 from omni.modules.errors import require
 from omni.modules.families.family import Family
-from omni.modules.families.loading import empty_model
-from omni.modules.families.transformers_compat import checkpoint_tensors, layer_of
+from omni.modules.families.loading import empty_model, model_folder, weight_files
+from omni.modules.families.transformers_compat import (
+    checkpoint_tensors,
+    layer_of,
+    recall_stored_prefixes,
+    stored_shapes,
+    tensors_as_stored,
+)
 from omni.modules.methods.export.result import StepWeights
 from omni.modules.policy.adapters import base_name, is_adapter
 from omni.modules.policy.policy import Policy
@@ -22,6 +28,8 @@ class TrainedWeights:
         """`model` is an empty model of that family, if the caller has built one."""
         self._model = model or Policy(family, empty_model(family)).model
         self._checkpoints = checkpoints
+        self._shapes = stored_shapes(weight_files(model_folder(family.path)))
+        recall_stored_prefixes(self._model, self._shapes)
         weights = {base_name(name): weight for name, weight in self._model.named_parameters()}
         # A source may store a tied weight under both names. Left stale, the second would come untied on loading.
         tied = self._model.all_tied_weights_keys
@@ -31,9 +39,7 @@ class TrainedWeights:
         for name in self._changed():
             require(name in weights, f"{family.path} has no weight {name}. Has it changed since the run began?")
             layers.setdefault(layer_of(name) or name, {})[name] = weights[name]
-        self._members = {
-            stored: tuple(layer) for layer in layers.values() for stored in checkpoint_tensors(self._model, layer)
-        }
+        self._members = {stored: tuple(layer) for layer in layers.values() for stored in self._as_stored(layer)}
         self._current: dict[str, Tensor] = {}
 
     def names(self) -> set[str]:
@@ -45,7 +51,7 @@ class TrainedWeights:
         stored = self._aliases.get(stored, stored)
         if stored in self._members and stored not in self._current:
             self._current.clear()
-            self._current = checkpoint_tensors(self._model, {name: self._mean(name) for name in self._members[stored]})
+            self._current = self._as_stored({name: self._mean(name) for name in self._members[stored]})
         return self._current.get(stored)
 
     def _changed(self) -> list[str]:
@@ -57,6 +63,9 @@ class TrainedWeights:
     def _mean(self, name: str) -> Tensor:
         first, *others = (self._read(checkpoint, name) for checkpoint in self._checkpoints)
         return sum(others, first) / len(self._checkpoints) if others else first
+
+    def _as_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return tensors_as_stored(self._model, tensors, self._shapes)
 
     def _stored_name(self, name: str) -> str:
         return next(iter(checkpoint_tensors(self._model, {name: self._model.get_parameter(name)})))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from omni.modules.distributed.gathering import full_shape
+from omni.modules.families.layers import Recurrent
 from omni.modules.families.transformers_compat import grouped_linear
 from omni.modules.policy.policy import Policy
 from omni.modules.training.startup.faults import attempt
@@ -19,20 +20,33 @@ Gradients = Mapping[str, Tensor]
 
 # On the error of a gradient, relative to its norm. Triton multiplies float32 with 10 bits of mantissa.
 _BOUND = {torch.float32: 0.02, torch.bfloat16: 0.2}
-_GROSS = 0.5  # for Mamba's plain path, whose fault stops the run: there is no other path to take
+_GROSS = 0.5  # for a recurrent layer's plain path, whose fault stops the run: there is no other path to take
 _TOKENS_PER_EXPERT = (0, 37, 0, 0, 1, 150, 0)
 
 
 def backward_faults(policy: Policy) -> dict[str, str]:
-    """Why a backward kernel cannot be trusted, under `mamba_kernels`, `share_prompts` or `grouped_experts`."""
+    """Why a backward kernel cannot be trusted, under `recurrent_kernels`, `share_prompts` or `grouped_experts`."""
     checks: dict[str, Callable[[Policy], str | None]] = {}
-    if policy.family.layers.has_mamba:
-        checks["mamba_kernels"] = partial(_mamba_fault, is_shared=False)
-    if policy.family.layers.has_mamba and policy.shares_prompts:
-        checks["share_prompts"] = lambda policy: _mamba_fault(policy, is_shared=True) or _border_fault(policy)
+    new_layer = partial(policy.family.layers.random_recurrent, policy.device)
+    if policy.family.layers.has_recurrent:
+        checks["recurrent_kernels"] = lambda policy: _recurrent_fault(new_layer(), policy, is_shared=False)
+    if policy.family.layers.has_recurrent and policy.shares_prompts:
+        checks["share_prompts"] = lambda policy: _sharing_fault(new_layer(), policy)
     if policy.kernels.grouped_experts:
         checks["grouped_experts"] = _grouped_fault
     return {name: fault for name, check in checks.items() if (fault := _run_seeded(check, policy))}
+
+
+def example_fault(layer: type[Recurrent], policy: Policy) -> str | None:
+    """Why the kernels of that class's `example`, if it has one, cannot be trusted on the device of `policy`."""
+
+    def check(policy: Policy) -> str | None:
+        mixer = layer.example(policy.device)
+        if mixer is None:
+            return None
+        return _recurrent_fault(mixer, policy, is_shared=False) or _sharing_fault(mixer, policy)
+
+    return _run_seeded(check, policy)
 
 
 def _run_seeded(check: Callable[[Policy], str | None], policy: Policy) -> str | None:
@@ -50,12 +64,15 @@ def _run_seeded(check: Callable[[Policy], str | None], policy: Policy) -> str | 
         return attempt(lambda: check(policy))
 
 
-def _mamba_fault(policy: Policy, is_shared: bool) -> str | None:
-    """Compare a Mamba layer's gradients with those that it gives without its kernels.
+def _sharing_fault(mixer: Recurrent, policy: Policy) -> str | None:
+    return _recurrent_fault(mixer, policy, is_shared=True) or _border_fault(mixer, policy)
 
-    The loss is on two responses alone, so that all of the prompt's gradient passes through Mamba's states.
+
+def _recurrent_fault(mixer: Recurrent, policy: Policy, is_shared: bool) -> str | None:
+    """Compare a recurrent layer's gradients with those that it gives without its kernels.
+
+    The loss is on two responses alone, so that all of the prompt's gradient passes through the layer's states.
     """
-    mixer = policy.family.layers.random_mamba(policy.device)
     length = mixer.chunk_size + 5  # of the prompt, and of each response
     prompt = torch.randn(length, mixer.hidden_size, device=policy.device, requires_grad=True)
     responses = torch.randn(2, length, mixer.hidden_size, device=policy.device, requires_grad=True)
@@ -74,9 +91,8 @@ def _mamba_fault(policy: Policy, is_shared: bool) -> str | None:
     return _difference(_gradients(output, direction, inputs), expected, bound)
 
 
-def _border_fault(policy: Policy) -> str | None:
-    """Compare a Mamba layer on packed samples with each sample alone. They end within a chunk, and two in the same."""
-    mixer = policy.family.layers.random_mamba(policy.device)
+def _border_fault(mixer: Recurrent, policy: Policy) -> str | None:
+    """Compare a layer on packed samples with each sample alone. They end within a chunk, and two in the same."""
     lengths = (mixer.chunk_size + 5, 3, 4)
     row = torch.randn(1, sum(lengths), mixer.hidden_size, device=policy.device, requires_grad=True)
     direction = torch.randn_like(row[:, lengths[0] :])  # on the short ones, in which a leak is not diluted

@@ -8,9 +8,11 @@ import torch
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.errors import require
 from omni.modules.families.family import Family
-from omni.modules.families.transformers_compat import missing_mamba_kernels
+from omni.modules.families.layers import Recurrent
+from omni.modules.families.support import on_trial
 from omni.modules.policy.policy import Policy, attention_table_bytes
 from omni.modules.training.startup.backward import backward_faults
+from omni.modules.training.startup.faults import attempt
 from omni.modules.training.startup.kernels import PLAIN, PROSE, kernel_faults
 from omni.modules.training.startup.paths import packing_fault
 from omni.modules.types.samples import Branches
@@ -18,24 +20,36 @@ from omni.modules.types.samples import Branches
 Warn = Callable[[str], None]
 
 
-def prepare_mamba_kernels(family: Family, device: torch.device, dtype: torch.dtype, warn: Warn) -> None:
+def prepare_recurrent_kernels(family: Family, device: torch.device, dtype: torch.dtype, warn: Warn) -> None:
     """Before the model loads: refuse kernels that cannot run here, warn of missing ones, and tune the others."""
-    if not family.layers.has_mamba:
+    if not family.layers.has_recurrent:
         return
-    missing = missing_mamba_kernels()
+    layer = family.layers.recurrent_class
+    missing = layer.missing_kernels()
+    has_some = len(missing) < len(layer.kernel_packages)
     if device.type != "cuda":
         require(
-            len(missing) == 2,
-            "mamba-ssm or causal-conv1d is installed, and transformers calls their CUDA kernels even on a CPU. "
-            "Run on the GPU, or uninstall both.",
+            not (has_some and layer.kernels_break_cpu),
+            f"{' or '.join(layer.kernel_packages)} is installed, and transformers calls their CUDA kernels even on a "
+            "CPU. Run on the GPU, or uninstall them.",
         )
-    elif missing:
+        return
+    if missing:
         warn(
-            f"The fused Mamba kernels are missing ({', '.join(missing)}). The fallback is much slower and keeps "
-            "about 4 GiB per layer at 8,000 tokens. `make kernels` builds them, and `omni doctor` says what it needs."
+            f"The fused {layer.title} kernels are missing ({', '.join(missing)}). The fallback {layer.fallback_cost}. "
+            "`make kernels` builds them, and `omni doctor` says what it needs."
         )
-    else:
-        _tune_mamba_kernels(family, device, dtype)
+    if has_some:
+        fault = attempt(lambda: _tune_recurrent_kernels(family, device, dtype))
+        require(
+            not fault, f"A trial of the fused {layer.title} kernels failed, because {fault}\n{kernel_remedy(layer)}."
+        )
+
+
+def kernel_remedy(layer: type[Recurrent]) -> str:
+    """What to do about faulty kernels of such a layer."""
+    packages = " and ".join(layer.kernel_packages) or "its kernels"
+    return f"Install {packages} again with `make kernels`, or uninstall them to train more slowly"
 
 
 def drop_faulty_kernels(policies: Sequence[Policy], trains: bool, ranks: Ranks, warn: Warn) -> None:
@@ -43,6 +57,7 @@ def drop_faulty_kernels(policies: Sequence[Policy], trains: bool, ranks: Ranks, 
     policy = policies[0]
     on_gpu = policy.device.type != "cpu"  # the tests cover the CPU's kernels, where a tower can take a minute
 
+    @on_trial(policy.family)  # these are the model's first passes
     def own_faults() -> dict[str, str]:
         faults = (backward_faults(policy) if trains else {}) | kernel_faults(policy, on_gpu)
         if policy.shares_prompts and (fault := _packing_fault(policy)):
@@ -51,16 +66,17 @@ def drop_faulty_kernels(policies: Sequence[Policy], trains: bool, ranks: Ranks, 
 
     found = ranks.gather(own_faults)
     faults = {name: fault for own in found for name, fault in own.items()}
+    layer = policy.family.layers.recurrent_class
     require(
-        "mamba_kernels" not in faults,
-        f"Mamba's backward pass is wrong on this machine: {faults.get('mamba_kernels')}. No update was made. Build "
-        "mamba-ssm and causal-conv1d again with `make kernels`, or uninstall both to train more slowly.",
+        "recurrent_kernels" not in faults,
+        f"The backward pass of the {layer.title} layers is wrong on this machine: {faults.get('recurrent_kernels')}. "
+        f"No update was made. {kernel_remedy(layer)}.",
     )
     for name, fault in faults.items():
         warn(f"model.policy.{name} is switched off, because {fault}. That costs time and memory.")
         for each in policies:
             if name == "share_prompts":
-                each.stop_sharing_prompts()
+                each.stop_sharing_prompts(fault)
             else:
                 each.use_kernels(replace(each.kernels, **{name: False}))
     if on_gpu and not policy.fuses_attention:
@@ -77,14 +93,14 @@ def _packing_fault(policy: Policy) -> str | None:
         policy.use_kernels(in_use)
 
 
-def _tune_mamba_kernels(family: Family, device: torch.device, dtype: torch.dtype) -> None:
-    """Run Mamba's plain, packed and shared paths, forward and backward, on a whole micro-batch.
+def _tune_recurrent_kernels(family: Family, device: torch.device, dtype: torch.dtype) -> None:
+    """Run a recurrent layer's plain, packed and shared paths, forward and backward, on a whole micro-batch.
 
     Triton times its candidates at a kernel's first call, and keeps the winner for every length. The model's own first
     pass has two tokens, where it would measure nothing but the launches.
     """
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([device]):
-        mixer = family.layers.random_mamba(device)
+        mixer = family.layers.random_recurrent(device)
         quarter = max(family.settings.micro_batch_tokens // 4, 2)
         hidden = torch.randn(1, 4 * quarter, mixer.hidden_size, device=device, requires_grad=True)
         for branches in (None, [Branches(0, (2 * quarter,) * 2)], [Branches(2 * quarter, (quarter, quarter))]):

@@ -16,14 +16,13 @@ from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 from omni.modules.families.transformers_compat import decoder_blocks
 from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.head import LogitTransform
+from omni.modules.policy.logit_trial import TRIAL_LOGITS, fitted_transform, head_transforms
 from omni.modules.policy.policy import Policy
+from omni.modules.policy.shared_prompt import Window
 from omni.modules.types.rollouts import Encoded
 from omni.modules.types.samples import Sample
 
 _BOUND = 0.01  # on a token's error, relative to its norm. Rounding once to bf16 changes it by 0.004 at most.
-# What the head is made to return. A model's real logits may be too small for a cap to show.
-_SLIGHT = 2.0**-10
-_TRIAL_LOGITS = (_SLIGHT, 2.0**40, 2.0**41, 0.0, 1.0, -3.0, 10.0, -40.0, 200.0)
 
 Inputs = dict[str, Tensor]  # what one layer was given, by argument
 
@@ -41,7 +40,7 @@ def compare_forward(policy: Policy, prompt: Encoded, own_inputs: Mapping[str, Te
     own: list[Inputs] = []
     outputs: list[Any] = []
     projected: list[Tensor] = []
-    trial = torch.tensor(_TRIAL_LOGITS).repeat(policy.head.out_features)[: policy.head.out_features]
+    trial = torch.tensor(TRIAL_LOGITS).repeat(policy.head.out_features)[: policy.head.out_features]
 
     def swap_logits(_module: nn.Module, _inputs: Any, logits: Tensor) -> Tensor:
         projected.append(logits[0, -1].float().cpu())
@@ -55,7 +54,7 @@ def compare_forward(policy: Policy, prompt: Encoded, own_inputs: Mapping[str, Te
 
     inputs = {name: value.to(policy.device) for name, value in own_inputs.items()}
     with (
-        _watched(policy, own, keep_output),
+        _watched(policy, own, keep_output, len(prompt)),
         policy.head.register_forward_hook(swap_logits),
         policy.autocast(),
         policy.attention_kernels(),
@@ -66,27 +65,31 @@ def compare_forward(policy: Policy, prompt: Encoded, own_inputs: Mapping[str, Te
 
     ours: list[Inputs] = []
     tokens = plain_batch([Sample.of_response(prompt, torch.zeros(1, dtype=torch.long))]).tokens
-    with _watched(policy, ours, repeat_output):
+    with _watched(policy, ours, repeat_output, len(prompt)):
         mask = torch.ones_like(tokens.ids, device=policy.device)
         hidden = policy.hidden_states(tokens, use_cache=False, attention_mask=mask)
     logits = policy.head(hidden[0, -1].to(policy.head.weight.dtype)).float().cpu()
 
     # A model that reads its head's weight directly has given its real logits.
-    transform = _fitted(final) if projected else LogitTransform()
+    transform = fitted_transform(final) if projected else LogitTransform()
+    factor, _ = head_transforms(policy.model, policy.decoder, policy.head)
     fault = _layer_fault(own, ours, len(prompt))
-    if not fault and not _agree(projected[0] if projected else final, logits):
+    if not fault and not _agree(projected[0] if projected else final, factor * logits):
         fault = "it changes the hidden states on their way to the output head"
     if not fault and projected and not _follows(transform, trial, final):
         fault = "it changes the logits by more than a scale and a cap"
-    return Comparison(transform, fault)
+    return Comparison(transform.after_scaling(factor), fault)
 
 
 @contextmanager
-def _watched(policy: Policy, seen: list[Inputs], after: Any) -> Iterator[None]:
+def _watched(policy: Policy, seen: list[Inputs], after: Any, length: int) -> Iterator[None]:
     """Note in `seen` what each layer is given, and call the hook `after` with what it returns."""
 
+    def as_mask(window: Window) -> Tensor:
+        return _visible(window.causal, length).triu(1 - window.size)[None, None]
+
     def before(_module: nn.Module, args: Any, kwargs: Any) -> None:
-        leaves = tree_leaves_with_path((args, kwargs))
+        leaves = tree_leaves_with_path(tree_map_only(Window, as_mask, (args, kwargs)))
         seen.append({keystr(path): leaf.to("cpu", copy=True) for path, leaf in leaves if isinstance(leaf, Tensor)})
 
     with ExitStack() as hooks:
@@ -124,12 +127,6 @@ def _agree(wanted: Tensor | None, found: Tensor | None) -> bool:
         return False
     error = (wanted.float() - found.float()).norm(dim=-1)
     return bool((error <= _BOUND * wanted.float().norm(dim=-1)).all())
-
-
-def _fitted(final: Tensor) -> LogitTransform:
-    """The scale and the cap that turn the first three `_TRIAL_LOGITS` into those of `final`."""
-    slight, huge, twice_as_huge = final[:3].tolist()
-    return LogitTransform(scale=slight / _SLIGHT, cap=huge if huge and huge == twice_as_huge else None)
 
 
 def _follows(transform: LogitTransform, trial: Tensor, final: Tensor) -> bool:

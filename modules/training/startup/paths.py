@@ -9,9 +9,10 @@ from torch import nn
 
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.errors import OmniError, first_line
-from omni.modules.families.support import unsupported
+from omni.modules.families.support import on_trial, unsupported
 from omni.modules.policy.batching import packed_batch, plain_batch, shared_batch
 from omni.modules.policy.policy import Policy
+from omni.modules.policy.shared_prompt import Trial
 from omni.modules.training.startup.faults import MEDIAN_BOUND as MEDIAN_BOUND  # programs import it from here
 from omni.modules.training.startup.faults import attempt, median_fault
 from omni.modules.training.startup.own_forward import Comparison, compare_forward
@@ -51,8 +52,8 @@ def min_sharing_saving(policy: Policy) -> float:
         return math.inf
     if policy.settings.share_prompts == "always":
         return 0.0
-    # On a GPU, sharing gives up Mamba's fully fused kernel.
-    return 1.5 if policy.family.layers.has_mamba and policy.device.type == "cuda" else 1.05
+    layers = policy.family.layers
+    return layers.recurrent_class.min_saving_on_gpu if layers.has_recurrent and policy.device.type == "cuda" else 1.05
 
 
 @torch.no_grad()
@@ -68,14 +69,29 @@ def check_against_own_forward(policy: Policy, copies: Sequence[Policy] = ()) -> 
     if not isinstance(policy.head, nn.Linear):
         raise unsupported(model_type, "its output head is no linear layer")
     policy.image_fault = None
-    comparison = _compare(policy, [Gradient()] if family.image_placeholder else [])
-    if comparison.fault and family.image_placeholder:
-        policy.image_fault = comparison.fault
-        comparison = _compare(policy, [])
-    if comparison.fault:
-        raise unsupported(model_type, comparison.fault)
+    with on_trial(family):
+        comparison = _compare(policy, [Gradient()] if family.image_placeholder else [])
+        if comparison.fault and family.image_placeholder:
+            policy.image_fault = comparison.fault
+            comparison = _compare(policy, [])
+        if comparison.fault:
+            raise unsupported(model_type, comparison.fault)
+        obstacle = _attention_obstacle(policy)
     for each in (policy, *copies):
         each.logit_transform = comparison.transform
+        if obstacle:
+            each.stop_sharing_prompts(obstacle)
+
+
+def _attention_obstacle(policy: Policy) -> str | None:
+    """What the layers give their attention that packed rows and the torch engine's shared keys would leave out."""
+    if not policy.can_share_prompts:
+        return None
+    trial = Trial()
+    tokens = policy.filler().tokens
+    mask = torch.ones_like(tokens.ids, device=policy.device)
+    policy.hidden_states(tokens, use_cache=False, attention_mask=mask, trial=trial)
+    return trial.obstacle
 
 
 def _compare(policy: Policy, images: Sequence[Image]) -> Comparison:
@@ -87,12 +103,10 @@ def _compare(policy: Policy, images: Sequence[Image]) -> Comparison:
         encoded = Encoder(policy, context_length=1 << 30, max_new_tokens=1).encode(messages)
         assert encoded is not None
         return compare_forward(policy, encoded, family.own_inputs(encoded, [image.load() for image in images]))
-    except Exception as error:  # the model's code may want any input that Omni does not give it
-        if isinstance(error, torch.OutOfMemoryError) or family.settings.family is not None:
+    except OmniError as error:  # the prompt is Omni's own, so no row of the user's is at fault
+        if family.settings.family is not None:
             raise
-        name = "" if isinstance(error, OmniError) else f"{type(error).__name__}: "
-        cause = f"a trial pass fails ({name}{first_line(error)[:200]})"
-        raise unsupported(family.config.model_type, cause) from error
+        raise unsupported(family.config.model_type, f"a trial pass fails ({first_line(error)[:200]})") from error
     finally:
         policy.compute_in(compute_dtype)
 

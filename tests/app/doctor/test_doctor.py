@@ -69,7 +69,7 @@ def test_this_machine_can_train_and_is_told_what_was_not_checked(capsys):
         assert_verdict(verdicts[name], Status.OK)
     assert "Sleep and wake were not checked" in verdicts["vLLM"].text
     assert "NCCL was not checked" in verdicts["collective"].text
-    assert verdicts["Mamba kernels"].status == Status.NOT_CHECKED
+    assert verdicts["fused kernels"].status == Status.NOT_CHECKED
     assert not list(Path().iterdir())
 
 
@@ -156,7 +156,7 @@ def test_build_tools_that_are_missing_or_of_another_cuda(program, monkeypatch, a
     assert_verdict(tools.nvcc(()), Status.WARNING, "is of CUDA 12.8", "Install the CUDA 13 toolkit")
     program("nvcc", "echo Cuda compilation tools, release 13.1, V13.1.80")
     assert_verdict(tools.nvcc(()), Status.OK)
-    assert_verdict(kernels.mamba_kernels(()), Status.WARNING, "Run `make kernels`")
+    assert_verdict(kernels.recurrent_kernels(()), Status.WARNING, "mamba-ssm", "fla-core", "Run `make kernels`")
 
 
 @pytest.mark.slow

@@ -95,7 +95,7 @@ def test_one_gpu_fits_what_it_promises(weightless, capsys, size, options, gigaby
         slow("omni", "--config clevr.yaml --model.sharding.offload_by_phase false", "offload_by_phase true"),
         slow("3B", "--hardware.gpus 1 --hardware.gpu_memory_gb 80", "activation_checkpointing true"),
         ("3B", f"{ONE_GPU} --model.vllm.gpu_memory_utilization 0.05", "gpu_memory_utilization null"),
-        slow("3B", f"{ONE_GPU} --hardware.gpu_memory_gb 20", "--model.engine torch"),
+        slow("3B", f"{ONE_GPU} --hardware.gpu_memory_gb 19", "--model.engine torch"),
     ],
 )
 def test_following_the_advice_makes_the_plan_fit(weightless, capsys, model, options, expected):
@@ -148,10 +148,12 @@ def test_vllm_leaves_room_for_gradient_buffers_that_outlive_an_update(weightless
 
 
 @pytest.mark.slow
-def test_the_engines_tower_counts_with_the_largest_image(weightless):
+@pytest.mark.parametrize(("family", "saved"), [("vision_language.MultiAxis", 1.9e9), ("qwen.vl.QwenVL", 0)])
+def test_an_engine_with_a_tower_counts_with_the_largest_image(weightless, family, saved):
+    model = f"{ONE_GPU} {weightless('3B')} --model.policy.family omni.modules.families.{family}"
     small = '--model.policy.processor_kwargs {"size":{"shortest_edge":3136,"longest_edge":802816}}'
-    plans = [make_plan(resolved(f"{ONE_GPU} {weightless('3B')} {options}")) for options in ("", small)]
-    assert plans[0].engine_minimum - plans[1].engine_minimum == pytest.approx(1.9e9, rel=0.05)
+    plans = [make_plan(resolved(f"{model} {options}")) for options in ("", small)]
+    assert plans[0].engine_minimum - plans[1].engine_minimum == pytest.approx(saved, rel=0.05)
 
 
 @pytest.mark.slow

@@ -49,7 +49,7 @@ class Colocated(Engine):
     def _embedding_bytes(self, prompt):
         """vLLM keeps a copy on the GPU for each running rollout, beside its share."""
         family = self.policy.family
-        is_embedded = prompt.media and family.engine_takes_features
+        is_embedded = prompt.media and family.engine_takes_features and not family.engine_takes_positions
         return family.engine_input(prompt)["prompt_embeds"].nbytes if is_embedded else 0
 
     def can_fall_back(self):

@@ -1,14 +1,16 @@
 """Stand-ins for the kernels that only a GPU has. They check what the real ones demand, and keep what those keep."""
 
+from types import SimpleNamespace
+
 import torch
 from torch.nn.attention import bias
 from torch.nn.functional import linear
 from torch.utils._python_dispatch import _disable_current_modes
 from transformers.models.nemotron_h import modeling_nemotron_h
 
-from omni.modules.families.nemotron import mamba
-from omni.modules.policy import shared_prompt
-from omni.modules.training.startup import choice as kernel_choice
+from omni.modules.families.layers import recurrent
+from omni.modules.families.qwen.qwen3_5 import delta_rule
+from omni.modules.policy import attention
 
 aten = torch.ops.aten
 
@@ -20,14 +22,14 @@ def install():
     modeling_nemotron_h.causal_conv1d_fn = _convolution
     modeling_nemotron_h.mamba2_chunk_scan = _scan
     modeling_nemotron_h.mamba2_split_conv1d_scan_combined = _fused_mamba
-    kernel_choice.missing_mamba_kernels = list
-    mamba.missing_mamba_kernels = list
+    recurrent.can_import = lambda module: True
+    delta_rule.fused = lambda module, tensor: _DELTA_NET if tensor.is_cuda else None
     # torch asks the device which attention kernel it has. Autocast comes before this key, so its casts are real.
     _LIBRARY.impl("scaled_dot_product_attention", _attention, "AutogradCUDA")
     bias.can_use_flash_attention = lambda given: _takes_flash(given.query, given.attn_mask)
     bias.can_use_efficient_attention = lambda given: False
     bias._raise_kernel_warnings = lambda given: None
-    shared_prompt.causal_lower_right = _causal_lower_right
+    attention.causal_lower_right = _causal_lower_right
 
 
 class _Kernel(torch.autograd.Function):
@@ -44,11 +46,11 @@ class _Kernel(torch.autograd.Function):
         return None, *(torch.empty_like(tensor) for tensor in ctx.saved_tensors)
 
 
-def _convolution(inputs, weight, bias, **_):
+def _convolution(inputs, weight, bias=None, **_):
     assert inputs.stride(1) == 1, "causal-conv1d is given its less used layout, with time adjacent in memory"
     assert inputs.stride(0) % 8 == inputs.stride(2) % 8 == 0, "causal-conv1d needs strides that are multiples of 8"
-    assert bias.dtype == weight.dtype
-    (output,) = _Kernel.apply([(inputs.mT.shape, inputs.dtype)], inputs, weight, bias)
+    assert bias is None or bias.dtype == weight.dtype
+    (output,) = _Kernel.apply([(inputs.mT.shape, inputs.dtype)], inputs, weight, *([] if bias is None else [bias]))
     return output.mT
 
 
@@ -74,6 +76,28 @@ def _fused_mamba(projected, weight, bias, dt_bias, decay, *, D, rmsnorm_weight, 
     shape = (*projected.shape[:2], outproj_weight.shape[1])
     (output,) = _Kernel.apply([(shape, projected.dtype)], projected, weight, bias, dt_bias, decay, D, rmsnorm_weight)
     return linear(output, outproj_weight)
+
+
+def _gated_norm(values, gate, weight, bias, eps):
+    return _Kernel.apply([(values.shape, values.dtype)], values, gate, weight)[0]
+
+
+def _delta_rule(query, key, value, *, g, beta, initial_state, cu_seqlens=None, cu_seqlens_cpu=None, **_):
+    """It also keeps each token's row of its chunk's inverse, and its queries and keys at unit length."""
+    assert query.dtype == key.dtype == value.dtype and g.dtype == torch.float32
+    assert cu_seqlens is None or (cu_seqlens.is_cuda and len(value) == 1 and cu_seqlens_cpu[-1] == value.shape[1])
+    sequences = len(value) if cu_seqlens is None else len(cu_seqlens) - 1
+    state = (sequences, value.shape[2], key.shape[3], value.shape[3])
+    assert initial_state is None or (initial_state.shape, initial_state.dtype) == (state, torch.float32)
+    inverse = value.new_empty(*value.shape[:3], delta_rule.CHUNK)
+    kept = [query.clone(), key.clone(), value.contiguous(), g, beta, inverse]
+    kept += [] if initial_state is None else [initial_state]
+    return _Kernel.apply([(value.shape, value.dtype), (state, torch.float32)], *kept)
+
+
+_DELTA_NET = SimpleNamespace(
+    causal_conv1d_fn=_convolution, rms_norm_gated=_gated_norm, chunk_gated_delta_rule=_delta_rule
+)
 
 
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):

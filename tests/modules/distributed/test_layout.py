@@ -18,6 +18,13 @@ def test_a_copy_is_spread_as_widely_as_whole_experts_allow(ranks, experts, copie
     assert (layout.copies, layout.shards) == (copies, shards)
 
 
+def test_the_last_shard_may_be_smaller_unless_the_experts_are_spread():
+    assert Layout(8, 60).shards == 8
+    assert Layout(6, 128).shards == 6
+    assert Layout(8, 60, expert_ranks=2).shards == 4
+    assert Layout(16, 60).shards == 4  # the last rank would hold none
+
+
 @pytest.mark.parametrize("experts", [0, 128])
 def test_a_shard_group_may_be_kept_within_a_node(experts):
     layout = Layout(512, experts, shard_ranks=8)

@@ -60,7 +60,7 @@ def test_a_response_teaches_its_tags_as_tokens_and_one_stop_token(omni):
 
 
 def test_an_engine_that_takes_raw_images_gets_the_trainers_tokens(checkpoint):
-    policy = load_policy(checkpoint("qwen2.5-vl"))
+    policy = load_policy(checkpoint("qwen2.5-vl"), family="omni.modules.families.vision_language.MultiAxis")
     family = policy.family
     ids = family.engine_input(encode(policy, question(2, text="<|image_pad|><end>?")))["prompt_token_ids"]
     assert special_tokens(family, ids) == ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"] * 2 + ["<end>"]

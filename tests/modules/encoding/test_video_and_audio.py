@@ -1,6 +1,5 @@
 """Video and sound on the model's side, against the processors that will serve the export."""
 
-import json
 import re
 import shutil
 from collections import Counter
@@ -9,38 +8,23 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import PreTrainedConfig
 from transformers.video_utils import VideoMetadata
 
 from omni.datamodules.media.audio import AudioFile
 from omni.datamodules.media.video import VideoFile, VideoFrames
 from omni.modules import OmniError, PolicySettings
 from omni.modules.encoding.encoder import Encoder
-from omni.modules.engines import vllm_compat
 from omni.modules.families.frames import frame_indices
 from omni.modules.families.loading import empty_model, fill_model, load_family, load_model
 from omni.modules.policy.batching import plain_batch
 from omni.modules.types.prompts import Message
 from tests.helpers import encode, gradients_of, load_policy, picture, sample
 from tests.recordings import as_vllm_takes, everything, movie, number_of, recording, sound, tone, video
+from tests.tiny.nemotron import vllm_processor
 
 
 def turn(*parts):
     return (Message("user", (*parts, "What happens?")),)
-
-
-def vllm_processor(folder):
-    """What `vllm serve` builds from the folder's config.json."""
-    vllm_compat.prepare_environment(on_cpu=True)
-    from vllm.transformers_utils.processors.nano_nemotron_vl import NanoNemotronVLProcessor
-
-    fields = json.loads(Path(folder, "config.json").read_text())
-    fields |= {"vision_config": SimpleNamespace(**fields["vision_config"]), "dtype": torch.float32}
-    if "sound_config" in fields:
-        fields["sound_config"] = PreTrainedConfig(**fields["sound_config"])
-    tokenizer = load_family(str(folder), PolicySettings()).tokenizer
-    process = NanoNemotronVLProcessor(SimpleNamespace(**fields), tokenizer, max_model_len=8192, video_token="<image>")
-    return torch.compiler.set_stance("force_eager")(process.__call__)
 
 
 @pytest.mark.parametrize(
@@ -231,7 +215,7 @@ def test_pruning_is_switched_off_with_one_notice(checkpoint, caplog):
     [
         ("llama", video, "a video, but .* text-only"),
         ("idefics", video, r"a video \(clip\), which .* cannot be given"),
-        ("qwen2.5-vl", video, "a video .* cannot be given"),
+        ("llava", video, "a video .* cannot be given"),
         ("smolvlm2", sound, "a sound .* cannot be given"),
         ("v2-dense", lambda: video(use_sound=True), r"a sound \(clip\)"),
     ],

@@ -14,7 +14,7 @@ from omni.modules.engines.engine import Engine, Request
 from omni.modules.engines.filtering import filtered
 from omni.modules.engines.stopping import ended_at_stop
 from omni.modules.engines.torch_engine import TorchEngine
-from omni.modules.families.special_tokens import SpecialTokens
+from omni.modules.families.text.special_tokens import SpecialTokens
 from omni.modules.settings.sampling import Filters
 from tests.helpers import Recorder, encode, load_policy, question, quiet_trainer
 from tests.modules.engines.sampling_checks import assert_filters_as_in_torch, assert_stop_strings_end_rollouts

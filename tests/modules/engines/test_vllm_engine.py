@@ -32,7 +32,8 @@ AGREES = 1e-4
 SMALL = VLLMSettings(engine_kwargs={"kv_cache_memory_bytes": 128 << 20, "max_num_seqs": 16})
 OPTIONS = {
     "omni": {"train_vision": True},
-    "qwen2.5-vl": {"train_vision": True},
+    # As models such as GLM-4V are served: from raw images. test_placed_media.py has this model with its own family.
+    "qwen2.5-vl": {"train_vision": True, "family": "omni.modules.families.vision_language.MultiAxis"},
     "smolvlm": {"processor_kwargs": {"do_image_splitting": False}},
 }
 

@@ -44,6 +44,19 @@ def test_other_image_settings_get_a_warning_whose_remedy_restores_them(checkpoin
     assert not caplog.text
 
 
+def test_the_remedy_for_another_size_of_images_keeps_that_of_video(checkpoint, caplog):
+    base = checkpoint("qwen2.5-vl")
+    by_peft(base, kind="qwen2.5-vl", target_modules=["q_proj"])
+    saved = AutoProcessor.from_pretrained(base)
+    saved.image_processor.size.longest_edge = 4096
+    saved.save_pretrained("adapter")
+    load_family("adapter", PolicySettings())
+    remedy = json.loads(caplog.messages[0].partition("model.policy.processor_kwargs to ")[2])
+    restored = load_family("adapter", PolicySettings(processor_kwargs=remedy)).processor
+    assert restored.image_processor.size == saved.image_processor.size
+    assert restored.video_processor.size == saved.video_processor.size != saved.image_processor.size
+
+
 def test_nemotrons_image_settings_are_compared_too(checkpoint):
     family = load_family(checkpoint("omni-native"), PolicySettings())
     assert family.processor_differences(Path(family.path)) == {}

@@ -166,3 +166,12 @@ def test_a_run_keeps_the_text_and_its_export_stops_at_the_templates_own_end(chec
     assert omni(f"eval run --against {checkpoint('llama')} --data.val rows.jsonl --max-new-tokens 1 --out out") == 0
     ours, theirs = (read_jsonl(f"{out}/predictions.jsonl")[0]["prompt"] for out in ("out", "out/against"))
     assert (ours[:7], theirs[:6]) == ("[user] ", "user: ")
+
+
+@pytest.mark.parametrize(("opening", "expected"), [("", "[user]"), ("{{ enable_thinking }}", "True[user]")])
+def test_a_variable_reaches_a_template_that_reads_it_and_others_say_nothing(checkpoint, caplog, opening, expected):
+    settings = PolicySettings(chat_template=opening + FOR_PARTS, chat_template_kwargs={"enable_thinking": True})
+    family = load_family(checkpoint("idefics"), settings)
+    caplog.clear()
+    assert family.render(question()).startswith(expected)
+    assert not caplog.text

@@ -12,18 +12,20 @@ import torch
 import transformers
 
 from omni.app.commands import run
-from omni.modules import LossSettings, OmniError, PolicySettings
+from omni.modules import LoRASettings, LossSettings, OmniError, PolicySettings
 from omni.modules.engines.engine import Request
 from omni.modules.engines.torch_engine import TorchEngine
-from omni.modules.families.loading import load_family, read_family
+from omni.modules.families.loading import empty_model, load_family, read_family
 from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.head import LogitTransform
+from omni.modules.policy.policy import Policy
 from omni.modules.training.startup.paths import check_against_own_forward
 from omni.modules.types.samples import Sample
 from tests import models
-from tests.helpers import ROOT, encode, fit_given_rollouts, load_policy, question
+from tests.helpers import ROOT, disagreement, encode, fit_given_rollouts, load_policy, question
 
 DEQUANTIZE, MERGE = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "fine-tuning.md").read_text(), re.DOTALL)
+SMALL_MAMBA = {"mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_state": 8, "mamba_chunk_size": 16}
 PRECISIONS = (torch.float32, torch.bfloat16)
 
 
@@ -99,9 +101,9 @@ def test_an_export_stops_where_the_turn_ends_and_explains_a_quantized_source(che
 @pytest.mark.parametrize(
     ("label", "complaint"),
     [
-        ("gemma2", "caps attention scores"),
-        ("gemma4_text", "embeddings of its own"),
-        ("qwen2_5_omni", "neither as a causal"),
+        ("gemma3n_text", "embeddings of its own"),
+        ("wav2vec2", "neither as a causal"),
+        ("gemma4_assistant", "drafts tokens"),
         ("bart", "an encoder"),
     ],
 )
@@ -113,9 +115,51 @@ def test_what_the_config_shows_to_be_unsupported_is_named_but_still_exports(chec
     assert read_family("model", PolicySettings(context_length=512)).config.model_type == label
 
 
+def test_a_model_whose_tokens_see_later_ones_is_named(tmp_path):
+    folder = str(models.causal("Gemma2", tmp_path, use_bidirectional_attention=True))
+    with pytest.raises(OmniError, match="type gemma2 are not supported: each token sees the later ones"):
+        load_family(folder, PolicySettings())
+
+
 def test_a_model_without_a_decoder_is_named(tmp_path):
     with pytest.raises(OmniError, match="type modernbert-decoder are not supported: it is no language model"):
         load_policy(str(models.causal("ModernBertDecoder", tmp_path, pad_token_id=256, bos_token_id=256)))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "complaint"),
+    [
+        ("DeepseekV4", {}, "type deepseek_v4 are not supported: a trial pass fails"),  # it routes by the token ids
+        ("JetMoe", {"policy": PolicySettings(activation_checkpointing=True)}, "type jetmoe. Set .*checkpointing"),
+    ],
+)
+def test_a_run_names_the_type_that_fails_at_its_start(tmp_path, name, settings, complaint):
+    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 16}
+    sizes |= dict.fromkeys(("q_lora_rank", "o_lora_rank", "index_n_heads", "index_head_dim"), 16) | {"o_groups": 2}
+    folder = str(models.causal(name, tmp_path, **sizes if name == "DeepseekV4" else {}))
+    with pytest.raises(OmniError, match=complaint):
+        fit_given_rollouts(folder, [(question(), [(3, 1.0), (2, 0.0)])], **settings)
+
+
+def test_a_type_that_cannot_be_built_is_named(checkpoint):
+    shutil.copytree(checkpoint("llama"), "model")
+    Path("model/config.json").write_text(json.dumps({"model_type": "reformer"}))
+    with pytest.raises(OmniError, match=r"type reformer are not supported: building one .* fails .AssertionError"):
+        load_policy("model")
+
+
+def test_a_model_without_linear_layers_is_named_for_adapters(tmp_path):
+    config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=1, vocab_size=257, eos_token_id=256)
+    folder = models.save(tmp_path, transformers.GPT2LMHeadModel, config, models.tokenizer())
+    with pytest.raises(OmniError, match="type gpt2 have no linear part"):
+        load_policy(str(folder), context_length=512).add_adapters(LoRASettings(rank=2))
+
+
+def test_a_layer_that_views_its_attention_samples_with_shared_keys(tmp_path):
+    sizes = {"num_key_value_heads": 2, "head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2}
+    policy = load_policy(str(models.causal("Afmoe", tmp_path, **sizes, moe_intermediate_size=16, sliding_window=8)))
+    assert policy.shares_prompts
+    assert disagreement(policy, TorchEngine(policy), encode(policy, question())).max() < 1e-4
 
 
 def test_a_type_whose_processor_is_missing_is_named(checkpoint):
@@ -129,7 +173,14 @@ def test_a_type_whose_processor_is_missing_is_named(checkpoint):
     [
         ("Granite", {"logits_scaling": 1.01, "embedding_multiplier": 3.0}, (1 / 1.01, None)),
         ("Cohere2", {"sliding_window": 8}, (0.0625, None)),
-        ("Gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": 30.0, "head_dim": 32}, (1, 30)),
+        ("Gemma2", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 30.0, "head_dim": 32}, (1, 30)),
+        ("HyperCLOVAX", {"logits_scaling": 0.5}, (0.5, None)),
+        (
+            "MiniCPM3",
+            {"dim_model_base": 16, "num_key_value_heads": 2, "q_lora_rank": 16, "kv_lora_rank": 16},
+            (0.25, None),
+        ),
+        ("FalconH1", {"lm_head_multiplier": 0.3, **SMALL_MAMBA}, (0.3, None)),
         ("Mistral", {"sliding_window": 8}, (1, None)),
         ("OPT", {"ffn_dim": 64, "word_embed_proj_dim": 64, "dropout": 0.5}, (1, None)),
     ],
@@ -137,15 +188,19 @@ def test_a_type_whose_processor_is_missing_is_named(checkpoint):
 @torch.no_grad()
 def test_sampling_and_training_give_the_models_own_logprobs(tmp_path, name, fields, expected):
     folder = str(models.causal(name, tmp_path, **fields))
+    family = load_family(folder, PolicySettings())
+    unloaded = Policy(family, empty_model(family)).logit_transform
+    assert (unloaded.scale, unloaded.cap) == pytest.approx(expected)
     for dtype in reversed(PRECISIONS):
         policy = load_policy(folder, dtype)
         policy.freeze(dtype)
         check_against_own_forward(policy)
         assert (policy.logit_transform.scale, policy.logit_transform.cap) == pytest.approx(expected)
         assert policy.compute_dtype == dtype
+    policy = load_policy(folder)  # which no start-up comparison has seen
     encoded = encode(policy, question())
     ((rollout,),) = TorchEngine(policy).generate([Request(encoded, 1, 6)], temperature=0.7, seed=0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     logits = model(torch.cat([encoded.ids, rollout.ids])[None]).logits[0, len(encoded) - 1 : -1]
     own = (logits / 0.7).log_softmax(-1).gather(1, rollout.ids[:, None])[:, 0]
     torch.testing.assert_close(rollout.logprobs, own)
@@ -163,7 +218,10 @@ def test_a_run_scales_the_logits_of_its_reference_too(checkpoint):
     ("change", "complaint"),
     [
         (lambda model, ids: model.lm_head(model.model(inputs_embeds=1.02 * model.model.embed_tokens(ids))[0]), "embed"),
-        (lambda model, ids: model.lm_head(1.02 * model.model(ids)[0]), "on their way to the output head"),
+        (
+            lambda model, ids: model.lm_head(model.model(ids)[0] * torch.linspace(1, 1.05, 64).to(model.dtype)),
+            "on their way to the output head",
+        ),
         (lambda model, ids: model.lm_head(model.model(ids)[0]).clamp(min=-30), "more than a scale and a cap"),
         (lambda model, ids: model.missing, "a trial pass fails .AttributeError"),
     ],
@@ -179,7 +237,9 @@ def test_a_slight_difference_is_refused_in_every_precision(checkpoint, dtype, ch
 
 @pytest.mark.parametrize("dtype", PRECISIONS)
 def test_a_model_with_an_image_mask_takes_text_alone(checkpoint, dtype):
-    plain, masked = (load_policy(checkpoint(kind), dtype) for kind in ("llava", "gemma3"))
+    """The general family stands for a model with such a mask that has no family of its own."""
+    plain = load_policy(checkpoint("llava"), dtype)
+    masked = load_policy(checkpoint("gemma3"), dtype, family="omni.modules.families.vision_language.VisionLanguage")
     for policy in (plain, masked):
         check_against_own_forward(policy)
     assert encode(plain, question(1)) and encode(masked, question())
@@ -187,6 +247,28 @@ def test_a_model_with_an_image_mask_takes_text_alone(checkpoint, dtype):
         encode(masked, question(1))
 
 
-def test_the_torch_engine_refuses_a_model_that_would_forget_its_prompt(tmp_path):
-    with pytest.raises(OmniError, match="cannot sample from models of type mamba"):
-        TorchEngine(load_policy(str(models.causal("Mamba", tmp_path))))
+def test_what_attention_does_not_implement_turns_sharing_off(checkpoint):
+    policy = load_policy(checkpoint("mistral"))
+    check_against_own_forward(policy)
+    assert policy.sharing_obstacle is None
+    attention = policy.decoder.layers[1].self_attn
+    attention.register_forward_pre_hook(lambda _, args, named: (args, named | {"top_keys": 3}), with_kwargs=True)
+    check_against_own_forward(policy)
+    assert "its attention takes `top_keys`" in policy.sharing_obstacle
+    assert not policy.shares_prompts
+
+
+@pytest.mark.parametrize(("name", "cause"), [("StableLm", "do not tell"), ("DiffLlama", "attends several times")])
+def test_attention_that_cannot_share_keys_samples_without(tmp_path, name, cause):
+    policy = load_policy(str(models.causal(name, tmp_path, num_key_value_heads=2)))
+    check_against_own_forward(policy)
+    assert cause in policy.sharing_obstacle
+    prompt = encode(policy, question())
+    ((rollout,),) = TorchEngine(policy).generate([Request(prompt, 1, 4)], temperature=1.0, seed=0)
+    torch.testing.assert_close(policy(plain_batch([Sample.of_rollout(prompt, rollout)])), rollout.logprobs)
+
+
+@pytest.mark.parametrize(("name", "label"), [("Mamba", "mamba"), ("RecurrentGemma", "recurrent_gemma")])
+def test_the_torch_engine_refuses_a_model_that_would_forget_its_prompt(tmp_path, name, label):
+    with pytest.raises(OmniError, match=f"cannot sample from models of type {label}"):
+        TorchEngine(load_policy(str(models.causal(name, tmp_path))))

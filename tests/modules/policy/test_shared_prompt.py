@@ -9,6 +9,7 @@ from omni.modules import PolicySettings
 from omni.modules.families.nemotron.mamba import MambaState
 from omni.modules.policy.batching import packed_batch, plain_batch, shared_batch
 from omni.modules.training.startup.paths import min_sharing_saving
+from tests import models
 from tests.helpers import assert_same_gradients, encode, fit_given_rollouts, gradients_of, load_policy, question, sample
 
 
@@ -86,5 +87,8 @@ def test_a_faulty_shared_path_is_noticed_and_left(checkpoint, monkeypatch, caplo
     assert_same_gradients(faulty.gradients[0], expected.gradients[0])
 
 
-def test_a_sliding_window_takes_the_plain_path(checkpoint):
-    assert min_sharing_saving(load_policy(checkpoint("mistral"), share_prompts="always")) == math.inf
+def test_layers_that_cannot_be_packed_take_the_plain_path(tmp_path):
+    folder = models.causal("Lfm2", tmp_path, layer_types=["conv", "full_attention"])
+    policy = load_policy(str(folder), share_prompts="always")
+    assert policy.sharing_obstacle == "its layers of type conv cannot take packed samples"
+    assert min_sharing_saving(policy) == math.inf

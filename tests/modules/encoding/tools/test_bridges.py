@@ -423,7 +423,7 @@ def test_the_round_trip_proves_what_the_model_takes_and_names_what_it_does_not(p
     proofs = round_trip(policy_with(name).family, OPTIONS, ("text", "image", "video", "audio"))
     assert [proof.name for proof in proofs] == ["bridge", "calls", "text", "image", "video", "audio"]
     faults = {proof.name: proof.fault for proof in proofs if proof.fault}
-    assert list(faults) == ([] if name == "nemotron" else ["video", "audio"])
+    assert list(faults) == {"nemotron": [], "smolvlm": ["video", "audio"]}.get(name, ["audio"])
     assert all("cannot be given" in fault for fault in faults.values())
     assert bool(proofs[0].remark) == (name in ("nemotron", "qwen3.5"))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from omni.modules.errors import OmniError
-from omni.modules.families.tags import marks_thinking_or_answer
+from omni.modules.families.text.tags import marks_thinking_or_answer
 from omni.modules.types.prompts import Message
 
 Render = Callable[[Sequence[Message]], str]

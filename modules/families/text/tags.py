@@ -34,6 +34,7 @@ THOUGHT_CHANNEL_TOKENS = ("<|channel>", "<channel|>")
 _OPENS_THOUGHT_CHANNEL = re.compile(r"<\|channel>(?:thought\b)?")
 _OPENED_CHANNEL = re.compile(r"(?:<\|channel\|>analysis<\|message\|>|<\|channel>(?:thought)?)\Z")
 
+_CLOSES_THINKING = re.compile(r"(?:</think>|<channel\|>)\s*")  # the tags at which templates cut a reply
 _LONGEST_TAG = 80
 
 
@@ -64,6 +65,20 @@ def thinking_pair_at_end(prompt: str) -> tuple[str, str] | None:
         return None
     opening = tag.replace("/", "")
     return opening, f"{opening[0]}/{opening[1:]}"
+
+
+def thinking_at_start(reply: str) -> str:
+    """A reply up to where its answer begins, if it closes its thinking. Else nothing."""
+    closing = _CLOSES_THINKING.search(reply)
+    return reply[: closing.end()] if closing else ""
+
+
+def drops_thinking(written: str, reply: str) -> bool:
+    """Whether a template that has `written` a reply has left out its thinking."""
+    thinking = thinking_at_start(reply)
+    thought = _TAG.sub("", channels_as_thinking(thinking)).strip()
+    answer = reply.removeprefix(thinking)
+    return bool(thought) and not thinking_at_start(written) and written.count(thought) <= answer.count(thought)
 
 
 def ends_in_thinking(text: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from omni.modules.families import tags
+from omni.modules.families.text import tags
 
 
 class SpecialTokens:
