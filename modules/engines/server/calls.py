@@ -9,7 +9,7 @@ from omni.modules.engines.server.client import Client, ServerFailed, ServerLost
 from omni.modules.errors import require
 from omni.modules.types import Arguments
 
-PROTOCOL = 2  # rises when the trainer needs a method that earlier servers lack
+PROTOCOL = 3  # rises when the trainer needs something that earlier servers lack
 
 
 def call_workers(

@@ -37,8 +37,6 @@ def completion_body(policy: Policy, request: Request, temperature: float) -> Arg
         "ignore_eos": True,  # `stop_ids` is the whole list, as for the torch engine
         "logprobs": 0,
     }
-    if prompt.media:
-        policy.family.check_engine_prompt(prompt, on_gpu=policy.device.type == "cuda")
     if prompt.media and policy.family.engine_takes_positions:
         placed = {"token_ids": prompt.ids.tolist(), "features": placed_media.route_features(policy.family, prompt)}
         return placed | {"sampling_params": sampling, "return_token_ids": True}

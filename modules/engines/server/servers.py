@@ -49,6 +49,7 @@ class Servers:
         self._turns = itertools.cycle(self.urls)
         self._transfer: FolderTransfer | NCCLTransfer | None = None
         self._nccl_workers: dict[str, int] | None = None  # by server; None on the folder route
+        self._on_gpus = False  # all of them, whatever the trainer is on
         self._run = uuid.uuid4().hex
         self._refits = 0
         self._running = 0
@@ -61,6 +62,7 @@ class Servers:
         found = self._wait_for_all(gives_up)
         for url, description in found.items():
             self._check_description(url, description)
+        self._on_gpus = all(server["on_gpu"] for server in found.values())
         can_broadcast = self.policy.device.type == "cuda" and all(server["takes_nccl"] for server in found.values())
         require(
             can_broadcast or self.settings.weight_transfer != "nccl",
@@ -86,6 +88,8 @@ class Servers:
                 self._send(job)
 
     def submit(self, request: Request, temperature: float) -> SentRequest:
+        if request.prompt.media:
+            self.policy.family.check_engine_prompt(request.prompt, self._on_gpus)
         self._jobs.append(SentRequest(request, completion_body(self.policy, request, temperature)))
         self._send(self._jobs[-1])
         return self._jobs[-1]

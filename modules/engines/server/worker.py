@@ -63,6 +63,7 @@ class Extension:
             "logprobs_mode": config.logprobs_mode,
             "shape": [config.get_vocab_size(), config.get_hidden_size()],
             "workers": self.vllm_config.parallel_config.world_size_across_dp,
+            "on_gpu": self.vllm_config.device_config.device_type == "cuda",
             "takes_nccl": self.vllm_config.weight_transfer_config is not None,
         }
 

@@ -12,6 +12,7 @@ from omni.app.commands import run
 from omni.modules import OmniError
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.engines.engine import Request
+from omni.modules.engines.server import servers
 from omni.modules.engines.server.engine import ServerEngine
 from omni.modules.settings.rollout import ServerSettings
 from omni.modules.types.prompts import Message
@@ -83,6 +84,20 @@ def test_the_token_route_bans_stops_and_seeds_as_the_other_does(engine):
     assert first[2].ids.tolist() == again[0].ids.tolist()
     assert {rollout.truncated for rollout in first} == {False, True}
     assert all(rollout.truncated or rollout.ids[-1] in policy.stop_ids for rollout in first)
+
+
+def test_a_prompt_is_checked_against_the_servers_device_and_not_the_trainers(engine, monkeypatch):
+    """Gemma's images need a server on a GPU. This one is on a CPU, and then says that it is not."""
+    told = []
+    monkeypatch.setattr(engine.policy.family, "check_engine_prompt", lambda _, on_gpu: told.append(on_gpu))
+    request = Request(mixed(engine.policy), 1, 1)
+    engine.generate([request], 1.0, seed=0)
+    describe = servers.describe_or_end
+    monkeypatch.setattr(servers, "describe_or_end", lambda *arguments: describe(*arguments) | {"on_gpu": True})
+    with closing(ServerEngine(engine.policy, engine.settings, Ranks(), Path("others"), lambda: False)) as other:
+        other.refit()
+        other.generate([request], 1.0, seed=0)
+    assert told == [False, True]
 
 
 def test_weights_that_have_diverged_are_an_error(engine):
