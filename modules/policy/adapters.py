@@ -15,6 +15,7 @@ from omni.modules.errors import OmniError, require
 from omni.modules.families.layers import Experts, Layers
 from omni.modules.families.loading.adapter_targets import Target, chosen_targets
 from omni.modules.families.loading.peft_folder import MERGE, Factors, PeftFolder
+from omni.modules.families.transformers_compat import conventional_routers
 from omni.modules.settings.lora import LoRASettings
 
 _NAME = "default"
@@ -171,14 +172,10 @@ def is_adapter(name: str) -> bool:
 
 def _outside_routers(targets: list[Target], model: nn.Module, routers: list[nn.Module], frozen: bool) -> list[Target]:
     """Leave out a router that is a linear layer but returns its choice too, and all parts of `frozen` ones."""
-    left_out = {part for router in routers for part in router.modules() if frozen or _chooses(part)}
+    left_out = {part for router in routers for part in (router.modules() if frozen else conventional_routers(router))}
     kept = [target for target in targets if target.is_stack or model.get_submodule(target.name) not in left_out]
     require(kept, "model.lora.targets names only routers, which take no adapter here. Name other layers.")
     return kept
-
-
-def _chooses(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("Router")
 
 
 class _Dropout(nn.Module):

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from omni.modules.families.layers.attention import attention_can_branch
+from omni.modules.families.layers.attention import attention_obstacle
 from omni.modules.families.layers.moe import Experts, LowRankChange, Router
 from omni.modules.families.layers.moe_blocks import is_router_part, moe_obstacle, prepare_moe_blocks
 from omni.modules.families.layers.recurrent import Mamba, Recurrent
@@ -76,7 +76,7 @@ class Layers:
 
     def can_branch(self, decoder: Any) -> bool:
         """Whether samples can be packed and share a prompt. That needs every layer but full attention to see to it."""
-        return not decoder._is_stateful and attention_can_branch(self.config)
+        return not decoder._is_stateful and attention_obstacle(self.config) is None
 
     def can_fuse_attention(self, decoder: Any) -> bool:
         """Whether attention goes through torch's fused kernels, once `patch` has run."""

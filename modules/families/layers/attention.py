@@ -34,8 +34,3 @@ def attention_obstacle(config: Any) -> str | None:
     """Why the layers of a language model with this `config` cannot take packed samples, or None."""
     others = sorted(set(getattr(config, "layer_types", None) or ()) - _PACKABLE)
     return f"its layers of type {' and '.join(others)} cannot take packed samples" if others else None
-
-
-def attention_can_branch(config: Any) -> bool:
-    """Whether every layer is full attention, or attention within a sliding window."""
-    return attention_obstacle(config) is None

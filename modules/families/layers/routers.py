@@ -18,10 +18,10 @@ from omni.modules.families.layers.moe import Router
 
 _TOKENS = 37  # of the trial; a number that no other axis is likely to have
 _TOLERANCE = 1e-5  # relative
-_SCORES: dict[str, Callable[[Any, Tensor], Tensor]] = {
-    "softmax": lambda router, logits: logits.softmax(-1),
-    "sigmoid": lambda router, logits: logits.sigmoid(),
-    "as returned": lambda router, logits: logits,  # Gemma 4 returns probabilities in their place
+_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(-1),
+    "sigmoid": lambda logits: logits.sigmoid(),
+    "as returned": lambda logits: logits,  # Gemma 4 returns probabilities in their place
 }
 
 
@@ -38,7 +38,7 @@ class Weighting:
         if self.score == "softmax" and self.epsilon is not None:  # the same, but the sum cannot vanish
             weights = logits.gather(1, chosen).softmax(-1)
         else:
-            weights = _SCORES[self.score](router, logits).gather(1, chosen)
+            weights = _SCORES[self.score](logits).gather(1, chosen)
             if self.epsilon is not None:
                 weights = weights / (weights.sum(-1, keepdim=True) + self.epsilon)
         if self.expert_scale is not None:

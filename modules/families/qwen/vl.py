@@ -41,7 +41,7 @@ class QwenVL(MultiAxis):
 
     @classmethod
     def matches(cls, fields: Mapping[str, Any]) -> bool:
-        return fields.get("model_type") in QwenVL.tested_model_types
+        return fields.get("model_type") in cls.tested_model_types
 
     def load_processor(self, path: str, settings: PolicySettings) -> Any:
         options = ProcessorOptions.of(settings.processor_kwargs)

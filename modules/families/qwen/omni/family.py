@@ -57,10 +57,6 @@ class QwenOmni(QwenVL, ABC):
     # Loading
 
     @classmethod
-    def matches(cls, fields: Mapping[str, Any]) -> bool:
-        return fields.get("model_type") in cls.tested_model_types
-
-    @classmethod
     def load_config(cls, path: str, fields: Mapping[str, Any], settings: PolicySettings) -> Any:
         with no_warnings_of_talker():
             return super().load_config(path, fields, settings)
@@ -174,8 +170,8 @@ class QwenOmni(QwenVL, ABC):
         """As wide as those of images. Sound adds nothing to deeper layers, so its levels for them are zero."""
         output = thinker.get_audio_features(inputs["input_features"], inputs["feature_attention_mask"])
         features = output.last_hidden_state
-        levels = len(getattr(self.config.vision_config, "deepstack_visual_indexes", ()))
-        return nn.functional.pad(features, (0, levels * features.shape[1]))
+        deeper = self.feature_levels() - 1
+        return nn.functional.pad(features, (0, deeper * features.shape[1]))
 
     def _grid_positions(self, grid: Tensor, seconds_per_patch: Tensor) -> Tensor:
         patches, height, width = grid[0].tolist()

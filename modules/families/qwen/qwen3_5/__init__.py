@@ -58,10 +58,6 @@ class Qwen35(QwenVL):
     layers_class = DeltaNetLayers
     tested_model_types = ("qwen3_5", "qwen3_5_moe")
 
-    @classmethod
-    def matches(cls, fields: Mapping[str, Any]) -> bool:
-        return fields.get("model_type") in cls.tested_model_types
-
 
 class Qwen35Text(Family):
     """Qwen3.5's language model saved without its tower, and Qwen3-Next."""
