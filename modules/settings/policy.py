@@ -1,5 +1,6 @@
 """The model and its input."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -59,3 +60,11 @@ class PolicySettings:
         at_least(0, "policy", feature_cache_mib=self.feature_cache_mib)
         if self.chat_template is not None:  # as text, so that whatever stores these settings needs no other file
             object.__setattr__(self, "chat_template", template_text(str(self.chat_template)))
+
+    def longest_pass(self, context_parallel_size: int = 1) -> int:
+        """The most tokens that one rank runs in a pass."""
+        return math.ceil(max(self.micro_batch_tokens, self.context_length) / context_parallel_size)
+
+    def pass_budget(self, context_parallel_size: int = 1) -> int:
+        """The tokens with which one rank's pass is filled. Under context parallelism, a longer sample is split."""
+        return min(self.micro_batch_tokens, self.longest_pass(context_parallel_size))

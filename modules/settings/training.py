@@ -14,6 +14,9 @@ class ShardingSettings:
 
     expert_parallel_size: int = 1
     """Ranks over which a layer's experts are divided. Tokens then travel to experts, not weights to tokens."""
+    context_parallel_size: int = 1
+    """Neighbouring ranks over which a long sequence is split. It divides the activations of the longest pass. Short
+    samples still run whole. It also serves DDP and DeepSpeed."""
     shard_group_size: int | None = None
     """Neighbouring ranks that hold one copy of the model between them (HSDP). Unset, as many as can."""
     cpu_offload: bool = False
@@ -27,6 +30,7 @@ class ShardingSettings:
 
     def __post_init__(self) -> None:
         at_least(1, "sharding", expert_parallel_size=self.expert_parallel_size, shard_group_size=self.shard_group_size)
+        at_least(1, "sharding", context_parallel_size=self.context_parallel_size)
         require(
             (self.shard_group_size or 0) % self.expert_parallel_size == 0,
             f"model.sharding.shard_group_size is {self.shard_group_size}, but experts are divided within such a group. "
