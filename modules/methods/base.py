@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 
 from omni.modules.algorithm.metrics import Means, prefixed
 from omni.modules.algorithm.schedule import learning_rate
+from omni.modules.distributed.context import Team
 from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.distributed.seeds import derived_seed, training_seed
 from omni.modules.distributed.threads import set_up_threads
@@ -44,12 +45,13 @@ from omni.modules.methods.stated import stated_settings, validation_sampling
 from omni.modules.settings.lora import LoRASettings
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.training import OptimizerSettings, ShardingSettings
-from omni.modules.sharding.parallel import Parallel, parallel_for
+from omni.modules.sharding.parallel import Parallel, parallel_for, team_for
 from omni.modules.training.passes import Losses
 from omni.modules.training.skipping import SkippedUpdates, spoiling_the_gradient
 from omni.modules.training.startup.choice import drop_faulty_kernels, prepare_recurrent_kernels
 from omni.modules.training.startup.fast_paths import log_fast_paths
 from omni.modules.training.startup.paths import check_against_own_forward
+from omni.modules.training.startup.splitting import check_splittable, compare_split_pass
 from omni.modules.types import Metrics
 from omni.modules.types.rollouts import Step
 
@@ -105,6 +107,7 @@ class PolicyModule(PolicyHolder):
         self._updating_step = 0  # the number of the step that has made the latest update
         self._updates_before_step = 0
         self._parallel: Parallel | None = None
+        self._team: Team | None = None
 
     @property
     def parallel(self) -> Parallel:
@@ -133,6 +136,8 @@ class PolicyModule(PolicyHolder):
         self._updating_step = 0
         self._first_validation = None
         self._parallel = parallel_for(self.trainer, self.sharding_settings)
+        check_splittable(self.family, self.sharding_settings.context_parallel_size, self.ranks.count)
+        self._team = team_for(self.trainer.strategy, self.sharding_settings.context_parallel_size)
         optimizers.check_servable(self.optimizer_settings, self.trainer)
         # The towers are meant to stay in evaluation mode, the data does resume, and metrics are those of all ranks.
         warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")
@@ -154,6 +159,8 @@ class PolicyModule(PolicyHolder):
             if self.lora_settings.rank:
                 self.policy.add_adapters(self.lora_settings)
         self.policy.compute_in(self.parallel.compute_dtype)
+        for policy in self.policies:
+            policy.team = self._team
 
     def on_fit_start(self) -> None:
         if self.trainer.state.fn == "fit":
@@ -161,6 +168,7 @@ class PolicyModule(PolicyHolder):
         drop_faulty_kernels(self.policies, self.trainer.state.fn == "fit", self.ranks, self.warn)
         with outer_weights_gathered(self.policy):
             check_against_own_forward(self.policy, self.policies[1:])
+        compare_split_pass(self.policy, self.ranks)
         if self.trainer.is_global_zero and self.trainer.state.fn == "fit":
             log_fast_paths(self.policy)
 

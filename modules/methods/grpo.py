@@ -40,6 +40,7 @@ from omni.modules.training.learner import Learner
 from omni.modules.training.packing import Sharing
 from omni.modules.training.passes import Passes
 from omni.modules.training.reference import FrozenCopy, LogProbSource, WithoutAdapters
+from omni.modules.training.startup.splitting import check_splittable
 from omni.modules.training.teachers.loading import CheckedTeachers
 from omni.modules.training.teachers.scoring import Scored, Teachers, without_states
 from omni.modules.types.rollouts import Group, Rollout, Step
@@ -199,6 +200,8 @@ class GRPO(PolicyModule):
         if self.teacher_settings and self.val_sampling is None:  # an evaluation needs no teacher, which may be gone
             has_adapters = bool(self.lora_settings.rank)
             self._checked_teachers = CheckedTeachers.of(self.teacher_settings, self.family, has_adapters, self.warn)
+            for family in self._checked_teachers.families.values():
+                check_splittable(family, self.sharding_settings.context_parallel_size, self.ranks.count)
         if self.sharding_settings.offload_by_phase and not (
             self.parallel.can_park or self.sharding_settings.cpu_offload
         ):
@@ -210,6 +213,7 @@ class GRPO(PolicyModule):
         # Lightning restores a checkpoint after this hook, so the copy is of the initial weights.
         if needs_copy and self.reference is None:
             self.reference = self.parallel.load_reference(self.policy)
+            self.reference.team = self.policy.team
         if self.policy_settings.share_prompts == "always" and not self.policy.can_share_prompts:
             self.warn("This model has layers that cannot share a prompt between responses. Using the plain path.")
 

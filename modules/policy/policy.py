@@ -6,6 +6,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
+from omni.modules.distributed.context import Split, Team
 from omni.modules.distributed.gathering import full_shape, is_partitioned, partitions_gathered
 from omni.modules.distributed.ranks import Lockstep
 from omni.modules.errors import require
@@ -32,6 +34,7 @@ from omni.modules.policy.head import Comparison, sampling_logits, token_logprobs
 from omni.modules.policy.logit_trial import head_transforms
 from omni.modules.policy.routing import accept_routes
 from omni.modules.policy.shared_prompt import enable_shared_prompts
+from omni.modules.policy.split_pass import DealtTargets, own_features, own_inputs, own_tokens
 from omni.modules.settings.lora import LoRASettings
 from omni.modules.types import Arguments
 from omni.modules.types.rollouts import Encoded, Media
@@ -87,6 +90,8 @@ class Policy(nn.Module):
         speed_up_linear_layers(model)
         accept_routes(self.decoder)
         self.sharing_obstacle = enable_shared_prompts(self.decoder, family.layers)  # a clause, or None
+        self.splitting_obstacle = family.layers.splitting_obstacle(self.decoder, self.sharing_obstacle)  # likewise
+        self.team: Team | None = None  # under context parallelism, the ranks with which it runs a split batch
         self.can_fuse_attention = family.layers.can_fuse_attention(self.decoder)
         self.can_group_experts = self.decoder.config._experts_implementation == "grouped_mm"
         self.kernels = Kernels(fused_attention=True, grouped_experts=self.can_group_experts)
@@ -131,6 +136,11 @@ class Policy(nn.Module):
         return self.can_share_prompts and self.settings.share_prompts != "never"
 
     @property
+    def pass_budget(self) -> int:
+        """The tokens with which this rank's passes are filled. A team splits any sample that is longer."""
+        return self.settings.pass_budget(self.team.size if self.team else 1)
+
+    @property
     def fuses_attention(self) -> bool:
         return self.can_fuse_attention and self.kernels.fused_attention
 
@@ -168,23 +178,30 @@ class Policy(nn.Module):
         """The log-probs of all targets of `batch`, one sample after another.
 
         A `comparison` adds columns to them. A `headless` pass gives the hidden states from which they follow instead.
+        Of a split batch, the team's first rank gets all rows. The others get none, but must run their backward pass.
         """
+        split = self.split_of(batch)
+        rows, length = batch.tokens.ids.shape
         # A mask of ones keeps transformers from building a length x length mask out of the positions.
-        arguments: Arguments = {"attention_mask": torch.ones_like(batch.tokens.ids, device=self.device)}
-        if batch.branches is not None:
-            arguments["branches"] = batch.branches
-        hidden = self.hidden_states(batch.tokens, use_cache=False, **arguments)
-        hidden = hidden.flatten(0, 1)[batch.predictors.to(self.device)].to(self.compute_dtype)
+        mask = torch.ones(rows, split.part_length if split else length, dtype=torch.long, device=self.device)
+        arguments: Arguments = {} if batch.branches is None else {"branches": batch.branches}
+        hidden = self.hidden_states(batch.tokens, split=split, use_cache=False, attention_mask=mask, **arguments)
+        if split is None:
+            hidden = hidden.flatten(0, 1)[batch.predictors.to(self.device)].to(self.compute_dtype)
+            return hidden if headless else self._logprobs(hidden, batch.targets, temperature, comparison)
+        dealt = DealtTargets(batch.predictors, split)
+        hidden = dealt.states(hidden.to(self.compute_dtype))
         if headless:
-            return hidden
-        targets = batch.targets.to(self.device)
-        chunk = self.settings.head_chunk_tokens
-        logprobs = token_logprobs(
-            hidden, self.head, targets, self._banned, temperature, chunk, self.logit_transform, comparison
-        )
-        # Ranks must reduce the same gradients, whether or not their batch had media for a trained tower.
-        unused = [self.model.get_parameter(name).flatten()[:0].sum() for name in self._trained_tower_names]
-        return logprobs + torch.stack(unused).sum() if unused else logprobs
+            return dealt.to_first(hidden)
+        comparison = comparison and dealt.comparison(comparison)
+        return dealt.to_first(self._logprobs(hidden, batch.targets[dealt.own], temperature, comparison))
+
+    def split_of(self, batch: MicroBatch) -> Split | None:
+        """How the rows of `batch` lie on the team. None if this rank runs them whole."""
+        if not batch.is_split:
+            return None
+        assert self.team is not None, "only a policy with a team can run a split batch"
+        return Split(self.team, batch.tokens.ids.shape[1])
 
     def filler(self) -> MicroBatch:
         """The smallest batch, for a pass that only keeps step with other ranks."""
@@ -196,21 +213,27 @@ class Policy(nn.Module):
         prefix = Encoded(first, self.family.positions(self.model, first, ()), torch.zeros(2, dtype=torch.bool))
         return Sample.of_response(prefix, rest)
 
-    def hidden_states(self, tokens: Tokens, reuse_features: bool = False, **arguments: Any) -> Tensor:
-        """Run the decoder, giving [B, L, width]. Features go where `is_media` says, whatever ids a response holds."""
+    def hidden_states(
+        self, tokens: Tokens, reuse_features: bool = False, split: Split | None = None, **arguments: Any
+    ) -> Tensor:
+        """Run the decoder, giving [B, L, width], or with a `split` this rank's part of that.
+
+        Features go where `is_media` says, whatever ids a response holds.
+        """
+        own = own_tokens(tokens, split) if split else tokens
         with self.autocast(), self.attention_kernels():
-            embeddings = self.decoder.get_input_embeddings()(tokens.ids.to(self.device))
+            embeddings = self.decoder.get_input_embeddings()(own.ids.to(self.device))
             if self.adapters and torch.is_grad_enabled():
                 embeddings.requires_grad_()  # a sharded block's backward pass ends with the gradient of its input
             inputs: Arguments = {"inputs_embeds": embeddings}
-            if tokens.media:
-                features = {media: self._features(media, reuse_features) for media in dict.fromkeys(tokens.media)}
-                joined = torch.cat([features[media] for media in tokens.media]).to(embeddings.dtype)
-                inputs = self.family.insert_features(embeddings, tokens.is_media.to(self.device), joined)
-            inputs |= self.family.decoder_inputs(self.decoder, tokens)
-            if tokens.routes is not None:
-                inputs["routes"] = tokens.routes.to(self.device)
-            positions = tokens.positions.to(self.device).squeeze(0)
+            if features := self._placed_features(tokens, split, reuse_features):
+                joined = torch.cat(features).to(embeddings.dtype)
+                inputs = self.family.insert_features(embeddings, own.is_media.to(self.device), joined)
+            of_family = self.family.decoder_inputs(self.decoder, tokens)
+            inputs |= (own_inputs(of_family, tokens, split) | {"split": split}) if split else of_family
+            if own.routes is not None:
+                inputs["routes"] = own.routes.to(self.device)
+            positions = own.positions.to(self.device).squeeze(0)
             return self.decoder(**inputs, position_ids=positions, **arguments).last_hidden_state
 
     def next_token_logits(self, hidden: Tensor, temperature: float) -> Tensor:
@@ -291,11 +314,29 @@ class Policy(nn.Module):
         given |= {id(weight): weight for weight in self.parameters() if not weight.requires_grad}
         return copy.deepcopy(self, memo=given).requires_grad_(False)
 
+    def _logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, comparison: Comparison | None) -> Tensor:
+        targets = targets.to(self.device)
+        chunk = self.settings.head_chunk_tokens
+        logprobs = token_logprobs(
+            hidden, self.head, targets, self._banned, temperature, chunk, self.logit_transform, comparison
+        )
+        # Ranks must reduce the same gradients, whether or not their batch had media for a trained tower.
+        unused = [self.model.get_parameter(name).flatten()[:0].sum() for name in self._trained_tower_names]
+        return logprobs + torch.stack(unused).sum() if unused else logprobs
+
+    def _placed_features(self, tokens: Tokens, split: Split | None, reuse: bool) -> list[Tensor]:
+        """Those of this rank's media tokens, in their order and on the device. Equal media are computed once."""
+        features_of = cache(partial(self._features, reuse=reuse))
+        if split:
+            return [piece.to(self.device) for piece in own_features(tokens, split, features_of)]
+        on_device = {media: features_of(media).to(self.device) for media in dict.fromkeys(tokens.media)}
+        return [on_device[media] for media in tokens.media]
+
     def _features(self, media: Media, reuse: bool) -> Tensor:
         # A trained tower's features hold only until the next update, and carry no gradient.
         if reuse or not self.trains_towers:
             assert media.features is not None
-            return media.features.to(self.device)
+            return media.features
         if self.settings.activation_checkpointing and torch.is_grad_enabled():
             return checkpoint(self.run_tower, media, use_reentrant=False)
         return self.run_tower(media)

@@ -3,10 +3,12 @@
 The decoder gets one packed row (`batching.packed_batch`) and a `branches` argument. Layers that treat each token
 alone need nothing more. Attention, and a family's `Recurrent`, fan the prompt's keys or state out inside their own
 call, so no state lives between blocks, and activation checkpointing and sharding see an ordinary forward pass.
+
+Under context parallelism it also gets `split`, and attends over the whole row with this rank's share of the heads.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from omni.modules.distributed.context import Split
 from omni.modules.families.layers import Layers
 from omni.modules.families.layers.attention import Spans, attention_obstacle
 from omni.modules.families.layers.branches import strip_padding, unpack
@@ -64,7 +67,7 @@ class Trial:
 
 
 def enable_shared_prompts(decoder: Any, layers: Layers) -> str | None:
-    """Teach `decoder` the arguments `branches`, `shared_keys` and `spans`, or say why a layer would ignore them."""
+    """Teach `decoder` the arguments `branches`, `shared_keys`, `spans` and `split`, or say why it cannot."""
     if obstacle := _obstacle(decoder, layers):
         if getattr(decoder.config, "attn_logit_softcapping", None):  # which transformers' fused attention leaves out
             decoder.config._attn_implementation = "eager"
@@ -103,6 +106,7 @@ def _attention(
     branches: Sequence[Branches] | None = None,
     shared_keys: SharedKeys | None = None,
     spans: Spans | None = None,
+    split: Split | None = None,
     trial: Trial | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
@@ -119,14 +123,36 @@ def _attention(
         if shared_keys.has_prompts(module.layer_idx):
             return shared_keys.attend(module.layer_idx, query, key, value, rule), None
         shared_keys.add_prompts(module.layer_idx, key, value, window)
-    if branches is None and rule.is_ordinary:
+    if branches is None and split is None and rule.is_ordinary:
         return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
     # Rotary embeddings leave queries and keys in float32 under autocast, which the masked kernels do not convert.
     query, key = (states.to(value.dtype) for states in (query, key))
     ahead = spans.ahead if spans else None
+    if split is not None:
+        assert mask is None, "a split row takes no mask of the model's own"
+        return _attend_over_team(query, key, value, rule, ahead, branches, split), None
     if branches is None:
         return attend(query, key, value, rule, mask, ahead).transpose(1, 2).contiguous(), None
     return _attend_to_branches(query, key, value, rule, ahead, branches), None
+
+
+def _attend_over_team(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rule: Rule,
+    ahead: Tensor | None,
+    branches: Sequence[Branches] | None,
+    split: Split,
+) -> Tensor:
+    """[B, heads, own tokens, width] in, [B, own tokens, heads, width] out."""
+    heads = split.heads(query.shape[1], key.shape[1])
+    whole = heads.whole_rows(*(states.transpose(1, 2) for states in (query, key, value)))
+    query, key, value = (states.transpose(1, 2) for states in whole)
+    rule = rule if rule.sinks is None else replace(rule, sinks=heads.own(rule.sinks))
+    if branches is None:
+        return heads.own_tokens(attend(query, key, value, rule, ahead=ahead).transpose(1, 2))
+    return heads.own_tokens(_attend_to_branches(query, key, value, rule, ahead, branches))
 
 
 def _attend_to_branches(

@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Stra
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from omni.modules.distributed.context import Team
 from omni.modules.distributed.ranks import Lockstep
 from omni.modules.errors import require
 from omni.modules.families.family import Family
@@ -214,6 +215,11 @@ class _ZeRO(Parallel):
     def _lockstep(self) -> Lockstep:
         """Stage 2 reduces gradients within every backward pass."""
         return Lockstep(self.strategy.root_device if self.strategy.stage == 2 else None, with_gradients_only=True)
+
+
+def team_for(strategy: Strategy, size: int) -> Team | None:
+    """This rank's team under context parallelism, which every strategy can have. All ranks must call this."""
+    return Team.of_neighbours(size, getattr(strategy, "_timeout", None)) if size > 1 else None
 
 
 def gradient_norm(gradients: Sequence[Tensor]) -> Tensor:

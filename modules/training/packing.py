@@ -27,6 +27,7 @@ class Piece(NamedTuple):
     is_shared: bool
     tokens: int  # that are run, without padding
     cost: float  # time and memory, in tokens: those that are run, and what their padding is worth
+    is_split: bool = False  # over a team of ranks. The cost is then that of each.
 
 
 Load = list[Piece]  # of one micro-batch; empty for a rank that has nothing to do in that pass
@@ -44,7 +45,12 @@ class Plan(NamedTuple):
     @property
     def slowest_cost(self) -> float:
         """What the ranks wait for: the dearest micro-batch of each pass."""
-        return sum(max(map(_cost, loads)) for loads in self.passes)
+        return sum(max(map(load_cost, loads)) for loads in self.passes)
+
+    @property
+    def time(self) -> float:
+        """In tokens, with what each pass costs by itself."""
+        return self.slowest_cost + _PASS_COST * len(self.passes)
 
     def samples_of(self, rank: int) -> list[Sample]:
         return [sample for loads in self.passes for piece in loads[rank] for sample in piece.samples]
@@ -103,10 +109,9 @@ class Packing:
             if sum(piece.tokens for piece in pieces) / ranks >= best_time:  # and finer cuts only repeat more prefixes
                 break
             plan = self._deal(pieces, ranks)
-            time = plan.slowest_cost + _PASS_COST * len(plan.passes)
-            if time < best_time:
+            if plan.time < best_time:
                 best = plan
-                best_time = time
+                best_time = plan.time
         return best
 
     def _cuts(self, samples: Sequence[Sample]) -> Iterator[list[Piece]]:
@@ -162,11 +167,11 @@ class Packing:
         passes = math.ceil(len(pieces) / ranks)  # one piece in each micro-batch
         if self.packs:
             passes = 1 + bisect_left(range(1, passes), True, key=lambda n: self._fit(_even(dearest_first, n * ranks)))
-        loads = sorted(_even(dearest_first, passes * ranks), key=_cost, reverse=True)
+        loads = sorted(_even(dearest_first, passes * ranks), key=load_cost, reverse=True)
         return Plan([loads[start : start + ranks] for start in range(0, len(loads), ranks)])
 
     def _fit(self, loads: Sequence[Load]) -> bool:
-        return all(len(load) <= 1 or _cost(load) <= self.budget for load in loads)
+        return all(len(load) <= 1 or load_cost(load) <= self.budget for load in loads)
 
 
 def _even(dearest_first: Sequence[Piece], count: int) -> list[Load]:
@@ -180,5 +185,5 @@ def _even(dearest_first: Sequence[Piece], count: int) -> list[Load]:
     return loads
 
 
-def _cost(load: Load) -> float:
+def load_cost(load: Load) -> float:
     return sum(piece.cost for piece in load)

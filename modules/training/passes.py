@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +15,10 @@ from omni.modules.policy.cpu_linear import fastest_pass_tokens
 from omni.modules.policy.head import Comparison
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import routers_of, with_routes
+from omni.modules.policy.split_pass import whole_routes
 from omni.modules.training.homes import Homes
-from omni.modules.training.packing import Load, Packing
+from omni.modules.training.packing import Load, Packing, Plan
+from omni.modules.training.splitting import Splitting
 from omni.modules.training.startup.paths import min_sharing_saving
 from omni.modules.types.rollouts import Routes
 from omni.modules.types.samples import LogProbs, MicroBatch, Sample
@@ -49,6 +52,13 @@ class Share:
     originals: Mapping[Sample, Sample]  # for each of those, what stands for it on this rank
 
 
+class _Pass(NamedTuple):
+    """What a rank gets of one forward pass."""
+
+    outputs: Tensor
+    by_sample: LogProbs  # empty if the rank has only kept step, or helped its team's first rank
+
+
 @dataclass(frozen=True)
 class Passes:
     """The forward passes of one policy. Every rank gives it the same samples, and runs its own share of them."""
@@ -74,13 +84,14 @@ class Passes:
         loads = [
             [piece._replace(samples=tuple(whole[sample] for sample in piece.samples)) for piece in load]
             for load in (of_ranks[self.ranks.index] for of_ranks in plan.passes)
-            if load or self.policy.lockstep.is_needed
         ]
+        loads = [load for load in self._with_split_loads(plan, loads) if load or self.policy.lockstep.is_needed]
         return Share(loads, {copy: sample for sample, copy in whole.items()})
 
     def losses(self, share: Share, loss: Callable[[LogProbs], Tensor], observe: RouteObserver | None = None) -> Losses:
         """The `loss` of each of this rank's micro-batches."""
-        values = (loss(self._run(load, observe)) if load else 0 * self._keep_step().sum() for load in share.loads)
+        passes = (self._run(load, observe) for load in share.loads)
+        values = (loss(each.by_sample) if each.by_sample else 0 * each.outputs.sum() for each in passes)
         return Losses(len(share.loads), values)
 
     @torch.no_grad()
@@ -118,20 +129,28 @@ class Passes:
         found = self.homes.send_home(samples, results)
         return {s: found[s] if s in found else torch.empty(s.target_count, device="meta") for s in samples}
 
+    def _with_split_loads(self, plan: Plan, loads: list[Load]) -> list[Load]:
+        """This rank's `loads`, one for each pass, with the split ones that its team's first rank has fetched."""
+        team = self.policy.team
+        if team is None:
+            return loads
+        of_first = (of_ranks[self.ranks.index - team.index] for of_ranks in plan.passes)
+        split = {number: loads[number] for number, load in enumerate(of_first) if load and load[0].is_split}
+        split = team.from_first(split) if split else split
+        return [split.get(number, load) for number, load in enumerate(loads)]
+
     def _score(self, share: Share, observe: RouteObserver | None) -> LogProbs:
         own: dict[Sample, Tensor] = {}
         for load in share.loads:
-            if load:
-                own |= self._run(load, observe)
-            else:
-                self._keep_step()
+            own |= self._run(load, observe).by_sample
         return own
 
-    def _keep_step(self) -> Tensor:
-        return self.policy(self.policy.filler(), self.temperature)
-
-    def _run(self, load: Load, observe: RouteObserver | None) -> LogProbs:
+    def _run(self, load: Load, observe: RouteObserver | None) -> _Pass:
+        if not load:
+            return _Pass(self.policy(self.policy.filler(), self.temperature), {})
         batch = self.packing.micro_batch(load)
+        split = self.policy.split_of(batch)
+        has_results = split is None or split.team.is_first
         run = partial(self.policy, batch, self.temperature)
         if self.comparer is not None:
             run = partial(run, comparison=self.comparer(batch))
@@ -141,9 +160,13 @@ class Passes:
             logprobs = run()
         else:
             logprobs, routes = with_routes(routers_of(self.policy.decoder), run)
-            observe(batch, routes)
+            routes = whole_routes(routes, split) if split else routes
+            if has_results:
+                observe(batch, routes)
+        if not has_results:
+            return _Pass(logprobs, {})
         counts = [sample.target_count for sample in batch.samples]
-        return dict(zip(batch.samples, logprobs.split(counts), strict=True))
+        return _Pass(logprobs, dict(zip(batch.samples, logprobs.split(counts), strict=True)))
 
 
 def packing_for(policy: Policy) -> Packing:
@@ -151,5 +174,5 @@ def packing_for(policy: Policy) -> Packing:
     layers = policy.family.layers
     padding_cost = 1.0 if layers.has_recurrent and layers.recurrent_class.pads_responses else _ATTENTION_SHARE
     preferred = fastest_pass_tokens(policy.head.in_features) if policy.device.type == "cpu" else math.inf
-    budget = policy.settings.micro_batch_tokens
-    return Packing(budget, min_sharing_saving(policy), policy.shares_prompts, padding_cost, preferred)
+    rules = (policy.pass_budget, min_sharing_saving(policy), policy.shares_prompts, padding_cost, preferred)
+    return Splitting(*rules, team_size=policy.team.size) if policy.team else Packing(*rules)

@@ -139,6 +139,7 @@ class MicroBatch:
     tokens: Tokens
     offsets: tuple[Offsets, ...]  # of each sample
     branches: tuple[Branches, ...] | None  # None: the plain path, one padded row per sample
+    is_split: bool = False  # whether each rank of the policy's team runs a part of every row
 
     @property
     def shares_prefixes(self) -> bool:

@@ -78,6 +78,15 @@ class Layers:
         """Whether samples can be packed and share a prompt. That needs every layer but full attention to see to it."""
         return not decoder._is_stateful and attention_obstacle(self.config) is None
 
+    def splitting_obstacle(self, decoder: nn.Module, sharing_obstacle: str | None) -> str | None:
+        """Why a patched model cannot take `split`, or None. The layers that take `branches` are the ones to do it."""
+        for layer in layers_of(decoder, Recurrent):
+            if not layer.can_split:
+                return f"its {layer.title} layers need whole rows"
+        if any(getattr(module, "rope_type", None) == "longrope" for module in decoder.modules()):
+            return "its rotary embedding (longrope) changes with the last position that a rank sees"
+        return sharing_obstacle
+
     def can_fuse_attention(self, decoder: Any) -> bool:
         """Whether attention goes through torch's fused kernels, once `patch` has run."""
         return decoder.config._attn_implementation != "eager"

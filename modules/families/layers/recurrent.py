@@ -18,6 +18,7 @@ class Recurrent(nn.Module):
     kernel_packages: ClassVar[Mapping[str, str]] = {}  # for a GPU: each one's name for pip, and a module to import
     fallback_cost: ClassVar[str] = "is much slower"  # completes "The fallback ...", for a run without those packages
     kernels_break_cpu: ClassVar[bool] = False  # whether they are called for tensors on a CPU too, once installed
+    can_split: ClassVar[bool] = False  # whether `forward` also takes `split`, for context parallelism
     pads_responses: ClassVar[bool] = True  # whether it pays for padding a prompt's responses to the longest
     min_saving_on_gpu: ClassVar[float] = 1.05  # the factor in tokens from which sharing a prompt pays there
 

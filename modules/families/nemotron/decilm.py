@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
+from omni.modules.distributed.context import Split
 from omni.modules.families.family import Family
 from omni.modules.families.layers import Layers, layers_of
+from omni.modules.types import Arguments
 
 _WINDOW_FIELDS = ("window_length", "prefill_sliding_window")
 
@@ -25,6 +27,10 @@ class DeciLMLayers(Layers):
         if not any(map(_has_window, layers)):
             for layer in layers:
                 layer.__class__ = type("FusedDeciLMAttention", (_FusedAttention, type(layer)), {})
+            decoder.register_forward_pre_hook(_hand_over_split, with_kwargs=True)
+
+    def splitting_obstacle(self, decoder: nn.Module, sharing_obstacle: str | None) -> str | None:
+        return None if layers_of(decoder, _FusedAttention) else "its own code computes attention with a window"
 
     def can_fuse_attention(self, decoder: Any) -> bool:
         return bool(layers_of(decoder, _FusedAttention)) or super().can_fuse_attention(decoder)
@@ -44,22 +50,45 @@ class _FusedAttention(nn.Module):
     """Serves whole rows that are padded on the right, as training's are, so it needs no mask but the causal one.
 
     With `fused_attention` off the repository's own code runs, which is what a run compares this with at its start.
+    Only a split row never goes there.
     """
+
+    split: Split | None = None  # of the latest pass
 
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         rotation = kwargs.get("position_embeddings")
         is_decoding = kwargs.get("past_key_value") is not None
-        if is_decoding or not isinstance(rotation, tuple) or not torch.backends.cuda.flash_sdp_enabled():
+        is_wanted = self.split is not None or torch.backends.cuda.flash_sdp_enabled()
+        if is_decoding or not isinstance(rotation, tuple) or not is_wanted:
             return super().forward(hidden_states, *args, **kwargs)
         query, key, value = (
             projection(hidden_states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
             for projection in (self.q_proj, self.k_proj, self.v_proj)
         )
         query, key = apply_rotary_pos_emb(query, key, *rotation)
-        # Repeated by hand, because the only fused kernel for float32 cannot share keys between heads.
-        key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
-        output = scaled_dot_product_attention(query, key, value, is_causal=True)
-        return self.o_proj(output.transpose(1, 2).flatten(2)), None, None
+        if self.split is None:
+            return self.o_proj(_attend(query, key, value).flatten(2)), None, None
+        heads = self.split.heads(query.shape[1], key.shape[1])
+        whole = heads.whole_rows(*(states.to(value.dtype).transpose(1, 2) for states in (query, key, value)))
+        output = heads.own_tokens(_attend(*(states.transpose(1, 2) for states in whole)))
+        return self.o_proj(output.flatten(2)), None, None
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """[B, heads, L, width] in, [B, L, heads, width] out."""
+    # Repeated by hand, because the only fused kernel for float32 cannot share keys between heads.
+    key, value = (states.repeat_interleave(query.shape[1] // states.shape[1], dim=1) for states in (key, value))
+    return scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2)
+
+
+def _hand_over_split(decoder: nn.Module, args: Any, kwargs: Arguments) -> tuple[Any, Arguments]:
+    """The repository's code passes no further argument on, so the layers keep `split` until the next pass.
+
+    A recompute finds it there, since each training pass has its backward pass before the next begins.
+    """
+    for layer in layers_of(decoder, _FusedAttention):
+        layer.split = kwargs.get("split")
+    return args, {name: value for name, value in kwargs.items() if name != "split"}
 
 
 def _has_window(layer: nn.Module) -> bool:

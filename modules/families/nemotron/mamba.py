@@ -11,18 +11,30 @@ from torch import Tensor
 from torch.nn.functional import conv1d, pad, softplus
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMamba2Mixer
 
+from omni.modules.distributed.context import Split
 from omni.modules.families.layers import Mamba
 from omni.modules.families.layers.branches import sequence_numbers, strip_padding, unpack
+from omni.modules.families.nemotron.split_mamba import mix_over_team
 from omni.modules.types.samples import Branches
 
 
 class BranchingMamba(Mamba, NemotronHMamba2Mixer):
     """Runs each prompt once, and then all its responses as a batch that starts from the prompt's state."""
 
+    can_split = True
+
     layer_idx: int
     time_step_limit: tuple[float, float]
 
-    def forward(self, hidden_states: Tensor, branches: Sequence[Branches] | None = None, **kwargs: Any) -> Tensor:
+    def forward(
+        self,
+        hidden_states: Tensor,
+        branches: Sequence[Branches] | None = None,
+        split: Split | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        if split is not None:
+            return mix_over_team(self, hidden_states, branches, split)
         mix: Callable[..., Tensor] = super().forward
         kwargs.pop("shared_keys", None)  # the fused kernels would get it
         if branches is None:

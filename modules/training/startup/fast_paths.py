@@ -34,6 +34,8 @@ def log_fast_paths(policy: Policy) -> None:
     on = ", ".join(name for name, obstacle in paths.items() if obstacle is None)
     off = [f"  No {name}: {obstacle}." for name, obstacle in paths.items() if obstacle is not None]
     log.info("%s", "\n".join([f"Fast paths: {on or 'none'}", *off]))
+    if policy.team:
+        log.info("Samples of more than %d tokens are split over %d ranks.", policy.pass_budget, policy.team.size)
 
 
 def _sharing(policy: Policy) -> str | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import PIL.Image
 import torch
@@ -35,12 +36,17 @@ def packing_fault(policy: Policy, tokens: list[int]) -> str | None:
 
 def _fault_against_plain_path(policy: Policy, batch: MicroBatch, as_rows: MicroBatch | None = None) -> str | None:
     rows = [as_rows] if as_rows else [plain_batch([sample]) for sample in batch.samples]
+    team = policy.team if batch.tokens.ids.shape[1] > policy.pass_budget else None  # it might not fit one rank
+    batch, *rows = (replace(each, is_split=team is not None) for each in (batch, *rows))
     plain = torch.cat([policy(row) for row in rows])
     # Each first token is predicted by the prompt alone, and would agree even if no response saw its prompt.
     continues = torch.cat([torch.arange(sample.target_count) > 0 for sample in batch.samples]).to(plain.device)
 
     def compare() -> str | None:
-        differences = (policy(batch) - plain)[continues].abs()
+        found = policy(batch)
+        if team is not None and not team.is_first:
+            return None
+        differences = (found - plain)[continues].abs()
         return median_fault(differences, policy.compute_dtype, "its log-probs differ from the plain path's")
 
     return attempt(compare)
@@ -81,6 +87,7 @@ def check_against_own_forward(policy: Policy, copies: Sequence[Policy] = ()) -> 
         each.logit_transform = comparison.transform
         if obstacle:
             each.stop_sharing_prompts(obstacle)
+            each.splitting_obstacle = obstacle
 
 
 def _attention_obstacle(policy: Policy) -> str | None:

@@ -18,6 +18,7 @@ from omni.modules.settings.rollout import GuardSettings
 from omni.modules.training.guards import Guard
 from omni.modules.training.startup.choice import Warn, drop_faulty_kernels
 from omni.modules.training.startup.paths import check_against_own_forward
+from omni.modules.training.startup.splitting import compare_split_pass
 from omni.modules.training.teachers.heads import TeacherHead
 from omni.modules.training.teachers.vocabulary import Vocabulary
 
@@ -76,9 +77,11 @@ class OtherModel(TeacherModel):
         if starting_adapter(model.family):
             model.add_adapters(LoRASettings())
         model.requires_grad_(False)
+        model.team = student.policy.team
         drop_faulty_kernels([model], False, ranks, warn_of_teacher)
         with outer_weights_gathered(model):
             check_against_own_forward(model)
+        compare_split_pass(model, ranks)
         super().__init__(
             Encoder(model, model.settings.context_length, student.max_new_tokens), student.policy, temperature
         )

@@ -6,12 +6,12 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.functional import softplus
 
+from omni.modules.distributed.context import Split, cut_by_heads
 from omni.modules.errors import require
 from omni.modules.families.layers import Recurrent
 from omni.modules.families.qwen.qwen3_5 import delta_rule
-from omni.modules.families.qwen.qwen3_5.delta_rule import Steps
+from omni.modules.families.qwen.qwen3_5.delta_heads import DeltaHeads
 from omni.modules.types import Arguments
 from omni.modules.types.samples import Branches
 
@@ -32,6 +32,7 @@ class DeltaNet(Recurrent):
 
     title = "gated delta-net"
     kernel_packages: ClassVar = delta_rule.KERNELS
+    can_split = True
     pads_responses = False
 
     chunk_size = delta_rule.CHUNK
@@ -87,24 +88,24 @@ class DeltaNet(Recurrent):
         cache_params: Any = None,
         attention_mask: Tensor | None = None,
         branches: Sequence[Branches] | None = None,
+        split: Split | None = None,
         **_: Any,
     ) -> Tensor:
         if attention_mask is not None:  # no projection has a bias, so padding on the left then leaves the state empty
             hidden_states = hidden_states * attention_mask[..., None].to(hidden_states.dtype)
         inputs, gate, rates = self.project(hidden_states)
-        if branches is not None:
-            output = self._mix_branches(inputs[0], rates[0], branches)
-        elif cache_params is not None:
+        if split is not None:
+            output = self._mix_over_team(inputs, rates, branches, split)
+        elif branches is None and cache_params is not None:
             output = self._mix_from_cache(inputs, rates, cache_params)
         else:
-            mixed = delta_rule.convolve(inputs, self.conv1d.weight)
-            output = delta_rule.run_rows(self._steps(mixed, rates), None)[0]
+            output = self._all_heads.mix(inputs, rates, branches)
         return self.out_proj(delta_rule.gated_norm(self.norm, output, gate.reshape(output.shape)).flatten(2))
 
     def without_kernels(self: Any, hidden: Tensor) -> Tensor:
         inputs, gate, rates = self.project(hidden)
         mixed = delta_rule.plain_convolution(inputs, self.conv1d.weight)
-        output = delta_rule.quadratic_form(self._steps(mixed, rates))
+        output = delta_rule.quadratic_form(self._all_heads.steps(mixed, rates))
         return self.out_proj(self.norm(output, gate.reshape(output.shape)).flatten(2))
 
     def _mix_from_cache(self, inputs: Tensor, rates: Tensor, cache: Any) -> Tensor:
@@ -113,61 +114,29 @@ class DeltaNet(Recurrent):
         state = cache.layers[self.layer_idx].recurrent_states[0] if resumes else None
         with_past = cache.update_conv_state(inputs.mT, self.layer_idx, conv_kernel_size=self.conv_kernel_size).mT
         mixed = delta_rule.convolve(with_past, self.conv1d.weight)[:, -inputs.shape[1] :]
-        output, state = delta_rule.run_rows(self._steps(mixed, rates), state)
+        output, state = delta_rule.run_rows(self._all_heads.steps(mixed, rates), state)
         cache.update_recurrent_state(state, self.layer_idx)
         return output
 
-    def _mix_branches(self, inputs: Tensor, rates: Tensor, branches: Sequence[Branches]) -> Tensor:
-        """[L, width] in, [1, L, heads, width] out."""
-        lengths, prompt_of = _sequences(branches)
-        mixed = self._convolve_each(inputs.split(lengths), prompt_of)
-        own_rates = rates.split(lengths)
-        outputs: dict[int, Tensor] = {}
-
-        def run(sequences: list[int], states: Tensor | None) -> Tensor:
-            joined = (torch.cat([part[index] for index in sequences])[None] for part in (mixed, own_rates))
-            own_lengths = tuple(lengths[index] for index in sequences)
-            output, states = delta_rule.run_packed(self._steps(*joined), own_lengths, states)
-            outputs.update(zip(sequences, output.split(own_lengths, dim=1), strict=True))
-            return states
-
-        starters = [index for index in range(len(lengths)) if index not in prompt_of]
-        state_of = dict(zip(starters, run(starters, None), strict=True))
-        if prompt_of:
-            run(list(prompt_of), torch.stack([state_of[prompt] for prompt in prompt_of.values()]))
-        return torch.cat([outputs[index] for index in range(len(lengths))], dim=1)
-
-    def _convolve_each(self, sequences: Sequence[Tensor], prompt_of: dict[int, int]) -> Sequence[Tensor]:
-        """Convolve all in one row, in which each comes after what it may see: its prompt's last tokens, or zeros."""
-        reach = self.conv_kernel_size - 1
-        zeros = sequences[0].new_zeros(reach, sequences[0].shape[1])
-        ends = {prompt: torch.cat([zeros, sequences[prompt][-reach:]])[-reach:] for prompt in set(prompt_of.values())}
-        pieces = []
-        for index, sequence in enumerate(sequences):
-            pieces += [ends[prompt_of[index]] if index in prompt_of else zeros, sequence]
-        row = delta_rule.convolve(torch.cat(pieces)[None], self.conv1d.weight).squeeze(0)
-        return row.split([len(piece) for piece in pieces])[1::2]
-
-    def _steps(self, mixed: Tensor, rates: Tensor) -> Steps:
-        query, key, value = mixed.split([self.key_dim, self.key_dim, self.value_dim], dim=-1)
-        strength, time_step = rates.float().chunk(2, dim=-1)
-        return Steps(
-            query=query.unflatten(-1, (-1, self.head_k_dim)),
-            key=key.unflatten(-1, (-1, self.head_k_dim)),
-            value=value.unflatten(-1, (-1, self.head_v_dim)),
-            log_decay=-self.A_log.float().exp() * softplus(time_step + self.dt_bias),
-            strength=strength.sigmoid().to(value.dtype),
+    def _mix_over_team(
+        self, inputs: Tensor, rates: Tensor, branches: Sequence[Branches] | None, split: Split
+    ) -> Tensor:
+        """This rank's tokens in and out. In between, it runs whole rows on its share of the heads."""
+        key_heads = self.key_dim // self.head_k_dim
+        heads = split.heads(self.value_dim // self.head_v_dim, key_heads)
+        channels = [(key_heads, self.head_k_dim)] * 2 + [(heads.count, self.head_v_dim)]  # queries, keys and values
+        by_head = rates.unflatten(-1, (2, -1)).mT.to(inputs.dtype)
+        *parts, by_head = heads.whole_rows(*cut_by_heads(inputs, channels, dim=2), by_head)
+        own = DeltaHeads(
+            convolution=heads.own_channels(self.conv1d.weight, channels),
+            log_rates=heads.own(self.A_log),
+            step_bias=heads.own(self.dt_bias),
+            key_width=self.head_k_dim,
+            value_width=self.head_v_dim,
         )
+        inputs = torch.cat([part.flatten(2) for part in parts], dim=-1)
+        return heads.own_tokens(own.mix(inputs, by_head.mT.flatten(2), branches))
 
-
-def _sequences(branches: Sequence[Branches]) -> tuple[list[int], dict[int, int]]:
-    """The lengths of a row's sequences, in order. And for the index of each that continues a prompt, the prompt's."""
-    lengths: list[int] = []
-    prompt_of: dict[int, int] = {}
-    for group in branches:
-        if group.prompt:
-            prompt = len(lengths)
-            lengths.append(group.prompt)
-            prompt_of |= {prompt + 1 + number: prompt for number in range(len(group.responses))}
-        lengths += group.responses
-    return lengths, prompt_of
+    @property
+    def _all_heads(self) -> DeltaHeads:
+        return DeltaHeads(self.conv1d.weight, self.A_log, self.dt_bias, self.head_k_dim, self.head_v_dim)
