@@ -106,6 +106,7 @@ class MediaReader:
 
     def _sketched(self, part: Part, content: Location) -> Part:
         part.sketch = partial(self.sketch, part.name, content)
+        part.is_download = isinstance(content, partial) and content.func is download
         if isinstance(content, partial) and content.func is _decoded:  # so that a blind prompt's row can lose it
             part.written = content.args
         return part
@@ -124,6 +125,7 @@ class MediaReader:
         images = [self.image(frame) for frame in frames]
         video = VideoFrames(f"of frames from {images[0].name}" if images else "of frames", images, fps)
         video.sketch = lambda: b"".join(image.fingerprint() for image in images)
+        video.is_download = any(image.is_download for image in images)
         return video
 
     def _content(self, kind: str, item: Any) -> tuple[str, Location]:

@@ -3,9 +3,7 @@
 import logging
 import math
 import re
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,11 +12,13 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from omni.modules.encoding.chat_text import ChatText
+from omni.modules.encoding.clips import Clip, Clips
+from omni.modules.encoding.refusals import processing, refusal_as_bad_row
 from omni.modules.encoding.tools import probes
 from omni.modules.encoding.tools.bridges import Bridges
 from omni.modules.encoding.tools.replies import Replies
 from omni.modules.encoding.typed_tokens import unmarked
-from omni.modules.errors import OmniError, first_line, require
+from omni.modules.errors import require
 from omni.modules.families.loading import media_advice
 from omni.modules.policy.policy import Policy
 from omni.modules.types.prompts import Audio, Image, MediaPart, Message, Video
@@ -49,6 +49,7 @@ class Encoder:
         self.text = ChatText(policy.family)
         self.bridges = Bridges(policy.family, self.text)
         self.replies = Replies(policy.family, self.text, self.bridges)
+        self.clips = Clips(policy)
         self.context_length = context_length
         self.max_new_tokens = max_new_tokens
         # Images that can shrink do so until this much is left for the response.
@@ -122,11 +123,7 @@ class Encoder:
         bridge = self.bridges.between(reply, results, template_kwargs or {}, prompt)
         answer_room = self._answer_room if tokens_left is None else min(self._answer_room, tokens_left)
         is_closed = int(last_token) == bridge.closing_id
-        encoded = self._encoded(bridge.text, parts, room, answer_room, bridge.closing_id, is_closed)
-        if encoded is not None:
-            for (part, _), media in zip(parts, encoded.media, strict=True):
-                self._warn_if_much_shrunk(part, media)
-        return encoded
+        return self._encoded(bridge.text, parts, room, answer_room, bridge.closing_id, is_closed)
 
     def check_episodes(self, template_kwargs: Mapping[str, Any] | None = None) -> None:
         """Raise an `OmniError` if the template cannot be bridged, or calls of the listed tools could not be read."""
@@ -187,8 +184,11 @@ class Encoder:
         if len(tokens) >= room:
             return None
         ids = torch.tensor(tokens, dtype=torch.long)
-        found = {key: self._with_features(key, media) for key, media in found.items()}
-        media = tuple(found[key] for key in keys)
+        finished = self._all_with_features(found)
+        if closing_id is not None:
+            for key, part in zip(keys, parts, strict=True):
+                self._warn_if_much_shrunk(part, finished[key][0])
+        media = tuple(item for key in keys for item in finished[key])
         is_media = self.family.is_media(ids)
         features = sum(len(item.features) for item in media if item.features is not None)
         if features != is_media.sum():  # no `OmniError`, which would blame the row and skip it
@@ -229,20 +229,23 @@ class Encoder:
         if not sizes:
             return keys
         budget = room - len(self.text.tokenize(all_but_images))
-        with _refusal_as_bad_row():
+        with refusal_as_bad_row():
             limits = dict(zip(sizes, self.family.image_limits(list(sizes.values()), budget), strict=True))
             grids = {index: self.family.image_grid(size, limits[index]) for index, size in sizes.items()}
         return [replace(key, grid=grids.get(index), limit=limits.get(index)) for index, key in enumerate(keys)]
 
-    def _cached_or_processed(self, parts: Mapping[_Key, MediaPart]) -> dict[_Key, Media]:
+    def _cached_or_processed(self, parts: Mapping[_Key, MediaPart]) -> dict[_Key, Media | Clip]:
         return {key: self._cached(key, part) or self._process(part, key.limit) for key, part in parts.items()}
 
     def _cached(self, key: _Key, part: MediaPart) -> Media | None:
-        return self.cache.get(key) or (self._borrowed_images.get(key) if part.kind == "image" else None)
+        own = self.cache.get(key) or self.clips.kept(key)
+        return own or (self._borrowed_images.get(key) if part.kind == "image" else None)
 
-    def _process(self, part: MediaPart, limit: int | None) -> Media:
-        # On a CPU, the trainer's autocast would reach the processor too, and round a sound's spectra.
-        with _refusal_as_bad_row(), torch.autocast("cpu", enabled=False):
+    def _process(self, part: MediaPart, limit: int | None) -> Media | Clip:
+        """A long video is only planned, so that none of it is encoded for a prompt that proves too long."""
+        if isinstance(part, Video) and (clip := self.clips.plan(part)):
+            return clip
+        with processing():
             if isinstance(part, Video):
                 return self.family.process_video(part)
             if isinstance(part, Audio):
@@ -251,29 +254,32 @@ class Encoder:
             media = self.family.process_image(pixels, limit)
         return media if self.family.engine_takes_features else replace(media, image=pixels)
 
+    def _all_with_features(self, found: Mapping[_Key, Media | Clip]) -> dict[_Key, tuple[Media, ...]]:
+        """Each is one `Media`, but for a long video under trained towers. This may raise `HelpWanted`."""
+        clips = {key: item for key, item in found.items() if isinstance(item, Clip)}
+        finished: dict[_Key, tuple[Media, ...]] = {}
+        for key, item in found.items():
+            if isinstance(item, Media):
+                finished[key] = (self._with_features(key, item),)
+                if clips:
+                    self.clips.keep(key, finished[key][0])
+        self.clips.ask_for_help(clips.values())
+        for key, clip in clips.items():
+            finished[key] = self.clips.encode(clip)
+            if not self.policy.trains_towers:
+                self.clips.keep(key, self._remembered(key, finished[key][0]))
+        return finished
+
     def _with_features(self, key: _Key, media: Media) -> Media:
         if media.features is not None:
             return media
         media = replace(media, features=self.policy.run_tower(media).cpu())
-        if not self.policy.trains_towers:
-            media = self.family.without_pixels(media)
+        return self._remembered(key, media if self.policy.trains_towers else self.family.without_pixels(media))
+
+    def _remembered(self, key: _Key, media: Media) -> Media:
         if _bytes_held(media) <= self.cache.maxsize:
             self.cache[key] = media
         return media
-
-
-@contextmanager
-def _refusal_as_bad_row() -> Iterator[None]:
-    """Only around the processor, which may raise anything for odd media. From a tower that would be our fault."""
-    try:
-        yield
-    except Exception as error:
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        is_ours = frame.f_globals.get("__name__", "").startswith("omni.")
-        if is_ours and not isinstance(error, ValueError | ZeroDivisionError):  # those two come of a thin strip
-            raise
-        message = f"the model's processor fails on it ({first_line(error)}). If an image is very thin, pad it."
-        raise OmniError(message) from error
 
 
 def _split(text: str, placeholders: list[str]) -> list[str]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from cachetools import LRUCache
 
+from omni.modules.encoding.clips import Clip
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.errors import require
 from omni.modules.families.family import Family
@@ -45,6 +46,10 @@ class MeasuringEncoder(Encoder):
             part.load()
         return self._by_size[key]
 
-    def _without_features(self, media: Media) -> Media:
+    def _without_features(self, media: Media | Clip) -> Media:
+        if isinstance(media, Clip):
+            for run in media.runs:  # any of them may be damaged
+                self.clips.process_run(media.video, run)
+            media = Media(media.text, {}, kind="video")
         count = int(self.family.is_media(torch.tensor(self.family.tokenize(media.text))).sum())
         return replace(self.family.without_pixels(media), features=torch.empty(count, 0), image=None)

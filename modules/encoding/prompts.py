@@ -2,10 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from omni.modules.distributed.ranks import Ranks
+from omni.modules.encoding.clips import Clips, Help, HelpWanted
+from omni.modules.encoding.sharing import Waiting, encode_shared, shared_videos
 from omni.modules.errors import OmniError, require
 from omni.modules.types.prompts import Prompt
 from omni.modules.types.rollouts import Encoded, Step
@@ -37,21 +41,36 @@ def attempt(encode: Callable[[Prompt], Result], prompt: Prompt) -> Result | Faul
 
 
 def encode_at_home(
-    prompts: Sequence[Prompt], homes: Sequence[int], encode: Callable[[Prompt], Result | None], ranks: Ranks
+    prompts: Sequence[Prompt],
+    homes: Sequence[int],
+    encode: Callable[[Prompt], Result | None],
+    ranks: Ranks,
+    clips: Clips | None = None,
 ) -> list[Result | Fault | None]:
-    """What `encode` gives for each prompt. Its home gets that whole, and the other ranks its outline."""
+    """What `encode` gives for each prompt. Its home gets that whole, and the other ranks its outline.
+
+    With the encoder's `clips`, all ranks help with long videos. A prompt that has one stops short of the tower, says so
+    in place of its outline, and is tried again once the runs have come. Other prompts cost no further collective.
+    """
     if ranks.count == 1:
         return [attempt(encode, prompt) for prompt in prompts]
+    held = Help()
     own: dict[int, Any] = {}
+    found: dict[int, Any] = {}
 
-    def outlines() -> dict[int, Any]:
-        for index, (prompt, home) in enumerate(zip(prompts, homes, strict=True)):
-            if home == ranks.index:
-                own[index] = _with_home(attempt(encode, prompt), home)
-        return {index: _outline(result) for index, result in own.items()}
+    def outlines(indices: Sequence[int]) -> dict[int, Any]:
+        at_home = [index for index in indices if homes[index] == ranks.index]
+        for index in at_home:
+            own[index] = _attempt_with_help(encode, prompts[index], ranks.index, clips, held)
+        return {index: _outline(own[index]) for index in at_home}
 
-    found = {index: outline for share in ranks.gather(outlines) for index, outline in share.items()} | own
-    return [found[index] for index in range(len(prompts))]
+    untried = list(range(len(prompts)))
+    while untried:
+        found |= {index: each for share in ranks.gather(partial(outlines, untried)) for index, each in share.items()}
+        untried = [index for index in untried if isinstance(found[index], Waiting)]
+        if untried and clips is not None:
+            encode_shared([(prompts[index], found[index]) for index in untried], clips, held, ranks)
+    return [own.get(index, found[index]) for index in range(len(prompts))]
 
 
 def take_usable(
@@ -60,10 +79,11 @@ def take_usable(
     context_length: int,
     ranks: Ranks,
     homes: Sequence[int] | None = None,
+    clips: Clips | None = None,
 ) -> list[tuple[Prompt, Result]]:
     """An encoded prompt for each of `homes`, fewer only if the source ends. `encode` gives None for one too long.
 
-    By default there are `step.size`, dealt to the ranks in turn.
+    By default there are `step.size`, dealt to the ranks in turn. `clips` are as in `encode_at_home`.
     """
     waiting = [index % ranks.count for index in range(step.size)] if homes is None else list(homes)
     drawn: list[tuple[Prompt, Result]] = []
@@ -74,7 +94,8 @@ def take_usable(
         step.taken += prompts
         tried = waiting[: len(prompts)]
         waiting = waiting[len(prompts) :]
-        for prompt, home, result in zip(prompts, tried, encode_at_home(prompts, tried, encode, ranks), strict=True):
+        results = encode_at_home(prompts, tried, encode, ranks, clips)
+        for prompt, home, result in zip(prompts, tried, results, strict=True):
             if isinstance(result, Fault):
                 step.source.skip(prompt, result.cause)
                 skipped.append(f"{prompt.id}: {result.cause}")
@@ -110,6 +131,16 @@ def too_long_message(dropped: Sequence[str], context_length: int) -> str:
         f"All of the {len(set(dropped))} prompts tried, such as {dropped[0]}, fill the context of "
         f"{context_length} tokens. Raise model.policy.context_length, or use smaller images or prompts."
     )
+
+
+def _attempt_with_help(
+    encode: Callable[[Prompt], Any], prompt: Prompt, home: int, clips: Clips | None, held: Help
+) -> Any:
+    try:
+        with nullcontext() if clips is None else clips.helped(held, shared_videos(prompt)):
+            return _with_home(attempt(encode, prompt), home)
+    except HelpWanted as wanted:
+        return Waiting.of(prompt, home, wanted.clips)
 
 
 def _with_home(result: Any, home: int) -> Any:

@@ -1,6 +1,6 @@
 """What differs between model families. The base class serves text-only causal models."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from omni.modules.errors import OmniError, first_line, require
+from omni.modules.families.frames import VideoPlan
 from omni.modules.families.layers import Layers
 from omni.modules.families.remote_code import explained_imports
 from omni.modules.families.text.chat import Chat
@@ -40,6 +41,8 @@ class Family(Chat):
 
     media_note = ""  # a clause that recommends this family to a user whose model takes no video or sound
     position_inputs: tuple[str, ...] = ()  # those of `Media.inputs` that `positions` reads
+    # How many frames of a long video the tower takes at a time, through `plan_video`. None: it takes any video whole.
+    frames_per_run: int | None = None
 
     engine_takes_features = True  # False: the engine needs raw images, and its own towers
     # True: the engine gets `positions` beside the features, which may hold levels for deeper layers too. It needs that
@@ -111,6 +114,19 @@ class Family(Chat):
 
     def process_video(self, video: Video) -> Media:
         raise NotImplementedError("this family has no video processor")
+
+    def plan_video(self, video: Video) -> VideoPlan:
+        """The text and the frames that `process_video` would give a video of more than `frames_per_run` frames.
+
+        The encoder then calls `process_frames` and `features` for one run of them after another, on any rank, and joins
+        the features. That is right only if the runs do not see each other in the tower, and `positions` reads no
+        inputs. A subclass that overrides `process_video` or `features`, but not this method, gets its videos whole.
+        """
+        raise NotImplementedError("this family takes its videos whole")
+
+    def process_frames(self, frames: Iterable[Tensor]) -> Media:
+        """The tower's inputs for one run of a plan, from frames of bytes, [1, 3, height, width]. Its text is unused."""
+        raise NotImplementedError("this family takes its videos whole")
 
     def process_audio(self, audio: Audio) -> Media:
         raise NotImplementedError("this family has no audio processor")

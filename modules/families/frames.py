@@ -1,6 +1,7 @@
 """Which frames of a video the model sees."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy
 import PIL.Image
@@ -10,6 +11,14 @@ from transformers.video_utils import VideoMetadata
 
 from omni.modules.types import Arguments
 from omni.modules.types.prompts import Video
+
+
+class VideoPlan(NamedTuple):
+    """How the model will see a long video. A family makes it before the frames are decoded; the encoder follows it."""
+
+    text: str  # what replaces the placeholder in the prompt
+    indices: Sequence[int]  # of the frames, ascending
+    size: tuple[int, int]  # width and height of the first of them
 
 
 def frame_indices(total: int, wanted: int, patch: int = 1) -> list[int]:
@@ -34,9 +43,8 @@ def pixels_of(image: PIL.Image.Image) -> Tensor:
     return torch.from_numpy(numpy.array(image)).permute(2, 0, 1)[None]
 
 
-def frame_pixels(video: Video, indices: Sequence[int]) -> Iterator[Tensor]:
-    """Yield the frames at the first one's size, one at a time so that each is shrunk before the next is read."""
-    size = None
+def frame_pixels(video: Video, indices: Sequence[int], size: tuple[int, int] | None = None) -> Iterator[Tensor]:
+    """Yield the frames at `size` or the first one's, one at a time so that each is shrunk before the next is read."""
     for frame in video.frames(indices):
         size = size or frame.size
         yield pixels_of(frame if frame.size == size else frame.resize(size, PIL.Image.Resampling.BICUBIC))

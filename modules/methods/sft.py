@@ -85,7 +85,8 @@ class SFT(PolicyModule):
             self._encoder = Encoder(self.policy, context_length, max_new_tokens=1)
         step.start_clock()
         with step.timed("encode"), outer_weights_gathered(self.policy):
-            return take_usable(step, partial(conversation_samples, self._encoder), context_length, self.ranks)
+            encode = partial(conversation_samples, self._encoder)
+            return take_usable(step, encode, context_length, self.ranks, clips=self._encoder.clips)
 
     def _losses(self, samples: Sequence[Sample]) -> Losses:
         """This rank's micro-batch losses, each already divided by the whole update's token count."""

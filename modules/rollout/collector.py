@@ -130,7 +130,7 @@ class Collector:
         start = step.source.position
         taken_before = len(step.taken)
         with step.timed("encode"), outer_weights_gathered(self.encoder.policy):
-            usable = take_usable(step, self._encode, self.encoder.context_length, self.ranks, homes)
+            usable = take_usable(step, self._encode, self.encoder.context_length, self.ranks, homes, self.encoder.clips)
             encoded = self._for_engine([tokens for _, tokens in usable])
         # The usable prompts are in the order of all that were taken, so one walk through those finds their positions.
         taken = enumerate(step.taken[taken_before:], start)
@@ -142,7 +142,7 @@ class Collector:
     def encode(self, step: Step, prompts: Sequence[Prompt], homes: Sequence[int]) -> list[Encoded | None]:
         """Encode prompts of earlier draws again. None for one that can no longer be used, which is counted."""
         with step.timed("encode"), outer_weights_gathered(self.encoder.policy):
-            results = encode_at_home(prompts, homes, self._encode, self.ranks)
+            results = encode_at_home(prompts, homes, self._encode, self.ranks, self.encoder.clips)
             usable = iter(self._for_engine([result for result in results if isinstance(result, Encoded)]))
         pairs = list(zip(prompts, results, strict=True))
         skipped = [f"{prompt.id}: {result.cause}" for prompt, result in pairs if isinstance(result, Fault)]

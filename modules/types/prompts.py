@@ -26,6 +26,7 @@ class _MediaPart(ABC):
     name: str
     sketch: Callable[[], bytes] | None = None  # hashes a little of the content. Whoever has found the file sets it.
     written: Sequence[str] | None = None  # how its row names it, if not by its `name`: in base64, or frame by frame
+    is_download = False  # whether each process that reads it fetches it from a URL
 
     @abstractmethod
     def digest(self) -> str:

@@ -25,6 +25,7 @@ class Media:
     """One image, video or sound as the model sees it.
 
     A family's processor makes it, and the encoder adds the features. All rollouts and passes refer to the same object.
+    If towers are trained, a long video is one of these for each run of its frames, and the first has the whole text.
     """
 
     text: str  # what replaces the placeholder in the prompt

@@ -1,7 +1,7 @@
 """Nemotron-3-Nano-Omni, through transformers' native classes and never the checkpoint's own code."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,6 +15,7 @@ from transformers.utils import cached_file
 
 from omni.modules.errors import require
 from omni.modules.families.family import Family
+from omni.modules.families.frames import VideoPlan
 from omni.modules.families.nemotron.audio import AudioInput
 from omni.modules.families.nemotron.config import (
     MEDIA_TOKENS,
@@ -56,6 +57,7 @@ class Omni(Family):
         self._video_overrides = {name: value for name, value in overrides if name in VIDEO_OPTIONS}
         self.images = self.load_images(self._image_overrides)
         self._video = VideoInput(config, self.images.mean, self.images.std, self._video_overrides)
+        self.frames_per_run = self._video.frames_per_run
         self.audio_placeholder = None if config.audio_config is None else "<so_embedding>"
         self._feature_ids = torch.tensor(self.known_token_ids(["<image>", "<so_embedding>"]))
 
@@ -116,6 +118,12 @@ class Omni(Family):
 
     def process_video(self, video: Video) -> Media:
         return self._video(video, self.settings.video_frames)
+
+    def plan_video(self, video: Video) -> VideoPlan:
+        return self._video.plan(video, self.settings.video_frames)
+
+    def process_frames(self, frames: Iterable[Tensor]) -> Media:
+        return self._video.process_frames(frames)
 
     def process_audio(self, audio: Audio) -> Media:
         return self._audio(audio)

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from transformers import NemotronH_Omni_Reasoning_V3VideoProcessor
 
 from omni.modules.errors import require
-from omni.modules.families.frames import frame_indices, frame_pixels
+from omni.modules.families.frames import VideoPlan, frame_indices, frame_pixels
 from omni.modules.families.nemotron.images import features_in_batch, image_text
 from omni.modules.types.prompts import Video
 from omni.modules.types.rollouts import Media
@@ -18,6 +19,10 @@ from omni.modules.types.rollouts import Media
 log = logging.getLogger(__name__)
 
 VIDEO_OPTIONS = ("video_target_num_patches", "video_maintain_aspect_ratio")
+
+# The most that the tower takes in one call.
+_RUN_FRAMES = 32
+_RUN_PATCHES = 32768
 
 
 class VideoInput:
@@ -40,6 +45,8 @@ class VideoInput:
             isinstance(patches, int) and patches >= 4,
             f"model.policy.processor_kwargs.video_target_num_patches must be a whole number from 4, not {patches!r}.",
         )
+        frames = min(_RUN_FRAMES, _RUN_PATCHES // patches)
+        self.frames_per_run = max(frames // self._patch, 1) * self._patch
         self._processor = NemotronH_Omni_Reasoning_V3VideoProcessor(
             norm_mean=list(mean),
             norm_std=list(std),
@@ -49,23 +56,33 @@ class VideoInput:
         )
 
     def __call__(self, video: Video, wanted: int) -> Media:
-        self._mention_pruning()
         indices = frame_indices(video.timing()[0], wanted, self._patch)
-        outputs = [
-            self._processor(videos=[frame], input_data_format="channels_first")
-            for frame in frame_pixels(video, indices)
-        ]
-        tokens = image_text(int(outputs[0]["num_tokens"][0]))
-        stamps = [f"{number} sampled at {time:.2f} seconds" for number, time in enumerate(_times(video, indices), 1)]
-        patches = (stamps[start : start + self._patch] for start in range(0, len(stamps), self._patch))
-        text = "\n".join(f"Frame {' and frame '.join(patch)}: {tokens}" for patch in patches)
+        media = self.process_frames(frame_pixels(video, indices))
+        return replace(media, text=self._text(video, indices, media))
+
+    def plan(self, video: Video, wanted: int) -> VideoPlan:
+        """Only the first frame is decoded, since all get as many tokens as that one."""
+        indices = frame_indices(video.timing()[0], wanted, self._patch)
+        (first,) = frame_pixels(video, indices[:1])
+        height, width = first.shape[2:]
+        return VideoPlan(self._text(video, indices, self.process_frames([first])), indices, (width, height))
+
+    def process_frames(self, frames: Iterable[Tensor]) -> Media:
+        """The pixels of some frames, with the text of one temporal patch."""
+        self._mention_pruning()
+        outputs = [self._processor(videos=[frame], input_data_format="channels_first") for frame in frames]
         pixels = torch.cat([output["pixel_values_videos"] for output in outputs])
-        return Media(text, {"pixel_values_videos": pixels}, kind="video")
+        return Media(image_text(int(outputs[0]["num_tokens"][0])), {"pixel_values_videos": pixels}, kind="video")
 
     def features(self, model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
         if model.config.vision_config.video_temporal_patch_size is None:  # such a tower sees each frame as an image
             return features_in_batch(model, inputs["pixel_values_videos"])
         return model.get_video_features(**inputs).pooler_output.flatten(0, 1)
+
+    def _text(self, video: Video, indices: Sequence[int], frames: Media) -> str:
+        stamps = [f"{number} sampled at {time:.2f} seconds" for number, time in enumerate(_times(video, indices), 1)]
+        patches = (stamps[start : start + self._patch] for start in range(0, len(stamps), self._patch))
+        return "\n".join(f"Frame {' and frame '.join(patch)}: {frames.text}" for patch in patches)
 
     def _mention_pruning(self) -> None:
         if self._pruning_rate:

@@ -83,6 +83,7 @@ class _Muted(Video):
         self.name = video.name
         self.whole = video.whole
         self.written = _names(video)
+        self.is_download = video.is_download
         self._video = video
 
     def digest(self) -> str:
