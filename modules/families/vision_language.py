@@ -1,7 +1,8 @@
 """The image-text-to-text models that transformers' Auto classes load."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,7 +20,7 @@ from transformers.video_utils import VideoMetadata
 
 from omni.modules.errors import require
 from omni.modules.families.family import Family
-from omni.modules.families.frames import frame_indices, frame_pixels
+from omni.modules.families.frames import VideoPlan, frame_indices, frame_pixels
 from omni.modules.settings.policy import PolicySettings
 from omni.modules.settings.saved_files import differences, saved_fields, saved_image_settings
 from omni.modules.types import Arguments
@@ -164,6 +165,7 @@ class SmolVLM2(VisionLanguage):
     tested_model_types = ("smolvlm",)
     video_placeholder = "<video>"
     media_note = "SmolVLM2 takes video without sound"
+    frames_per_run = 32
 
     @classmethod
     def matches(cls, fields: Mapping[str, Any]) -> bool:
@@ -174,18 +176,28 @@ class SmolVLM2(VisionLanguage):
         return super().apply_template(turns, processor_kwargs={"fps": None}, **kwargs)
 
     def process_video(self, video: Video) -> Media:
-        total, fps = video.timing()
-        indices = frame_indices(total, self.settings.video_frames)
+        indices = frame_indices(video.timing()[0], self.settings.video_frames)
+        return replace(self.process_frames(frame_pixels(video, indices)), text=self._video_text(video, indices))
+
+    def plan_video(self, video: Video) -> VideoPlan:
+        indices = frame_indices(video.timing()[0], self.settings.video_frames)
+        (first,) = video.frames(indices[:1])
+        return VideoPlan(self._video_text(video, indices), indices, first.size)
+
+    def process_frames(self, frames: Iterable[Tensor]) -> Media:
         options = {"do_sample_frames": False, "input_data_format": "channels_first", "return_tensors": "pt"}
-        frames = [self.processor.video_processor([frame], **options) for frame in frame_pixels(video, indices)]
-        inputs = {"pixel_values": torch.cat([frame["pixel_values"] for frame in frames], dim=1)}
+        tiles = [self.processor.video_processor([frame], **options)["pixel_values"] for frame in frames]
+        return Media("", {"pixel_values": torch.cat(tiles, dim=1)}, kind="video")
+
+    def _video_text(self, video: Video, indices: list[int]) -> str:
+        total, fps = video.timing()
         metadata = VideoMetadata(total, fps=fps, duration=total / fps, frames_indices=indices)
         if video.whole is not None:  # the processor divides each index by `fps`, so at 1 an index is a time
             times = video.times()
             stamps = [int(round(times[index], 3)) for index in indices]
             metadata = VideoMetadata(total, fps=1, duration=video.whole.seconds(), frames_indices=stamps)
-        text = self.processor.replace_video_token(inputs | {"video_metadata": [metadata]}, 0)
-        return Media(text, inputs, kind="video")
+        no_pixels = torch.empty(1, len(indices), 0)  # the processor only counts the frames
+        return self.processor.replace_video_token({"pixel_values": no_pixels, "video_metadata": [metadata]}, 0)
 
 
 class MultiAxis(VisionLanguage):

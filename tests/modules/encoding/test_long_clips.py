@@ -42,25 +42,27 @@ def whole(policy):
 
 
 def tower_calls(policy):
-    """A list that gets the number of frames in each call."""
+    """A list that gets the number of frames in each call for a video."""
     calls, run_tower = [], policy.run_tower
 
     def counted(media):
-        calls.append(len(media.inputs.get("pixel_values_videos", ())))
+        if media.kind == "video":
+            (pixels,) = media.inputs.values()
+            calls.append(pixels.shape[-4])
         return run_tower(media)
 
     policy.run_tower = counted
     return calls
 
 
-@pytest.mark.parametrize("kind", ["omni", "v2-dense"])
+@pytest.mark.parametrize("kind", ["omni", "v2-dense", "smolvlm2"])
 def test_runs_give_the_tokens_and_features_of_the_whole_clip(checkpoint, kind):
     """Frames of another shape take the first one's, in every run."""
     frames = VideoFrames("frames", [picture(seed, (30, 90) if seed else (96, 64)) for seed in range(35)])
     policy, messages = load_policy(checkpoint(kind), video_frames=70), turn(video(101), picture(), frames)
     calls = tower_calls(policy)
     found = encode(policy, messages, CONTEXT)
-    assert calls == [0, 32, 32, 6, 32, 2 if kind == "omni" else 3]
+    assert calls == [32, 32, 6, 32, 2 if kind == "omni" else 3]
     expected = encode(whole(policy), messages, CONTEXT)
     assert found.ids.equal(expected.ids)
     for ours, theirs in zip(found.media, expected.media, strict=True):
