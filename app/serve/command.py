@@ -51,10 +51,10 @@ def main(arguments: Sequence[str]) -> None:
     flags |= {"host": own.host, "port": own.port}
     middleware = [ShutdownLimit, TokenGuard] if has_token else [ShutdownLimit]
     words = [*_flags(flags), *(f"--middleware={kind.__module__}.{kind.__name__}" for kind in middleware)]
+    variables = _MANY_STOP_STRINGS | _REFIT_ROUTES | ({} if on_gpu else vllm_compat.CPU_SERVER_ENVIRONMENT)
     if own.dry_run:
-        variables = _MANY_STOP_STRINGS | _REFIT_ROUTES | (vllm_compat.GPU_ENVIRONMENT if on_gpu else {})
-        settings = [f"{name}={value}" for name, value in variables.items()]
-        print(*settings, shlex.join(["vllm", "serve", model, *words]))
+        shown = variables | (vllm_compat.GPU_ENVIRONMENT if on_gpu else {})
+        print(*(f"{name}={value}" for name, value in shown.items()), shlex.join(["vllm", "serve", model, *words]))
         return
     vllm_compat.prepare_environment(on_cpu=not on_gpu)
     if on_gpu:  # a batch script sets it for the trainer. Without it, vLLM gives each worker one thread
@@ -62,7 +62,7 @@ def main(arguments: Sequence[str]) -> None:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # SLURM's warning is for the trainer, which still needs its servers
     print(f"Starting vLLM at http://{own.host}:{own.port}", flush=True)
     command = [sys.executable, "-m", _VLLM_SERVE, f"--model={model}", *words]
-    os.execve(sys.executable, command, os.environ | _REFIT_ROUTES | _MANY_STOP_STRINGS)
+    os.execve(sys.executable, command, os.environ | variables)
 
 
 def _server_arguments(options: Options, on_gpu: bool) -> tuple[str, Arguments]:

@@ -19,6 +19,8 @@ from omni.modules.families.loading import matching_family
 
 # FlashInfer's all-reduce compiles itself with nvcc in the middle of the first generation. vLLM's own comes built.
 GPU_ENVIRONMENT = {"VLLM_ALLREDUCE_USE_FLASHINFER": "0"}
+# Without this, a CPU server ignores the executor `uni`, and its engine and worker each spin while the other works.
+CPU_SERVER_ENVIRONMENT = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 _left_asleep: list[Any] = []  # see `leave_asleep`
 

@@ -1,11 +1,13 @@
 """A real server for Qwen3-VL, which takes the trainer's features and positions."""
 
+import concurrent.futures
 import os
 import signal
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 import pytest
 
 from omni.app.commands import run
@@ -13,11 +15,12 @@ from omni.modules import OmniError
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.engines.engine import Request
 from omni.modules.engines.server import servers
+from omni.modules.engines.server.client import Client
 from omni.modules.engines.server.engine import ServerEngine
 from omni.modules.settings.rollout import ServerSettings
 from omni.modules.types.prompts import Message
 from tests import processes
-from tests.helpers import disagreement, encode, load_policy, perturb, picture, question, read_jsonl
+from tests.helpers import disagreement, encode, load_policy, perturb, picture, question, read_jsonl, wait_until
 from tests.modules.rollout.episodes.playing import assert_agrees_on_every_turn
 from tests.recordings import video
 
@@ -37,12 +40,22 @@ def model(checkpoint):
 
 
 @pytest.fixture(scope="module")
-def url(model):
-    port = processes.reserve_port()
+def port():
+    return processes.reserve_port()
+
+
+@pytest.fixture(scope="module")
+def server(model, port):
     (process,) = processes.start(serve, f"{model} --port {port}")
-    yield f"http://127.0.0.1:{port}"
-    os.killpg(process.pid, signal.SIGKILL)
+    yield process
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
     process.join()
+
+
+@pytest.fixture
+def url(server, port):
+    return f"http://127.0.0.1:{port}"
 
 
 @pytest.fixture
@@ -116,3 +129,18 @@ def test_the_asynchronous_video_recipe_trains(model, url):
     steps = [record for record in read_jsonl("run/metrics.jsonl") if "train/loss" in record]
     assert [record["train/rollout_age"] for record in steps] == [0, 1]
     assert steps[0]["train/token_mult_prob_error"] < 1.001
+
+
+def test_a_server_exits_although_its_engine_died_without_answering_a_call(server, url):
+    """It comes last, since it leaves no server."""
+    with closing(Client(400)) as client:
+        wait_until(lambda: client.start(client.call(url, "version")).exception() is None)
+        engine = psutil.Process(server.pid).children(recursive=True)
+        for process in engine:
+            process.suspend()
+        call = client.start(client.call(url, "collective_rpc", {"method": "omni_describe"}))
+        assert not concurrent.futures.wait([call], timeout=3).done
+        for process in engine:
+            process.kill()
+        server.join(120)
+        assert not server.is_alive()

@@ -1,6 +1,5 @@
 """Rollouts from a real `vllm serve` on loopback: in step, ahead of the trainer, and with the server killed."""
 
-import concurrent.futures
 import os
 import signal
 import subprocess
@@ -22,7 +21,7 @@ from omni.modules.engines.server.client import Client, ServerLost
 from omni.modules.engines.server.engine import ServerEngine
 from omni.modules.settings.rollout import ServerSettings
 from tests import processes
-from tests.helpers import disagreement, encode, load_policy, perturb, question, read_jsonl, wait_until
+from tests.helpers import disagreement, encode, load_policy, perturb, question, read_jsonl
 from tests.modules.engines.sampling_checks import assert_filters_as_in_torch, assert_stop_strings_end_rollouts
 from tests.modules.engines.test_vllm_engine import assert_rollouts_follow_their_own_seeds
 from tests.modules.rollout.episodes.playing import PLAYS
@@ -34,11 +33,13 @@ SMALL = "--config tiny.yaml --model.rollout.max_new_tokens 4"
 # The guard keeps its shipped limit. It counts how far the policy has moved since a rollout, and at tiny.yaml's own
 # learning rate one step moves the probabilities by up to half. At this one it is about a tenth.
 AHEAD = "--model.rollout.max_age 1 --model.loss.importance_correction true --model.optimizer.learning_rate 5e-4"
+# As under tensor parallelism, the worker is then a process of its own.
+WORKER_APART = '--model.vllm.engine_kwargs {"distributed_executor_backend":"mp"}'
 
 
-def serve(port):
+def serve(options):
     os.setsid()
-    return run(f"serve {SMALL} --port {port}".split())
+    return run(f"serve {SMALL} {options}".split())
 
 
 class Server:
@@ -47,8 +48,13 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self.start()
 
-    def start(self):
-        (self.process,) = processes.start(serve, self.port)
+    def start(self, options=""):
+        (self.process,) = processes.start(serve, f"--port {self.port} {options}")
+
+    def titles(self):
+        """Of the processes that vLLM has started."""
+        titles = (child.cmdline()[0] for child in psutil.Process(self.process.pid).children(recursive=True))
+        return sorted(title for title in titles if title.startswith("VLLM::"))
 
     def kill(self):
         if self.process.is_alive():
@@ -109,6 +115,7 @@ def test_a_server_follows_the_trainer_that_has_its_token_and_refuses_all_others(
     assert server.fit("--trainer.max_steps 2 --model.optimizer.learning_rate 0.01") == 0
     assert [record["step"] for record in steps()] == [1, 2]
     assert all(r["train/grad_norm"] > 0 and r["train/token_mult_prob_error"] < 1.001 for r in steps())
+    assert server.titles() == ["VLLM::EngineCore"]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for route in ("collective_rpc", "pause", "update_weights", "v1/completions"):
         for headers in ({}, {"Authorization": "Bearer another"}):
@@ -182,14 +189,15 @@ def test_an_asynchronous_run_learns_within_the_age_limit_and_outlives_its_server
     training_step = GRPO.training_step
 
     def with_a_restart(module, step, index):
-        if module.global_step == 10:
+        if module.global_step == 34:
             server.kill()
-            server.start()
+            server.start(WORKER_APART)
         return training_step(module, step, index)
 
     monkeypatch.setattr(GRPO, "training_step", with_a_restart)
     assert server.fit(f"{AHEAD} --trainer.max_steps 40 --data.max_val_prompts 64 --trainer.val_check_interval 40") == 0
     assert "will be refitted" in capsys.readouterr().err
+    assert server.titles() == ["VLLM::EngineCore", "VLLM::Worker"]
     before, *_, after = read_jsonl("run/metrics.jsonl")
     assert before["val/accuracy"] < 0.35 and after["val/accuracy"] > 0.6  # chance is 0.25
     ages = {group["step"] - 1 - rollout["policy_version"] for group in groups() for rollout in group["rollouts"]}
@@ -197,22 +205,6 @@ def test_an_asynchronous_run_learns_within_the_age_limit_and_outlives_its_server
     assert [record["train/rollout_age"] for record in steps()] == [0] + [1] * 39
     assert all(record["time/engine_idle"] >= 0 and record["time/trainer_idle"] > 0 for record in steps())
     assert len({group["id"] for group in groups()}) == 40 * 8
-
-
-@pytest.mark.slow
-def test_a_server_exits_although_its_engine_died_without_answering_a_call(server):
-    with closing(Client(400)) as client:
-        wait_until(lambda: client.start(client.call(server.url, "version")).exception() is None)
-        engine = psutil.Process(server.process.pid).children(recursive=True)
-        for process in engine:
-            process.suspend()
-        call = client.start(client.call(server.url, "collective_rpc", {"method": "omni_describe"}))
-        assert not concurrent.futures.wait([call], timeout=3).done
-        for process in engine:
-            process.kill()
-        server.process.join(120)
-        assert not server.process.is_alive()
-    server.start()
 
 
 @pytest.mark.slow

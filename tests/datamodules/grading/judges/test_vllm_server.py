@@ -23,6 +23,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 def serve(model, port):
     os.setsid()
     vllm_compat.prepare_environment(on_cpu=True)
+    os.environ |= vllm_compat.CPU_SERVER_ENVIRONMENT
     flags = f"--model {model} --served-model-name umpire --host 127.0.0.1 --port {port} --api-key {KEY} --dtype float32"
     flags += " --max-model-len 2048 --kv-cache-memory-bytes 100000000 --enforce-eager"
     flags += " --distributed-executor-backend uni --structured-outputs-config"
