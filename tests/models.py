@@ -175,6 +175,7 @@ BUILDERS = {
     "decilm": decilm,
     "smolvlm2": smolvlm2,
     "llama": partial(causal, "Llama", tie_word_embeddings=True),
+    "six heads": partial(causal, "Qwen2", hidden_size=96, num_attention_heads=6, num_key_value_heads=2),
     "mistral": partial(causal, "Mistral", sliding_window=8),
     "deepseek": partial(causal, "DeepseekV3", num_key_value_heads=TEXT["num_attention_heads"], head_dim=64),
     "granite": partial(causal, "Granite", logits_scaling=4.0),

@@ -332,7 +332,9 @@ class GRPO(PolicyModule):
         self.guard.check_agreement(fresh or compared, not fresh, self._homes.tell)
 
     def _report_sharing(self, means: Means, sharing: Sharing) -> None:
-        self.guard.check_sharing(sharing, self.policy_settings.micro_batch_tokens)
+        settings = self.policy_settings
+        wanted = settings.micro_batch_tokens_for(sharing.ideal_budget, self.sharding_settings.context_parallel_size)
+        self.guard.check_sharing(sharing._replace(ideal_budget=wanted), settings.micro_batch_tokens)
         if sharing.tokens:
             means.add("prompt_sharing_saving", [sharing.unshared_tokens / sharing.tokens])
 

@@ -33,7 +33,7 @@ class PolicySettings:
     compile: bool = False
     """Fuse the norms, activations and feed-forward layers with `torch.compile`. The first step takes longer."""
     micro_batch_tokens: int = 4096
-    """Token budget of one forward pass. It changes memory and speed, never the gradient."""
+    """Token budget of one rank's forward pass. It changes memory and speed, never the gradient."""
     head_chunk_tokens: int = 1024
     """How many positions the output head sees at a time."""
     feature_cache_mib: int = 2048
@@ -68,3 +68,8 @@ class PolicySettings:
     def pass_budget(self, context_parallel_size: int = 1) -> int:
         """The tokens with which one rank's pass is filled. Under context parallelism, a longer sample is split."""
         return min(self.micro_batch_tokens, self.longest_pass(context_parallel_size))
+
+    def micro_batch_tokens_for(self, pass_budget: int, context_parallel_size: int = 1) -> int:
+        """The value of `micro_batch_tokens` that would give this `pass_budget`."""
+        is_within_context = pass_budget * context_parallel_size <= self.context_length
+        return pass_budget if is_within_context else pass_budget * context_parallel_size

@@ -22,6 +22,10 @@ SHARDED = f"{TWO} --trainer.strategy fsdp --model.sharding.expert_parallel_size 
 SHARDED += " --model.policy.train_vision true --model.optimizer.rollouts_per_update 12 --trainer.max_steps 4"
 SHARDED += " --checkpoint.every_n_steps 1 --checkpoint.keep null"
 BY_PHASE = "--model.sharding.offload_by_phase true"
+SPLIT = "--model.sharding.context_parallel_size 2 --model.policy.micro_batch_tokens 64"  # less than any prompt
+SPLIT_WITH_VLLM = f"{TWO} --trainer.strategy fsdp --model.sharding.expert_parallel_size 2 {SPLIT} {BY_PHASE}"
+SPLIT_WITH_VLLM += " --model.engine vllm --model.vllm.tensor_parallel_size 2 --trainer.max_steps 3"
+SPLIT_WITH_VLLM += " --checkpoint.every_n_steps 1"
 
 
 def command(options, folder):
@@ -54,34 +58,57 @@ def sharded_run(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def split_run(tmp_path_factory):
+    """The two ranks form one vLLM, and share out the experts and every sequence."""
+    folder = tmp_path_factory.mktemp("split")
+    left_by_others = shared_memory_with_a_fixed_name()
+    assert fit(SPLIT_WITH_VLLM, folder) == 0
+    assert shared_memory_with_a_fixed_name() == left_by_others
+    return folder
+
+
+def assert_agreement(folder, bound):
+    assert [record["step"] for record in steps(folder)] == [1, 2, 3]
+    assert all(r["train/grad_norm"] > 0 and r["train/token_mult_prob_error"] < bound for r in steps(folder))
+    assert len({group["id"] for group in read_jsonl(f"{folder}/rollouts/train-000003.jsonl")}) == 3
+
+
 @pytest.mark.vllm
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "bound"),
     [
-        pytest.param("--trainer.strategy deepspeed_stage_3", 1.001, marks=pytest.mark.slow),
+        ("--trainer.strategy deepspeed_stage_3", 1.001),
         (
-            "--trainer.strategy fsdp --model.sharding.expert_parallel_size 2 --model.vllm.tensor_parallel_size 2"
-            f" {BY_PHASE}",
-            1.001,
-        ),
-        pytest.param(
             "--trainer.strategy fsdp --trainer.precision bf16-mixed --model.loss.kl_coefficient 0.1"
-            " --model.policy.activation_checkpointing true",
+            f" --model.policy.activation_checkpointing true {SPLIT}",
             1.05,
-            marks=pytest.mark.slow,
         ),
     ],
-    ids=["zero 3", "expert and tensor parallel", "fsdp in bf16"],
+    ids=["zero 3", "fsdp in bf16, split"],
 )
 def test_vllm_on_each_rank_agrees_after_updates(options, bound):
     left_by_others = shared_memory_with_a_fixed_name()
     assert fit(f"{TWO} {options} --model.engine vllm --trainer.max_steps 3", "run") == 0
     assert shared_memory_with_a_fixed_name() == left_by_others
-    assert [record["step"] for record in steps("run")] == [1, 2, 3]
-    assert all(
-        record["train/grad_norm"] > 0 and record["train/token_mult_prob_error"] < bound for record in steps("run")
-    )
-    assert len({group["id"] for group in read_jsonl("run/rollouts/train-000003.jsonl")}) == 3
+    assert_agreement("run", bound)
+
+
+@pytest.mark.vllm
+def test_vllm_agrees_with_a_trainer_that_splits_experts_and_sequences(split_run):
+    assert_agreement(split_run, 1.001)
+
+
+@pytest.mark.vllm
+@pytest.mark.slow
+def test_such_a_run_resumes_exactly_after_a_kill(split_run):
+    arguments = (" ".join(command(SPLIT_WITH_VLLM, "run")), "omni.modules:GRPO", "update", 2)
+    assert processes.finish(processes.start(run_until_killed, *arguments, ranks=2)) == -signal.SIGKILL
+    assert RunFolder(Path("run")).latest_whole_step() == 1
+    assert fit(SPLIT_WITH_VLLM, "run") == 0
+    assert_agreement("run", 1.001)
+    torch.testing.assert_close(stored("run", 3), stored(split_run, 3), atol=0, rtol=0)
 
 
 @pytest.mark.vllm
@@ -119,13 +146,14 @@ def test_a_run_killed_during_a_save_ends_as_if_it_had_not_been(sharded_run, opti
 
 
 @pytest.mark.slow
-def test_a_checkpoint_passes_through_other_strategies_and_rank_counts(sharded_run):
+def test_a_checkpoint_passes_through_other_strategies_rank_counts_and_teams(sharded_run):
     """With a learning rate of 0 and a first moment that never moves, what comes out is what was loaded."""
     shutil.copytree(sharded_run, "run")
     options = f"{SHARDED} --model.sharding.expert_parallel_size 1 --model.optimizer.learning_rate 0"
     options += " --model.optimizer.betas [0.99999999,0.99999999] --model.rollout.max_new_tokens 4"
     weights, moments = stored(sharded_run, 4)
-    for step, (strategy, ranks) in enumerate([("deepspeed_stage_3", 3), ("auto", 1), ("fsdp", 4)], 5):
+    in_a_team_of_3 = f"deepspeed_stage_3 {SPLIT} --model.sharding.context_parallel_size 3"
+    for step, (strategy, ranks) in enumerate([(in_a_team_of_3, 3), ("auto", 1), (f"fsdp {SPLIT}", 4)], 5):
         more = f"--trainer.strategy {strategy} --trainer.devices {ranks} --trainer.max_steps {step}"
         assert fit(f"{options} {more}", "run", ranks) == 0
         for state in moments.values():

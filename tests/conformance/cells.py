@@ -16,6 +16,7 @@ SAMPLE = {
     "forward": ("omni", "qwen3.5", "qwen3-omni", "gemma4", "llama"),
     "shared prompt": ("omni", "qwen3.5", "qwen3-omni", "gemma4", "llama"),
     "two ranks": ("qwen3.5-moe",),
+    "split": ("qwen3.5-moe",),
     "vLLM": ("qwen2.5-omni",),
     "export": ("qwen3.5-moe",),
 }

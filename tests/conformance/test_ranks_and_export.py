@@ -2,6 +2,7 @@
 
 import os
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 from omni.modules import FSDP2Strategy, OptimizerSettings, PolicySettings, ShardingSettings
 from omni.modules.distributed.gathering import outer_weights_gathered
 from omni.modules.families.layers import expert_count
+from omni.modules.training.splitting import Splitting
 from tests import processes
 from tests.conformance import cells, reference
 from tests.conformance.prompts import turn
@@ -27,12 +29,13 @@ def fitted(kind, path, media, **options):
 
 
 def fit_on_ranks(models, folder):
-    for kind, (path, has_experts) in models.items():
+    for (kind, team_size), (path, has_experts) in models.items():
         trainer = {"devices": 2, "strategy": FSDP2Strategy()}
-        sharding = ShardingSettings(expert_parallel_size=2 if has_experts else 1)
-        module = fitted(kind, path, MODELS[kind].media, trainer=trainer, sharding=sharding)
+        sharding = ShardingSettings(expert_parallel_size=2 if has_experts else 1, context_parallel_size=team_size)
+        with patch.object(Splitting, "_is_long", return_value=True):  # so that whole groups lie in a split row
+            module = fitted(kind, path, MODELS[kind].media, trainer=trainer, sharding=sharding)
         share = module.rollouts_seen("policy", with_gradient=True)
-        torch.save((module.gradients[0], share), folder / f"{kind}-{os.environ['LOCAL_RANK']}.pt")
+        torch.save((module.gradients[0], share), folder / f"{kind}-{team_size}-{os.environ['LOCAL_RANK']}.pt")
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +48,13 @@ def two_ranks(request, checkpoint, one_process, tmp_path_factory):
     """A model's gradient and count of rollouts on each rank. The models that are to be tested share one start."""
     folder = tmp_path_factory.mktemp("ranks")
     tests = [item for item in request.session.items if "two_ranks" in item.fixturenames and item.path == request.path]
-    waiting = [item.callspec.params["kind"] for item in tests]
+    waiting = [(item.callspec.params["kind"], item.callspec.params["team_size"]) for item in tests]
 
-    def results(kind):
-        files = [folder / f"{kind}-{rank}.pt" for rank in range(2)]
+    def results(kind, team_size):
+        files = [folder / f"{kind}-{team_size}-{rank}.pt" for rank in range(2)]
         if not all(file.exists() for file in files):  # an earlier model may have ended the ranks
-            kinds = waiting[waiting.index(kind) :]
-            models = {each: (checkpoint(each), expert_count(one_process(each).policy.decoder) > 0) for each in kinds}
+            runs = waiting[waiting.index((kind, team_size)) :]
+            models = {run: (checkpoint(run[0]), expert_count(one_process(run[0]).policy.decoder) > 0) for run in runs}
             processes.finish(processes.start(fit_on_ranks, models, folder, ranks=2))
         assert all(file.exists() for file in files), "the ranks failed"
         return [torch.load(file) for file in files]
@@ -59,12 +62,13 @@ def two_ranks(request, checkpoint, one_process, tmp_path_factory):
     return results
 
 
+@pytest.mark.parametrize("team_size", [1])
 @pytest.mark.parametrize("kind", cells.models_for("two ranks"))
-def test_two_ranks_give_the_gradient_of_one(checkpoint, one_process, two_ranks, kind):
+def test_two_ranks_give_the_gradient_of_one(checkpoint, one_process, two_ranks, kind, team_size):
     """Under FSDP, with the experts spread if there are any."""
     module = one_process(kind)
     assert (expert_count(module.policy.decoder) > 0) == ("train/expert_load_max" in module.latest_metrics)
-    for gradient, share in two_ranks(kind):
+    for gradient, share in two_ranks(kind, team_size):
         assert 0 < share < len(ROLLOUTS) * len(MODELS[kind].media)
         assert_same_gradients(gradient, module.gradients[0])
 
@@ -73,6 +77,14 @@ def test_two_ranks_give_the_gradient_of_one(checkpoint, one_process, two_ranks, 
     control = fit_given_rollouts(checkpoint(kind), lacks_a_rollout, policy=module.policy.settings)
     with pytest.raises(AssertionError):
         assert_same_gradients(gradient, control.gradients[0], CLEARLY)
+
+
+@pytest.mark.parametrize("team_size", [2])
+@pytest.mark.parametrize("kind", cells.models_for("split"))
+def test_rows_that_two_ranks_split_give_the_gradient_of_whole_ones(one_process, two_ranks, kind, team_size):
+    for gradient, share in two_ranks(kind, team_size):
+        assert share == len(ROLLOUTS) * len(MODELS[kind].media)
+        assert_same_gradients(gradient, one_process(kind).gradients[0])
 
 
 @pytest.mark.parametrize("kind", cells.models_for("export"))

@@ -27,8 +27,9 @@ EXPERTS_OVER_2 = "--trainer.strategy fsdp --model.sharding.expert_parallel_size 
         f"{EXPERTS_OVER_2} --model.sharding.cpu_offload true --model.vllm.tensor_parallel_size 2",
         f"{EXPERTS_OVER_2} --model.sharding.offload_by_phase true --model.vllm.tensor_parallel_size 2"
         " --model.vllm.enforce_eager false",
+        f"{EXPERTS_OVER_2} --model.sharding.context_parallel_size 2 --model.policy.micro_batch_tokens 64",
     ],
-    ids=["ddp", "zero 3", "offloaded for good", "as the large recipes"],
+    ids=["ddp", "zero 3", "offloaded for good", "as the large recipes", "split sequences"],
 )
 def test_two_ranks_train_with_vllm(options):
     fit_three_steps(f"--trainer.devices 2 --model.engine vllm {options}")

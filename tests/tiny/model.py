@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-CHECKS = ("forward", "shared prompt", "two ranks", "vLLM", "export")
+CHECKS = ("forward", "shared prompt", "two ranks", "split", "vLLM", "export")
 MEDIA = ("text", "image", "video", "sound", "video with sound")
 
 

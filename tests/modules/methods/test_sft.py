@@ -129,7 +129,8 @@ def test_it_learns_from_images_alike_on_two_ranks_and_its_export_starts_grpo(cap
     assert run(f"{options} run --trainer.max_steps 4".split()) == 0
     assert "Held-out loss" in capsys.readouterr().out
     assert losses("run")[-1] < 0.7 * losses("run")[0]
-    for steps, strategy in ((2, "fsdp"), (4, "deepspeed_stage_2")):
+    split = "--model.sharding.context_parallel_size 2 --model.policy.micro_batch_tokens 64"
+    for steps, strategy in ((2, "fsdp"), (4, f"deepspeed_stage_2 {split}")):
         more = f"two --trainer.max_steps {steps} --trainer.devices 2 --trainer.strategy {strategy}"
         assert processes.omni(f"{options} {more}", ranks=2) == 0
     two = losses("two")

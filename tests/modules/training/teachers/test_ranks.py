@@ -1,6 +1,7 @@
 """On two real ranks, distillation gives the gradients and the metrics of one process."""
 
 import os
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -15,10 +16,12 @@ from tests.modules.sharding.test_ranks import own_part
 from tests.modules.training.teachers.teaching import distil, pictured
 
 EXPERTS = "fsdp, experts over 2, by phase"
+SPLIT = "fsdp, sequences over 2"
 STRATEGIES = {
     "ddp": (lambda: "ddp", ShardingSettings()),
     "fsdp": (FSDP2Strategy, ShardingSettings()),
     EXPERTS: (FSDP2Strategy, ShardingSettings(expert_parallel_size=2, offload_by_phase=True)),
+    SPLIT: (FSDP2Strategy, ShardingSettings(context_parallel_size=2)),
     "zero 3": (lambda: ZeROStrategy(3), ShardingSettings()),
 }
 CASES = [
@@ -27,6 +30,8 @@ CASES = [
     ("fsdp", "episodes, sampled token"),
     (EXPERTS, "two teachers, one without experts"),
     ("zero 3", "one rollout"),
+    (SPLIT, "two teachers, one without experts"),
+    (SPLIT, "episodes, sampled token"),
 ]
 
 
@@ -48,12 +53,15 @@ def run_case(path, teachers, name, strategy=None):
     if strategy:
         make, sharding = STRATEGIES[strategy]
         options |= {"trainer": {"devices": 2, "strategy": make()}, "sharding": sharding}
+    if strategy == SPLIT:  # the samples with pictures then exceed a rank's budget
+        options["policy"] = replace(options.get("policy", PolicySettings()), micro_batch_tokens=48, head_chunk_tokens=8)
     module = distil(path, teacher, rows, data=data, **options)
     metrics = module.metrics | module.latest_metrics
     blocks = [weight for model in module.models for weight in model.policy.decoder.layers.parameters()]
     return {
         "gradients": module.gradients,
         "metrics": {key: value for key, value in metrics.items() if "teacher_" in key or key == "train/loss"},
+        "splits": any(batch.is_split for batch in module.teacher_passes),
         "held": sum(own_part(weight).numel() for weight in blocks),
     }
 
@@ -88,5 +96,6 @@ def test_two_ranks_equal_one(on_ranks, alone, strategy, name):
     assert {"train/teacher_kl", "val/teacher_kl"} <= expected["metrics"].keys()
     for found in (results[strategy, name] for results in on_ranks):
         assert_same_gradients(found["gradients"], expected["gradients"], tolerance=1e-4)
+        assert found["splits"] == (strategy == SPLIT)
         assert found["metrics"] == pytest.approx(expected["metrics"], rel=1e-4)
         assert found["held"] == expected["held"] if strategy == "ddp" else found["held"] < 0.6 * expected["held"]
