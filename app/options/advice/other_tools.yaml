@@ -486,11 +486,14 @@ Hardware and memory:
   omni: not needed
   note: Samples are packed wherever the model allows it.
 - trl: parallelism_config
-  verl: actor_rollout_ref.actor.ulysses_sequence_parallel_size actor_rollout_ref.actor.megatron
-  nemo: policy.megatron_cfg policy.dtensor_cfg.tensor_parallel_size policy.dtensor_cfg.context_parallel_size
-    policy.dtensor_cfg.sequence_parallel
+  verl: actor_rollout_ref.actor.ulysses_sequence_parallel_size
+  nemo: policy.dtensor_cfg.context_parallel_size policy.megatron_cfg.context_parallel_size
+  omni: model.sharding.context_parallel_size
+  note: It is the number of ranks that split a sequence. Short samples still run whole.
+- verl: actor_rollout_ref.actor.megatron
+  nemo: policy.megatron_cfg policy.dtensor_cfg.tensor_parallel_size policy.dtensor_cfg.sequence_parallel
   omni: not supported
-  note: The trainer shards weights and experts, by `trainer.strategy`. It has no tensor, pipeline or context parallelism.
+  note: The trainer shards weights and experts, by `trainer.strategy`. It has no tensor or pipeline parallelism.
 
 Validation, checkpoints and logs:
 - trl: output_dir
