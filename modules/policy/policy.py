@@ -11,12 +11,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from omni.modules.distributed.context import Split, Team
-from omni.modules.distributed.gathering import full_shape, is_partitioned, partitions_gathered
 from omni.modules.distributed.ranks import Lockstep
 from omni.modules.errors import require
 from omni.modules.families.family import Family
@@ -25,13 +23,14 @@ from omni.modules.families.loading import starting_adapter
 from omni.modules.families.loading.peft_folder import lora_settings
 from omni.modules.families.support import check_parts
 from omni.modules.families.text.chat import as_ids
-from omni.modules.families.transformers_compat import checkpoint_name, checkpoint_tensors, match_engine_numerics
-from omni.modules.policy.adapters import Adapters, base_name, is_adapter
+from omni.modules.families.transformers_compat import match_engine_numerics
+from omni.modules.policy.adapters import Adapters
 from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.compilation import compile_parts
 from omni.modules.policy.cpu_linear import speed_up_linear_layers
 from omni.modules.policy.head import Comparison, sampling_logits, token_logprobs
 from omni.modules.policy.logit_trial import head_transforms
+from omni.modules.policy.refit_weights import RefitWeights
 from omni.modules.policy.routing import accept_routes
 from omni.modules.policy.shared_prompt import enable_shared_prompts
 from omni.modules.policy.split_pass import DealtTargets, own_features, own_inputs, own_tokens
@@ -266,13 +265,11 @@ class Policy(nn.Module):
 
     def engine_weights(self) -> Iterator[tuple[str, Tensor]]:
         """All that an engine holds, under the checkpoint's names. Experts stay stacked if it takes them so."""
-        for name, tensor in self._engine_state():
-            yield from self._for_engine(name, self._merged(name, tensor)).items()
+        return iter(self._refit)
 
     def engine_shapes(self) -> dict[str, torch.Size]:
         """The shapes of `engine_weights`, in their order, without gathering any weight."""
-        empty = ((name, torch.empty(full_shape(tensor), device="meta")) for name, tensor in self._engine_state())
-        return {name: tensor.shape for one in empty for name, tensor in self._for_engine(*one).items()}
+        return self._refit.shapes()
 
     def freeze(self, dtype: torch.dtype) -> None:
         """Train nothing, and hold the weights in `dtype`: they need no more precision than they are computed in."""
@@ -314,6 +311,11 @@ class Policy(nn.Module):
         given |= {id(weight): weight for weight in self.parameters() if not weight.requires_grad}
         return copy.deepcopy(self, memo=given).requires_grad_(False)
 
+    @property
+    def _refit(self) -> RefitWeights:
+        left_out = self._tower_names if self.family.engine_takes_features else set()
+        return RefitWeights(self.family, self.model, self.adapters, left_out, self.device, self.compute_dtype)
+
     def _logprobs(self, hidden: Tensor, targets: Tensor, temperature: float, comparison: Comparison | None) -> Tensor:
         targets = targets.to(self.device)
         chunk = self.settings.head_chunk_tokens
@@ -340,32 +342,6 @@ class Policy(nn.Module):
         if self.settings.activation_checkpointing and torch.is_grad_enabled():
             return checkpoint(self.run_tower, media, use_reentrant=False)
         return self.run_tower(media)
-
-    def _engine_state(self) -> list[tuple[str, Tensor]]:
-        """The tensors that a refit sends. An engine that takes features gets no towers."""
-        left_out = self._tower_names if self.family.engine_takes_features else ()
-        state = self.model.state_dict(keep_vars=True).items()
-        return [(base_name(name), tensor) for name, tensor in state if name not in left_out and not is_adapter(name)]
-
-    def _for_engine(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
-        if (stack := self.family.layers.engine_stack(name, tensor)) is not None:
-            stored = {checkpoint_name(self.model, name): stack}
-        else:
-            stored = checkpoint_tensors(self.model, {name: tensor})
-        named = {self.family.engine_name(stored_name): part for stored_name, part in stored.items()}
-        return {engine_name: part for engine_name, part in named.items() if engine_name}
-
-    def _merged(self, name: str, tensor: Tensor) -> Tensor:
-        """A weight, whole and with its adapter. Shards travel in the dtype in which the trainer computes."""
-        if isinstance(tensor, DTensor):
-            owner = self.model.get_submodule(name.rpartition(".")[0])
-            dtype = torch.float32 if self.family.layers.keeps_float32(owner) else self.compute_dtype
-            tensor = tensor.detach().to(self.device, dtype).full_tensor()  # type: ignore[attr-defined]
-        with partitions_gathered([tensor]):
-            whole = tensor.detach().clone() if is_partitioned(tensor) else tensor.detach()
-        if self.adapters and name in self.adapters.layers:
-            return (whole + self.adapters.delta(name)).to(whole.dtype)
-        return whole
 
 
 def attention_table_bytes(heads: int, queries: int, keys: int) -> int:
