@@ -2,13 +2,15 @@
 
 import os
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from omni.datamodules import PromptDataModule
-from omni.modules import GRPO, FSDP2Strategy, OptimizerSettings, PolicySettings, RolloutSettings
+from omni.modules import GRPO, FSDP2Strategy, OptimizerSettings, PolicySettings, RolloutSettings, ShardingSettings
 from omni.modules.sharding.zero import ZeROStrategy
+from omni.modules.training.splitting import Splitting
 from tests import processes
 from tests.helpers import GivenRollouts, Recorder, assert_same_gradients, quiet_trainer
 from tests.modules.rollout.episodes.playing import DIGITS, Gallery, call, look
@@ -21,12 +23,13 @@ SCRIPTS = {
     "one episode with pictures": [["</think>1"], [*LOOKS, "</think>2"], ["</think>1 " * 20], ["</think>3" * 20]],
     "sampled": None,
 }
-STRATEGIES = {"ddp": lambda: "ddp", "fsdp": FSDP2Strategy, "zero 3": lambda: ZeROStrategy(3)}
+STRATEGIES = {"ddp": lambda: "ddp", "fsdp": FSDP2Strategy, "split": FSDP2Strategy, "zero 3": lambda: ZeROStrategy(3)}
 CASES = [  # each with whether the tower is trained
     ("ddp", "0, 1 and 3 pictures", False),
     ("fsdp", "one episode with pictures", False),
     ("fsdp", "one episode with pictures", True),
     ("fsdp", "sampled", False),
+    ("split", "0, 1 and 3 pictures", False),
     ("zero 3", "sampled", False),
 ]
 
@@ -48,7 +51,9 @@ def run_case(path, name, trains_tower, strategy=None):
     scripts = SCRIPTS[name]
     rollout = RolloutSettings(group_size=4, max_turns=4, max_new_tokens=400, stop=[] if scripts else list(DIGITS))
     policy = PolicySettings(train_vision=trains_tower, **sharing)
-    module = Playing(path, policy=policy, rollout=rollout, optimizer=OptimizerSettings(max_grad_norm=None))
+    sharding = ShardingSettings(context_parallel_size=2 if strategy == "split" else 1)
+    optimizer = OptimizerSettings(max_grad_norm=None)
+    module = Playing(path, policy=policy, rollout=rollout, optimizer=optimizer, sharding=sharding)
     module.scripts, module.gradients, module.passes = scripts, [], []
     if scripts:
         data = PromptDataModule(
@@ -58,7 +63,8 @@ def run_case(path, name, trains_tower, strategy=None):
         data = PromptDataModule(environment=Gallery, prompts_per_step=3, val_fraction=0)
     recorder = Recorder()
     ranks = {"devices": 2, "strategy": STRATEGIES[strategy]()} if strategy else {}
-    quiet_trainer(max_steps=1, callbacks=[recorder], **ranks).fit(module, datamodule=data)
+    with patch.object(Splitting, "_is_long", return_value=True):  # so that a whole group lies in a split row
+        quiet_trainer(max_steps=1, callbacks=[recorder], **ranks).fit(module, datamodule=data)
     trained = [batch for _, has_gradient, batch in module.passes if has_gradient]
     episodes = [rollout.episode for group in recorder.steps[0].groups for rollout in group.rollouts]
     results = [result for episode in episodes for turn in episode.turns for result in turn.results]
@@ -67,6 +73,7 @@ def run_case(path, name, trains_tower, strategy=None):
         "tokens": [rollout.ids.tolist() for group in recorder.steps[0].groups for rollout in group.rollouts],
         "metrics": {key: module.latest_metrics[f"train/{key}"] for key in ("turns", "observation_length", "reward")},
         "results": {type(part).__name__ for result in results for part in result.parts},
+        "splits": all(batch.is_split for batch in trained),
         "has media": any(batch.tokens.media for batch in trained),
         "shares": any(len(group.responses) > 1 and group.prompt for batch in trained for group in batch.branches or ()),
     }
@@ -100,6 +107,7 @@ def test_two_ranks_equal_each_episode_alone(on_ranks, alone, strategy, name, tra
     for own in found:
         assert (own["tokens"], own["metrics"]) == (expected["tokens"], pytest.approx(expected["metrics"]))
         assert_same_gradients(own["gradients"], expected["gradients"])
+        assert own["splits"] == (strategy == "split")
     assert any(own["shares"] for own in found) and not expected["shares"]
     if name == "one episode with pictures":
         assert ["str" in own["results"] for own in found] == [False, True]  # the second is sent a marker for each
