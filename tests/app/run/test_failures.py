@@ -11,9 +11,9 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import chdir
 from pathlib import Path
 
-import psutil
 import pytest
 
 from omni.app.commands import run
@@ -24,11 +24,91 @@ from omni.modules.engines.server.client import ServerLost
 from omni.modules.engines.torch_engine import TorchEngine
 from omni.modules.sharding.strategy import PlainCheckpointIO
 from tests import processes
-from tests.helpers import ROOT
+from tests.helpers import ROOT, have_ended, wait_until
 
 FIT = "fit --config tiny.yaml --trainer.devices 2 --trainer.default_root_dir run --data.val_fraction 0"
 FIT += " --data.prompts_per_step 2 --model.rollout.group_size 2 --model.rollout.max_new_tokens 2"
 SECONDS = 20  # 6 on an idle machine
+
+
+class Job:
+    """Ranks in a folder of their own. They make the file `waiting` at their fault, after which they mostly wait."""
+
+    def __init__(self, folder, function, *arguments, ranks):
+        self.folder = folder
+        self.waiting_since = self.ended = None
+        with chdir(folder):
+            self.ranks = processes.start(with_log, function, *arguments, ranks=ranks)
+
+    def pids(self):
+        return [int(path.name.removeprefix("pid-")) for path in self.folder.glob("pid-*")]
+
+    def look(self):
+        """Note the times of what has happened."""
+        now = time.monotonic()
+        if not (self.ended or any(rank.is_alive() for rank in self.ranks)) and have_ended(self.pids()):
+            self.ended = now
+        if not self.waiting_since and (self.ended or (self.folder / "waiting").exists()):
+            self.waiting_since = now
+
+    def kill(self):
+        for rank in self.ranks:
+            rank.kill()
+        for pid in () if self.ended else self.pids():
+            if not have_ended([pid]):
+                os.kill(pid, signal.SIGKILL)
+
+    @property
+    def statuses(self):
+        return [rank.exitcode for rank in self.ranks]
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def assert_ended_soon(self):
+        assert self.ended and self.ended - self.waiting_since < SECONDS, self.log
+
+
+def with_log(function, *arguments):
+    os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    return function(*arguments)
+
+
+@pytest.fixture(scope="module")
+def jobs(request, tmp_path_factory):
+    """The job of each test that is to run, by its `start`. Each begins once the one before only waits."""
+    started = {}
+
+    def watch_until(condition):
+        def look():
+            for job in started.values():
+                job.look()
+            return condition()
+
+        wait_until(look)
+
+    try:
+        for item in request.session.items:
+            if item.path == request.path:
+                start = item.callspec.params["start"]
+                job = started[start] = start(tmp_path_factory.mktemp("job"))
+                watch_until(lambda job=job: job.waiting_since)
+        deadline = time.monotonic() + 6 * SECONDS
+        watch_until(lambda: all(job.ended for job in started.values()) or time.monotonic() > deadline)
+    finally:
+        for job in started.values():
+            job.kill()
+    return started
+
+
+@pytest.fixture
+def job(jobs, start):
+    return jobs[start]
+
+
+def starting(function, *arguments, ranks=2):
+    return lambda folder: Job(folder, function, *arguments, ranks=ranks)
 
 
 def block(*_):
@@ -49,14 +129,13 @@ FAULTS = {
 
 def fit_with_fault(fault, failing_rank, teardown_blocks):
     def update(module, *args, **kwargs):
-        Path(f"pid-{module.global_rank}").write_text(str(os.getpid()))
+        Path(f"pid-{os.getpid()}").touch()
         module.trainer.strategy.barrier()
         if module.global_rank != failing_rank:
             block()
-        Path("failed").touch()
+        Path("waiting").touch()
         FAULTS[fault](module)
 
-    os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     GRPO.update = update
     if teardown_blocks:
         TorchEngine.close = block
@@ -65,91 +144,54 @@ def fit_with_fault(fault, failing_rank, teardown_blocks):
         return run(FIT.split())
     except Exception:  # before the ranks have met, and so not the planted one
         traceback.print_exc()
-        Path("failed").touch()
+        Path("waiting").touch()
     finally:
         block()  # multiprocessing runs no exit handlers
 
 
-def wait_until(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, Path("log").read_text()
-        time.sleep(0.05)
+def case(fault, failing_rank, teardown_blocks, statuses, told, marks=pytest.mark.slow):
+    start = starting(fit_with_fault, fault, failing_rank, teardown_blocks)
+    return pytest.param(start, fault, statuses, told, id=fault, marks=marks)
 
 
 @pytest.mark.parametrize(
-    ("fault", "failing_rank", "teardown_blocks", "statuses", "told"),
+    ("start", "fault", "statuses", "told"),
     [
-        ("exception", 1, True, [1, 1], ["in update", "error: rank 1 failed: RuntimeError: out of luck"]),
-        pytest.param("mistake", 0, False, [1, 1], ["error: out of luck"], marks=pytest.mark.slow),
-        pytest.param(
-            "mistake in shared work",
-            1,
-            False,
-            [1, 1],
-            ["error: out of luck", "error: rank 1 failed: out of luck"],
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
-            "kill",
-            0,
-            False,
-            [-signal.SIGKILL, 1],
-            ["rank 1 stops, because it has lost its connection to rank 0"],
-            marks=pytest.mark.slow,
-        ),
+        case("exception", 1, True, [1, 1], ["in update", "error: rank 1 failed: RuntimeError: out of luck"], marks=()),
+        case("mistake", 0, False, [1, 1], ["error: out of luck"]),
+        case("mistake in shared work", 1, False, [1, 1], ["error: out of luck", "error: rank 1 failed: out of luck"]),
+        case("kill", 0, False, [-signal.SIGKILL, 1], ["rank 1 stops, because it has lost its connection to rank 0"]),
     ],
 )
-def test_ranks_that_a_cluster_started(fault, failing_rank, teardown_blocks, statuses, told):
-    ranks = processes.start(fit_with_fault, fault, failing_rank, teardown_blocks, ranks=2)
-    try:
-        wait_until(lambda: Path("failed").exists() or not ranks[0].is_alive(), 300)
-        wait_until(lambda: not any(rank.is_alive() for rank in ranks), SECONDS)
-    finally:
-        for rank in ranks:
-            rank.kill()
-    log = Path("log").read_text()
-    assert [rank.exitcode for rank in ranks] == statuses, log
-    assert all(text in log for text in told), log
-    assert log.count("Traceback") == (fault == "exception"), log
-    assert Path("run").exists() == (fault == "kill")  # no step was finished
+def test_ranks_that_a_cluster_started(job, fault, statuses, told):
+    job.assert_ended_soon()
+    assert job.statuses == statuses, job.log
+    assert all(text in job.log for text in told), job.log
+    assert job.log.count("Traceback") == (fault == "exception"), job.log
+    assert (job.folder / "run").exists() == (fault == "kill")  # no step was finished
 
 
-def as_first_rank(script):
+def as_first_rank(failing_rank):
     """Lightning starts the second rank by running the first one's script again."""
-    sys.argv = [script]
+    script = f"from {__name__} import fit_with_fault\nfit_with_fault('exception', {failing_rank}, True)"
+    Path("fit.py").write_text(script)
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])
+    sys.argv = ["fit.py"]
     sys.modules["__main__"].__spec__ = None
-    exec(Path(script).read_text(), {})
+    exec(script, {})
 
 
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-@pytest.mark.parametrize("failing_rank", [0, 1])
+@pytest.mark.parametrize("start", [starting(as_first_rank, rank, ranks=1) for rank in (0, 1)], ids=["first", "second"])
 @pytest.mark.slow
-def test_ranks_that_lightning_started(monkeypatch, failing_rank):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    Path("fit.py").write_text(
-        f"from {__name__} import fit_with_fault\nfit_with_fault('exception', {failing_rank}, True)"
-    )
-    (first,) = processes.start(as_first_rank, "fit.py")
-    started = []
-    try:
-        wait_until(lambda: Path("failed").exists() or not first.is_alive(), 300)
-        started = [int(path.read_text()) for path in Path().glob("pid-*")]
-        wait_until(lambda: not first.is_alive() and all(map(has_ended, started)), SECONDS)
-    finally:
-        first.kill()
-        for pid in started:
-            if not has_ended(pid):
-                os.kill(pid, signal.SIGKILL)
-    log = Path("log").read_text()
-    assert (len(started), first.exitcode) == (2, 1), log
-    assert log.count("Traceback") == 1 and "RuntimeError: out of luck" in log
+def test_ranks_that_lightning_started(job):
+    job.assert_ended_soon()
+    assert (len(job.pids()), job.statuses) == (2, [1]), job.log
+    assert job.log.count("Traceback") == 1 and "RuntimeError: out of luck" in job.log
+
+
+def pause(seconds):
+    Path("waiting").touch()
+    time.sleep(seconds)
 
 
 def fit_until_signalled():
@@ -161,20 +203,18 @@ def fit_until_signalled():
             os.kill(os.getpid(), signal.SIGUSR1)
         return update(module, *args, **kwargs)
 
+    os.environ["OMNI_STATUS_MARKER"] = "status"
     GRPO.update = update_and_signal
     if os.environ["LOCAL_RANK"] == "1":
-        TorchEngine.close = lambda engine: time.sleep(8)
+        TorchEngine.close = lambda engine: pause(8)
     return run(FIT.split())
 
 
-def test_a_shared_stop_saves_and_keeps_its_statuses(monkeypatch):
-    monkeypatch.setenv("OMNI_STATUS_MARKER", "status")
-    ranks = processes.start(fit_until_signalled, ranks=2)
-    ranks[1].join(300)
-    assert processes.finish(ranks) == 75
-    assert ranks[1].exitcode == 0
-    assert RunFolder(Path("run")).latest_whole_step() == 1
-    assert Path("status.75").exists()
+@pytest.mark.parametrize("start", [starting(fit_until_signalled)], ids=["signal"])
+def test_a_shared_stop_saves_and_keeps_its_statuses(job):
+    assert job.statuses == [75, 0], job.log
+    assert RunFolder(job.folder / "run").latest_whole_step() == 1
+    assert (job.folder / "status.75").exists()
 
 
 def fit_until_the_servers_are_lost():
@@ -187,7 +227,7 @@ def fit_until_the_servers_are_lost():
         return update(module, *args, **kwargs)
 
     def save_slowly(*args, **kwargs):
-        time.sleep(7)
+        pause(7)
         save(*args, **kwargs)
 
     GRPO.update = update_and_lose_servers
@@ -195,10 +235,11 @@ def fit_until_the_servers_are_lost():
     return run(FIT.split())
 
 
+@pytest.mark.parametrize("start", [starting(fit_until_the_servers_are_lost)], ids=["slow save"])
 @pytest.mark.slow
-def test_ranks_that_lose_their_servers_are_left_to_save():
-    assert processes.finish(processes.start(fit_until_the_servers_are_lost, ranks=2)) == 1
-    assert RunFolder(Path("run")).latest_whole_step() == 1
+def test_ranks_that_lose_their_servers_are_left_to_save(job):
+    assert job.ended and job.statuses == [1, 1], job.log
+    assert RunFolder(job.folder / "run").latest_whole_step() == 1
 
 
 def fit_until_the_disk_is_full():
@@ -209,15 +250,15 @@ def fit_until_the_disk_is_full():
         if os.environ["LOCAL_RANK"] == "1":
             raise OSError("No space left on device")
         save(*args)
-        time.sleep(10)
+        pause(10)
 
-    os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     tensor_files.save_file = save_or_fail
     return run(f"{FIT} --trainer.strategy fsdp --trainer.max_steps 1".split())
 
 
+@pytest.mark.parametrize("start", [starting(fit_until_the_disk_is_full)], ids=["full disk"])
 @pytest.mark.slow
-def test_a_save_that_fails_on_one_rank_is_cleaned_up():
-    assert processes.finish(processes.start(fit_until_the_disk_is_full, ranks=2)) == 1
-    assert "Earlier checkpoints are intact" in Path("log").read_text()
-    assert not list(Path("run/checkpoints").iterdir())
+def test_a_save_that_fails_on_one_rank_is_cleaned_up(job):
+    assert job.ended and job.statuses == [1, 1], job.log
+    assert "Earlier checkpoints are intact" in job.log
+    assert not list((job.folder / "run/checkpoints").iterdir())

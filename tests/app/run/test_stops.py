@@ -19,6 +19,7 @@ from omni.modules.training.guards import Guard
 from omni.modules.training.skipping import SkippedUpdates, spoiling_the_gradient
 from tests import processes
 from tests.app.run.accidents import assert_same_state, fit, state, steps_saved, with_accident
+from tests.helpers import wait_until
 
 SIX = "--trainer.max_steps 6 --trainer.val_check_interval 3"
 TWO_UPDATES = "--model.optimizer.rollouts_per_update 4"
@@ -229,8 +230,8 @@ def test_a_signal_that_also_ends_the_console_saves_the_step(name, both_streams, 
     assert "step 2/6" in Path("log").read_text()
 
 
-def fit_with_log(options):
-    os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+def fit_with_log(options, log="log"):
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     return fit(f"{options} --trainer.devices 2 --trainer.limit_val_batches 0 --trainer.max_steps 4")
 
 
@@ -251,17 +252,23 @@ def fit_with_log(options):
 @pytest.mark.slow
 def test_several_ranks_save_after_a_failure_of_one_or_of_all(strategy, accident, saved):
     options = f"--trainer.strategy {strategy}"
+    log = Path("log")
+    log.touch()
     ranks = processes.start(fit_with_log, f"{options} {accident}", ranks=2)
-    assert processes.finish(ranks) == 1
-    log = Path("log").read_text()
-    assert f"Step {saved} is saved" in log and "Traceback" not in log, log
-    Path("outage").unlink(missing_ok=True)
+    try:
+        wait_until(lambda: " is saved" in log.read_text() or any(rank.exitcode is not None for rank in ranks))
+        Path("outage").unlink(missing_ok=True)
+        if "nan" not in accident:  # within the seconds that the ranks let pass before they exit
+            regular = f"{options} --trainer.default_root_dir regular --checkpoint.every_n_steps 2"
+            assert processes.finish(processes.start(fit_with_log, regular, "regular.log", ranks=2)) == 0
+    finally:
+        status = processes.finish(ranks)
+    text = log.read_text()
+    assert status == 1 and f"Step {saved} is saved" in text and "Traceback" not in text, text
     weights, moments = state("run", saved)
     if "nan" in accident:
         assert not moments
         assert all(weight.isfinite().all() for weight in weights.values())
     else:
-        regular = f"{options} --trainer.default_root_dir regular --checkpoint.every_n_steps 2"
-        assert processes.finish(processes.start(fit_with_log, regular, ranks=2)) == 0
         assert_same_state((weights, moments), state("regular", saved))
     assert fit("--trainer.max_steps 3") == 0
