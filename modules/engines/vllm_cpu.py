@@ -14,6 +14,14 @@ def patch_cpu_worker() -> None:
     _pack_heads_for_cpu_rotation()
     _split_cpu_mamba_prefills()
     _spare_cpu_generators_in_split_prefills()
+    _override_triton_kernels_once()
+
+
+def _override_triton_kernels_once() -> None:
+    """Every further engine of a process would search all loaded modules again, and wrap the overrides in new ones."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    CpuPlatform.register_triton_kernel_overrides = staticmethod(cache(CpuPlatform.register_triton_kernel_overrides))
 
 
 def _pack_heads_for_cpu_rotation() -> None:

@@ -25,6 +25,7 @@ from omni.modules.engines.stopping import StopFinder
 from omni.modules.errors import require
 from omni.modules.families.family import Family
 from omni.modules.families.layers import Experts, layers_of
+from omni.modules.families.transformers_compat import decoder_blocks
 from omni.modules.policy.policy import Policy
 from omni.modules.policy.routing import routes_dtype
 from omni.modules.settings.rollout import VLLMSettings
@@ -34,6 +35,7 @@ from omni.modules.types.rollouts import Encoded, Rollout, Routes
 log = logging.getLogger(__name__)
 
 _LARGEST_GRAPH = 512  # rollouts. vLLM captures no larger batch, and would decode one eagerly.
+_CPU_CACHE_BYTES = (128 << 20, 1 << 30)  # the least and the most
 
 
 class VLLMEngine(Engine):
@@ -229,13 +231,20 @@ def engine_arguments(policy: Policy, settings: VLLMSettings, context_length: int
             # Else only whole blocks are shared, and a block is as large as a Mamba state: 528 tokens or more for Omni.
             arguments["prefix_match_unit"] = 16
     else:
-        arguments["kv_cache_memory_bytes"] = 1 << 30
+        arguments["kv_cache_memory_bytes"] = _cpu_cache_bytes(policy, context_length)
         if not family.layers.has_recurrent:
             arguments["block_size"] = 32  # rollouts share whole blocks of their prompt, and the default is 128
     if family.image_placeholder:
         arguments["mm_processor_cache_gb"] = 0  # vLLM's own media cache goes out of step when it sleeps
         arguments |= placed_media.ENGINE_ARGUMENTS if family.engine_takes_positions else family.engine_media_arguments()
     return arguments
+
+
+def _cpu_cache_bytes(policy: Policy, context_length: int) -> int:
+    """About the keys and values of 16 whole contexts. vLLM zeroes its cache, and makes an object for each block."""
+    per_token = 2 * len(decoder_blocks(policy.decoder)) * policy.head.in_features * policy.compute_dtype.itemsize
+    least, most = _CPU_CACHE_BYTES
+    return min(max(least, 16 * context_length * per_token), most)
 
 
 def _check_prompt_ids(prompt: Encoded, engine_ids: list[int]) -> None:
