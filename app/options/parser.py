@@ -46,9 +46,10 @@ def parse_options(
     if config.trainer.default_root_dir is None:
         config.trainer.default_root_dir, related = _default_folder(parser, config, arguments, recipes)
     folder = RunFolder(Path(config.trainer.default_root_dir).expanduser())
-    job_config_text = parser.text(config)
+    config_text = job_config_text = parser.text(config)
     if config.trainer.precision == precision.AUTO:
         config.trainer.precision = _continued_precision(config, folder) or _default_precision(config)
+        config_text = parser.text(config)
 
     built = parser.build(config)
     built.model.name_or_path = model_to_load(config.model.name_or_path, folder, checkpoint)
@@ -64,7 +65,7 @@ def parse_options(
         verbose=config.get("verbose", True),
         folder=folder,
         related_folders=[RunFolder(path) for path in related],
-        config_text=parser.text(config),
+        config_text=config_text,
         job_config_text=job_config_text,
     )
     options.data.runs_tools = options.generates
