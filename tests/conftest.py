@@ -25,6 +25,7 @@ os.environ |= {
 
 if not os.environ.get("OMNI_TEST_GPUS"):  # which `make test-gpu` sets
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # or the compiler first builds and loads a probe per instruction set
     # Where the CUDA kernels are installed, transformers would call them for CPU tensors too.
     sys.modules |= {"mamba_ssm": None, "causal_conv1d": None, "fla": None}
 
@@ -38,8 +39,13 @@ import warm_start  # noqa: E402, F401
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Workers begin with the files that have long tests, so that neither ends up waiting for the other."""
+
+    def is_long(item):
+        starts_processes = not {"processes", "subprocess"}.isdisjoint(vars(item.module))
+        return starts_processes or any(map(item.get_closest_marker, ("slow", "vllm")))
+
     if hasattr(config, "workerinput"):
-        long_files = {item.path for item in items if any(map(item.get_closest_marker, ("slow", "vllm")))}
+        long_files = {item.path for item in items if is_long(item)}
         items.sort(key=lambda item: item.path not in long_files)
 
 
