@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import nbformat
@@ -56,14 +57,27 @@ def git_url():
     return f"git+{repository().as_uri()}"
 
 
+@pytest.fixture(scope="module")
+def bytecode(tmp_path_factory):
+    """A cache of bytecode that starts with this environment's. Python compiles anew where a source is another file."""
+    cache = tmp_path_factory.getbasetemp() / "bytecode"
+    for kind in ("stdlib", "purelib"):
+        own, new = sysconfig.get_path(kind), sysconfig.get_path(kind, vars={"base": cache.with_name("new")})
+        for folder in Path(own).rglob("__pycache__"):
+            mirror = cache / new.lstrip("/") / folder.parent.relative_to(own)
+            mirror.mkdir(parents=True, exist_ok=True)
+            for file in folder.glob(f"*.{sys.implementation.cache_tag}.pyc"):
+                (mirror / file.name).symlink_to(file)
+    return cache
+
+
 @pytest.fixture
-def new(tmp_path_factory, monkeypatch):
+def new(bytecode, monkeypatch):
     """Where to make an environment. Each has the same path, so the libraries' bytecode of the first serves the next."""
-    shared = tmp_path_factory.getbasetemp()
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(shared / "bytecode"))
-    yield shared / "new"
-    shutil.rmtree(shared / "new")
+    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(bytecode))
+    yield bytecode.with_name("new")
+    shutil.rmtree(bytecode.with_name("new"))
 
 
 @pytest.mark.parametrize("package", [wheel, git_url])
