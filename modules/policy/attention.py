@@ -101,10 +101,18 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, is_visible: Tensor | None,
         is_visible = None if is_visible is None else pad(is_visible, (1, 0, 1, 0), value=True)
     if is_visible is not None or query.shape[-1] > _WIDEST_FLASH:
         key, value = (_for_each_head(states, query.shape[1]) for states in (key, value))
-    mask = causal_lower_right(query.shape[2], key.shape[2]) if is_visible is None else is_visible
+    mask = _causal_mask(query.shape[2], key.shape[2]) if is_visible is None else is_visible
     shares_keys = key.shape[1] < query.shape[1]
     output = scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=rule.scale, enable_gqa=shares_keys)
     return output if rule.sinks is None else output[:, :, 1:, :width]
+
+
+def _causal_mask(queries: int, keys: int) -> Tensor:
+    """Given its real sizes, torch 2.13's mask allocates 8 unused bytes for each pair: 34 GB at 65,536 tokens."""
+    mask = causal_lower_right(0, 0)
+    mask.seq_len_q = queries
+    mask.seq_len_kv = keys
+    return mask
 
 
 def _with_sink_token(query: Tensor, key: Tensor, value: Tensor, products: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -29,6 +29,11 @@ def whole_table(query, key, value, rule, is_image):
     return shares / (shares.sum(-1, keepdim=True) + lost) @ value
 
 
+def test_the_causal_mask_of_a_long_row_takes_no_memory():
+    mask = attention._causal_mask(4096, 65536)
+    assert (mask.seq_len_q, mask.seq_len_kv, mask.untyped_storage().nbytes()) == (4096, 65536, 0)
+
+
 @pytest.mark.parametrize("queries", [23, 9], ids=["whole", "after a prompt"])
 @pytest.mark.parametrize("has_images", [False, True], ids=["text", "images"])
 @pytest.mark.parametrize("has_sinks", [False, True], ids=["no sinks", "sinks"])
