@@ -3,16 +3,15 @@ model:
   name_or_path: nvidia/Llama-3_3-Nemotron-Super-49B-v1_5
   policy:
     trust_remote_code: true  # its architecture is not in transformers, so this runs Python from the model's repository
-    # NeMo RL's recipe has 32768, split by tensor and context parallelism. Omni's trainer has neither, so a sequence
-    # must fit one GPU: the inputs of the 80 blocks take 10 GiB at 8192 tokens, and would take 40 at 32768.
-    context_length: 8192
+    context_length: 32768
     activation_checkpointing: true
     micro_batch_tokens: 8192
   sharding:
+    context_parallel_size: 4  # on one GPU, the inputs of the 80 blocks alone would take 43 GB
     offload_by_phase: true
   rollout:
     group_size: 16
-    max_new_tokens: 8192
+    max_new_tokens: 32768
     temperature: 1.0
   vllm:
     tensor_parallel_size: 4

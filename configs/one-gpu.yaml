@@ -7,6 +7,7 @@ model:
     micro_batch_tokens: 4096
   sharding:
     expert_parallel_size: 1
+    context_parallel_size: 1
     shard_group_size: null
     cpu_offload: false
     offload_by_phase: null  # only if the run does not fit without

@@ -4,9 +4,11 @@ model:
   name_or_path: builtin:tiny-omni
   policy:
     context_length: 2048
+    video_frames: 32  # more would not fit the context
     processor_kwargs: {}
   sharding:
     expert_parallel_size: 1
+    context_parallel_size: 1
     shard_group_size: null
     cpu_offload: false
     offload_by_phase: null

@@ -3,11 +3,12 @@ method: sft
 model:
   name_or_path: nvidia/Llama-3_3-Nemotron-Super-49B-v1_5
   policy:
-    # NeMo RL's recipe has 32,768, split by tensor and context parallelism. Here a row must fit one GPU.
-    context_length: 8192
+    context_length: 32768
     trust_remote_code: true  # transformers has no class for this model, so the repository's own code runs
     activation_checkpointing: true
     micro_batch_tokens: 8192
+  sharding:
+    context_parallel_size: 4  # on one GPU, the inputs of the 80 blocks alone would take 43 GB
   optimizer:
     learning_rate: 1.0e-5
     betas: [0.9, 0.98]

@@ -24,7 +24,7 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("doc
 README = PAGES["README.md"]
 SMALL = "--config tiny.yaml --data.prompts_per_step 2 --model.rollout.group_size 2 --model.rollout.max_new_tokens 2"
 # These need GPUs, a server, data from the hub, or minutes. Other tests cover them; here their options are only read.
-ELSEWHERE = re.compile(r"--config (clevr|mmpr|gsm8k)\.yaml|--model\.engine|--data\.environment http|360M")
+ELSEWHERE = re.compile(r"--config (clevr|mmpr|gsm8k|video-long)\.yaml|--model\.engine|--data\.environment http|360M")
 PASSED_OVER = re.compile(r"MMInstruction|estimates\.yaml|omni (serve|doctor)")
 
 

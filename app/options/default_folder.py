@@ -34,6 +34,7 @@ _EAGER = {"model.vllm.enforce_eager": True}
 _NOT_BY_PHASE = {"model.sharding.offload_by_phase": None}
 _OFFLOADED = _NOT_BY_PHASE | {"model.sharding.cpu_offload": True}
 _LARGE_ENGINE = {"model.vllm.tensor_parallel_size": 8, "model.vllm.gpu_memory_utilization": 0.5}
+_UNSPLIT = {"model.policy.context_length": 8192, "model.sharding.context_parallel_size": 1}
 _OMNI = _CACHING | _UNBOUNDED | _EAGER
 _RELEASED_VALUES: dict[str, Settings] = {
     "audio.yaml": _OMNI | _OFFLOADED,
@@ -42,14 +43,17 @@ _RELEASED_VALUES: dict[str, Settings] = {
     "helpsteer3.yaml": _UNBOUNDED
     | _EAGER
     | _OFFLOADED
+    | _UNSPLIT
+    | {"model.rollout.max_new_tokens": 8192}
     | {"model.vllm.gpu_memory_utilization": 0.6, "trainer.num_nodes": 8, "hardware.gpus": 64},
     "mixture.yaml": _OMNI | _OFFLOADED | _LARGE_ENGINE,
     "mmpr.yaml": _OMNI | _NOT_BY_PHASE | _LARGE_ENGINE | {"trainer.num_nodes": 4, "hardware.gpus": 32},
+    "tulu3.yaml": _UNSPLIT,
     "video.yaml": _OMNI | {"trainer.num_nodes": 2, "hardware.gpus": 16},
     "video-async.yaml": _OMNI | {"model.server.nodes": 14},
 }
 # Options that a shipped overlay has begun to set since. Its runs are still named after the value that lies under it.
-_ADDED_KEYS = {"lora.yaml": ("model.optimizer.learning_rate",)}
+_ADDED_KEYS = {"lora.yaml": ("model.optimizer.learning_rate",), "tiny.yaml": ("model.policy.video_frames",)}
 
 
 class DefaultFolder:
@@ -78,7 +82,7 @@ class DefaultFolder:
                 self._released = {key: value for key, value in self._released.items() if key not in settings}
                 self._released |= _RELEASED_VALUES.get(recipe.name, {})
                 for key in _ADDED_KEYS.get(recipe.name, ()):
-                    self._released[key] = _rate_of(recipes[:index], key, defaults[key])
+                    self._released[key] = _number_of(recipes[:index], key, defaults[key])
 
     def choose(self, settings: Settings, default_precision: Callable[[], str]) -> Path:
         """The folder that already holds a run of these settings, or else a new one."""
@@ -159,10 +163,10 @@ class DefaultFolder:
         return Path("runs", self._prefix + digest[:6])
 
 
-def _rate_of(recipes: Sequence[Path], key: str, default: float) -> float:
-    """What these recipes set that option to. To plain YAML, `1e-5` is a text."""
+def _number_of(recipes: Sequence[Path], key: str, default: float) -> float:
+    """What these recipes set that option to, as a number of the default's type. To plain YAML, `1e-5` is a text."""
     values = (flatten(recipe.read_text(encoding="utf-8")).get(key) for recipe in reversed(recipes))
-    return float(next((value for value in values if value is not None), default))
+    return type(default)(next((value for value in values if value is not None), default))
 
 
 @cache

@@ -35,10 +35,19 @@ class Blinks(Scenes):
     name = "builtin:blinks"
     question = "Which two colors appear? Answer with two words."
     rewards = (RewardSettings(f"{__name__}.both_colors", workers=0),)
+    repeats = 1  # of each drawn frame
 
     def example(self, index: int) -> Example:
-        frames, answer = blinks(self._random(index))
+        drawn, answer = blinks(self._random(index))
+        frames = [frame for frame in drawn for _ in range(self.repeats)]
         return Example([("user", self.question)], [VideoFile(self.where(index), lambda: mp4(frames))], answer)
+
+
+class LongBlinks(Blinks):
+    """The same in slow motion, for trying long videos: 256 frames in 64 seconds."""
+
+    name = "builtin:long-blinks"
+    repeats = 32
 
 
 class Beeps(Scenes):

@@ -10,7 +10,7 @@ from pathlib import Path
 from omni.datamodules.columns.names import HEADERS, check_mapping
 from omni.datamodules.columns.needs import USUAL_NEEDS, Needs
 from omni.datamodules.generated.cards import Cards, CardZooms
-from omni.datamodules.generated.clips import Beeps, Blinks
+from omni.datamodules.generated.clips import Beeps, Blinks, LongBlinks
 from omni.datamodules.generated.scenes import Colors, Counting
 from omni.datamodules.grading.environment import WeightedRewards
 from omni.datamodules.grading.episodes.rewards import ENVIRONMENT
@@ -35,7 +35,7 @@ from omni.modules.errors import OmniError, require
 
 log = logging.getLogger(__name__)
 
-_GENERATED = {layout.name: layout for layout in (Counting, Colors, Blinks, Beeps, Cards, CardZooms, Blank)}
+_GENERATED = {layout.name: layout for layout in (Counting, Colors, Blinks, LongBlinks, Beeps, Cards, CardZooms, Blank)}
 
 
 def open_source(

@@ -53,7 +53,7 @@ def test_samples_overwrite_nothing():
         write_samples(Path())
 
 
-@pytest.mark.parametrize("recipe", ["video", "audio", pytest.param("video-demo", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("recipe", ["video", "video-long", "audio", pytest.param("video-demo", marks=pytest.mark.slow)])
 def test_a_recipe_runs_under_tiny(recipe):
     text = f"fit --config {recipe}.yaml --config tiny.yaml --model.engine torch --trainer.max_steps 2"
     assert run(options(f"{text} --data.prompts_per_step 4 --data.max_val_prompts 2")) == 0
