@@ -13,7 +13,7 @@ from huggingface_hub import constants, try_to_load_from_cache
 from omni.app.doctor.allocation import srun_task
 from omni.app.doctor.checks import Status, Verdict
 from omni.app.memory.command import make_plan
-from omni.app.memory.estimate import GB, Plan
+from omni.app.memory.plan import GB, Plan
 from omni.app.memory.verdict import gravest_shortage
 from omni.app.options.hardware import gpu_memories, host_memory_limit
 from omni.app.options.options import Options

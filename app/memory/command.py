@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from omni.app.memory.estimate import GB, Plan
+from omni.app.memory.plan import GB, Plan
 from omni.app.memory.setup import Setup, read_setup
 from omni.app.memory.verdict import Planner
 from omni.app.options import hardware
@@ -16,6 +16,7 @@ def main(arguments: Sequence[str]) -> None:
     options = parse_options(arguments)
     setup = _setup(options, _gpu_memory(options))
     planner = Planner(options.load_family())  # without a limit of the host: a login node's is not the job's
+    planner.check_teams(setup)
     _print(planner.plan(setup), options.checkpoint)
     if not setup.gpu_memory:
         print("Set hardware.gpus and hardware.gpu_memory_gb to plan for GPUs, and to see whether this fits them.")
@@ -29,7 +30,9 @@ def main(arguments: Sequence[str]) -> None:
 def make_plan(options: Options, gpu_memory: float | None = None) -> Plan:
     """The plan for GPUs of this many bytes, or for CPUs if that is 0. Unset, it is the one that `omni plan` prints."""
     setup = _setup(options, _gpu_memory(options) if gpu_memory is None else gpu_memory)
-    return Planner(options.load_family()).plan(setup)
+    planner = Planner(options.load_family())
+    planner.check_teams(setup)
+    return planner.plan(setup)
 
 
 def _setup(options: Options, gpu_memory: float) -> Setup:
@@ -60,6 +63,8 @@ def _print(plan: Plan, checkpoint: CheckpointSettings) -> None:
         print(f"vLLM's share: {plan.engine_share:g}, {origin}. It needs at least {plan.engine_minimum / GB:.1f} GB")
     for option in ("offload_by_phase", "reduce_once"):
         print(f"model.sharding.{option}: {'true' if getattr(setup.sharding, option) else 'false'}")
+    tokens = f"a rank runs up to {setup.longest_pass:,} tokens at once"
+    print(f"model.sharding.context_parallel_size: {setup.team_size}, so {tokens}")
     print(f"Offloaded to each node's host memory: {plan.host / GB:.0f} GB")
     if plan.episodes_on_host:
         print(f"Host memory for the episodes' media: up to {plan.episodes_on_host / GB:.1f} GB on a node")

@@ -48,6 +48,16 @@ class Setup:
         return self.devices * self.nodes
 
     @property
+    def team_size(self) -> int:
+        """The ranks over which a long sequence is split."""
+        return self.sharding.context_parallel_size
+
+    @property
+    def longest_pass(self) -> int:
+        """The most tokens that one rank runs at once."""
+        return self.policy.longest_pass(self.team_size)
+
+    @property
     def width(self) -> int:
         """Bytes of a value in the compute dtype."""
         return 2 if self.is_bf16 else 4

@@ -39,17 +39,26 @@ class ModelSizes:
     vocabulary: int
     hidden_size: int
     can_fuse_attention: bool  # false for model code that has only the plain product
+    can_split: bool  # whether a sequence can be split over ranks
+    attention_layers: int
     attention_heads: int
     key_value_heads: int
-    cache_per_token: int  # keys and values, over all layers
+    head_size: int
     recurrent_state: int  # of one sequence, over all layers
+    widest_recurrent_exchange: int  # the values of a token that such a layer trades with other ranks, if it is split
     widest_tower_projection: int  # inputs plus outputs
+    frames_per_run: int | None  # of a long video, in one call of the tower; None if it takes any video whole
     trained_tower_activations: int  # the values that a pass keeps for each patch
     feature_size: int  # the values of one media token; 0 for a model without towers
     engine_takes_embeddings: bool  # of a whole prompt, which it copies for each rollout
     engine_parameters: int
     engine_patches: int  # of the largest image, if the engine has a tower of its own
     experts: int  # of each layer, if they can be spread over ranks
+
+    @property
+    def cache_per_token(self) -> int:
+        """Keys and values, over all layers."""
+        return 2 * self.attention_layers * self.key_value_heads * self.head_size
 
 
 def measure(family: Family, lora: LoRASettings) -> ModelSizes:
@@ -70,8 +79,7 @@ def measure(family: Family, lora: LoRASettings) -> ModelSizes:
     trained_towers = _count(weight for weight in towers if weight.requires_grad)
     frozen_towers = _count(towers) - trained_towers
     heads = getattr(config, "num_attention_heads", None) or 1
-    key_value_heads = getattr(config, "num_key_value_heads", None) or heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    mixers = layers_of(policy.decoder, Recurrent)
     return ModelSizes(
         trained=trained,
         frozen=_count(policy.parameters()) - trained - frozen_towers,
@@ -83,12 +91,16 @@ def measure(family: Family, lora: LoRASettings) -> ModelSizes:
         head=_count(policy.head.parameters()),
         vocabulary=policy.head.out_features,
         hidden_size=config.hidden_size,
-        attention_heads=heads,
         can_fuse_attention=policy.can_fuse_attention,
-        key_value_heads=key_value_heads,
-        cache_per_token=2 * family.layers.attention_layers(policy.decoder) * key_value_heads * head_size,
-        recurrent_state=sum(mixer.state_size for mixer in layers_of(policy.decoder, Recurrent)),
+        can_split=policy.splitting_obstacle is None,
+        attention_layers=family.layers.attention_layers(policy.decoder),
+        attention_heads=heads,
+        key_value_heads=getattr(config, "num_key_value_heads", None) or heads,
+        head_size=getattr(config, "head_dim", None) or config.hidden_size // heads,
+        recurrent_state=sum(mixer.state_size for mixer in mixers),
+        widest_recurrent_exchange=max(map(_between_projections, mixers), default=0),
         widest_tower_projection=max(map(_inputs_and_outputs, tower_layers), default=0),
+        frames_per_run=family.frames_per_run,
         trained_tower_activations=2 * sum(_inputs_and_outputs(x) for x in tower_layers if x.weight.requires_grad),
         feature_size=config.hidden_size * family.feature_levels() if towers else 0,
         engine_takes_embeddings=family.engine_takes_features and not family.engine_takes_positions,
@@ -108,6 +120,11 @@ def _block(block: nn.Module, layers: Layers) -> Block:
         expert_parameters=_count(stacks),
         activations=2 * values + sum(mixer.inner_activations for mixer in layers_of(block, Recurrent)),
     )
+
+
+def _between_projections(mixer: Recurrent) -> int:
+    """The values of a token that leave a layer's input projections, and that enter its output projection."""
+    return sum(_inputs_and_outputs(layer) - mixer.hidden_size for layer in layers_of(mixer, nn.Linear))
 
 
 def _tower_layers(policy: Policy, language: set[nn.Parameter]) -> list[nn.Linear]:

@@ -8,11 +8,12 @@ import psutil
 import torch
 from lightning.pytorch import Trainer
 
-from omni.app.memory.estimate import GB, Plan
+from omni.app.memory.plan import GB, Plan
 from omni.app.memory.setup import Setup, read_setup
 from omni.app.memory.verdict import Planner
 from omni.app.options import hardware
 from omni.app.options.options import Options
+from omni.app.run.stops.causes import Foreseen
 from omni.modules.errors import first_line, require
 
 log = logging.getLogger(__name__)
@@ -28,26 +29,21 @@ def plan_start(options: Options, trainer: Trainer, trains: bool) -> Options:
         if trainer.is_global_zero:
             log.log(level, message)
 
+    Foreseen.advice = None
     setup = _setup(options, trainer, trains)
     if not (trains or setup.gpu_memory):
         return options
     host_memory = hardware.host_memory_limit()
     planner = Planner(options.load_family(), host_memory, psutil.swap_memory().total)
+    planner.check_teams(setup)
     try:
         plan = planner.plan(setup)
     except Exception as error:  # model code may fail on the meta device, and still train
         tell(logging.WARNING, f"Memory is not checked, because this model cannot be planned: {first_line(error)}")
         return options
 
-    if trains and (shortage := planner.shortage(setup)):
-        advice = planner.advice(setup)
-        is_trial = options.trainer.max_steps == 1  # which may end before Adam's state and the engine ever meet
-        require(
-            is_trial or not (shortage.is_certain and options.hardware.check_memory),
-            f"This run does not fit: {shortage.text}.\n  {advice}\n  `omni plan` with the same options shows the "
-            "parts. To try regardless, add --hardware.check_memory false.",
-        )
-        tell(logging.WARNING, f"This run may not fit: {shortage.text}.\n  {advice}")
+    if trains and (warning := _stop_or_warn(planner, setup, options)):
+        tell(logging.WARNING, warning)
     if plan.loading > host_memory:
         tell(
             logging.WARNING,
@@ -62,6 +58,21 @@ def plan_start(options: Options, trainer: Trainer, trains: bool) -> Options:
     share = _workable_share(plan)
     tell(logging.INFO, f"vLLM gets {share:.2f} of each GPU, which is {share * setup.gpu_memory / GB:.1f} GB.")
     return replace(options, model=replace(options.model, vllm=replace(setup.vllm, gpu_memory_utilization=share)))
+
+
+def _stop_or_warn(planner: Planner, setup: Setup, options: Options) -> str | None:
+    """Stop a run that cannot fit, and return the warning for one that may not."""
+    if not (shortage := planner.shortage(setup)):
+        return None
+    advice = planner.advice(setup)
+    is_trial = options.trainer.max_steps == 1  # which may end before Adam's state and the engine ever meet
+    require(
+        is_trial or not (shortage.is_certain and options.hardware.check_memory),
+        f"This run does not fit: {shortage.text}.\n  {advice}\n  `omni plan` with the same options shows the "
+        "parts. To try regardless, add --hardware.check_memory false.",
+    )
+    Foreseen.advice = advice
+    return f"This run may not fit: {shortage.text}.\n  {advice}"
 
 
 def _setup(options: Options, trainer: Trainer, trains: bool) -> Setup:

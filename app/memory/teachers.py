@@ -1,10 +1,12 @@
 """The bytes that teachers add to a plan. They have a phase of their own, between generating and the update."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from omni.app.memory.setup import Setup
 from omni.app.memory.sizes import ModelSizes
+from omni.app.memory.splitting import exchange_buffers
 from omni.modules.distributed.layout import Layout
 from omni.modules.training.teachers.reading import OVERRUN
 
@@ -18,6 +20,7 @@ class TeacherBytes:
     gathered: float = 0.0  # of its sharded weights, during a pass
     activations: float = 0.0  # of its longest pass
     heads: float = 0.0  # the whole copies of output heads that an update needs
+    states_in_update: float = 0.0  # the hidden states of a split micro-batch, which each rank of a team holds whole
     parked: float = 0.0  # weights in host memory
     kept_on_host: float = 0.0  # the heads, and the hidden states of a step's responses at their longest
 
@@ -42,6 +45,7 @@ def teacher_bytes(policy: ModelSizes, others: Sequence[ModelSizes], setup: Setup
         gathered=max(_gathered(sizes, setup) for sizes in scoring),
         activations=max(_activations(sizes, setup) for sizes in scoring),
         heads=heads * keeps_states * bool(setup.gpu_memory),
+        states_in_update=keeps_states * max(_whole_states(sizes, setup) for sizes in scoring),
         parked=sum(whole) if are_parked else sum(shards) * setup.offloads,
         kept_on_host=heads + states,
     )
@@ -63,9 +67,15 @@ def _gathered(sizes: ModelSizes, setup: Setup) -> float:
 
 
 def _activations(sizes: ModelSizes, setup: Setup) -> float:
-    """A pass without gradients holds one block's values at a time."""
+    """A pass without gradients holds one block's values at a time. A team's first rank then gathers its result."""
     tokens = max(setup.policy.micro_batch_tokens, OVERRUN * setup.policy.context_length)
-    return setup.width * tokens * max(block.activations for block in sizes.blocks)
+    per_token = setup.width * max(block.activations for block in sizes.blocks) + exchange_buffers(sizes, setup)
+    return math.ceil(tokens / setup.team_size) * per_token + 2 * _whole_states(sizes, setup)  # in parts, and joined
+
+
+def _whole_states(sizes: ModelSizes, setup: Setup) -> float:
+    """The bytes of the final hidden states of a pass that is split. Those of a whole pass are among its activations."""
+    return setup.width * setup.policy.longest_pass() * sizes.hidden_size if setup.team_size > 1 else 0.0
 
 
 def _layout(sizes: ModelSizes, setup: Setup) -> Layout:

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 
-from omni.app.memory.estimate import GB, Plan, estimate
+from omni.app.memory.estimate import estimate
+from omni.app.memory.plan import GB, Plan
 from omni.app.memory.setup import Setup
 from omni.app.memory.sizes import ModelSizes, measure
 from omni.modules.errors import OmniError
 from omni.modules.families.family import Family
 from omni.modules.settings.lora import LoRASettings
+from omni.modules.training.startup.splitting import check_splittable
 
 _SHORTEST_CONTEXT = 1024
 _SMALL_HEAD_CHUNK = 512
@@ -50,6 +52,11 @@ class Planner:
         self._sizes: dict[str, ModelSizes] = {}  # by the LoRA settings
         self._teacher_sizes: dict[Family, ModelSizes] = {}
 
+    def check_teams(self, setup: Setup) -> None:
+        """Refuse a `context_parallel_size` that the run would refuse, for the policy or for a teacher."""
+        for family in (self._family, *setup.teacher_families):
+            check_splittable(family, setup.team_size, setup.ranks)
+
     def plan(self, setup: Setup) -> Plan:
         """The plan, in whose setup `offload_by_phase` and `reduce_once` are set: to the fastest choice that fits."""
         plans = [self._estimate(choice) for choice in _choices(setup)]
@@ -59,29 +66,50 @@ class Planner:
         return next(fitting, None) or min(within_host, key=lambda plan: (plan.counted, plan.peak))
 
     def _estimate(self, setup: Setup) -> Plan:
+        sizes, *teacher_sizes = self._measured(setup)
+        return estimate(sizes, setup, teacher_sizes)
+
+    def _measured(self, setup: Setup) -> list[ModelSizes]:
+        """The sizes of the policy, and then those of its teachers."""
         key = repr(setup.lora)
         if key not in self._sizes:
             self._sizes[key] = measure(self._family, setup.lora)
         for family in setup.teacher_families:
             if family not in self._teacher_sizes:
                 self._teacher_sizes[family] = measure(family, LoRASettings())
-        return estimate(self._sizes[key], setup, [self._teacher_sizes[family] for family in setup.teacher_families])
+        return [self._sizes[key], *(self._teacher_sizes[family] for family in setup.teacher_families)]
 
     def shortage(self, setup: Setup) -> Shortage | None:
         """What keeps the run from fitting, or None if it fits."""
         return gravest_shortage(self.plan(setup), self._host_memory, self._swap)
 
     def advice(self, setup: Setup) -> str:
-        """The options that make the run fit, with as little harm to what it learns as possible."""
-        harmless = list(_harmless_remedies(setup))
+        """The options that make the run fit, with as little harm to what it learns as possible.
+
+        Sequences are split over no more ranks than need be, and before anything drastic is tried.
+        """
+        teams = [[], *([remedy] for remedy in _larger_teams(setup))] if self._can_split(setup) else [[]]
         for drastic in _drastic_remedies(setup):
-            for count in range(len(harmless) + 1):
-                for chosen in combinations(harmless, count):
-                    if self._fits(setup, [*chosen, *drastic]):
-                        options = " ".join(remedy.options for remedy in (*chosen, *drastic))
-                        return f"It would fit with: {options}{_SHARING_NOTE if 'micro_batch_tokens' in options else ''}"
+            if self._with_fewest_harmless(setup, [*teams[-1], *drastic]) is None:
+                continue
+            found = (self._with_fewest_harmless(setup, [*team, *drastic]) for team in teams)
+            remedies = next(remedies for remedies in found if remedies is not None)
+            options = " ".join(remedy.options for remedy in remedies)
+            return f"It would fit with: {options}{_SHARING_NOTE if 'micro_batch_tokens' in options else ''}"
         more = "more GPUs or nodes with --trainer.strategy fsdp" if setup.gpu_memory else "a machine with more memory"
         return f"No option alone makes it fit. Use a smaller model, or {more}."
+
+    def _can_split(self, setup: Setup) -> bool:
+        return all(sizes.can_split for sizes in self._measured(setup))
+
+    def _with_fewest_harmless(self, setup: Setup, given: list[_Remedy]) -> list[_Remedy] | None:
+        """The `given` remedies, after as few harmless ones as make the run fit. None if no such choice does."""
+        harmless = list(_harmless_remedies(setup))
+        for count in range(len(harmless) + 1):
+            for chosen in combinations(harmless, count):
+                if self._fits(setup, [*chosen, *given]):
+                    return [*chosen, *given]
+        return None
 
     def _fits(self, setup: Setup, remedies: list[_Remedy]) -> bool:
         for remedy in remedies:
@@ -151,6 +179,13 @@ def _harmless_remedies(setup: Setup) -> Iterator[_Remedy]:
         yield _in_group("sharding", reduce_once=False)
     if setup.sharding.offload_by_phase is not None and setup.can_offload_by_phase:
         yield _in_group("sharding", offload_by_phase=not setup.sharding.offload_by_phase)
+
+
+def _larger_teams(setup: Setup) -> Iterator[_Remedy]:
+    """The remedies that split a sequence over more ranks. The smallest team comes first."""
+    for size in range(setup.team_size + 1, setup.ranks + 1):
+        if setup.ranks % size == 0:
+            yield _in_group("sharding", context_parallel_size=size)
 
 
 def _drastic_remedies(setup: Setup) -> Iterator[list[_Remedy]]:

@@ -4,13 +4,15 @@ import errno
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import ClassVar
 
 from omni.modules.errors import OmniError, first_line
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # as CUDA and torch's host allocator say it
 _SMALLER_PASSES = (
     "Set model.policy.activation_checkpointing, or lower model.policy.micro_batch_tokens. If that is not enough, set "
-    "model.sharding.offload_by_phase or model.lora.rank, or use more devices with trainer.strategy fsdp."
+    "model.sharding.offload_by_phase or model.lora.rank, or use more devices with trainer.strategy fsdp. On several "
+    "devices, model.sharding.context_parallel_size splits long sequences."
 )
 _SMALLER_ENGINE = (
     "With vLLM, lower model.vllm.gpu_memory_utilization, or set model.sharding.offload_by_phase. With the torch "
@@ -26,6 +28,12 @@ _MEMORY_ADVICE = {
 }
 
 
+class Foreseen:
+    """What the plan said at the start of this process's run, to be repeated if memory does run out."""
+
+    advice: ClassVar[str | None] = None  # None if the run was to fit
+
+
 def out_of_memory(error: BaseException) -> OmniError | None:
     """The message for an error that says that memory has run out."""
     is_told = isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
@@ -35,6 +43,8 @@ def out_of_memory(error: BaseException) -> OmniError | None:
     functions = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
     known = (_MEMORY_ADVICE[name] for name in functions if name in _MEMORY_ADVICE)
     phase, advice = next(known, ("in this run", _SMALLER_PASSES))
+    if Foreseen.advice:
+        advice = f"The plan foresaw this. {Foreseen.advice}"
     return OmniError(
         f"Out of memory {phase} ({first_line(error)[:300] or type(error).__name__}).\n  {advice}\n"
         "  `omni plan` with the same options shows what takes the memory."

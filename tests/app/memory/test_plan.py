@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,19 +23,6 @@ from tests import real_sizes
 from tests.helpers import load_policy
 
 ONE_GPU = "--config clevr.yaml --config one-gpu.yaml"
-
-
-@pytest.fixture(scope="module")
-def weightless(tmp_path_factory):
-    """The option that names a folder with the published sizes of Nemotron `omni`, or of Qwen2.5-VL `3B` or `7B`."""
-
-    @cache
-    def option(name):
-        folder = tmp_path_factory.mktemp(name)
-        built = real_sizes.nemotron_omni(folder) if name == "omni" else real_sizes.qwen(folder, name)
-        return f"--model.name_or_path {built}"
-
-    return option
 
 
 def slow(*values):
