@@ -2,9 +2,10 @@
 
 Only the first rank runs. It has the dearest micro-batch of every pass, so the others wait for it. Its experts get their
 even share of tokens. Prompts are plain tokens, so the towers are moved but not run. So are the results of tools,
-which stand in the middle of each rollout: no episode is played.
+which stand in the middle of each rollout: no episode is played. A supervised row is drawn as a group of one.
 """
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -17,10 +18,11 @@ from lightning.pytorch import Callback, Trainer
 from omni.app.fit import fit
 from omni.app.options.options import Options
 from omni.app.options.parser import parse_options
-from omni.modules import GRPO
+from omni.modules import GRPO, SFT
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.encoding.encoder import Encoder
 from omni.modules.engines.engine import Engine, Request
+from omni.modules.methods.base import PolicyModule
 from omni.modules.policy.batching import plain_batch, row_length
 from omni.modules.rollout.collector import Collector
 from omni.modules.training.passes import Passes, packing_for
@@ -34,6 +36,7 @@ from tests.full_size.simulation.tensors import HELD, PEAK
 from tests.full_size.simulation.work import WORK
 
 PASS_TOKENS = 8192  # of the one training pass that is counted by itself
+LONGEST_PASS_PROMPT = 7168  # tokens: a longer prompt is cut to this, so that it fits that pass
 BALANCE_STEPS = 8  # over which the balance of the ranks is averaged
 
 
@@ -63,7 +66,10 @@ def count_step(arguments: Sequence[str], task: Task) -> Counts:
     cluster = Cluster(0, ranks, pipes={})
     rehearsal.simulate(cluster, options.model.sharding.expert_parallel_size)
     watcher = _Watcher(options, task, cluster)
-    _stand_in_for_other_ranks(watcher)
+    if options.generates:
+        _stand_in_for_other_ranks(watcher)
+    else:
+        _stand_in_for_rows(watcher)
     fit(parse_options(arguments, "fit"))  # which now finds GPUs
     return watcher.counts
 
@@ -78,7 +84,10 @@ class _Watcher(Callback):
     def groups(self, count: int, seed: int) -> list[DrawnGroup]:
         rollout = self.options.model.rollout
         read = self.task.prompt + self.task.observed
-        limit = rollout.token_limit(read, self.options.model.policy.context_length)
+        context = self.options.model.policy.context_length
+        if not self.options.generates:
+            return draw_groups(self.task, count, 1, context - read, seed)
+        limit = rollout.token_limit(read, context)
         return draw_groups(self.task, count, rollout.group_size, limit, seed)
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Step, batch_idx: int) -> None:
@@ -98,18 +107,20 @@ class _Watcher(Callback):
         counts.work = WORK.copy()
         counts.peak_bytes = PEAK["cuda"]
         counts.collective_bytes = self.cluster.collective_bytes.copy()
-        counts.refit_tensors = engines.REFITS[-1]
         moments = (state["exp_avg"] for state in trainer.optimizers[0].state.values())
         counts.trained_parameters = sum(getattr(moment, "_local_tensor", moment).numel() for moment in moments)
-        size = self.options.data.prompts_per_step
-        counts.longest_rollout = max(max(group.lengths) for group in self.groups(size, seed=0))
+        if self.options.generates:
+            counts.refit_tensors = engines.REFITS[-1]
+            size = self.options.data.prompts_per_step
+            counts.longest_rollout = max(max(group.lengths) for group in self.groups(size, seed=0))
         counts.slowest_over_mean = self._balance(module, trainer.world_size)
         for hook in self._hooks:
             hook.remove()
         counts.element_wise_bytes_of_a_pass = self._one_pass(module)
 
     def _count_pass(self, policy: Any, arguments: tuple[Any, ...]) -> None:
-        tokens = arguments[0].tokens.ids.numel()
+        batch = arguments[0]
+        tokens = math.ceil(batch.tokens.ids.numel() / (policy.team.size if batch.is_split else 1))
         if torch.is_grad_enabled():
             self.counts.training_tokens += tokens
             self.counts.training_passes += 1
@@ -117,30 +128,32 @@ class _Watcher(Callback):
             self.counts.scoring_tokens += tokens
             self.counts.scoring_passes += 1
 
-    def _balance(self, module: GRPO, ranks: int) -> float:
+    def _balance(self, module: PolicyModule, ranks: int) -> float:
         """What the ranks wait for in the updates, padding included, over the mean rank's real tokens."""
         slowest = 0.0
         real = 0
         for seed in range(BALANCE_STEPS):
             groups = self.groups(self.options.data.prompts_per_step, seed)
-            samples = list(chain.from_iterable(map(self._samples, groups)))
+            samples = list(chain.from_iterable(map(self.samples, groups)))
             size = module.optimizer_settings.rollouts_per_update or len(samples)
             for start in range(0, len(samples), size):
-                plan = packing_for(module.policy).plan(
-                    module.objective.contributing(samples[start : start + size]), ranks
-                )
+                trained = samples[start : start + size]
+                if isinstance(module, GRPO):
+                    trained = module.objective.contributing(trained)
+                plan = packing_for(module.policy).plan(trained, ranks)
                 slowest += plan.slowest_cost
                 real += sum(piece.tokens for piece in plan.pieces)
         return slowest / (real / ranks)
 
-    def _samples(self, group: DrawnGroup) -> list[Sample]:
-        prompt = _prompt(self.task.prompt)
+    def samples(self, group: DrawnGroup, prompt_tokens: int | None = None) -> list[Sample]:
+        prompt = _prompt(prompt_tokens or self.task.prompt)
         rollouts = [_rollout(torch.zeros(length, dtype=torch.long), self.task) for length in group.lengths]
         samples = [Sample.of_rollout(prompt, rollout) for rollout in rollouts]
         return [replace(sample, advantage=float(not group.is_flat)) for sample in samples]
 
-    def _one_pass(self, module: GRPO) -> int:
-        (sample,) = self._samples(DrawnGroup([PASS_TOKENS + 1 - self.task.prompt - self.task.observed], is_flat=False))
+    def _one_pass(self, module: PolicyModule) -> int:
+        prompt = min(self.task.prompt, LONGEST_PASS_PROMPT)
+        (sample,) = self.samples(DrawnGroup([PASS_TOKENS + 1 - prompt - self.task.observed], is_flat=False), prompt)
         assert row_length(sample) == PASS_TOKENS
         WORK.clear()
         with torch.enable_grad(), module.policy.attention_kernels():
@@ -190,6 +203,18 @@ def _stand_in_for_other_ranks(watcher: _Watcher) -> None:
     GRPO.configure_callbacks = lambda module: [watcher, configure_callbacks(module)]
     Encoder.encode = lambda *_: _prompt(watcher.task.prompt)
     Passes.send_home = send_home
+
+
+def _stand_in_for_rows(watcher: _Watcher) -> None:
+    """In supervised training, every rank has all rows of a step, with the drawn lengths."""
+    configure_callbacks = SFT.configure_callbacks
+
+    def draw(module: SFT, step: Step) -> list[tuple[None, list[Sample]]]:
+        step.start_clock()
+        return [(None, watcher.samples(group)) for group in watcher.groups(step.size, seed=0)]
+
+    SFT.configure_callbacks = lambda module: [watcher, *configure_callbacks(module)]
+    SFT._draw = draw
 
 
 def _rollout(ids: torch.Tensor, task: Task) -> Rollout:

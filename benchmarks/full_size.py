@@ -28,6 +28,7 @@ from tests.full_size.simulation.device import build_driver
 from tests.helpers import write_jsonl
 
 GB = 1e9
+OF_LLAMA_NEMOTRON = ("helpsteer3.yaml", "tulu3.yaml")
 
 # Assumed rates of an H100 in a node of eight. None was measured.
 FLOPS = 550e12  # in bf16 products
@@ -70,10 +71,12 @@ def measure(recipe: str, layers: str, more: Sequence[str], scratch: str) -> tupl
     """In a process of its own, since the simulation cannot be undone."""
     os.chdir(scratch)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the run's own lines are not the result
-    is_omni = recipe != "helpsteer3.yaml"
+    is_omni = recipe not in OF_LLAMA_NEMOTRON
     model = real_sizes.nemotron_omni("model", layers) if is_omni else real_sizes.llama_nemotron("model")
     rows = write_jsonl("rows.jsonl", [{"question": "What is shown?", "answer": "1"}])
-    own = SHORT_RUN | {"model.name_or_path": model, "data.train": rows, "data.rewards": "[{name: format}]"}
+    own = SHORT_RUN | {"model.name_or_path": model, "data.train": rows}
+    if parse_options(["--config", recipe, *more]).generates:
+        own["data.rewards"] = "[{name: format}]"
     if TASKS[recipe].observed:  # the drawn lengths stand for the episodes
         own |= {"data.tools": "[]", "data.tool_limits": json.dumps(asdict(ToolLimits()))}
     arguments = ["--config", recipe, *more, *(f"--{key}={value}" for key, value in own.items())]
@@ -107,7 +110,7 @@ def estimate(counts: Counts, options: Options, has_mamba: bool) -> dict[str, flo
         * counts.updates
         * counts.trained_parameters
         * HOST_UPDATE,
-        "refit and the rest": counts.refit_tensors * REFIT_TENSOR + FIXED,
+        "refit and the rest": counts.refit_tensors * REFIT_TENSOR + FIXED * options.generates,
     }
 
 

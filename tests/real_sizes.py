@@ -130,9 +130,9 @@ def qwen(folder, size):
     return str(folder)
 
 
-def qwen3_5(folder, size):
-    """Qwen3.5, of the size "9B" or "35B-A3B"."""
-    language = QWEN3_5_LANGUAGE | QWEN3_5_SIZES[size] | {"eos_token_id": 256}
+def qwen3_5(folder, size, **changes):
+    """Qwen3.5, of the size "9B" or "35B-A3B", with any `changes` to its language model's fields."""
+    language = QWEN3_5_LANGUAGE | QWEN3_5_SIZES[size] | {"eos_token_id": 256} | changes
     rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
     rope |= {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
     tower = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "patch_size": 16}

@@ -17,6 +17,7 @@ SHORT_RUN = {
     "data.val_fraction": 0,
     "log.preview_mib": 0,
 }
+_BUILT_IN = {"video": "builtin:blinks", "long video": "builtin:long-blinks", "sound": "builtin:beeps"}
 
 
 def command(options, model, media):
@@ -44,8 +45,8 @@ def command(options, model, media):
 
 
 def _prompts(media, context):
-    if media in ("video", "sound"):
-        return {"video": "builtin:blinks", "sound": "builtin:beeps"}[media]
+    if media in _BUILT_IN:
+        return _BUILT_IN[media]
     row = {"question": "What is shown?", "answer": "1"}
     if media == "video with sound":  # 30 seconds in high definition
         Path("clip.mp4").write_bytes(movie(30, fps=1, size=(1280, 720), sound=tone(30)))

@@ -13,6 +13,7 @@ BUILDERS = {
     "Qwen2.5-VL 3B": partial(real_sizes.qwen, size="3B"),
     "Qwen2.5-VL 7B": partial(real_sizes.qwen, size="7B"),
     "Qwen3.5 9B": partial(real_sizes.qwen3_5, size="9B"),
+    "four layers of Qwen3.5 9B": partial(real_sizes.qwen3_5, size="9B", num_hidden_layers=4),
     "Qwen3.5 35B-A3B": partial(real_sizes.qwen3_5, size="35B-A3B"),
     "Qwen2.5-Omni 7B": real_sizes.qwen2_5_omni,
 }

@@ -35,9 +35,11 @@ TASKS = {
     "mmpr.yaml": MMPR,
     "video.yaml": VIDEO,
     "video-async.yaml": VIDEO,
+    "video-long.yaml": Task(35500, 1500),  # 32,768 features of 256 frames, and their time stamps
     "audio.yaml": CLEVR,
     "zoom.yaml": ZOOM,
     "helpsteer3.yaml": Task(800, 2000),
+    "tulu3.yaml": Task(300, 400),  # each row is a group of one
 }
 
 

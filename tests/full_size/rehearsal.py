@@ -2,6 +2,8 @@
 
 Three ranks run, each in its own process. The first has a rollout that fills the context. The second has a short one,
 and its experts never get a token. The third has only fillers, and stands for all further ranks.
+
+Under context parallelism the first two share the long rollout. The third is then the first of the next team.
 """
 
 import gc
@@ -29,13 +31,13 @@ from omni.modules.rollout.callback import RolloutCallback
 from omni.modules.sharding.parallel import Parallel
 from omni.modules.training.passes import Passes
 from omni.modules.training.teachers.scoring import Teachers
+from tests.full_size.long_pass import LongPass, measure_long_pass
 from tests.full_size.simulation import device, engines, kernels, model
 from tests.full_size.simulation.cluster import Cluster
 from tests.full_size.simulation.tensors import HELD, PEAK
 from tests.full_size.simulation.work import WORK
 from tests.processes import FORKED
 
-_RUNNING_RANKS = 3
 _HOST_MEMORY = 2 << 40  # that of a DGX H100
 
 
@@ -48,6 +50,8 @@ class Report:
     collectives: list = field(default_factory=list)
     peaks: dict[str, int] = field(default_factory=dict)  # bytes on the GPU, by phase
     trained: list[tuple[int, bool]] = field(default_factory=list)  # of each pass: its tokens, and whether it shared
+    split: list[bool] = field(default_factory=list)  # of each pass: whether its team ran it together
+    long_pass: LongPass | None = None  # the first rank's last pass, if that was split
     trained_media: list[int] = field(default_factory=list)  # of each pass: how many of its tokens are features
     # Of each image that the towers encoded while the engine was awake: the engine's calls so far, and its tokens.
     encoded: list[tuple[int, int]] = field(default_factory=list)
@@ -62,13 +66,13 @@ class Report:
     work_of_last_passes: Counter = field(default_factory=Counter)  # its last update's forward and backward passes
 
 
-def rehearse(arguments, ranks, sharding, fault=None):
+def rehearse(arguments, ranks, sharding, fault=None, most_running=3):
     """The reports of the ranks that ran. `fault` is called with the rank in each process, to break something."""
-    running = range(min(ranks, _RUNNING_RANKS))
-    pipes = [{} for _ in running]
+    running = [rank for rank in (0, 1, max(2, sharding.context_parallel_size)) if rank < ranks][:most_running]
+    pipes = {rank: {} for rank in running}
     for first, second in combinations(running, 2):
         pipes[first][second], pipes[second][first] = FORKED.Pipe()
-    results = [FORKED.Pipe() for _ in running]
+    results = {rank: FORKED.Pipe() for rank in running}
     processes = []
     for rank in running:
         cluster = Cluster(rank, ranks, pipes[rank])
@@ -78,8 +82,8 @@ def rehearse(arguments, ranks, sharding, fault=None):
         for end in (*pipes[rank].values(), results[rank][1]):  # so that a rank's peers notice when it dies
             end.close()
     try:
-        assert all(wait([result], timeout=900) for result, _ in results), "the ranks hang"
-        return [result.recv() for result, _ in results]
+        assert all(wait([result], timeout=900) for result, _ in results.values()), "the ranks hang"
+        return [result.recv() for result, _ in results.values()]
     finally:
         for process in processes:
             process.kill()
@@ -90,7 +94,7 @@ def _run_rank(cluster, arguments, expert_parallel_size, fault, result):
     report = Report()
     try:
         simulate(cluster, expert_parallel_size)
-        _observe(report)
+        batches = _observe(report)
         _add_a_first_pass()
         if fault:
             fault(cluster.rank)
@@ -98,33 +102,41 @@ def _run_rank(cluster, arguments, expert_parallel_size, fault, result):
         cluster.meet("the end")
         report.metrics = trainer.lightning_module.latest_metrics
         report.updated = sum(state["exp_avg"].numel() for state in trainer.optimizers[0].state.values())
+        _add_counts(report, cluster)
+        if cluster.rank == 0 and batches[-1].is_split:
+            cluster.leave()
+            report.long_pass = measure_long_pass(trainer.lightning_module.policy, batches[-1], cluster)
     except Exception:
         report.error = traceback.format_exc()
-    report.collectives = cluster.collectives
-    report.work = WORK
+    cluster.leave()
+    sys.stdout.flush()
+    result.send(report)
+
+
+def _add_counts(report, cluster):
+    """As copies, to which later passes add nothing."""
+    report.collectives = cluster.collectives.copy()
+    report.work = WORK.copy()
     report.exchanged = cluster.exchanged
-    report.received = cluster.received
+    report.received = cluster.received.copy()
     report.refits = engines.REFITS
     report.waves = engines.WAVES
     report.first_mamba_length = next(iter(kernels.MAMBA_LENGTHS), None)
-    for pipe in cluster.pipes.values():
-        pipe.close()
-    sys.stdout.flush()
-    result.send(report)
 
 
 def simulate(cluster, expert_parallel_size):
     gc.freeze()  # or every full collection walks through all the libraries
     gc.set_threshold(700, 10, 10)  # Python's own, which decides how long tensors in a cycle stay on the GPU
     torch.set_num_threads(1)
-    operators = device.install(cluster.rank)
+    node, local_rank = divmod(cluster.rank, device.GPUS)
+    operators = device.install(local_rank)
     kernels.install()
     engines.install()
     model.install(operators, expert_parallel_size, starves_a_rank=bool(cluster.pipes))
     Strategy.teardown = lambda strategy: None  # it would move every weight to the host
     hardware.host_memory_limit = lambda: _HOST_MEMORY
     if cluster.size > 1:
-        os.environ |= {"LOCAL_RANK": str(cluster.rank), "NODE_RANK": "0", "WORLD_SIZE": str(cluster.size)}
+        os.environ |= {"LOCAL_RANK": str(local_rank), "NODE_RANK": str(node), "WORLD_SIZE": str(cluster.size)}
         cluster.install(operators)
 
 
@@ -141,8 +153,9 @@ def _add_a_first_pass():
 
 
 def _observe(report):
+    """Fill in the report as the run goes on. Returns a list that gets the batch of each training pass."""
     phase = "load"
-    before_passes = {}
+    batches = []
 
     def begin(name):
         nonlocal phase
@@ -151,7 +164,9 @@ def _observe(report):
         phase = name
 
     def note_pass(policy, batch, *_):
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and phase == "update":
+            batches.append(batch)
+            report.split.append(batch.is_split)
             report.trained.append((batch.tokens.ids.numel(), batch.shares_prefixes))
             report.trained_media.append(int(batch.tokens.is_media.sum()))
 
@@ -177,11 +192,21 @@ def _observe(report):
 
     Teachers.score = score_in_a_phase
     _before(Policy, "forward", note_pass)
+    _observe_work(report)
+    _observe_warnings(report)
+    return batches
+
+
+def _observe_work(report):
+    before_passes = {}
     _before(RolloutCallback, "on_train_batch_start", lambda *_: WORK.clear())
     _before(PolicyModule, "update", lambda *_: before_passes.update(work=WORK.copy()))
     _before(
         Parallel, "apply_gradients", lambda *_: setattr(report, "work_of_last_passes", WORK - before_passes["work"])
     )
+
+
+def _observe_warnings(report):
     handler = logging.Handler(logging.WARNING)
     handler.emit = lambda record: report.warnings.append(record.getMessage())
     logging.getLogger("omni").addHandler(handler)

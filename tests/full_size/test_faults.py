@@ -3,6 +3,7 @@
 import torch
 
 from omni.modules import ShardingSettings
+from omni.modules.distributed.context import Team
 from omni.modules.families.layers import moe
 from omni.modules.sharding import parallel, shard
 from tests.full_size.commands import command
@@ -36,9 +37,20 @@ def leave_a_buffer_on_the_host(rank):
     shard._place_whole_parts = forgetful
 
 
-def errors_with(weightless, fault):
-    arguments = command("--config clevr.yaml", weightless("four layers of Nemotron Omni"), None)
-    reports = rehearse(arguments, 8, ShardingSettings(expert_parallel_size=8), fault)
+def expect_a_row_too_many_from_the_team(rank):
+    exchange = Team.exchange
+
+    def faulty(team, rows, sent, received):
+        return exchange(team, rows, sent, [received[0] + 1, *received[1:]])[1:]
+
+    if rank == 1:
+        Team.exchange = faulty
+
+
+def errors_with(weightless, fault, team_size=1):
+    options = f"--config clevr.yaml --model.sharding.context_parallel_size {team_size}"
+    arguments = command(options, weightless("four layers of Nemotron Omni"), None)
+    reports = rehearse(arguments, 8, ShardingSettings(expert_parallel_size=8, context_parallel_size=team_size), fault)
     assert all(report.error for report in reports)
     return [report.error.splitlines()[-1] for report in reports]
 
@@ -46,8 +58,8 @@ def errors_with(weightless, fault):
 def test_a_starved_rank_that_answers_in_float32(weightless):
     error = errors_with(weightless, answer_in_float32_if_starved)[0]
     assert "kind='all-to-all'" in error
-    assert "dtype=torch.bfloat16, shape=(2688,)) on rank 0" in error
-    assert "dtype=torch.float32, shape=(2688,)) on rank 1" in error
+    assert "dtype=torch.bfloat16, shape=(2688,), rows=None) on rank 0" in error
+    assert "dtype=torch.float32, shape=(2688,), rows=None) on rank 1" in error
 
 
 def test_a_rank_that_skips_a_collective(weightless):
@@ -55,6 +67,13 @@ def test_a_rank_that_skips_a_collective(weightless):
     assert "Mismatch" in error
     assert "dtype=torch.float64" in error
     assert error.endswith("on rank 2")
+
+
+def test_a_team_that_disagrees_on_its_rows(weightless):
+    error = errors_with(weightless, expect_a_row_too_many_from_the_team, team_size=4)[0]
+    assert "group='its team'" in error
+    assert "rows=(6, 6)) on rank 0" in error
+    assert "rows=(7, 6)) on rank 1" in error
 
 
 def test_a_tensor_on_the_wrong_device(weightless):

@@ -8,6 +8,7 @@ from omni.app.options.parser import parse_options
 from omni.app.options.recipes import shipped_recipes
 from tests.full_size.commands import command
 from tests.full_size.rehearsal import rehearse
+from tests.full_size.simulation.cluster import TEAM, beyond_the_team
 from tests.full_size.simulation.device import MEMORY
 
 SLACK = MEMORY / 5  # by which a plan may be too careful. It must allow for uneven routing, which is not simulated
@@ -18,22 +19,27 @@ CLUSTER_RECIPES = {
     "video.yaml": (OMNI, "video"),
     "video-async.yaml": (OMNI, "video"),
     "audio.yaml": (OMNI, "sound"),
-    "helpsteer3.yaml": ("Llama-Nemotron 49B", None),
-    "tulu3.yaml": ("Llama-Nemotron 49B", None),
     "qwen3.5.yaml": ("Qwen3.5 9B", "image"),
     "qwen3.5-moe.yaml": ("Qwen3.5 35B-A3B", "image"),
     "qwen-omni.yaml": ("Qwen2.5-Omni 7B", "video with sound"),
 }
+# A rank with only fillers runs these layers under the same kinds of sharding in clevr.yaml and video.yaml.
+WITHOUT_AN_IDLE_RANK = ("mmpr.yaml", "video-async.yaml", "audio.yaml")
+LONG_RECIPES = {
+    "helpsteer3.yaml": ("Llama-Nemotron 49B", None, 32768),
+    "tulu3.yaml": ("Llama-Nemotron 49B", None, 32768),
+    "video-long.yaml": (OMNI, "long video", 65536),
+}
 LIKE_CLEVR = ("geometry3k.yaml", "mixture.yaml")  # but for their data and objective
 
 
-def run(options, model, media):
+def run(options, model, media, most_running=3):
     """The plan and the ranks' reports, once it is clear that the run ended well and kept to the plan."""
     arguments = command(options, model, media)
     parsed = parse_options(arguments)
     plan = make_plan(parsed)
     trainer = parsed.trainer
-    reports = rehearse(arguments, trainer.devices * trainer.num_nodes, parsed.model.sharding)
+    reports = rehearse(arguments, trainer.devices * trainer.num_nodes, parsed.model.sharding, most_running=most_running)
     assert not [report.error for report in reports if report.error], reports[0].error
     planned = {phase: sum(parts.values()) - parts["runtime"] for phase, parts in plan.phases.items()}
     peaks = {phase: max(report.peaks[phase] for report in reports) for phase in ("load", *planned)}
@@ -41,7 +47,7 @@ def run(options, model, media):
         f"{options}, GB simulated and planned:", *(f"{k} {peaks[k] / 1e9:.1f} {planned[k] / 1e9:.1f}" for k in planned)
     )
     for report in reports:
-        assert report.collectives == reports[0].collectives
+        assert beyond_the_team(report.collectives) == beyond_the_team(reports[0].collectives)
         assert report.updated == plan.trained
         assert not report.warnings
     for phase, parts in plan.phases.items():
@@ -54,16 +60,17 @@ def run(options, model, media):
 def test_no_gpu_recipe_is_left_out():
     recipes = {name: yaml.safe_load(path.read_text()) for name, path in shipped_recipes().items()}
     for_gpus = {name for name, recipe in recipes.items() if recipe.get("trainer", {}).get("accelerator") == "gpu"}
-    assert for_gpus == {*CLUSTER_RECIPES, *LIKE_CLEVR, "one-gpu.yaml", "zoom.yaml"}
+    assert for_gpus == {*CLUSTER_RECIPES, *LONG_RECIPES, *LIKE_CLEVR, "one-gpu.yaml", "zoom.yaml"}
 
 
 @pytest.mark.parametrize("recipe", CLUSTER_RECIPES)
 def test_a_cluster_recipe(weightless, recipe):
     model, media = CLUSTER_RECIPES[recipe]
-    options, (longest, starved, idle) = run(f"--config {recipe}", weightless(model), media)
+    running = 2 if recipe in WITHOUT_AN_IDLE_RANK else 3
+    options, (longest, starved, *idle) = run(f"--config {recipe}", weightless(model), media, running)
     context = options.model.policy.context_length
     assert [tokens > context - 48 for tokens, _ in longest.trained] == [True, False, True]
-    assert [tokens for tokens, _ in idle.trained] == [2, 2, 2]
+    assert [[tokens for tokens, _ in report.trained] for report in idle] == [[2, 2, 2]] * (running - 2)
     assert len(longest.refits) == (0 if options.method == "sft" else 2)
     if model == OMNI:
         assert starved.received == {0}
@@ -75,6 +82,51 @@ def test_a_cluster_recipe(weightless, recipe):
         assert max(longest.received) >= 8 * context
     if options.model.sharding.offload_by_phase:  # the passes copy their tokens and features, but no weights
         assert longest.work_of_last_passes["to GPU"] + longest.work_of_last_passes["to host"] < 1e9
+
+
+@pytest.mark.parametrize("recipe", LONG_RECIPES)
+def test_a_recipe_that_splits_its_sequences(weightless, recipe):
+    model, media, context = LONG_RECIPES[recipe]
+    options, reports = run(f"--config {recipe}", weightless(model), media)
+    first, second, of_next_team = reports
+    assert (options.model.policy.context_length, options.model.sharding.context_parallel_size) == (context, 4)
+    assert max(peak for report in reports for peak in report.peaks.values()) < 76e9
+    assert [tokens > context - 48 for tokens, _ in first.trained] == first.split == [True, False, True]
+    assert second.trained == first.trained
+    assert second.collectives == first.collectives
+    assert len(first.refits) == (0 if options.method == "sft" else 2)
+    if options.model.sharding.offload_by_phase:
+        assert first.work_of_last_passes["to GPU"] + first.work_of_last_passes["to host"] < 1e9
+    if model == OMNI:
+        assert_the_long_clip_is_whole_and_shared_out(reports)
+        assert second.received == {0}
+        assert max(first.received) >= 6 * context / 4
+    else:  # the short sample runs whole, in the same passes
+        assert [tokens > 2000 for tokens, _ in of_next_team.trained] == [True, False, True]
+        assert not any(of_next_team.split)
+
+    split, whole, sent = first.long_pass
+    print(f"GB of activations, kept and at their peak: split {[round(size / 1e9, 1) for size in split]}", end=", ")
+    print(
+        f"whole {[round(size / 1e9, 1) for size in whole]}. GB sent:", {k: round(v / 1e9, 1) for k, v in sent.items()}
+    )
+    assert 0.2 * whole.kept < split.kept <= 0.3 * whole.kept
+    assert 0.2 * whole.peak < split.peak <= 0.3 * whole.peak
+
+
+def assert_the_long_clip_is_whole_and_shared_out(reports):
+    """A pair of frames has 256 tokens. The home also encodes the runs of the five ranks that are not simulated."""
+    assert reports[0].trained_media[::2] == [256 // 2 * 256] * 2
+    run_of_32_frames = 32 // 2 * 256
+    of_first_step = [[tokens for waves, tokens in report.encoded if waves == 0] for report in reports]
+    assert of_first_step == [[run_of_32_frames] * count for count in (6, 1, 1)]
+
+
+def test_delta_nets_are_split_on_the_kernels_of_a_gpu(weightless):
+    options = "--config qwen3.5.yaml --model.sharding.context_parallel_size 8"  # twice as many ranks as key heads
+    _, (first, *_) = run(options, weightless("four layers of Qwen3.5 9B"), "image")
+    assert first.split == [True, True, False, True, True]  # the image makes the short rollout long too
+    assert ("all-to-all", TEAM) in {collective[:2] for collective in first.collectives}
 
 
 @pytest.mark.parametrize("recipe", LIKE_CLEVR)

@@ -7,7 +7,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from torch._library import simple_registry
 from torch._subclasses import fake_tensor
+from torch.distributed.tensor import _sharding_prop
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from tests.full_size.simulation.operators import Operators
 from tests.full_size.simulation.tensors import HELD
@@ -71,6 +74,23 @@ def install(index):
     torch.cuda.Stream = Stream
     torch.cuda.Event = torch.cpu.Event
     torch._C._cuda_clearCublasWorkspaces = lambda: None
+    _skip_idle_work()
     operators = Operators(torch.device("cuda", index))
     operators.__enter__()
     return operators
+
+
+def _skip_idle_work():
+    """Two searches of torch 2.13's are slow at these sizes. These shortcuts give the same results."""
+    simple_registry.find_torch_dispatch_rule = lambda operator, mode: None  # asked at every operator; there are none
+    propagate = _sharding_prop._propagate_use_strided_shard_flag
+    latest = SimpleNamespace(schema=None, args_spec=[])
+
+    def among_strided_shards(strategy, schema):
+        """For each of Adam's tensors, it would look for strided shards among all of them."""
+        if schema is not latest.schema:
+            latest.schema = schema
+            latest.args_spec = [spec for spec in schema.args_spec if _StridedShard in map(type, spec.placements)]
+        propagate(strategy, latest)
+
+    _sharding_prop._propagate_use_strided_shard_flag = among_strided_shards

@@ -2,22 +2,27 @@
 
 import math
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.full_size.simulation import work
-from tests.full_size.simulation.tensors import Memory, Simulated, layout_of, map_tensors, tensors_in, values_of
+from tests.full_size.simulation.tensors import Memory, Simulated, form_of, layout_of, map_tensors, tensors_in, values_of
 
 aten = torch.ops.aten
 
 CPU = torch.device("cpu")
 _MOST_KNOWN = 1 << 18  # values of a tensor that is also computed for real
+_MOST_KNOWN_INTEGERS = 1 << 19  # enough for the six experts of 65,536 tokens
 _MOST_READ = 1 << 24  # values that come back to the host as a real tensor
+_SEQUENCES = (list, tuple)
+_TO_COPY = aten._to_copy.default
 _CROSS_DEVICES = {aten.copy_.default, aten._to_copy.default, aten._foreach_copy_.default}
 _TAKE_HOST_INDICES = {aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default}
 _WITHOUT_VALUES = {"empty", "empty_strided", "new_empty", "new_empty_strided", "randn", "rand", "randn_like"}
+_WITHOUT_VALUES |= {"sort"}  # an order decides no shape, and takes long to compute
 _SHAPED_BY_VALUES = {aten.nonzero.default, aten.bincount.default, aten.unique_consecutive.default}
 _PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default, aten._grouped_mm.default}
 
@@ -35,7 +40,7 @@ class Operators(TorchDispatchMode):
             aten.masked_select.default: self._masked_select,
             aten.repeat_interleave.Tensor: self._repeat_interleave,
         }
-        self._outputs = {}  # by operator and the layouts of its inputs
+        self._calls = {}  # by operator and the forms of its inputs
 
     @classmethod
     def _should_skip_dynamo(cls):
@@ -50,40 +55,31 @@ class Operators(TorchDispatchMode):
             is_dtensors_own = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
             if is_dtensors_own or not (to_gpu or kwargs.get("pin_memory") or operator.namespace == "c10d"):
                 return operator(*args, **kwargs)
-        if operator in self.overrides:
-            return self.overrides[operator](*args, **kwargs)
+        if override := self.overrides.get(operator):
+            return override(*args, **kwargs)
         return self.simulate(operator, args, kwargs)
 
     def simulate(self, operator, args, kwargs):
-        tensors = []
-        result = self._run(operator, args, kwargs, tensors)
-        if kwargs.get("pin_memory"):
-            result.memory.is_pinned_slab = True
-        work.count(operator, args, tensors, result)
-        return result
-
-    def _run(self, operator, args, kwargs, tensors):
-        """Also adds the operator's inputs to `tensors`."""
         if operator in _TAKE_HOST_INDICES:
             args = (args[0], self._without_masks(args[1]), *args[2:])
-        key = (operator, _key(args, tensors), _key(tuple(kwargs.items()), tensors))
-        if operator in _SHAPED_BY_VALUES:
-            return map_tensors(self.upload, operator(*map_tensors(values_of, args), **kwargs))
-        inferred = self._outputs.get(key)
-        if inferred is None:
-            inferred = self._outputs[key] = self._infer(operator, args, kwargs, tensors)
-        device, outputs, is_small = inferred
-        if device.type == "meta":
-            return operator(*map_tensors(_meta, args), **kwargs)
-        if operator is aten._to_copy.default and _comes_home(args[0], device):
-            return values_of(args[0]).to(kwargs.get("dtype"), copy=True)
-        is_known = is_small and all(getattr(tensor, "known", tensor) is not None for tensor in tensors)
-        known = _compute(operator, args, kwargs) if is_known else None
-        return _build(outputs, known, device, tensors)
+        tensors = []
+        key = (id(operator), _key(args, tensors), _key(kwargs.items(), tensors))
+        if (call := self._calls.get(key)) is not None:
+            result = _result(call, operator, args, kwargs, tensors)
+        elif operator in _SHAPED_BY_VALUES:
+            result = map_tensors(self.upload, operator(*map_tensors(values_of, args), **kwargs))
+        else:
+            call = self._calls[key] = self._infer(operator, args, kwargs, tensors)
+            result = _result(call, operator, args, kwargs, tensors)
+        if kwargs.get("pin_memory"):
+            result.memory.is_pinned_slab = True
+        if call is None or call.is_work:
+            work.count(operator, args, tensors, result)
+        return result
 
     def upload(self, values):
         values = values.contiguous()
-        return Simulated(layout_of(values), self.gpu, Memory("cuda", values.nbytes), values)
+        return Simulated(form_of(layout_of(values), self.gpu), Memory("cuda", values.nbytes), values)
 
     def _infer(self, operator, args, kwargs, tensors):
         """The device and layouts of the outputs, from the operator's meta kernel."""
@@ -96,9 +92,12 @@ class Operators(TorchDispatchMode):
             meta_kwargs |= {"device": torch.device("meta")} | ({"pin_memory": None} if "pin_memory" in kwargs else {})
         result = operator(*meta_args, **meta_kwargs)
         inputs = [metas[id(tensor)] for tensor in tensors]
-        sizes = [tensor.numel() for tensor in (*tensors_in(result), *inputs)]
-        is_small = max(sizes) <= _MOST_KNOWN and operator.overloadpacket.__name__ not in _WITHOUT_VALUES
-        return device, map_tensors(lambda output: _Output(output, inputs), result), is_small
+        has_values = operator.overloadpacket.__name__ not in _WITHOUT_VALUES
+        is_small = has_values and all(map(_is_small, (*tensors_in(result), *inputs)))
+        # The first place of each, since a foreach operator has thousands.
+        places = {meta.untyped_storage()._cdata: index for index, meta in reversed(list(enumerate(inputs)))}
+        outputs = map_tensors(lambda output: _Output(output, device, inputs, places, tensors), result)
+        return _Call(device, device.type == "meta", outputs, is_small, work.is_work(operator))
 
     def _device(self, operator, kwargs, tensors):
         if operator in _TAKE_HOST_INDICES and tensors[0].is_cuda:
@@ -132,30 +131,56 @@ class Operators(TorchDispatchMode):
         return self.simulate(aten.new_empty.default, (tensor, [count]), {})
 
 
+class _Call(NamedTuple):
+    """What an operator does with inputs of given forms."""
+
+    device: torch.device
+    is_meta: bool
+    outputs: object  # its result, with an `_Output` for each tensor
+    is_small: bool  # whether it is computed for real if its inputs have values
+    is_work: bool
+
+
 class _Output:
     """One result of an operator: an input itself, a view of one, or new memory."""
 
-    def __init__(self, meta, inputs):
-        self.layout = layout_of(meta)
-        self.size = meta.untyped_storage().nbytes()
-        storage = meta.untyped_storage()._cdata
-        self.same = next((index for index, given in enumerate(inputs) if given is meta), None)
-        self.base = next((i for i, given in enumerate(inputs) if given.untyped_storage()._cdata == storage), None)
+    def __init__(self, meta, device, inputs, places, tensors):
+        """`inputs` are the meta copies of `tensors`, and `places` has the index of each one's storage."""
+        storage = meta.untyped_storage()
+        self.size = storage.nbytes()
+        self.base = places.get(storage._cdata)
+        self.is_input = self.base is not None and inputs[self.base] is meta
+        self.form = form_of(layout_of(meta), device if self.base is None else tensors[self.base].device)
+        self.device_type = device.type
 
 
-def _build(output, known, device, tensors):
-    if isinstance(output, list | tuple):
+def _result(call, operator, args, kwargs, tensors):
+    if call.is_meta:
+        return operator(*map_tensors(_meta, args), **kwargs)
+    if operator is _TO_COPY and _comes_home(args[0], call.device):
+        return values_of(args[0]).to(kwargs.get("dtype"), copy=True)
+    is_known = call.is_small and all(getattr(tensor, "known", tensor) is not None for tensor in tensors)
+    return _build(call.outputs, _compute(operator, args, kwargs) if is_known else None, tensors)
+
+
+def _build(output, known, tensors):
+    if type(output) is not _Output:
+        if not isinstance(output, list | tuple):
+            return output
         knowns = [None] * len(output) if known is None else known
-        return type(output)(_build(one, values, device, tensors) for one, values in zip(output, knowns, strict=True))
-    if not isinstance(output, _Output):
-        return output
-    if output.same is not None:
-        if isinstance(tensors[output.same], Simulated):
-            tensors[output.same].overwrite(output.layout, known)
-        return tensors[output.same]
-    if output.base is not None:
-        return Simulated(output.layout, tensors[output.base].device, tensors[output.base].memory, known)
-    return Simulated(output.layout, device, Memory(device.type, output.size), known)
+        return type(output)([_build(one, values, tensors) for one, values in zip(output, knowns, strict=True)])
+    if output.base is None:
+        return Simulated(output.form, Memory(output.device_type, output.size), known)
+    base = tensors[output.base]
+    if not output.is_input:
+        return Simulated(output.form, base.memory, known)
+    if isinstance(base, Simulated):
+        base.overwrite(output.form.layout, known)
+    return base
+
+
+def _is_small(tensor):
+    return tensor.numel() <= (_MOST_KNOWN_INTEGERS if tensor.dtype == torch.long else _MOST_KNOWN)
 
 
 def _compute(operator, args, kwargs):
@@ -190,11 +215,17 @@ def _key(values, tensors):
     """What decides the layout of an operator's outputs. It also collects the tensors, in order."""
     parts = []
     for value in values:
-        if isinstance(value, torch.Tensor):
+        kind = type(value)
+        if kind is Simulated:
             tensors.append(value)
-            parts.append(value.key if isinstance(value, Simulated) else (layout_of(value), value.device))
-        elif isinstance(value, list | tuple):
+            parts.append(value.form)
+        elif kind is int:
+            parts.append(value)
+        elif issubclass(kind, _SEQUENCES):
             parts.append(_key(value, tensors))
+        elif issubclass(kind, torch.Tensor):
+            tensors.append(value)
+            parts.append(form_of(layout_of(value), value.device))
         else:
-            parts.append((type(value), value))
+            parts.append((kind, value))
     return tuple(parts)

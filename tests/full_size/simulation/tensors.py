@@ -5,6 +5,7 @@ follow from ids and lengths keep theirs, so masks, split sizes and indices run t
 """
 
 from collections import Counter
+from functools import cache
 
 import torch
 
@@ -34,8 +35,22 @@ class Memory:
         PEAK[self.device_type] = max(PEAK[self.device_type], HELD[self.device_type])
         self._size = size
 
-    def __del__(self):
-        HELD[self.device_type] -= self._size
+    def __del__(self, held=HELD):  # a global may be gone when the process ends
+        held[self.device_type] -= self._size
+
+
+class Form:
+    """All of a tensor but its values. Equal ones are one object, so that an operator's inputs are quick to look up."""
+
+    def __init__(self, layout, device):
+        self.layout = layout
+        self.device = device
+        shape, strides, offset, dtype = layout
+        self.shape = shape
+        self.options = {"strides": strides, "storage_offset": offset, "dtype": dtype, "device": device}
+
+
+form_of = cache(Form)
 
 
 class Simulated(torch.Tensor):
@@ -44,12 +59,9 @@ class Simulated(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def __new__(cls, layout, device, memory, known=None):
-        shape, strides, offset, dtype = layout
-        tensor = torch.Tensor._make_wrapper_subclass(
-            cls, shape, strides=strides, storage_offset=offset, dtype=dtype, device=device
-        )
-        tensor.key = (layout, device)
+    def __new__(cls, form, memory, known=None):
+        tensor = torch.Tensor._make_wrapper_subclass(cls, form.shape, **form.options)
+        tensor.form = form
         tensor.memory = memory
         tensor.known = known
         return tensor
@@ -65,17 +77,17 @@ class Simulated(torch.Tensor):
     @data.setter
     def data(self, other):
         torch._C.TensorBase.data.__set__(self, other)
-        self.key = other.key
+        self.form = other.form
         self.memory = other.memory
         self.known = other.known
 
     def overwrite(self, layout, known):
         """After an operator in place, which may also have reshaped it."""
         self.known = known
-        if layout != self.key[0]:
+        if layout != self.form.layout:
             with torch._C._DisableTorchDispatch():
                 self.as_strided_(*layout[:3])
-            self.key = (layout, self.device)
+            self.form = form_of(layout, self.device)
 
     def untyped_storage(self):
         return self.memory
@@ -119,7 +131,7 @@ def tensors_in(result):
 def allocate_weight(like, device):
     """A weight of unknown values with the shape and dtype of `like`."""
     meta = torch.empty(like.shape, dtype=like.dtype, device="meta")
-    return Simulated(layout_of(meta), device, Memory(device.type, meta.nbytes, is_weight=True))
+    return Simulated(form_of(layout_of(meta), device), Memory(device.type, meta.nbytes, is_weight=True))
 
 
 def values_of(tensor):

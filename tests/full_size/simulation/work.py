@@ -20,10 +20,13 @@ _FLASH = {
 }
 
 
+def is_work(operator):
+    """Whether it is to be counted. Views and allocations touch no values."""
+    return not (operator.is_view or operator is aten._unsafe_view.default or "empty" in operator.__name__)
+
+
 def count(operator, args, tensors, result):
-    """`tensors` are all inputs of the operator, and `result` is what it has returned."""
-    if operator.is_view or operator is aten._unsafe_view.default or "empty" in operator.__name__:
-        return
+    """For an operator that `is_work`. `tensors` are all its inputs, and `result` is what it has returned."""
     outputs = tensors_in(result)
     if operator in _COPIES and tensors[-1].is_cuda != result.is_cuda:
         _count_copy(tensors[-1], result)
