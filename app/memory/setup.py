@@ -50,7 +50,7 @@ class Setup:
     @property
     def team_size(self) -> int:
         """The ranks over which a long sequence is split."""
-        return self.sharding.context_parallel_size
+        return self.sharding.team_size(self.ranks, self.trains)
 
     @property
     def longest_pass(self) -> int:

@@ -115,6 +115,11 @@ class PolicyModule(PolicyHolder):
         assert self._parallel is not None, "Lightning calls `setup` first"
         return self._parallel
 
+    @property
+    def team_size(self) -> int:
+        """The ranks over which this run splits a long sequence."""
+        return self.sharding_settings.team_size(self.ranks.count, trains=self.trainer.state.fn == "fit")
+
     def configure_callbacks(self) -> Sequence[Callback] | Callback:
         display.adopt(self.trainer)
         return []
@@ -136,8 +141,8 @@ class PolicyModule(PolicyHolder):
         self._updating_step = 0
         self._first_validation = None
         self._parallel = parallel_for(self.trainer, self.sharding_settings)
-        check_splittable(self.family, self.sharding_settings.context_parallel_size, self.ranks.count)
-        self._team = team_for(self.trainer.strategy, self.sharding_settings.context_parallel_size)
+        check_splittable(self.family, self.team_size, self.ranks.count)
+        self._team = team_for(self.trainer.strategy, self.team_size)
         optimizers.check_servable(self.optimizer_settings, self.trainer)
         # The towers are meant to stay in evaluation mode, the data does resume, and metrics are those of all ranks.
         warnings.filterwarnings("ignore", message=r"Found \d+ module\(s\) in eval mode")

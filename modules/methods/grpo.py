@@ -201,7 +201,7 @@ class GRPO(PolicyModule):
             has_adapters = bool(self.lora_settings.rank)
             self._checked_teachers = CheckedTeachers.of(self.teacher_settings, self.family, has_adapters, self.warn)
             for family in self._checked_teachers.families.values():
-                check_splittable(family, self.sharding_settings.context_parallel_size, self.ranks.count)
+                check_splittable(family, self.team_size, self.ranks.count)
         if self.sharding_settings.offload_by_phase and not (
             self.parallel.can_park or self.sharding_settings.cpu_offload
         ):
@@ -333,7 +333,7 @@ class GRPO(PolicyModule):
 
     def _report_sharing(self, means: Means, sharing: Sharing) -> None:
         settings = self.policy_settings
-        wanted = settings.micro_batch_tokens_for(sharing.ideal_budget, self.sharding_settings.context_parallel_size)
+        wanted = settings.micro_batch_tokens_for(sharing.ideal_budget, self.team_size)
         self.guard.check_sharing(sharing._replace(ideal_budget=wanted), settings.micro_batch_tokens)
         if sharing.tokens:
             means.add("prompt_sharing_saving", [sharing.unshared_tokens / sharing.tokens])

@@ -1,5 +1,6 @@
 """How the weights are held and updated."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -36,6 +37,10 @@ class ShardingSettings:
             f"model.sharding.shard_group_size is {self.shard_group_size}, but experts are divided within such a group. "
             f"Use a multiple of expert_parallel_size, which is {self.expert_parallel_size}.",
         )
+
+    def team_size(self, ranks: int, trains: bool) -> int:
+        """The ranks that split a sequence. An evaluation may have fewer than its run had, and makes do with them."""
+        return self.context_parallel_size if trains else math.gcd(self.context_parallel_size, ranks)
 
 
 @dataclass(frozen=True, kw_only=True)

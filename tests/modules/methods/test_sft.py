@@ -136,6 +136,7 @@ def test_it_learns_from_images_alike_on_two_ranks_and_its_export_starts_grpo(cap
     two = losses("two")
     assert two[:3] + two[4:] == pytest.approx(losses("run"), rel=1e-4)  # without the validation at its first end
 
+    assert run(["eval", "two", "--trainer.devices", "1", "--trainer.strategy", "auto"]) == 0  # without its team
     assert run(["export", "two", "out"]) == 0
     grpo = "fit --config tiny.yaml --model.name_or_path out --trainer.max_steps 1 --data.val_fraction 0"
     assert run(grpo.split()) == 0
