@@ -8,7 +8,7 @@ Shapes: N ranks, B rows of L tokens, of which each rank holds P. H heads of widt
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import lru_cache
@@ -60,6 +60,10 @@ class Team:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A team belongs to the processes of one run, so a pickled policy has none."""
+        return type(None), ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +121,20 @@ class Heads:
         arrived = self._exchange(torch.cat(by_rank, dim=-1).flatten(0, 1))
         rows = arrived[: self.split.length].transpose(0, 1).split([part.shape[-1] for part in by_rank], dim=-1)
         return [row.unflatten(-1, (-1, part.shape[-1])) for row, part in zip(rows, parts, strict=True)]
+
+    def whole_channels(self, inputs: Tensor, channels: Channels, rates: Tensor) -> tuple[Tensor, Tensor]:
+        """`whole_rows` for a recurrent layer: its convolution's `inputs` [B, P, channels], and `rates` [B, P, H, D]."""
+        *parts, rates = self.whole_rows(*cut_by_heads(inputs, channels, dim=2), rates.to(inputs.dtype))
+        # A view would keep all that has arrived until the backward pass.
+        return torch.cat([part.flatten(2) for part in parts], dim=-1), rates.clone()
+
+    def attend(self, attention: Callable[..., Tensor], *states: Tensor) -> Tensor:
+        """Run `attention` on whole rows of queries, keys and values. Both take [B, heads, tokens, D] of each.
+
+        Both give [B, tokens, heads, D], as transformers' attention functions do.
+        """
+        whole = self.whole_rows(*(each.transpose(1, 2) for each in states))
+        return self.own_tokens(attention(*(each.transpose(1, 2) for each in whole)))
 
     def own_tokens(self, rows: Tensor) -> Tensor:
         """The way back: [B, L, this rank's heads, D] to [B, P, H, D]."""

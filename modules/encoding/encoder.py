@@ -185,7 +185,7 @@ class Encoder:
             return None
         ids = torch.tensor(tokens, dtype=torch.long)
         finished = self._all_with_features(found)
-        if closing_id is not None:
+        if closing_id is not None:  # only a bridge has results
             for key, part in zip(keys, parts, strict=True):
                 self._warn_if_much_shrunk(part, finished[key][0])
         media = tuple(item for key in keys for item in finished[key])

@@ -156,7 +156,7 @@ class PolicyModule(PolicyHolder):
             "and give the checkpoint to the Trainer as `ckpt_path`.",
         )
         device = self.trainer.strategy.root_device
-        prepare_recurrent_kernels(self.family, device, self.parallel.compute_dtype, self.warn)
+        prepare_recurrent_kernels(self.family, device, self.parallel.compute_dtype, self.warn, self._team)
 
     def configure_model(self) -> None:
         if not self.policies:
@@ -173,7 +173,7 @@ class PolicyModule(PolicyHolder):
         drop_faulty_kernels(self.policies, self.trainer.state.fn == "fit", self.ranks, self.warn)
         with outer_weights_gathered(self.policy):
             check_against_own_forward(self.policy, self.policies[1:])
-        compare_split_pass(self.policy, self.ranks)
+        compare_split_pass(self.policy, self.ranks, trains=self.trainer.state.fn == "fit")
         if self.trainer.is_global_zero and self.trainer.state.fn == "fit":
             log_fast_paths(self.policy)
 

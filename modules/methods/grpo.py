@@ -334,7 +334,7 @@ class GRPO(PolicyModule):
     def _report_sharing(self, means: Means, sharing: Sharing) -> None:
         settings = self.policy_settings
         wanted = settings.micro_batch_tokens_for(sharing.ideal_budget, self.team_size)
-        self.guard.check_sharing(sharing._replace(ideal_budget=wanted), settings.micro_batch_tokens)
+        self.guard.check_sharing(sharing._replace(ideal_budget=wanted), settings.micro_batch_tokens, self.team_size)
         if sharing.tokens:
             means.add("prompt_sharing_saving", [sharing.unshared_tokens / sharing.tokens])
 

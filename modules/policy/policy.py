@@ -33,7 +33,7 @@ from omni.modules.policy.logit_trial import head_transforms
 from omni.modules.policy.refit_weights import RefitWeights
 from omni.modules.policy.routing import accept_routes
 from omni.modules.policy.shared_prompt import enable_shared_prompts
-from omni.modules.policy.split_pass import DealtTargets, own_features, own_inputs, own_tokens
+from omni.modules.policy.split_pass import DealtTargets, cut_features, cut_inputs, cut_tokens
 from omni.modules.settings.lora import LoRASettings
 from omni.modules.types import Arguments
 from omni.modules.types.rollouts import Encoded, Media
@@ -219,7 +219,7 @@ class Policy(nn.Module):
 
         Features go where `is_media` says, whatever ids a response holds.
         """
-        own = own_tokens(tokens, split) if split else tokens
+        own = cut_tokens(tokens, split) if split else tokens
         with self.autocast(), self.attention_kernels():
             embeddings = self.decoder.get_input_embeddings()(own.ids.to(self.device))
             if self.adapters and torch.is_grad_enabled():
@@ -229,7 +229,7 @@ class Policy(nn.Module):
                 joined = torch.cat(features).to(embeddings.dtype)
                 inputs = self.family.insert_features(embeddings, own.is_media.to(self.device), joined)
             of_family = self.family.decoder_inputs(self.decoder, tokens)
-            inputs |= (own_inputs(of_family, tokens, split) | {"split": split}) if split else of_family
+            inputs |= (cut_inputs(of_family, tokens, split) | {"split": split}) if split else of_family
             if own.routes is not None:
                 inputs["routes"] = own.routes.to(self.device)
             positions = own.positions.to(self.device).squeeze(0)
@@ -330,7 +330,7 @@ class Policy(nn.Module):
         """Those of this rank's media tokens, in their order and on the device. Equal media are computed once."""
         features_of = cache(partial(self._features, reuse=reuse))
         if split:
-            return [piece.to(self.device) for piece in own_features(tokens, split, features_of)]
+            return [piece.to(self.device) for piece in cut_features(tokens, split, features_of)]
         on_device = {media: features_of(media).to(self.device) for media in dict.fromkeys(tokens.media)}
         return [on_device[media] for media in tokens.media]
 

@@ -128,31 +128,17 @@ def _attention(
     # Rotary embeddings leave queries and keys in float32 under autocast, which the masked kernels do not convert.
     query, key = (states.to(value.dtype) for states in (query, key))
     ahead = spans.ahead if spans else None
-    if split is not None:
-        assert mask is None, "a split row takes no mask of the model's own"
-        return _attend_over_team(query, key, value, rule, ahead, branches, split), None
-    if branches is None:
-        return attend(query, key, value, rule, mask, ahead).transpose(1, 2).contiguous(), None
-    return _attend_to_branches(query, key, value, rule, ahead, branches), None
+    heads = split.heads(query.shape[1], key.shape[1]) if split else None
+    assert heads is None or mask is None, "a split row takes no mask of the model's own"
+    if heads and rule.sinks is not None:
+        rule = replace(rule, sinks=heads.own(rule.sinks))
 
+    def on_whole_rows(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if branches is None:
+            return attend(query, key, value, rule, mask, ahead).transpose(1, 2).contiguous()
+        return _attend_to_branches(query, key, value, rule, ahead, branches)
 
-def _attend_over_team(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    rule: Rule,
-    ahead: Tensor | None,
-    branches: Sequence[Branches] | None,
-    split: Split,
-) -> Tensor:
-    """[B, heads, own tokens, width] in, [B, own tokens, heads, width] out."""
-    heads = split.heads(query.shape[1], key.shape[1])
-    whole = heads.whole_rows(*(states.transpose(1, 2) for states in (query, key, value)))
-    query, key, value = (states.transpose(1, 2) for states in whole)
-    rule = rule if rule.sinks is None else replace(rule, sinks=heads.own(rule.sinks))
-    if branches is None:
-        return heads.own_tokens(attend(query, key, value, rule, ahead=ahead).transpose(1, 2))
-    return heads.own_tokens(_attend_to_branches(query, key, value, rule, ahead, branches))
+    return heads.attend(on_whole_rows, query, key, value) if heads else on_whole_rows(query, key, value), None
 
 
 def _attend_to_branches(

@@ -16,8 +16,8 @@ from omni.modules.types.rollouts import Media
 from omni.modules.types.samples import Tokens
 
 
-def own_tokens(tokens: Tokens, split: Split) -> Tokens:
-    """This rank's part of `tokens`. Its `media` are left to `own_features`, since a border may run through one."""
+def cut_tokens(tokens: Tokens, split: Split) -> Tokens:
+    """This rank's part of `tokens`. Its `media` are left to `cut_features`, since a border may run through one."""
     return Tokens(
         ids=split.own(tokens.ids),
         positions=split.own(tokens.positions, dim=2),
@@ -27,7 +27,7 @@ def own_tokens(tokens: Tokens, split: Split) -> Tokens:
     )
 
 
-def own_features(tokens: Tokens, split: Split, features_of: Callable[[Media], Tensor]) -> list[Tensor]:
+def cut_features(tokens: Tokens, split: Split, features_of: Callable[[Media], Tensor]) -> list[Tensor]:
     """The features of this rank's media tokens, in their order. Media that lie on other ranks are not asked for."""
     numbers = tokens.is_media.flatten().cumsum(0).view_as(tokens.is_media) - 1  # among all features of the batch
     own = split.own(numbers)[split.own(tokens.is_media)]
@@ -43,7 +43,7 @@ def own_features(tokens: Tokens, split: Split, features_of: Callable[[Media], Te
     return pieces
 
 
-def own_inputs(inputs: Arguments, tokens: Tokens, split: Split) -> Arguments:
+def cut_inputs(inputs: Arguments, tokens: Tokens, split: Split) -> Arguments:
     """A family's `decoder_inputs`, with this rank's part of each tensor that has an entry for every token."""
     return {
         name: split.own(value) if isinstance(value, Tensor) and value.shape[:2] == tokens.ids.shape else value

@@ -33,7 +33,8 @@ class PolicySettings:
     compile: bool = False
     """Fuse the norms, activations and feed-forward layers with `torch.compile`. The first step takes longer."""
     micro_batch_tokens: int = 4096
-    """Token budget of one rank's forward pass. It changes memory and speed, never the gradient."""
+    """Token budget of one forward pass. It changes memory and speed, never the gradient. Context parallelism may give
+    a rank less."""
     head_chunk_tokens: int = 1024
     """How many positions the output head sees at a time."""
     feature_cache_mib: int = 2048

@@ -90,16 +90,17 @@ class Guard:
             f"{'; '.join(remedies)}. `omni check --engine` names the side at fault."
         )
 
-    def check_sharing(self, sharing: Sharing, budget: int) -> None:
+    def check_sharing(self, sharing: Sharing, budget: int, team_size: int = 1) -> None:
         """Say once if the token budget cuts groups so finely that most of what sharing would save is lost."""
         if self._has_warned_of_sharing or sharing.tokens <= _LOST_SHARING * sharing.ideal_tokens:
             return
         self._has_warned_of_sharing = True
+        short_of_that = "; any raise towards that helps" if team_size == 1 else ""
         self.warn(
             f"Prompt sharing is lost to the token budget: this step trains on {sharing.tokens:,} tokens instead of "
             f"{sharing.ideal_tokens:,}, {sharing.tokens / sharing.ideal_tokens:.1f} times as many. With "
             f"model.policy.micro_batch_tokens {budget}, few responses fit beside their prompt, which runs again in "
-            f"each micro-batch. If memory allows, raise it to {sharing.ideal_budget}; any raise towards that helps."
+            f"each micro-batch. If memory allows, raise it to {sharing.ideal_budget}{short_of_that}."
         )
 
     def check_agreement(self, samples: Sequence[Sample], are_old: bool, tell: Tell = in_one_process) -> None:

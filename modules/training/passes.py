@@ -135,9 +135,9 @@ class Passes:
         if team is None:
             return loads
         of_first = (of_ranks[self.ranks.index - team.index] for of_ranks in plan.passes)
-        split = {number: loads[number] for number, load in enumerate(of_first) if load and load[0].is_split}
-        split = team.from_first(split) if split else split
-        return [split.get(number, load) for number, load in enumerate(loads)]
+        # One by one, since each passes through the GPUs' memory.
+        pairs = zip(loads, of_first, strict=True)
+        return [team.from_first(own) if planned and planned[0].is_split else own for own, planned in pairs]
 
     def _score(self, share: Share, observe: RouteObserver | None) -> LogProbs:
         own: dict[Sample, Tensor] = {}

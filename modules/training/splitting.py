@@ -4,11 +4,12 @@ Only a sample that exceeds one rank's budget must be split. Without such a sampl
 teams, so short samples pay nothing. Each team decides for itself: in one pass, some may split while others do not.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from omni.modules.policy.batching import row_length
-from omni.modules.training.packing import Load, Packing, Plan, load_cost
+from omni.modules.training.packing import Load, Packing, Plan, Sharing, load_cost
 from omni.modules.types.samples import MicroBatch, Sample
 
 _EXCHANGE_COST = 1.15  # of a split token against a whole one. It is a guess, and only chooses between valid plans.
@@ -31,6 +32,13 @@ class Splitting(Packing):
     def micro_batch(self, load: Load) -> MicroBatch:
         return replace(super().micro_batch(load), is_split=load[0].is_split)
 
+    def sharing(self, updates: Sequence[Sequence[Sample]], ranks: int) -> Sharing:
+        """Its `ideal_budget` is one rank's. Where samples are split, a group has the budgets of a whole team."""
+        sharing = super().sharing(updates, ranks)
+        if not any(self._is_long(sample) for update in updates for sample in update):
+            return sharing
+        return sharing._replace(ideal_budget=math.ceil(sharing.ideal_budget / self.team_size))
+
     def _is_long(self, sample: Sample) -> bool:
         return row_length(sample) > self.budget
 
@@ -42,15 +50,17 @@ class Splitting(Packing):
         return list(dict.fromkeys([long, with_siblings, tuple(samples)]))
 
     def _plans(self, split: Sequence[Sample], samples: Sequence[Sample], ranks: int) -> Iterator[Plan]:
-        """Plans that split these. The other samples get passes of their own, the teams that are spare, or both."""
+        """Plans that split these. The other samples get the teams that are free, passes of their own, or both."""
         size = self.team_size
         teams = ranks // size
         loads = _loads(self._for(size).plan(split, teams))
         split_turns = [[self._as_split(load)] for load in loads]
         is_split = set(split)
         whole = [sample for sample in samples if sample not in is_split]
-        spare = -len(loads) % teams * size
-        for width in sorted({ranks, spare, spare + ranks} - {0}):
+        free_teams = math.ceil(len(loads) / teams) * teams - len(loads)  # in the last of the split passes
+        free_ranks = free_teams * size
+        widths = (free_ranks, ranks, free_ranks + ranks) if free_ranks else (ranks,)
+        for width in widths:  # how many whole micro-batches are filled at a time
             whole_loads = sorted(_loads(self._for(1).plan(whole, width)), key=load_cost, reverse=True)
             yield self._in_passes(split_turns + _batched(whole_loads, size), ranks)
 

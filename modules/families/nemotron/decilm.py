@@ -3,12 +3,15 @@
 At 8,192 tokens the plain product needs 52 GB for one layer of the 49B model.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from omni.modules.distributed.context import Split
@@ -53,7 +56,7 @@ class _FusedAttention(nn.Module):
     Only a split row never goes there.
     """
 
-    split: Split | None = None  # of the latest pass
+    split: Split | None = None  # of the pass that is running
 
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         rotation = kwargs.get("position_embeddings")
@@ -69,8 +72,7 @@ class _FusedAttention(nn.Module):
         if self.split is None:
             return self.o_proj(_attend(query, key, value).flatten(2)), None, None
         heads = self.split.heads(query.shape[1], key.shape[1])
-        whole = heads.whole_rows(*(states.to(value.dtype).transpose(1, 2) for states in (query, key, value)))
-        output = heads.own_tokens(_attend(*(states.transpose(1, 2) for states in whole)))
+        output = heads.attend(_attend, query.to(value.dtype), key.to(value.dtype), value)
         return self.o_proj(output.flatten(2)), None, None
 
 
@@ -81,14 +83,34 @@ def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2)
 
 
-def _hand_over_split(decoder: nn.Module, args: Any, kwargs: Arguments) -> tuple[Any, Arguments]:
-    """The repository's code passes no further argument on, so the layers keep `split` until the next pass.
+def _hand_over_split(decoder: Any, args: Any, kwargs: Arguments) -> tuple[Any, Arguments]:
+    """The repository's code passes no further argument on, so the layers are told of `split` beforehand.
 
-    A recompute finds it there, since each training pass has its backward pass before the next begins.
+    They are told again before a block is recomputed, since another pass may have come in between.
     """
-    for layer in layers_of(decoder, _FusedAttention):
-        layer.split = kwargs.get("split")
+    layers = layers_of(decoder, _FusedAttention)
+    split = kwargs.get("split")
+    _tell(layers, split)
+    if getattr(decoder, "gradient_checkpointing", False):
+        contexts = partial(_checkpoint_contexts, layers, split)
+        decoder._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False, context_fn=contexts)
     return args, {name: value for name, value in kwargs.items() if name != "split"}
+
+
+def _tell(layers: Sequence[_FusedAttention], split: Split | None) -> None:
+    for layer in layers:
+        layer.split = split
+
+
+def _checkpoint_contexts(layers: Sequence[_FusedAttention], split: Split | None) -> tuple[Any, Any]:
+    """Those of a block's forward pass and of its recompute."""
+
+    @contextmanager
+    def recomputing() -> Iterator[None]:
+        _tell(layers, split)
+        yield
+
+    return nullcontext(), recomputing()
 
 
 def _has_window(layer: nn.Module) -> bool:

@@ -20,10 +20,8 @@ def mix_over_team(mixer: Any, hidden: Tensor, branches: Sequence[Branches] | Non
     heads = split.heads(mixer.num_heads, mixer.n_groups)
     channels = [(mixer.num_heads, mixer.head_dim), *[(mixer.n_groups, mixer.ssm_state_size)] * 2]  # x, B and C
     gate, inputs, steps = mixer.in_proj(hidden).split([mixer.intermediate_size, mixer.conv_dim, mixer.num_heads], -1)
-    *parts, steps = heads.whole_rows(*cut_by_heads(inputs, channels, dim=2), steps[..., None])
-    inputs = torch.cat([part.flatten(2) for part in parts], dim=-1)
-    steps = steps.flatten(2).clone()  # a view would keep all that has arrived until the backward pass
-    del parts
+    inputs, steps = heads.whole_channels(inputs, channels, steps[..., None])
+    steps = steps.flatten(2)
     own = _OwnHeads(mixer, heads, channels)
     output = own.run(inputs, steps)[0] if branches is None else own.run_branches(inputs[0], steps[0], branches)
     normed = mixer.norm(heads.own_tokens(output).flatten(2), gate)

@@ -1,14 +1,16 @@
 """Start-up comparisons of backward kernels with plain arithmetic, on the device and at the widths at hand.
 
-They run on new random layers, so they need no collective and leave the model's gradients alone.
+They run on new random layers, so they gather no weights and leave the model's gradients alone.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from omni.modules.distributed.context import Split, Team
 from omni.modules.distributed.gathering import full_shape
 from omni.modules.families.layers import Recurrent
 from omni.modules.families.transformers_compat import grouped_linear
@@ -49,7 +51,25 @@ def example_fault(layer: type[Recurrent], policy: Policy) -> str | None:
     return _run_seeded(check, policy)
 
 
-def _run_seeded(check: Callable[[Policy], str | None], policy: Policy) -> str | None:
+def split_backward_fault(policy: Policy, team: Team, stop_with: str) -> str | None:
+    """Why a recurrent layer's gradient for a split row cannot be trusted. All ranks of the team must call this."""
+
+    def check(policy: Policy) -> str | None:
+        mixer = policy.family.layers.random_recurrent(policy.device)  # the same on all ranks, as is the row
+        split = Split(team, team.size * math.ceil((2 * mixer.chunk_size + 5) / team.size))
+        row = torch.randn(1, split.length, mixer.hidden_size, device=policy.device, requires_grad=True)
+        direction = torch.randn_like(row)
+        (expected,) = _gradients(mixer.without_kernels(row), direction, {"row": row}).values()
+        part = split.own(row)
+        with policy.autocast():
+            output = mixer(part, split=split)
+        found = _gradients(output, split.own(direction), {"a rank's part": part})
+        return _difference(found, dict.fromkeys(found, split.own(expected)), _BOUND[policy.compute_dtype])
+
+    return _run_seeded(check, policy, stop_with)
+
+
+def _run_seeded(check: Callable[[Policy], str | None], policy: Policy, stop_with: str | None = None) -> str | None:
     """Run a check with gradients and on fixed random numbers, and leave the run's own random state as it was."""
     gpus = [policy.device] if policy.device.type == "cuda" else []
     with (
@@ -61,7 +81,7 @@ def _run_seeded(check: Callable[[Policy], str | None], policy: Policy) -> str | 
         torch.default_generator.manual_seed(0)
         if gpus:
             torch.cuda.manual_seed(0)
-        return attempt(lambda: check(policy))
+        return attempt(lambda: check(policy), stop_with)
 
 
 def _sharing_fault(mixer: Recurrent, policy: Policy) -> str | None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from omni.modules.distributed.context import Split, Team
 from omni.modules.distributed.ranks import Ranks
 from omni.modules.errors import require
 from omni.modules.families.family import Family
@@ -15,12 +16,15 @@ from omni.modules.training.startup.backward import backward_faults
 from omni.modules.training.startup.faults import attempt
 from omni.modules.training.startup.kernels import PLAIN, PROSE, kernel_faults
 from omni.modules.training.startup.paths import packing_fault
+from omni.modules.types import Arguments
 from omni.modules.types.samples import Branches
 
 Warn = Callable[[str], None]
 
 
-def prepare_recurrent_kernels(family: Family, device: torch.device, dtype: torch.dtype, warn: Warn) -> None:
+def prepare_recurrent_kernels(
+    family: Family, device: torch.device, dtype: torch.dtype, warn: Warn, team: Team | None = None
+) -> None:
     """Before the model loads: refuse kernels that cannot run here, warn of missing ones, and tune the others."""
     if not family.layers.has_recurrent:
         return
@@ -40,7 +44,7 @@ def prepare_recurrent_kernels(family: Family, device: torch.device, dtype: torch
             "`make kernels` builds them, and `omni doctor` says what it needs."
         )
     if has_some:
-        fault = attempt(lambda: _tune_recurrent_kernels(family, device, dtype))
+        fault = attempt(lambda: _tune_recurrent_kernels(family, device, dtype, team))
         require(
             not fault, f"A trial of the fused {layer.title} kernels failed, because {fault}\n{kernel_remedy(layer)}."
         )
@@ -93,21 +97,31 @@ def _packing_fault(policy: Policy) -> str | None:
         policy.use_kernels(in_use)
 
 
-def _tune_recurrent_kernels(family: Family, device: torch.device, dtype: torch.dtype) -> None:
+def _tune_recurrent_kernels(family: Family, device: torch.device, dtype: torch.dtype, team: Team | None) -> None:
     """Run a recurrent layer's plain, packed and shared paths, forward and backward, on a whole micro-batch.
 
     Triton times its candidates at a kernel's first call, and keeps the winner for every length. The model's own first
-    pass has two tokens, where it would measure nothing but the launches.
+    pass has two tokens, where it would measure nothing but the launches. A split row has fewer heads on each rank, for
+    which some kernels are tuned anew.
     """
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([device]):
         mixer = family.layers.random_recurrent(device)
-        quarter = max(family.settings.micro_batch_tokens // 4, 2)
+        quarter = max(family.settings.pass_budget(team.size if team else 1) // 4, 2)
         hidden = torch.randn(1, 4 * quarter, mixer.hidden_size, device=device, requires_grad=True)
-        for branches in (None, [Branches(0, (2 * quarter,) * 2)], [Branches(2 * quarter, (quarter, quarter))]):
+        calls: list[Arguments] = [{"branches": branches} for branches in _layouts(quarter)]
+        if team is not None:
+            split = Split(team, 4 * quarter * team.size)
+            calls += [{"branches": branches, "split": split} for branches in _layouts(quarter * team.size)]
+        for arguments in calls:
             with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-                output = mixer(hidden, branches=branches)
+                output = mixer(hidden, **arguments)
             with torch.autocast(device.type, enabled=False):
                 output.sum().backward()
+
+
+def _layouts(quarter: int) -> list[list[Branches] | None]:
+    """A row of four quarters: as one sample, as two packed ones, and as a prompt with two responses."""
+    return [None, [Branches(0, (2 * quarter,) * 2)], [Branches(2 * quarter, (quarter, quarter))]]
 
 
 def _warn_of_plain_attention(policy: Policy, warn: Warn) -> None:

@@ -49,7 +49,9 @@ def _fault_against_plain_path(policy: Policy, batch: MicroBatch, as_rows: MicroB
         differences = (found - plain)[continues].abs()
         return median_fault(differences, policy.compute_dtype, "its log-probs differ from the plain path's")
 
-    return attempt(compare)
+    # A rank that went on after an error would leave its team waiting.
+    stop = "Try model.policy.share_prompts never: a split pass with a packed row has failed"
+    return attempt(compare, stop_with=stop if team else None)
 
 
 def min_sharing_saving(policy: Policy) -> float:

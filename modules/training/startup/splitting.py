@@ -1,7 +1,7 @@
 """Refuses context parallelism where it cannot work: by the model's kind, and then by a comparison on its ranks."""
 
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 
 import torch
 
@@ -11,6 +11,7 @@ from omni.modules.families.family import Family
 from omni.modules.families.loading import empty_model
 from omni.modules.policy.batching import plain_batch
 from omni.modules.policy.policy import Policy
+from omni.modules.training.startup.backward import split_backward_fault
 from omni.modules.training.startup.faults import attempt, median_fault
 from omni.modules.training.startup.kernels import PROSE
 
@@ -31,8 +32,11 @@ def check_splittable(family: Family, size: int, ranks: int) -> None:
 
 
 @torch.no_grad()
-def compare_split_pass(policy: Policy, ranks: Ranks) -> None:
-    """Stop unless a split pass gives the log-probs of a whole one. All ranks must call this."""
+def compare_split_pass(policy: Policy, ranks: Ranks, trains: bool) -> None:
+    """Stop unless a split pass gives the log-probs of a whole one. All ranks must call this.
+
+    If the policy `trains`, a recurrent layer's gradient is compared too.
+    """
     team = policy.team
     if team is None:
         return
@@ -49,7 +53,12 @@ def compare_split_pass(policy: Policy, ranks: Ranks) -> None:
         differences = (split - whole)[is_past_a_border].abs()
         return median_fault(differences, policy.compute_dtype, "its log-probs differ from those of a whole pass")
 
-    fault = next(filter(None, ranks.gather(lambda: attempt(compare))), None)
+    # A rank that went on after an error would leave its team waiting.
+    stop = f"Set {_OPTION} to 1: {policy.family.path} cannot split a sequence over ranks"
+    own = [attempt(compare, stop)]
+    if trains and policy.family.layers.has_recurrent:
+        own.append(split_backward_fault(policy, team, stop))
+    fault = next(filter(None, chain.from_iterable(ranks.gather(lambda: own))), None)
     _refuse(policy.family, fault and f"in a trial, {fault}")
 
 

@@ -77,7 +77,8 @@ class CheckedTeachers:
                 without_adapters = teacher.name_or_path == SELF_BASE
                 models[key] = TeacherModel(encoder, encoder.policy, temperature, without_adapters)
             elif key not in models:
-                prepare_recurrent_kernels(self.families[key], encoder.policy.device, encoder.policy.compute_dtype, warn)
+                policy = encoder.policy
+                prepare_recurrent_kernels(self.families[key], policy.device, policy.compute_dtype, warn, policy.team)
                 models[key] = OtherModel(load(self.families[key]), encoder, temperature, parks, ranks, warn)
         return Teachers(self.settings, [models[model_key(teacher)] for teacher in self.settings.teachers], ranks, warn)
 

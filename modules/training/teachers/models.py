@@ -81,7 +81,7 @@ class OtherModel(TeacherModel):
         drop_faulty_kernels([model], False, ranks, warn_of_teacher)
         with outer_weights_gathered(model):
             check_against_own_forward(model)
-        compare_split_pass(model, ranks)
+        compare_split_pass(model, ranks, trains=False)
         super().__init__(
             Encoder(model, model.settings.context_length, student.max_new_tokens), student.policy, temperature
         )

@@ -1,6 +1,7 @@
 """Sequences that are split over real ranks give the log-probs and gradients of one process."""
 
 import os
+import pickle
 from dataclasses import dataclass, field, replace
 from functools import cache
 from unittest.mock import patch
@@ -132,6 +133,19 @@ def without_exchange(mixer, hidden, branches, split):
     return mixer.forward(hidden)
 
 
+def with_a_wrong_gradient(mixer, hidden, branches, split, mix=mamba.mix_over_team):
+    """The values are right."""
+    return mix(mixer, 2 * hidden - hidden.detach(), branches, split)
+
+
+def with_all_forward_passes_first(module, losses, ends_step, update=base.PolicyModule.update):
+    assert pickle.loads(pickle.dumps(module.policy.team)) is None
+    losses = list(losses)
+    with torch.no_grad():
+        module.policy(module.policy.filler())
+    return update(module, losses, ends_step)
+
+
 def fit_on_ranks(paths, folder):
     ranks = int(os.environ["WORLD_SIZE"])
     found = {str(run): fit(paths[CASES[run.case].kind], CASES[run.case], run) for run in RUNS if run.ranks == ranks}
@@ -141,6 +155,12 @@ def fit_on_ranks(paths, folder):
             fit(*broken)
         with patch.object(base, "compare_split_pass"):
             found |= {"refusal": str(refusal.value), "without the exchange": fit(*broken)}
+    if ranks == 2:
+        with patch.object(mamba, "mix_over_team", with_a_wrong_gradient), pytest.raises(OmniError) as refusal:
+            fit(*broken)
+        found["refusal of the gradient"] = str(refusal.value)
+        with patch.object(base.PolicyModule, "update", with_all_forward_passes_first):
+            found["passes in between"] = fit(paths["decilm"], CASES["own code"], Run(2, "own code", 2, "ddp"))
     torch.save(found, folder / f"{os.environ['LOCAL_RANK']}.pt")
 
 
@@ -225,3 +245,10 @@ def test_the_comparison_fails_without_mambas_exchange(on_ranks, one_process, ran
 def test_such_a_run_stops_at_its_start_on_all_ranks(on_ranks):
     for message in on_ranks(2, "refusal"):
         assert "cannot split a sequence over ranks: in a trial, its log-probs differ" in message
+    for message in on_ranks(2, "refusal of the gradient"):
+        assert "in a trial, the gradient of a rank's part is off by 1 of its norm" in message
+
+
+def test_a_models_own_code_recomputes_a_block_as_it_was_split_whatever_has_run_since(on_ranks, one_process):
+    for found in on_ranks(2, "passes in between"):
+        assert_same_gradients(found["gradients"][0], one_process("own code")["gradients"][0])

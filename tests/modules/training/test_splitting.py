@@ -1,6 +1,7 @@
 """Which samples a team splits, and what cannot be split."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -76,6 +77,14 @@ def test_the_size_alone_divides_the_longest_pass(micro_batch_tokens, size, expec
 def test_the_setting_that_a_warning_advises_gives_the_budget_that_it_wants(wanted, size):
     advised = PolicySettings(context_length=32768).micro_batch_tokens_for(wanted, size)
     assert PolicySettings(context_length=32768, micro_batch_tokens=advised).pass_budget(size) == wanted
+
+
+def test_the_budget_that_would_save_a_split_group_from_being_cut_is_a_ranks_share_of_it():
+    updates = [[sample for _ in range(8) for sample in group(30_000, [1001] * 8)]]
+    sharing = TEAMS_OF_4.sharing(updates, 8)
+    assert sharing.tokens > 2 * sharing.ideal_tokens
+    assert sharing.ideal_budget == 38_000 // 4
+    assert replace(TEAMS_OF_4, budget=sharing.ideal_budget).sharing(updates, 8).tokens == sharing.ideal_tokens
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8, 64])

@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from omni.modules.distributed.context import Split, cut_by_heads
+from omni.modules.distributed.context import Split
 from omni.modules.errors import require
 from omni.modules.families.layers import Recurrent
 from omni.modules.families.qwen.qwen3_5 import delta_rule
@@ -125,8 +125,7 @@ class DeltaNet(Recurrent):
         key_heads = self.key_dim // self.head_k_dim
         heads = split.heads(self.value_dim // self.head_v_dim, key_heads)
         channels = [(key_heads, self.head_k_dim)] * 2 + [(heads.count, self.head_v_dim)]  # queries, keys and values
-        by_head = rates.unflatten(-1, (2, -1)).mT.to(inputs.dtype)
-        *parts, by_head = heads.whole_rows(*cut_by_heads(inputs, channels, dim=2), by_head)
+        inputs, by_head = heads.whole_channels(inputs, channels, rates.unflatten(-1, (2, -1)).mT)
         own = DeltaHeads(
             convolution=heads.own_channels(self.conv1d.weight, channels),
             log_rates=heads.own(self.A_log),
@@ -134,7 +133,6 @@ class DeltaNet(Recurrent):
             key_width=self.head_k_dim,
             value_width=self.head_v_dim,
         )
-        inputs = torch.cat([part.flatten(2) for part in parts], dim=-1)
         return heads.own_tokens(own.mix(inputs, by_head.mT.flatten(2), branches))
 
     @property
