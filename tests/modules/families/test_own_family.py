@@ -53,7 +53,7 @@ def test_the_page_names_members_that_exist():
     rows = [line for line in PAGE.partition("## What a family can change")[2].splitlines() if line.startswith("|")]
     named = {name.rpartition(".")[2] for row in rows for name in re.findall(r"`([\w.]+)`", row)}
     known = {name for owner in (Family, Layers, Router, Recurrent) for name in dir(owner)}
-    assert named - known == {"Family", "Layers", "Router", "Experts", "Recurrent", "branches"}
+    assert named - known == {"Family", "Layers", "Router", "Experts", "Recurrent", "branches", "split"}
 
 
 def test_a_module_path_overrides_what_the_config_would_choose(checkpoint, monkeypatch):

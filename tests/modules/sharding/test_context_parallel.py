@@ -22,7 +22,7 @@ from omni.modules import (
 from omni.modules.errors import OmniError
 from omni.modules.families.nemotron import mamba
 from omni.modules.methods import base
-from omni.modules.policy.batching import row_length
+from omni.modules.policy.batching import plain_batch, row_length
 from omni.modules.sharding.zero import ZeROStrategy
 from omni.modules.types.prompts import Message
 from tests import processes
@@ -117,7 +117,11 @@ def fit(path, case, run=None):
     trained = [batch for _, has_gradient, batch in module.passes if has_gradient and not batch.samples[0].masked]
     metrics = {name: value for name, value in module.latest_metrics.items() if name.startswith("train/")}
     del metrics["train/prompt_sharing_saving"]  # a team has room for more of a group
+    shortest = plain_batch([module.policy.text_sample([1, 2, 3, 4])])  # the last of four ranks holds only padding
+    with torch.no_grad():
+        of_shortest = module.policy(replace(shortest, is_split=run is not None))
     return {
+        "of three tokens": of_shortest,
         "logprobs": [sample.old_logprobs for sample in credits.samples],
         "routes": [sample.routes and tuple(vars(sample.routes).values()) for sample in credits.samples],
         "gradients": module.gradients,
@@ -201,6 +205,7 @@ def test_a_team_equals_one_process(on_ranks, one_process, run):
     results = on_ranks(run.ranks, run)
     assert any(found["split"] for found in results)
     assert any(found["shares"] for found in results) or "share_prompts" not in CASES[run.case].policy
+    torch.testing.assert_close(results[0]["of three tokens"], expected["of three tokens"], atol=1e-5, rtol=0)
     for found in results:
         assert_same_logprobs(found, expected)
         for actual, wanted in zip(found["gradients"], expected["gradients"], strict=True):
