@@ -70,10 +70,11 @@ def test_a_rank_that_skips_a_collective(weightless):
 
 
 def test_a_team_that_disagrees_on_its_rows(weightless):
+    """Its first exchange is in the tuning of Mamba's kernels, where each rank holds a quarter of the 8,192 tokens."""
     error = errors_with(weightless, expect_a_row_too_many_from_the_team, team_size=4)[0]
     assert "group='its team'" in error
-    assert "rows=(6, 6)) on rank 0" in error
-    assert "rows=(7, 6)) on rank 1" in error
+    assert "rows=(2048, 2048)) on rank 0" in error
+    assert "rows=(2049, 2048)) on rank 1" in error
 
 
 def test_a_tensor_on_the_wrong_device(weightless):
