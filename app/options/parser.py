@@ -6,7 +6,7 @@ from pathlib import Path
 from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 
-from omni.app.options import precision
+from omni.app.options import precision, teams
 from omni.app.options.default_folder import DefaultFolder
 from omni.app.options.flags import Parser, TrainerCommand
 from omni.app.options.groups.model import ModelOptions
@@ -46,6 +46,7 @@ def parse_options(
     if config.trainer.default_root_dir is None:
         config.trainer.default_root_dir, related = _default_folder(parser, config, arguments, recipes)
     folder = RunFolder(Path(config.trainer.default_root_dir).expanduser())
+    config[teams.OPTION] = teams.team_size(config, arguments, [*base, overrides or {}])
     config_text = job_config_text = parser.text(config)
     if config.trainer.precision == precision.AUTO:
         config.trainer.precision = _continued_precision(config, folder) or _default_precision(config)
