@@ -11,7 +11,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import Logger
 
 from omni.app.memory.start import plan_start
-from omni.app.options import held_out, precision
+from omni.app.options import held_out
+from omni.app.options.automatic import precision
 from omni.app.options.options import TRAINED_PARTS, Options
 from omni.app.options.parser import parse_options
 from omni.app.options.stored_runs import base_model_of

@@ -11,7 +11,8 @@ from typing import Any
 from omni.app.export.flags import average_parser, export_parser
 from omni.app.export.flags import step_numbers as step_numbers  # programs import it from here
 from omni.app.export.source import SavedModel, find_saved
-from omni.app.options import held_out, precision
+from omni.app.options import held_out
+from omni.app.options.automatic import precision
 from omni.app.run.folder import RunFolder
 from omni.app.run.records import Record
 from omni.modules.errors import OmniError, require

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from omni.app.options import precision
+from omni.app.options.automatic import precision
 from omni.app.options.options import Options
 from omni.datamodules.datamodule import VAL_PROMPTS_PER_BATCH
 from omni.modules.engines.choice import resolve_engine

@@ -6,8 +6,8 @@ from pathlib import Path
 from jsonargparse import Namespace
 from lightning.pytorch import seed_everything
 
-from omni.app.options import precision, teams
-from omni.app.options.default_folder import DefaultFolder
+from omni.app.options.automatic import precision, teams
+from omni.app.options.automatic.default_folder import DefaultFolder
 from omni.app.options.flags import Parser, TrainerCommand
 from omni.app.options.groups.model import ModelOptions
 from omni.app.options.options import Options, TrainerOptions

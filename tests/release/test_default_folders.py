@@ -10,6 +10,7 @@ import yaml
 
 from omni.app.commands import run
 from omni.app.fit import fit
+from omni.app.options.automatic import precision
 from omni.app.options.flags import make_parser
 from omni.app.options.parser import parse_options
 from omni.app.run.rollout_log import LogSettings
@@ -105,7 +106,7 @@ def test_runs_that_the_release_kept_apart_stay_apart(stored):
 
 
 def test_on_a_gpu_a_released_run_stays_in_float32_and_bf16_starts_another(stored, monkeypatch):
-    monkeypatch.setattr("omni.app.options.precision.default_precision", lambda accelerator, needs_gpus: "bf16-mixed")
+    monkeypatch.setattr(precision, "default_precision", lambda accelerator, needs_gpus: "bf16-mixed")
     options = RUNS["single-file"].options
     assert folder(f"{options} --trainer.precision bf16-mixed") == Path(SMALL_IN_BF16)
     checkpoint = SINGLE / "checkpoints" / "step-000002.ckpt"

@@ -16,7 +16,7 @@ from typing import Any
 
 import yaml
 
-from omni.app.options import precision
+from omni.app.options.automatic import precision
 from omni.app.options.recipes import shipped_recipes
 from omni.app.run.folder import RunFolder
 from omni.app.run.records import Settings, flatten
@@ -171,7 +171,8 @@ def _number_of(recipes: Sequence[Path], key: str, default: float) -> float:
 
 @cache
 def _released_defaults() -> Settings:
-    return flatten(resources.files("omni.app.options").joinpath("released_defaults.yaml").read_text(encoding="utf-8"))
+    stored = resources.files("omni.app.options.automatic") / "released_defaults.yaml"
+    return flatten(stored.read_text(encoding="utf-8"))
 
 
 def _without_collections(settings: Settings) -> Settings:
